@@ -1,0 +1,33 @@
+PYTHON ?= python3
+PORT ?= 8000
+VENV ?= .venv
+
+.PHONY: demo test lint chaos bench
+
+demo: .venv-demo/installed
+	@PORT=$(PORT) exec .venv-demo/bin/python -m tools.demo
+
+test: $(VENV)/installed
+	$(VENV)/bin/python -m tools.run_tests $(ARGS)
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+chaos: $(VENV)/installed
+	$(VENV)/bin/python -m chaos $(ARGS)
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+$(VENV)/installed: INSTALL = -e ".[postgres,q2,testing]" --group test --group lint $(PINS)
+.venv-demo/installed: INSTALL = -e ".[postgres,q2]" --group demo
+.venv-bench/installed: INSTALL = -e ".[postgres]" --group bench
+
+%/installed: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet "pip>=25.1"
+	$*/bin/python -m pip install --quiet $(INSTALL)
+	@touch $@

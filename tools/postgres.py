@@ -1,0 +1,83 @@
+"""A throwaway PostgreSQL cluster on loopback, for the tests, the chaos campaign and the benchmarks."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Self
+
+
+class PostgresUnavailable(Exception):
+    pass
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def find_binaries() -> Path:
+    # Debian keeps the server's programs off the PATH.
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
+    initdb = debian[-1] if debian else shutil.which("initdb")
+    if not initdb:
+        raise PostgresUnavailable("initdb was not found. Install the PostgreSQL server, or set DATABASE_URL.")
+    return Path(initdb).resolve().parent
+
+
+class Cluster:
+    """`with Cluster() as cluster:` serves `cluster.url()`. Keyword arguments are server settings."""
+
+    def __init__(self, **settings: object) -> None:
+        self.binaries = find_binaries()
+        self.port = free_port()
+        self.settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", **settings}
+        # PostgreSQL refuses to run as root.
+        self.user = "postgres" if os.geteuid() == 0 else None
+
+    def __enter__(self) -> Self:
+        self.folder = Path(tempfile.mkdtemp(prefix="durable-postgres-"))
+        try:
+            if self.user:
+                shutil.chown(self.folder, self.user)
+            self._run("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync")
+            with (self.folder / "data/postgresql.conf").open("a") as conf:
+                for name, value in {**self.settings, "port": self.port}.items():
+                    conf.write(f"{name} = '{value}'\n")
+            self.start()
+        except BaseException:
+            shutil.rmtree(self.folder)
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if (self.folder / "data/postmaster.pid").exists():
+            self.stop("immediate")
+        shutil.rmtree(self.folder)
+
+    def url(self, database: str = "postgres") -> str:
+        return f"postgres://postgres@127.0.0.1:{self.port}/{database}"
+
+    def create_database(self, name: str) -> str:
+        self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "postgres", name)
+        return self.url(name)
+
+    def start(self) -> None:
+        self._run("pg_ctl", "-D", "data", "-l", "server.log", "-w", "start")
+
+    def stop(self, mode: str = "fast") -> None:
+        self._run("pg_ctl", "-D", "data", "-m", mode, "-w", "stop")
+
+    def _run(self, program: str, *arguments: str) -> None:
+        done = subprocess.run(
+            [self.binaries / program, *arguments],
+            cwd=self.folder,
+            user=self.user,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            raise PostgresUnavailable(f"{program} failed: {done.stderr.strip()}")
