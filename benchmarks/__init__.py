@@ -1,0 +1,1 @@
+"""Measures this project beside Absurd and DBOS. docs/benchmarks.md describes the method."""

@@ -1,0 +1,60 @@
+"""The systems, the workloads, and which is run on which."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.results import Figures
+from benchmarks.systems.absurd import Absurd
+from benchmarks.systems.base import System
+from benchmarks.systems.dbos import Dbos
+from benchmarks.systems.durable import Durable, DurableOnDefaults
+from benchmarks.workloads import bulk, footprint, growth, history, latency, throughput
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    adapter: type[System]
+    sqlite: bool = False
+    # Fills the database once. Its trials then share it, where the others each get a new one.
+    fill: Callable[[Any], None] | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    trial: Callable[[Any], Figures]
+    entrants: tuple[Entrant, ...]
+    # A workload that takes most of a minute, and whose target is a bound on itself, is run once.
+    repeated: bool = True
+
+
+DURABLE = Entrant("durable", Durable)
+DEFAULTS = Entrant("durable-default", DurableOnDefaults)
+FULL = Entrant("durable-full", Durable, fill=growth.fill)
+SQLITE = Entrant("sqlite", Durable, sqlite=True)
+PEERS = (Entrant("absurd", Absurd), Entrant("dbos", Dbos))
+COMPARED = (DURABLE, *PEERS, SQLITE)
+ENTRANTS = {entrant.name: entrant for entrant in (*COMPARED, DEFAULTS, FULL)}
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("drain", throughput.drain, (*COMPARED, DEFAULTS)),
+        Workload("starts", throughput.starts, COMPARED),
+        Workload("latency", latency.latency, COMPARED),
+        Workload("lateness", latency.lateness, COMPARED),
+        Workload("history", history.history, COMPARED),
+        Workload("idle", footprint.idle, COMPARED),
+        Workload("parked", footprint.parked, COMPARED, repeated=False),
+        Workload("replay", history.replay, (DURABLE,)),
+        Workload("continue", history.continue_as_new, (DURABLE,), repeated=False),
+        Workload("timers", bulk.timers, (DURABLE,), repeated=False),
+        Workload("check", bulk.check, (DURABLE,), repeated=False),
+        Workload("map", bulk.fan_out, (DURABLE,), repeated=False),
+        Workload("soak", bulk.soak, (DURABLE,), repeated=False),
+        # Last, so that no other workload shares the server with its tables.
+        Workload("growth", growth.growth, (DURABLE, FULL)),
+    )
+}

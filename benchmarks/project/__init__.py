@@ -1,0 +1,1 @@
+"""The smallest Django project that can host the benchmarked workflows."""

@@ -1,0 +1,67 @@
+"""This project's workflows: the three that every system has, then those of its own workloads."""
+
+from benchmarks.probe import Kind, mark
+from benchmarks.steps import LAST, SIGNALS_PER_GENERATION, SLEEP_SECONDS, advance, receive, wake
+from django_durable import Context, workflow
+
+
+def add_up_signals(ctx: Context) -> int:
+    total = payload = 0
+    while payload < LAST:
+        payload = ctx.step(receive, ctx.wait_for_signal(f"listen:{ctx.run_id}"))
+        total += payload
+    return total
+
+
+@workflow
+def three_steps(ctx: Context, value: int) -> int:
+    for _ in range(3):
+        value = ctx.step(advance, value)
+    return value
+
+
+@workflow
+def listen(ctx: Context, key: int) -> int:
+    return add_up_signals(ctx)
+
+
+@workflow
+def nap(ctx: Context, key: int) -> int:
+    mark(Kind.ASLEEP, key)
+    ctx.sleep(f"{SLEEP_SECONDS}s")
+    return ctx.step(wake, key)
+
+
+@workflow
+def listen_after_steps(ctx: Context, steps: int) -> int:
+    value = 0
+    for _ in range(steps):
+        value = ctx.step(advance, value)
+    mark(Kind.REPLAYED, steps)
+    return value + add_up_signals(ctx)
+
+
+@workflow
+def listen_afresh(ctx: Context, total: int) -> int:
+    for _ in range(SIGNALS_PER_GENERATION):
+        payload = ctx.step(receive, ctx.wait_for_signal(f"listen:{ctx.run_id}"))
+        total += payload
+        if payload >= LAST:
+            return total
+    return ctx.continue_as_new(total)
+
+
+@workflow
+def alarm(ctx: Context, epoch_milliseconds: int) -> int:
+    ctx.sleep_until(epoch_milliseconds)
+    return ctx.step(wake, 0)
+
+
+@workflow
+def one_step(ctx: Context, value: int) -> int:
+    return ctx.step(advance, value)
+
+
+@workflow
+def fan_out(ctx: Context, count: int) -> list[int]:
+    return ctx.map(one_step, list(range(count)))

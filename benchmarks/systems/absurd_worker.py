@@ -1,0 +1,53 @@
+"""Absurd's workflows and its worker process: `python -m benchmarks.systems.absurd_worker URL SETTINGS`."""
+
+import itertools
+import json
+import sys
+import threading
+from functools import partial
+from typing import Any
+
+from absurd_sdk import Absurd, TaskContext
+
+from benchmarks.probe import Kind, mark
+from benchmarks.steps import LAST, SLEEP_SECONDS, advance, receive, wake
+
+
+def three_steps(value: int, ctx: TaskContext) -> int:
+    for _ in range(3):
+        value = ctx.step("advance", partial(advance, value))
+    return value
+
+
+def listen(key: int, ctx: TaskContext) -> int:
+    total = 0
+    for index in itertools.count():
+        payload = ctx.step("receive", partial(receive, ctx.await_event(f"{key}:{index}")))
+        total += payload
+        if payload >= LAST:
+            break
+    return total
+
+
+def nap(key: int, ctx: TaskContext) -> int:
+    mark(Kind.ASLEEP, key)
+    ctx.sleep_for("nap", SLEEP_SECONDS)
+    return ctx.step("wake", partial(wake, key))
+
+
+def serve(url: str, options: dict[str, Any]) -> None:
+    client = Absurd(url)
+    for workflow in (three_steps, listen, nap):
+        client.register_task(workflow.__name__)(workflow)
+    client.start_worker(**options)
+
+
+def main(url: str, settings: dict[str, Any]) -> None:
+    # A client's own threads share its one connection, so several clients outrun its `concurrency`.
+    for _ in range(settings.pop("clients") - 1):
+        threading.Thread(target=serve, args=(url, settings), daemon=True).start()
+    serve(url, settings)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))

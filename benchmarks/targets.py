@@ -1,0 +1,121 @@
+"""The rows of the report: which figure each shows, and what it has to reach."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    limit: float
+    at_least: bool = False
+    # Whether the limit applies to the ratio or to the figure itself.
+    ratio: bool = True
+
+    def met(self, value: float) -> bool:
+        if self.at_least:
+            return value >= self.limit
+        return value <= self.limit if self.ratio or not self.limit else value < self.limit
+
+    def __str__(self) -> str:
+        if self.ratio:
+            return f"{'≥' if self.at_least else '≤'} {self.limit:g}×"
+        return f"< {self.limit:g}" if self.limit else "none"
+
+
+def at_least(ratio: float) -> Target:
+    return Target(ratio, at_least=True)
+
+
+def at_most(ratio: float) -> Target:
+    return Target(ratio)
+
+
+def under(limit: float) -> Target:
+    return Target(limit, ratio=False)
+
+
+NEVER = Target(0, ratio=False)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One figure of every system. The ratio is this project's over the best peer's."""
+
+    label: str
+    workload: str
+    figure: str
+    target: Target | None = None
+    higher_is_better: bool = False
+    system: str = "durable"
+
+
+@dataclass(frozen=True)
+class Bound:
+    """One figure of this project. The ratio is to its own figure under a small load."""
+
+    label: str
+    workload: str
+    figure: str
+    baseline: str | None = None
+    target: Target | None = None
+    system: str = "durable"
+
+
+DRAIN = Comparison("Drain 1,000 runs of 3 steps, runs/s", "drain", "runs_per_s", at_least(3), True)
+STARTS = Comparison("Starts a second, one thread", "starts", "starts_per_s", at_least(1), True)
+LATENCY = Comparison("Signal to next step, p50 ms", "latency", "p50_ms", at_most(0.75))
+LATENESS = Comparison("Lateness of 200 sleeps, p50 ms", "lateness", "p50_ms", at_most(1))
+
+COMPARISONS = (
+    DRAIN,
+    Comparison("– at our default concurrency", "drain", "runs_per_s", None, True, "durable-default"),
+    Comparison("– PostgreSQL's CPU per run, ms", "drain", "database_ms"),
+    STARTS,
+    LATENCY,
+    Comparison("– p99 ms", "latency", "p99_ms"),
+    Comparison("– idle CPU on these settings, %", "latency", "idle_cpu_percent"),
+    LATENESS,
+    Comparison("– p99 ms", "lateness", "p99_ms", at_most(1)),
+    Comparison("– woken early, in all trials", "lateness", "early", NEVER),
+    Comparison("One run's 10th signal, ms", "history", "early_ms"),
+    Comparison("– its 1,000th, ms", "history", "late_ms"),
+    Comparison("Idle worker, CPU %", "idle", "cpu_percent", under(1)),
+    Comparison("– memory, MB", "idle", "memory_mb", under(80)),
+    Comparison("Worker with 2,000 runs parked, MB", "parked", "memory_mb"),
+    Comparison("– threads", "parked", "threads"),
+)
+
+
+def _growth(label: str, figure: str, limit: float) -> Bound:
+    return Bound(label, "growth", figure, figure, at_most(limit), "durable-full")
+
+
+BOUNDS = (
+    _growth("Full tables against empty: drain, ms per run", "run_ms", 1.5),
+    _growth("– signal to next step, p50 ms", "p50_ms", 1.5),
+    _growth("– idle poll, PostgreSQL's CPU in µs", "poll_us", 1.5),
+    _growth("– worker's memory, MB", "memory_mb", 1.1),
+    Bound("Replay, µs per checkpoint", "replay", "checkpoint_us", None, under(10)),
+    Bound(
+        "`continue_as_new`: 10,010th signal against 10th, ms", "continue", "late_ms", "early_ms", at_most(1.5)
+    ),
+    Bound(
+        "50,000 timers due at once against 1,000: peak MB", "timers", "peak_mb", "small_peak_mb", at_most(1.5)
+    ),
+    Bound("– seconds until all have fired", "timers", "seconds", "small_seconds"),
+    Bound(
+        "`durable check`, 10,000 runs against 1,000: peak MB",
+        "check",
+        "peak_mb",
+        "small_peak_mb",
+        at_most(1.5),
+    ),
+    Bound("– seconds, with start-up", "check", "seconds", "small_seconds"),
+    Bound("`ctx.map`, 10,000 inputs against 1,000: peak MB", "map", "peak_mb", "small_peak_mb", at_most(1.5)),
+    Bound("– ms per input", "map", "input_ms", "small_input_ms", at_most(1.5)),
+    Bound(
+        "Worker after 100,000 runs against 10,000: MB", "soak", "memory_mb", "small_memory_mb", at_most(1.1)
+    ),
+    Bound("– most connections", "soak", "connections", "small_connections", at_most(1.1)),
+    Bound("– runs/s over all", "soak", "runs_per_s"),
+    Bound("– PostgreSQL's CPU per run, ms", "soak", "database_ms"),
+)
