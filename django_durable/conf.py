@@ -1,0 +1,134 @@
+"""The DURABLE setting, read and validated once."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.utils.module_loading import import_string
+
+from django_durable import simulation
+from django_durable.durations import fixed_duration
+from django_durable.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Conf:
+    database: str
+    poll_interval: timedelta
+    lease: timedelta
+    notify: bool
+    base_url: str | None
+    authenticate: Any
+    webhook_verifiers: Mapping[str, Any]
+
+
+def positive_duration(value: Any) -> timedelta:
+    duration = fixed_duration(value)
+    if not duration:
+        raise ConfigError('The duration is zero. Give a longer one, such as "1s".')
+    return duration
+
+
+def _database(value: Any) -> str:
+    if not isinstance(value, str) or value not in settings.DATABASES:
+        raise ConfigError(f"{value!r} is not in DATABASES. Use one of: {', '.join(settings.DATABASES)}.")
+    return value
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{value!r} is not a boolean. Use True or False.")
+    return value
+
+
+def _base_url(value: Any) -> str | None:
+    if value is None:
+        return None
+    text = str(value).strip().rstrip("/")
+    try:
+        url = urlsplit(text)
+        if url.scheme in ("http", "https") and url.hostname and not url.query and not url.fragment:
+            return text
+    except ValueError:
+        pass
+    raise ConfigError(f'{value!r} is not an absolute URL. Use the form "https://shop.example.com".')
+
+
+def _function(value: Any) -> Any:
+    if value is not None and not isinstance(value, str) and not callable(value):
+        raise ConfigError(f'A {type(value).__name__} is not a function. Use a path such as "shop.auth.api_user".')
+    return value
+
+
+def _verifiers(value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigError('It is not a dict. Use the form {"payments": "shop.hooks.verify"}.')
+    return value
+
+
+_OPTIONS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+    "DATABASE": ("default", _database),
+    "POLL_INTERVAL": ("1s", positive_duration),
+    "LEASE": ("30s", positive_duration),
+    "NOTIFY": (True, _flag),
+    "BASE_URL": (None, _base_url),
+    "AUTHENTICATE": (None, _function),
+    "WEBHOOK_VERIFIERS": ({}, _verifiers),
+}
+
+
+@cache
+def get() -> Conf:
+    given = getattr(settings, "DURABLE", {})
+    if not isinstance(given, Mapping):
+        raise ConfigError('The DURABLE setting must be a dict, such as {"LEASE": "30s"}.')
+    for name in given.keys() - _OPTIONS.keys():
+        likely = difflib.get_close_matches(str(name).upper(), _OPTIONS, n=1) or _OPTIONS
+        raise ConfigError(f"DURABLE[{name!r}] is not a setting. Use {' or '.join(likely)}.")
+    values = {}
+    for name, (default, read) in _OPTIONS.items():
+        try:
+            values[name.lower()] = read(given.get(name, default))
+        except ConfigError as error:
+            raise ConfigError(f"DURABLE[{name!r}]: {error}") from None
+    return Conf(**values)
+
+
+@receiver(setting_changed)
+def _forget(**kwargs: Any) -> None:
+    get.cache_clear()
+
+
+def absolute_url(path: str) -> str:
+    base = get().base_url
+    if base is None and simulation.active:
+        base = "http://testserver"
+    if base is None and settings.DEBUG:
+        base = "http://127.0.0.1:8000"
+    if base is None:
+        raise ConfigError('An absolute URL is needed. Set DURABLE["BASE_URL"] = "https://your.site".')
+    return base + path
+
+
+def load_function(value: Any, setting: str) -> Callable[..., Any]:
+    try:
+        function: object = import_string(value) if isinstance(value, str) else value
+    except ImportError as error:
+        raise ConfigError(f"{setting} cannot be imported: {error}. Correct the dotted path.") from error
+    if not callable(function):
+        raise ConfigError(f"{setting} is not callable. Give a function, or its dotted path.")
+    return function
+
+
+def verifier(name: str) -> Callable[..., Any]:
+    verifiers = get().webhook_verifiers
+    if not isinstance(name, str) or name not in verifiers:
+        raise ConfigError(f'There is no webhook verifier {name!r}. Add it to DURABLE["WEBHOOK_VERIFIERS"].')
+    return load_function(verifiers[name], f'DURABLE["WEBHOOK_VERIFIERS"][{name!r}]')

@@ -1,0 +1,106 @@
+"""Durations as people write them. What could be misread is refused."""
+
+import re
+import reprlib
+from datetime import timedelta
+from functools import lru_cache
+from math import inf
+
+from django_durable import instants, limits
+from django_durable.errors import ConfigError
+
+Duration = timedelta | str | float
+
+_UNITS = {
+    name: seconds
+    for seconds, names in {
+        0.001: "ms msec msecs millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w wk wks week weeks",
+    }.items()
+    for name in names.split()
+}
+_PART = re.compile(r"(?P<number>[0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(?P<unit>[A-Za-z]+)\s*(?:,\s*)?(?:(?i:and)\s+)?")
+_LONGEST = timedelta(days=365.25 * limits.DURATION_YEARS)
+_ZERO = timedelta()
+
+
+def parse_duration(value: Duration) -> timedelta:
+    """Read a timedelta, a string such as "1h 30m", or a number of milliseconds."""
+    return _parse(value, milliseconds=True, may_have_elapsed=False)
+
+
+def fixed_duration(value: Duration) -> timedelta:
+    """A duration in a definition or a setting."""
+    return _parse(value, milliseconds=False, may_have_elapsed=False)
+
+
+def sleep_span(value: Duration) -> int:
+    return instants.span(_parse(value, milliseconds=True, may_have_elapsed=True))
+
+
+def timeout_span(value: Duration | None) -> int | None:
+    return None if value is None else instants.span(_parse(value, milliseconds=False, may_have_elapsed=True))
+
+
+def _parse(value: object, *, milliseconds: bool, may_have_elapsed: bool) -> timedelta:
+    if isinstance(value, str):
+        return _parse_text(value)
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, bool) or not isinstance(value, int | float) or not -inf < value < inf:
+        raise _refuse(value, "is not a duration")
+    elif value > 0 and not milliseconds:
+        raise _refuse(value, "has no unit, and a number could be read as seconds or as milliseconds")
+    else:
+        seconds = max(-1e18, min(value, 1e18)) / 1000
+    if seconds < 0:
+        if may_have_elapsed:
+            return _ZERO
+        raise _refuse(value, "is negative")
+    _check_length(value, seconds)
+    return value if isinstance(value, timedelta) else timedelta(seconds=seconds)
+
+
+@lru_cache(maxsize=256)
+def _parse_text(value: str) -> timedelta:
+    text = value.strip()
+    if not text:
+        raise _refuse(value, "is empty")
+    if text.startswith("-"):
+        raise _refuse(value, "is negative")
+    seconds, at, seen = 0.0, 0, set()
+    while at < len(text):
+        part = _PART.match(text, at)
+        if not part:
+            raise _refuse(value, "has no unit" if text.replace(".", "").isdigit() else "is not a duration")
+        unit = part["unit"].lower()
+        # Beside hours or seconds, as in "1H 30M", it can only be minutes.
+        if part["unit"] == "M" and not re.search(r"(?i)[0-9]\s*[hs]", text):
+            raise _refuse(value, 'could mean minutes or months (write "m" or "min" for minutes)')
+        if unit.startswith(("mo", "y")):
+            raise _refuse(value, "uses months or years, whose length varies (use days, or sleep_until)")
+        if unit not in _UNITS:
+            raise _refuse(value, f"has the unknown unit {reprlib.repr(part['unit'])}")
+        if _UNITS[unit] in seen:
+            raise _refuse(value, "has the same unit twice")
+        seen.add(_UNITS[unit])
+        seconds += float(part["number"]) * _UNITS[unit]
+        at = part.end()
+    _check_length(value, seconds)
+    return timedelta(seconds=seconds)
+
+
+def _check_length(value: object, seconds: float) -> None:
+    if seconds > _LONGEST.total_seconds():
+        raise _refuse(value, f"is over {limits.DURATION_YEARS} years")
+
+
+def _refuse(value: object, reason: str) -> ConfigError:
+    return ConfigError(
+        f"The duration {reprlib.repr(value)} {reason}. "
+        'Use a timedelta, or a string such as "500ms", "30s", "15m", "2h", "7 days" or "1h 30m".'
+    )

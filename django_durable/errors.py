@@ -1,0 +1,135 @@
+"""The errors that users catch, and how any exception is put into words."""
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from django_durable import limits
+
+
+class DurableError(Exception):
+    """The base of every error in this package."""
+
+
+class ConfigError(DurableError):
+    """A definition, a setting or an argument is wrong."""
+
+
+class PayloadError(DurableError):
+    """A value cannot be stored, or does not fit its annotation."""
+
+
+class WorkflowNotFoundError(ConfigError):
+    """This process has no code for the named workflow."""
+
+
+class RunNotFoundError(DurableError):
+    def __init__(self, run_id: str) -> None:
+        super().__init__(run_id)
+        self.run_id = run_id
+
+    def __str__(self) -> str:
+        return f"There is no run {self.run_id!r}. Check the id; `manage.py durable list` shows the runs."
+
+
+class RunConflictError(DurableError):
+    """The run id is taken by a run of another workflow."""
+
+
+class RunTimeoutError(DurableError, TimeoutError):
+    """`run.wait()` gave up."""
+
+
+class ApprovalClosedError(DurableError):
+    """The approval was already decided, has expired or was withdrawn."""
+
+
+class ApprovalNotFoundError(DurableError):
+    """There is no approval with that id."""
+
+
+class SignalTimeoutError(DurableError):
+    """A bounded wait reached its deadline."""
+
+    def __init__(self, token: str) -> None:
+        super().__init__(token)
+        self.token = token
+
+    def __str__(self) -> str:
+        return (
+            f"Nothing arrived for {self.token!r} before the deadline. "
+            "Catch SignalTimeoutError in the workflow to handle this, or retry the run to wait again."
+        )
+
+
+class StepError(DurableError):
+    """A step has used up its attempts. It is built from the checkpoint, so every pass sees the same one."""
+
+    def __init__(self, step: str, message: str, traceback: str = "", types: Sequence[str] = ()) -> None:
+        super().__init__(step, message, traceback, types)
+        self.step = step
+        self.message = message
+        self.traceback = traceback
+        self._types = types
+
+    def is_a(self, kind: type[BaseException] | tuple[type[BaseException], ...]) -> bool:
+        """Whether the step's exception was an instance of `kind`."""
+        kinds = kind if isinstance(kind, tuple) else (kind,)
+        return any(dotted_name(each) in self._types for each in kinds)
+
+    def __str__(self) -> str:
+        kind = self._types[0].rpartition(".")[2] if self._types else "an error"
+        return (
+            f'Step "{self.step}" failed with {kind}: {self.message}\n'
+            "Catch StepError in the workflow, or fix the cause and retry the run."
+        )
+
+
+class StepPayloadError(StepError, PayloadError):
+    """A step failed over a value that cannot be stored. Either base class catches it."""
+
+
+class ChildError(DurableError):
+    """A child run failed or was cancelled. From `ctx.map()` it carries the child's `index` and `input`."""
+
+    def __init__(self, message: str, run_id: str, status: str, index: int | None = None, input: Any = None):
+        super().__init__(message, run_id, status, index, input)
+        self.run_id = run_id
+        self.status = status
+        self.index = index
+        self.input = input
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def dotted_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def clipped(text: str, length: int = limits.ERROR_LENGTH) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+
+
+def printable(text: str) -> str:
+    """Escape what neither a text column nor UTF-8 can hold: NUL and lone surrogates."""
+    return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return clipped(str(error))
+    except Exception:
+        return f"<{type(error).__name__}, whose __str__ raised>"
+
+
+def traceback_of(error: BaseException) -> str:
+    """The traceback, from the first frame that is not the engine's."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("django_durable."):
+        frames = frames.tb_next
+    return clipped("".join(traceback.format_exception(type(error), error, frames)))
+
+
+def first_line(text: str) -> str:
+    return clipped(printable(text.strip().partition("\n")[0]), 400)

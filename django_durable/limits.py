@@ -1,0 +1,14 @@
+"""Every size limit. docs/reference.md states the same figures."""
+
+PAYLOAD_BYTES = 2 * 1024 * 1024
+PAYLOAD_DEPTH = 100
+NAME_LENGTH = 255
+HISTORY_LENGTH = 50_000
+DURATION_YEARS = 100
+ERROR_LENGTH = 20_000
+COMMENT_LENGTH = 10_000
+WAIT_SOURCES = 100
+MAP_INPUTS = 100_000
+MAP_RESULT_BYTES = 64 * 1024 * 1024
+# A run whose worker dies this many times in a row, with no new checkpoint, is blocked.
+CRASHES = 5

@@ -1,0 +1,51 @@
+"""Checks on the strings that identify things: tokens, run ids, keys and names."""
+
+import hashlib
+import re
+import reprlib
+
+from django_durable import limits
+from django_durable.errors import ConfigError
+
+ENGINE_PREFIX = "durable:"
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def check_name(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise ConfigError(
+            f"The {what} must be a string, not {type(value).__name__} ({reprlib.repr(value)}). Pass it as text."
+        )
+    if not value or value.isspace():
+        raise ConfigError(f"The {what} is empty. Give one of 1 to {limits.NAME_LENGTH} characters.")
+    if len(value) > limits.NAME_LENGTH:
+        raise ConfigError(
+            f"The {what} {reprlib.repr(value)} has {len(value)} characters; "
+            f"the limit is {limits.NAME_LENGTH}. Shorten it, or use a hash of it."
+        )
+    if _UNSTORABLE.search(value):
+        raise ConfigError(f"The {what} {value!r} contains NUL or a lone surrogate. Remove that character.")
+    # The text of a str subclass, such as an enum's member, is what the database sees.
+    return str.__str__(value)
+
+
+def check_token(value: object) -> str:
+    token = check_name(value, "token")
+    if token.startswith(ENGINE_PREFIX):
+        raise ConfigError(f"The token {token!r} starts with {ENGINE_PREFIX!r}, which is reserved. Rename it.")
+    return token
+
+
+def could_be_stored(value: str) -> bool:
+    """False for a string that no row can have as its name, and that PostgreSQL may refuse to look up."""
+    return len(value) <= limits.NAME_LENGTH and not _UNSTORABLE.search(value)
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode("utf-8", "backslashreplace")).hexdigest()[:32]
+
+
+def update_token(run_id: str, name: str) -> str:
+    # Not derived from the generation: a buffered update outlives continue_as_new.
+    return f"{ENGINE_PREFIX}update:{digest(run_id, name)}"

@@ -1,0 +1,6 @@
+"""Values as ASCII JSON text, and the way back through annotations."""
+
+from django_durable.payloads.annotations import annotation_of, codec_for
+from django_durable.payloads.codec import UNTYPED, Codec, Encoded, dumps, parse_json
+
+__all__ = ["UNTYPED", "Codec", "Encoded", "annotation_of", "codec_for", "dumps", "parse_json"]
