@@ -1,0 +1,1 @@
+"""What users declare: workflows, steps and schedules. Nothing here touches the database."""

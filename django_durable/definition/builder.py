@@ -1,0 +1,106 @@
+"""A workflow written as a chain of named entries. It runs on the same engine as any other."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import tzinfo
+from typing import TYPE_CHECKING, Any, Self
+
+from django_durable.definition.workflows import Workflow
+from django_durable.durations import Duration, fixed_duration, parse_duration
+from django_durable.errors import ConfigError, SignalTimeoutError
+from django_durable.names import check_name, check_token
+
+if TYPE_CHECKING:
+    from django_durable.engine.context import Context
+
+_FAIL: Any = object()
+
+
+@dataclass
+class State:
+    """What each entry is given: the input, the previous output, and every output by name."""
+
+    input: Any
+    run_id: str
+    prev: Any = None
+    steps: dict[str, Any] = field(default_factory=dict)
+
+
+class WorkflowBuilder(Workflow[Any]):
+    def __init__(self, name: str, input: Any, **options: Any) -> None:
+        self._entries: dict[str, Callable[[Context, State], Any]] = {}
+        self._input = input
+        super().__init__(self._run, name=check_name(name, "workflow name"), **options)
+
+    def step(self, name: str, fn: Callable[[State], Any]) -> Self:
+        if not callable(fn):
+            raise ConfigError(f"Entry {name!r} needs a function of the state, such as `lambda s: s.prev`.")
+        return self._add(name, lambda ctx, state: ctx._named_step(name, fn, state))
+
+    def sleep(self, name: str, duration: Duration | Callable[[State], Duration]) -> Self:
+        if not callable(duration):
+            parse_duration(duration)
+
+        def entry(ctx: "Context", state: State) -> Any:
+            ctx.sleep(_value(duration, state), name=name)
+            return state.prev
+
+        return self._add(name, entry)
+
+    def wait_for_signal(
+        self,
+        name: str,
+        token: str | Callable[[State], str],
+        *,
+        timeout: Duration | Callable[[State], Duration | None] | None = None,
+        schema: Any = None,
+        on_timeout: Any = _FAIL,
+    ) -> Self:
+        if not callable(token):
+            check_token(token)
+        if timeout is not None and not callable(timeout):
+            fixed_duration(timeout)
+
+        def entry(ctx: "Context", state: State) -> Any:
+            try:
+                return ctx._named_wait(name, _value(token, state), _value(timeout, state), schema)
+            except SignalTimeoutError:
+                if on_timeout is _FAIL:
+                    raise
+                # A copy, so that a step which changes it does not change it for other runs.
+                return on_timeout(state) if callable(on_timeout) else copy.deepcopy(on_timeout)
+
+        return self._add(name, entry)
+
+    def _add(self, name: str, entry: Callable[["Context", State], Any]) -> Self:
+        if self._entries.setdefault(check_name(name, "entry name"), entry) is not entry:
+            raise ConfigError(f"Workflow {self.name!r} has two entries named {name!r}. Rename one.")
+        return self
+
+    def _annotation(self, parameter: str, what: str) -> Any:
+        return Any if parameter == "return" or self._input is None else self._input
+
+    def _run(self, ctx: "Context", input: Any) -> Any:
+        state = State(input, ctx.run_id)
+        for name, entry in self._entries.items():
+            # Each entry gets its own copy: a step does not run on replay, so its changes must not be kept.
+            state.prev = state.steps[name] = entry(ctx, copy.deepcopy(state))
+        return state.prev
+
+
+def _value(given: Any, state: State) -> Any:
+    return given(state) if callable(given) else given
+
+
+def create_workflow(
+    name: str,
+    *,
+    input: Any = None,
+    version: int = 1,
+    queue: str = "default",
+    cron: str | None = None,
+    timezone: str | tzinfo | None = None,
+) -> WorkflowBuilder:
+    """Register a workflow, to be filled with `.step()`, `.sleep()` and `.wait_for_signal()`."""
+    return WorkflowBuilder(name, input, version=version, queue=queue, cron=cron, timezone=timezone)

@@ -1,0 +1,123 @@
+"""The @step decorator and its options."""
+
+import functools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+
+from django_durable import instants
+from django_durable.durations import Duration, fixed_duration
+from django_durable.errors import ConfigError, PayloadError
+from django_durable.names import check_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+Errors = type[BaseException] | Sequence[type[BaseException]]
+
+_LONGEST_BACKOFF = 3600 * instants.SECOND
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    name: str | None = None
+    retries: int = 0
+    backoff: int = instants.SECOND
+    retry_on: tuple[type[BaseException], ...] = (Exception,)
+    atomic: bool = False
+    timeout: float | None = None
+    cluster: str | None = None
+
+    def may_retry(self, error: BaseException, attempt: int) -> bool:
+        hopeless = isinstance(error, PayloadError | ConfigError)
+        return attempt <= self.retries and isinstance(error, self.retry_on) and not hopeless
+
+    def delay_after(self, attempt: int) -> int:
+        doubled = self.backoff << min(attempt - 1, 40)
+        return min(round(doubled * random.uniform(1, 1.25)), max(_LONGEST_BACKOFF, self.backoff))
+
+
+_DEFAULTS = StepOptions()
+# Filled as steps are defined, for the system checks.
+clusters: set[str] = set()
+
+
+def options_of(fn: Callable[..., Any]) -> StepOptions:
+    options = getattr(unwrapped(fn), "_durable_step", None)
+    return options if isinstance(options, StepOptions) else _DEFAULTS
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    """Without its module, so that moving a step does not block the runs in flight."""
+    inner = unwrapped(fn)
+    return options_of(inner).name or getattr(inner, "__name__", None) or type(inner).__name__
+
+
+def unwrapped(fn: Callable[..., Any]) -> Callable[..., Any]:
+    while isinstance(fn, functools.partial) and not hasattr(fn, "_durable_step"):
+        fn = fn.func
+    return fn
+
+
+@overload
+def step(fn: F, /) -> F: ...
+@overload
+def step(
+    *,
+    name: str | None = None,
+    retries: int = 0,
+    backoff: Duration = "1s",
+    retry_on: Errors = (Exception,),
+    atomic: bool = False,
+    timeout: Duration | None = None,
+    cluster: str | None = None,
+) -> Callable[[F], F]: ...
+def step(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    retries: int = 0,
+    backoff: Duration = "1s",
+    retry_on: Errors = (Exception,),
+    atomic: bool = False,
+    timeout: Duration | None = None,
+    cluster: str | None = None,
+) -> Any:
+    """Give a function the options that `ctx.step()` runs it with. It stays directly callable."""
+    if type(retries) is not int or retries < 0:
+        raise ConfigError(f"retries={retries!r} is not a count. Use 0 or a positive whole number.")
+    kinds = tuple(retry_on) if isinstance(retry_on, Sequence) else (retry_on,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise ConfigError(f"retry_on={retry_on!r} is not made of exception classes. Use (ConnectionError,).")
+    seconds = None if timeout is None else fixed_duration(timeout).total_seconds()
+    if seconds == 0:
+        raise ConfigError("A step's timeout of zero would fail every attempt. Leave it out for no limit.")
+    options = StepOptions(
+        name=None if name is None else check_name(name, "step name"),
+        retries=retries,
+        backoff=instants.span(fixed_duration(backoff)),
+        retry_on=kinds,
+        atomic=atomic,
+        timeout=seconds,
+        cluster=None if cluster is None else check_name(cluster, "cluster name"),
+    )
+    if cluster:
+        clusters.add(cluster)
+    return functools.partial(_with_options, options) if fn is None else _with_options(options, fn)
+
+
+def _with_options(options: StepOptions, fn: Callable[..., Any]) -> Callable[..., Any]:
+    if not callable(fn):
+        raise ConfigError(f"@step takes its options by keyword. Write @step(name={fn!r}).")
+
+    # A wrapper, so that one function can be given two sets of options.
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    if iscoroutinefunction(fn):
+        markcoroutinefunction(call)
+    vars(call)["_durable_step"] = options
+    return call
