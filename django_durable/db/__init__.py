@@ -1,0 +1,28 @@
+"""The clock, locks and hand-written SQL: the only place that knows PostgreSQL from SQLite.
+
+The lock order, for every transaction in this package:
+
+1. A run's row, then what belongs to it: checkpoints, waiters, approvals, events. Whoever changes those
+   holds that row, so it is the only lock there is to think about. A parent comes before its children.
+2. Buffered signals.
+
+Whoever would go against this order, or must not wait at all, uses SKIP LOCKED and has a way to come back:
+a sender buffers its signal, the router leaves it unrouted, a run that wants another run's waiter tries
+again, and the poller passes the row by.
+"""
+
+from django_durable.db.clock import now
+from django_durable.db.connections import alias, connection, in_transaction, transaction
+from django_durable.db.faults import is_outage, needs_tables
+from django_durable.db.wakeups import notify
+
+__all__ = [
+    "alias",
+    "connection",
+    "in_transaction",
+    "is_outage",
+    "needs_tables",
+    "notify",
+    "now",
+    "transaction",
+]

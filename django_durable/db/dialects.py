@@ -1,0 +1,72 @@
+"""Runs one statement's text on either database. The few phrases that differ are written here."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from django_durable.db import clock
+from django_durable.db.connections import connection, transaction
+
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@dataclass(frozen=True)
+class Dialect:
+    postgres: bool
+
+    @property
+    def now(self) -> str:
+        return clock.POSTGRES_NOW if self.postgres else clock.SQLITE_NOW
+
+    def lock(self, table: str, *, skip: bool) -> str:
+        """NO KEY, so that inserting a row which refers to a locked run does not wait."""
+        return f"FOR NO KEY UPDATE OF {table} {'SKIP LOCKED' if skip else ''}" if self.postgres else ""
+
+    def among(self, query: str) -> str:
+        """As an array, PostgreSQL looks each one up; as a join it may prefer to scan the table."""
+        return f"= ANY(ARRAY({query}))" if self.postgres else f"IN ({query})"
+
+    def texts(self, parameter: str) -> str:
+        """The members of a JSON list, as a query."""
+        if self.postgres:
+            return f"SELECT json_array_elements_text(CAST(%({parameter})s AS json))"
+        return f"SELECT value FROM json_each(%({parameter})s)"
+
+    def rows(self, **columns: str) -> str:
+        """The JSON list of objects in `rows`, as a query. One parameter binds far faster than hundreds."""
+        if self.postgres:
+            typed = ", ".join(f"{name} {kind}" for name, kind in columns.items())
+            # The filter passes every row. It makes the planner expect one, and so use the indexes.
+            return (
+                f"SELECT * FROM json_to_recordset(CAST(%(rows)s AS json)) AS given({typed}) WHERE run_id = run_id || ''"
+            )
+        picked = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in columns)
+        return f"SELECT {picked} FROM json_each(%(rows)s)"
+
+    def size(self, column: str) -> str:
+        return f"octet_length({column})" if self.postgres else f"length({column})"
+
+
+class Statement:
+    """Decorates a function from dialect to SQL. Call the result with the statement's parameters."""
+
+    def __init__(self, write: Callable[[Dialect], str]) -> None:
+        self.text = {
+            vendor: " ".join(write(Dialect(vendor == "postgresql")).split()) for vendor in ("postgresql", "sqlite")
+        }
+        self._writes = not self.text["sqlite"].startswith("SELECT")
+
+    def __call__(self, **parameters: Any) -> list[Any]:
+        current = connection()
+        if self._writes and current.vendor == "sqlite" and not current.in_atomic_block:
+            # Read the clock after the wait for the write lock, or a lease could begin already expired.
+            with transaction():
+                return self(**parameters)
+        parameters["now"] = clock.local_reading(current)
+        with current.cursor() as cursor:
+            cursor.execute(self.text[current.vendor], parameters)
+            # Straight from the driver's cursor: Django's wrapper builds a new closure for each call.
+            with current.wrap_database_errors:
+                rows: list[Any] = cursor.cursor.fetchall()
+        return rows

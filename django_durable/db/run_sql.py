@@ -1,0 +1,233 @@
+"""The hot statements about runs: insert, claim, record, finish. Each is one round trip."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.db.transaction import atomic
+
+from django_durable import conf, instants
+from django_durable.db import clock
+from django_durable.db.connections import alias, is_postgres, transaction
+from django_durable.db.dialects import Dialect, Statement, to_json
+
+Row = dict[str, Any]
+
+# A larger input is fetched by the pass, so that it cannot hold up the poller.
+_INLINE_INPUT = 8192
+
+
+@Statement
+def insert(sql: Dialect) -> str:
+    # ON CONFLICT alone would wait for any open transaction that has written to the existing run.
+    return f"""
+        INSERT INTO durable_runs (
+            id, workflow, version, queue, status, input, error, generation, subject_type, subject_id,
+            parent_id, parent_token, due_at, created_at, woken, cancelling, crashes, setbacks)
+        SELECT %(id)s, %(workflow)s, %(version)s, %(queue)s, 'pending', %(input)s, '', %(generation)s,
+            %(subject_type)s, %(subject_id)s, %(parent_id)s, %(parent_token)s, moment, moment, false, false, 0, 0
+        FROM (SELECT {sql.now} AS moment) clock
+        WHERE NOT EXISTS (SELECT 1 FROM durable_runs WHERE id = %(id)s)
+        ON CONFLICT (id) DO NOTHING
+        RETURNING created_at"""
+
+
+def _claimable(sql: Dialect) -> str:
+    # Inside CASE the planner cannot guess that few rows match, and sort them all instead of using the index.
+    return f"""
+        CASE WHEN workflow || ':' || version IN ({sql.texts("workflows")})
+            AND (%(any_queue)s OR queue IN ({sql.texts("queues")}))
+            AND (%(take_over)s OR status <> 'running')
+        THEN true ELSE false END"""
+
+
+def _due(sql: Dialect) -> str:
+    return f"SELECT id FROM durable_runs due WHERE due_at <= {sql.now} AND {_claimable(sql)} ORDER BY due_at"
+
+
+def claimed_columns(sql: Dialect) -> str:
+    return f"""
+        id, workflow, version, generation, CASE WHEN {sql.size("input")} <= {_INLINE_INPUT} THEN input END,
+        patches, crashes, setbacks, cancelling, error <> '', parent_id IS NOT NULL, {sql.now},
+        (SELECT position || ':' || kind || ':' || status FROM durable_checkpoints
+         WHERE run_id = durable_runs.id ORDER BY position DESC LIMIT 1)"""
+
+
+def _claim(sql: Dialect, which: str) -> str:
+    return f"""
+        UPDATE durable_runs
+        SET status = 'running', lease = %(lease)s, due_at = {sql.now} + %(span)s, woken = false,
+            crashes = crashes + CASE WHEN status = 'running' THEN 1 ELSE 0 END
+        WHERE {which}
+        RETURNING {claimed_columns(sql)}"""
+
+
+@Statement
+def _claim_due(sql: Dialect) -> str:
+    return _claim(sql, "id " + sql.among(f"{_due(sql)} LIMIT %(limit)s {sql.lock('due', skip=True)}"))
+
+
+@Statement
+def _first_due(sql: Dialect) -> str:
+    return f"{_due(sql)} LIMIT 1"
+
+
+def claim_due(**parameters: Any) -> list[Any]:
+    # On SQLite even an UPDATE of no rows takes the write lock from the application.
+    return _claim_due(**parameters) if is_postgres() or _first_due(**parameters) else []
+
+
+@Statement
+def claim_dispatched(sql: Dialect) -> str:
+    return _claim(
+        sql,
+        f"""id = %(run_id)s AND status = 'suspended' AND {_claimable(sql)} AND EXISTS (
+            SELECT 1 FROM durable_checkpoints
+            WHERE run_id = %(run_id)s AND position = %(position)s AND status = 'waiting' AND token = %(ticket)s)""",
+    )
+
+
+@Statement
+def unfinished(sql: Dialect) -> str:
+    return f"""
+        SELECT {claimed_columns(sql)} FROM durable_runs
+        WHERE id > %(after)s AND ended_at IS NULL ORDER BY id LIMIT %(limit)s"""
+
+
+@Statement
+def outlook(sql: Dialect) -> str:
+    """The time, the next moment after `since` at which a run is due, and whether signals await routing."""
+    return f"""
+        SELECT {sql.now},
+            (SELECT due_at FROM durable_runs WHERE due_at > %(since)s ORDER BY due_at LIMIT 1),
+            (SELECT id FROM durable_buffered_signals WHERE NOT routed ORDER BY id LIMIT 1)"""
+
+
+@Statement
+def histories(sql: Dialect) -> str:
+    return f"""
+        SELECT run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at
+        FROM durable_checkpoints WHERE run_id {sql.among(sql.texts("run_ids"))} ORDER BY run_id, position"""
+
+
+def _held(sql: Dialect) -> str:
+    return f"SELECT cancelling, {sql.now} FROM durable_runs run WHERE id = %(run_id)s AND lease = %(lease)s"
+
+
+holds = Statement(_held)
+
+
+@Statement
+def lock(sql: Dialect) -> str:
+    return f"{_held(sql)} {sql.lock('run', skip=False)}"
+
+
+class FencedWrite:
+    """A write for many runs at once. It returns the ids of the runs that it was made for.
+
+    It never waits. It leaves out a run whose lease is not the row's, whose row is locked, or, unless the
+    writer is `aware` of it, that is being cancelled with compensation.
+    """
+
+    def __init__(self, write: Callable[[Dialect], str], **columns: str) -> None:
+        self.statement = Statement(
+            lambda sql: (
+                f"""
+                WITH fenced AS MATERIALIZED (
+                    SELECT given.* FROM ({sql.rows(run_id="text", lease="text", **columns)}) given
+                    CROSS JOIN durable_runs run
+                    WHERE run.id = given.run_id AND run.lease = given.lease AND (%(aware)s OR NOT run.cancelling)
+                    {sql.lock("run", skip=True)})
+                {write(sql)}"""
+            )
+        )
+
+    def __call__(self, rows: list[Row], *, aware: bool = False) -> set[str]:
+        return {row[0] for row in self.statement(rows=to_json(rows), aware=aware)}
+
+
+def _record(sql: Dialect) -> str:
+    return f"""
+        INSERT INTO durable_checkpoints (
+            run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at,
+            replaced_by, created_at, ended_at)
+        SELECT run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at,
+            '', {sql.now} - took, CASE WHEN status IN ('completed', 'failed', 'timed_out') THEN {sql.now} END
+        FROM fenced WHERE true
+        ON CONFLICT (run_id, position) DO UPDATE SET
+            status = excluded.status, result = excluded.result, error = excluded.error, token = excluded.token,
+            detail = excluded.detail, attempts = excluded.attempts, wake_at = excluded.wake_at,
+            ended_at = excluded.ended_at
+        RETURNING run_id"""
+
+
+def _finish(sql: Dialect) -> str:
+    # This look at the buffer comes after the commit of the run's waiters, and the router's look at the
+    # waiters comes after the commit of a signal. So one of the two sees both, and no wake-up is lost.
+    return f"""
+        UPDATE durable_runs SET
+            status = fenced.status, result = fenced.result, error = fenced.error, lease = NULL,
+            setbacks = fenced.setbacks, failed_position = fenced.failed_position,
+            crashes = CASE WHEN fenced.status = 'pending' THEN crashes ELSE 0 END,
+            ended_at = CASE WHEN fenced.status IN ('completed', 'failed', 'cancelled') THEN {sql.now} END,
+            due_at = CASE
+                WHEN fenced.status = 'suspended' AND (woken OR {any_buffered("durable_runs.id")}) THEN {sql.now}
+                ELSE COALESCE(fenced.due_at, {sql.now} + fenced.due_in) END
+        FROM fenced WHERE durable_runs.id = fenced.run_id
+        RETURNING id"""
+
+
+def any_buffered(run_id: str) -> str:
+    # Scalar subqueries, since the planner may answer EXISTS by hashing the whole table.
+    return f"""(
+        SELECT 1 FROM durable_signal_waiters own WHERE own.run_id = {run_id} AND (
+            SELECT token FROM durable_buffered_signals
+            WHERE token >= own.token ORDER BY token LIMIT 1) = own.token
+        LIMIT 1) IS NOT NULL"""
+
+
+def _renew(sql: Dialect) -> str:
+    return f"""
+        UPDATE durable_runs SET due_at = {sql.now} + fenced.span
+        FROM fenced WHERE durable_runs.id = fenced.run_id RETURNING id"""
+
+
+record = FencedWrite(
+    _record,
+    **dict.fromkeys(("kind", "name", "status", "result", "error", "token", "detail"), "text"),
+    **dict.fromkeys(("position", "attempts", "wake_at", "took"), "bigint"),
+)
+finish = FencedWrite(
+    _finish,
+    **dict.fromkeys(("status", "result", "error"), "text"),
+    **dict.fromkeys(("due_at", "due_in", "setbacks", "failed_position"), "bigint"),
+)
+renew = FencedWrite(_renew, span="bigint")
+
+
+@Statement
+def _extend_leases(sql: Dialect) -> str:
+    return """
+        UPDATE durable_runs SET due_at = due_at + %(held)s
+        WHERE due_at BETWEEN %(since)s AND %(since)s + %(span)s AND status || '' = 'running' RETURNING id"""
+
+
+@contextmanager
+def long_transaction() -> Iterator[None]:
+    """On SQLite it starves every heartbeat, so its time is given back to all leases, even if it rolls back."""
+    failure = None
+    with transaction():
+        if is_postgres():
+            yield
+            return
+        since = clock.now()
+        try:
+            with atomic(using=alias()):
+                yield
+        except BaseException as error:
+            failure = error
+        held, span = clock.now() - since, instants.span(conf.get().lease)
+        if held > span // 30:
+            _extend_leases(held=held, since=since, span=span)
+    if failure:
+        raise failure

@@ -1,0 +1,23 @@
+"""The tables. Read them freely; change them only through the functions of `django_durable`."""
+
+from django_durable.models.approval import Approval, Approver
+from django_durable.models.buffered_signal import BufferedSignal, SignalReceipt
+from django_durable.models.checkpoint import Checkpoint
+from django_durable.models.event import Event
+from django_durable.models.run import Run
+from django_durable.models.schedule import Schedule
+from django_durable.models.signal_waiter import SignalWaiter
+from django_durable.models.webhook import Webhook
+
+__all__ = [
+    "Approval",
+    "Approver",
+    "BufferedSignal",
+    "Checkpoint",
+    "Event",
+    "Run",
+    "Schedule",
+    "SignalReceipt",
+    "SignalWaiter",
+    "Webhook",
+]

@@ -1,0 +1,147 @@
+import uuid
+from typing import Any, Self
+
+from django.db import models
+from django.db.models import Q
+from django.forms import BaseForm
+from django.urls import NoReverseMatch, reverse
+from django.utils.translation import gettext_lazy as _
+
+from django_durable import conf, db, instants
+from django_durable.errors import ConfigError
+from django_durable.models.base import PinnedModel, PinnedQuerySet
+from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.names import ENGINE_PREFIX
+
+
+def approval_token(approval_id: object) -> str:
+    return f"{ENGINE_PREFIX}approval:{approval_id}"
+
+
+def approval_url(approval_id: object) -> str:
+    try:
+        return conf.absolute_url(reverse("admin:django_durable_approval_change", args=[approval_id]))
+    except NoReverseMatch:
+        raise ConfigError("An approval's page is in the admin. Add admin.site.urls to urlpatterns.") from None
+
+
+class ApprovalQuerySet(PinnedQuerySet["Approval"]):
+    def open(self) -> Self:
+        return self.filter(Q(expires_at=None) | Q(expires_at__gt=db.now()), status="open")
+
+    def addressed_to(self, user: Any) -> Self:
+        """Those that `user` may decide, or could have."""
+        if not (user and user.is_authenticated and user.is_active):
+            return self.none()
+        if getattr(user, "is_superuser", False):
+            return self.all()
+        groups = list(user.groups.values_list("name", flat=True)) if hasattr(user, "groups") else []
+        # One by one through has_perm(), since a backend need not be able to list a user's permissions.
+        held = [each for each in _named_permissions() if hasattr(user, "has_perm") and user.has_perm(each)]
+        approvers = Approver.objects.filter(
+            Q(kind="user", name=str(user.pk)) | Q(kind="group", name__in=groups) | Q(kind="permission", name__in=held)
+        )
+        return self.filter(pk__in=approvers.values("approval"))
+
+    def open_for(self, user: Any) -> Self:
+        """The user's inbox."""
+        return self.open().addressed_to(user)
+
+
+def _named_permissions() -> list[str]:
+    """The distinct permissions among all approvers, by hopping along the index rather than reading it all."""
+    with db.connection().cursor() as cursor:
+        cursor.execute(
+            """
+            WITH RECURSIVE named(name) AS (
+                SELECT min(name) FROM durable_approvers WHERE kind = 'permission'
+                UNION ALL
+                SELECT (SELECT min(name) FROM durable_approvers WHERE kind = 'permission' AND name > named.name)
+                FROM named WHERE named.name IS NOT NULL)
+            SELECT name FROM named WHERE name IS NOT NULL"""
+        )
+        return [row[0] for row in cursor.fetchall()]
+
+
+class Approval(PinnedModel):
+    """A run's request for a person's decision."""
+
+    class Status(models.TextChoices):
+        OPEN = "open", _("Open")
+        APPROVED = "approved", _("Approved")
+        REJECTED = "rejected", _("Rejected")
+        EXPIRED = "expired", _("Expired")
+        WITHDRAWN = "withdrawn", _("Withdrawn")
+        # Its run has ended. It opens again if the run is retried.
+        CLOSED = "closed", _("Closed")
+
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+    run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), related_name="approvals")
+    title = models.TextField(_("title"))
+    details = JSONTextField(_("details"), null=True)
+    # The dotted path of the form for extra fields.
+    form = models.TextField(blank=True)
+    status = models.CharField(_("status"), max_length=16, choices=Status, default=Status.OPEN)
+    created_at = InstantField(_("requested"))
+    expires_at = InstantField(_("expires"), null=True)
+    decided_at = InstantField(_("decided"), null=True)
+    # No foreign key: users may live in another database, and the record outlives the account.
+    user_id = JSONTextField(null=True)
+    username = models.TextField(_("decided by"), blank=True)
+    comment = models.TextField(_("comment"), blank=True)
+    data = JSONTextField(_("data"), null=True)
+
+    objects = ApprovalQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_approvals"
+        verbose_name = _("approval")
+        verbose_name_plural = _("approvals")
+        ordering = ["created_at", "id"]
+        default_permissions = ("view",)
+        permissions = [("decide_approval", _("Can decide approvals that name no approver"))]
+        indexes = [models.Index(name="durable_approval_status", fields=["status", "created_at"])]
+        constraints = [
+            models.CheckConstraint(
+                name="durable_approval_state",
+                condition=(
+                    Q(status__in=["approved", "rejected"], decided_at__isnull=False)
+                    | Q(status__in=["open", "expired", "withdrawn", "closed"], decided_at__isnull=True)
+                ),
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.title
+
+    @property
+    def url(self) -> str:
+        return approval_url(self.pk)
+
+    @property
+    def form_class(self) -> type[BaseForm] | None:
+        found: Any = conf.load_function(self.form, f"The approval's form {self.form}") if self.form else None
+        return found  # type: ignore[no-any-return]
+
+    def status_at(self, now: int) -> str:
+        """An approval expires on time, whether or not a worker has looked."""
+        expired = self.expires_at is not None and instants.from_datetime(self.expires_at) <= now
+        return "expired" if expired and self.status == "open" else self.status
+
+
+class Approver(PinnedModel):
+    """A user's primary key, a group's name or a permission that may decide an approval."""
+
+    approval = models.ForeignKey(Approval, models.CASCADE, related_name="approvers")
+    kind = models.CharField(max_length=16)
+    name = models.CharField(max_length=255)
+
+    objects = PinnedQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_approvers"
+        default_permissions = ()
+        indexes = [models.Index(name="durable_approver_name", fields=["kind", "name", "approval"])]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"

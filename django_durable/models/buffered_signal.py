@@ -1,0 +1,74 @@
+from typing import Self
+
+from django.db import models
+from django.db.models import Exists, OuterRef, Q
+from django.utils.translation import gettext_lazy as _
+
+from django_durable.models.base import PinnedModel, PinnedQuerySet
+from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.models.signal_waiter import SignalWaiter
+
+
+class BufferedSignalQuerySet(PinnedQuerySet["BufferedSignal"]):
+    def repeats(self) -> Self:
+        """Those whose sender could not see the first with that key, because both were being sent at once."""
+        same = {"token": OuterRef("token"), "idempotency_key": OuterRef("idempotency_key")}
+        first = BufferedSignal.objects.filter(Q(routed=True) | Q(pk__lt=OuterRef("pk")), **same)
+        return self.filter(Exists(first) | Exists(SignalReceipt.objects.filter(**same)), routed=False)
+
+    def unclaimed(self) -> Self:
+        """Sent to an ordinary token on which nothing waits."""
+        return self.filter(~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))), run=None)
+
+
+class BufferedSignal(PinnedModel):
+    """A signal that no run has taken yet. A token's signals are taken in the order of their ids."""
+
+    token = models.CharField(_("token"), max_length=255)
+    payload = JSONTextField(_("payload"), null=True)
+    idempotency_key = models.CharField(_("idempotency key"), max_length=255, null=True)
+    # For an engine token: the only run that could take the signal, with which it is pruned.
+    run = models.ForeignKey("Run", models.CASCADE, null=True, related_name="+", db_constraint=False, db_index=False)
+    sent_at = InstantField(_("sent"))
+    # A worker has woken the token's waiter, or found that there is none.
+    routed = models.BooleanField(default=False)
+
+    objects = BufferedSignalQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_buffered_signals"
+        verbose_name = _("buffered signal")
+        verbose_name_plural = _("buffered signals")
+        ordering = ["id"]
+        default_permissions = ("view", "delete")
+        indexes = [
+            models.Index(name="durable_signal_order", fields=["token", "id"]),
+            models.Index(name="durable_signal_unrouted", fields=["id"], condition=Q(routed=False)),
+            models.Index(name="durable_signal_run", fields=["run"], condition=Q(run__isnull=False)),
+            models.Index(
+                name="durable_signal_key",
+                fields=["token", "idempotency_key"],
+                condition=Q(idempotency_key__isnull=False),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.token
+
+
+class SignalReceipt(PinnedModel):
+    """Remembers a delivered signal's idempotency key."""
+
+    token = models.CharField(max_length=255)
+    idempotency_key = models.CharField(max_length=255)
+    created_at = InstantField()
+
+    objects = PinnedQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_signal_receipts"
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(name="durable_receipt_key", fields=["token", "idempotency_key"])]
+
+    def __str__(self) -> str:
+        return f"{self.token} {self.idempotency_key}"

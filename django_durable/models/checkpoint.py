@@ -1,0 +1,97 @@
+from typing import Self
+
+from django.db import models
+from django.db.models import Q
+from django.utils.translation import gettext_lazy as _
+
+from django_durable.models.base import PinnedModel, PinnedQuerySet
+from django_durable.models.fields import InstantField, JSONTextField
+
+OPEN = ("sleeping", "waiting", "retrying")
+SETTLED = ("completed", "failed", "timed_out")
+_REPLACED = Q(status="waiting", replaced_by__gt="")
+
+
+class CheckpointQuerySet(PinnedQuerySet["Checkpoint"]):
+    def open(self) -> Self:
+        return self.filter(status__in=OPEN)
+
+    def replaced(self) -> Self:
+        """Waits that lost a token to another run."""
+        return self.filter(_REPLACED)
+
+
+class Checkpoint(PinnedModel):
+    """The record of one durable call, at its position in a run's history."""
+
+    class Kind(models.TextChoices):
+        STEP = "step", _("Step")
+        UNDO = "undo", _("Undo step")
+        SLEEP = "sleep", _("Sleep")
+        SIGNAL = "signal", _("Wait for a signal")
+        UPDATE = "update", _("Wait for an update")
+        ANY = "any", _("Wait for any")
+        EVENT = "event", _("Event")
+        WEBHOOK = "webhook", _("Webhook minted")
+        CALLBACK = "callback", _("Wait for a callback")
+        APPROVAL = "approval", _("Approval requested")
+        DECISION = "decision", _("Wait for a decision")
+        WITHDRAWAL = "withdrawal", _("Approval closed")
+        CHILD = "child", _("Child started")
+        JOIN = "join", _("Wait for a child")
+        MAP = "map", _("Fan-out")
+        NOW = "now", _("Time")
+        UUID = "uuid", _("UUID")
+
+    class Status(models.TextChoices):
+        SLEEPING = "sleeping", _("Sleeping")
+        WAITING = "waiting", _("Waiting")
+        RETRYING = "retrying", _("Retrying")
+        COMPLETED = "completed", _("Completed")
+        FAILED = "failed", _("Failed")
+        TIMED_OUT = "timed_out", _("Timed out")
+        CANCELLED = "cancelled", _("Cancelled")
+
+    run = models.ForeignKey("Run", models.CASCADE, related_name="checkpoints", db_index=False)
+    # From 1.
+    position = models.IntegerField(_("position"))
+    kind = models.CharField(_("kind"), max_length=16, choices=Kind)
+    name = models.TextField(_("name"))
+    status = models.CharField(_("status"), max_length=16, choices=Status)
+    result = JSONTextField(_("result"), null=True)
+    # The last failed attempt's "message", "traceback" and "types".
+    error = JSONTextField(_("error"), null=True)
+    # The token that ended a wait, or the ticket of a step that was sent to a cluster.
+    token = models.CharField(max_length=255, null=True)
+    # A wait's "tokens"; a fan-out's "total", "released" and "done"; a dispatched step's "cluster".
+    detail = JSONTextField(null=True)
+    attempts = models.IntegerField(_("attempts"), default=0)
+    # A sleep's end, a wait's deadline, or a step's next attempt.
+    wake_at = InstantField(_("wakes"), null=True)
+    replaced_by = models.CharField(_("replaced by"), max_length=255, blank=True)
+    created_at = InstantField(_("started"))
+    ended_at = InstantField(_("ended"), null=True)
+
+    objects = CheckpointQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_checkpoints"
+        verbose_name = _("checkpoint")
+        verbose_name_plural = _("checkpoints")
+        ordering = ["run_id", "position"]
+        default_permissions = ()
+        indexes = [models.Index(name="durable_checkpoint_replaced", fields=["run"], condition=_REPLACED)]
+        constraints = [
+            models.UniqueConstraint(name="durable_checkpoint_position", fields=["run", "position"]),
+            models.CheckConstraint(
+                name="durable_checkpoint_state",
+                condition=(
+                    Q(status="waiting", ended_at__isnull=True)
+                    | Q(status__in=["sleeping", "retrying"], wake_at__isnull=False, ended_at__isnull=True)
+                    | Q(status__in=[*SETTLED, "cancelled"], ended_at__isnull=False)
+                ),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.position}. {self.kind} {self.name}"

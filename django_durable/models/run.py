@@ -1,0 +1,198 @@
+import time
+from datetime import timedelta
+from typing import Any, Self
+
+from django.apps import apps
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Cast
+from django.utils.translation import gettext_lazy as _
+
+from django_durable import db, instants, simulation
+from django_durable.durations import Duration, timeout_span
+from django_durable.errors import ConfigError, RunNotFoundError, RunTimeoutError
+from django_durable.models.base import PinnedModel, PinnedQuerySet
+from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.names import check_name
+
+ENDED = ("completed", "failed", "cancelled")
+UNFINISHED = ("pending", "running", "suspended", "blocked")
+# A run that has been due for this long has no worker.
+OVERDUE = timedelta(minutes=1)
+
+
+def subject_key(subject: object) -> tuple[str, str]:
+    if not isinstance(subject, models.Model):
+        raise ConfigError(f"A subject must be a model instance, not {type(subject).__name__}. Pass the object.")
+    options = (subject._meta.concrete_model or subject)._meta
+    if subject.pk is None:
+        raise ConfigError(f"The subject, a {options.label}, has no primary key yet. Save it first.")
+    return options.label_lower, check_name(options.pk.value_to_string(subject), "subject's primary key")
+
+
+class RunQuerySet(PinnedQuerySet["Run"]):
+    def for_subject(self, subject: models.Model) -> Self:
+        subject_type, subject_id = subject_key(subject)
+        return self.filter(subject_type=subject_type, subject_id=subject_id)
+
+    def unfinished(self) -> Self:
+        return self.filter(ended_at=None)
+
+    def due(self, now: int) -> Self:
+        return self.filter(due_at__lte=now)
+
+    def overdue(self, now: int) -> Self:
+        return self.due(now - instants.span(OVERDUE))
+
+    def ended_before(self, moment: int) -> Self:
+        return self.filter(status__in=ENDED, created_at__lte=moment, ended_at__lte=moment)
+
+    def without_values(self) -> Self:
+        """Leaves out the columns that can be megabytes long."""
+        return self.defer("input", "result")
+
+    def locked(self, *, skip: bool = False) -> Self:
+        return self.without_values().select_for_update(no_key=True, skip_locked=skip).order_by("pk")
+
+    def lock_unfinished(self) -> list[str]:
+        return list(self.unfinished().locked().values_list("pk", flat=True))
+
+    def encoded_input(self, run_id: str) -> str:
+        text = Cast("input", models.TextField())
+        return self.filter(pk=run_id).values_list(text, flat=True).first() or "null"
+
+    def named(self, run_id: str) -> "Run":
+        try:
+            return self.get(pk=check_name(run_id, "run id"))
+        except self.model.DoesNotExist:
+            raise RunNotFoundError(run_id) from None
+
+
+class Run(PinnedModel):
+    """One execution of a workflow."""
+
+    class Status(models.TextChoices):
+        PENDING = "pending", _("Pending")
+        RUNNING = "running", _("Running")
+        SUSPENDED = "suspended", _("Suspended")
+        BLOCKED = "blocked", _("Blocked")
+        COMPLETED = "completed", _("Completed")
+        FAILED = "failed", _("Failed")
+        CANCELLED = "cancelled", _("Cancelled")
+
+    id = models.CharField(_("id"), primary_key=True, max_length=255)
+    workflow = models.CharField(_("workflow"), max_length=255)
+    version = models.IntegerField(_("version"), default=1)
+    queue = models.CharField(_("queue"), max_length=255, default="default")
+    status = models.CharField(_("status"), max_length=16, choices=Status, default=Status.PENDING)
+    input = JSONTextField(_("input"), null=True)
+    result = JSONTextField(_("result"), null=True)
+    error = models.TextField(_("error"), blank=True)
+    # A label and a key rather than a ContentType, which may live in another database.
+    subject_type = models.CharField(max_length=255, null=True)
+    subject_id = models.CharField(max_length=255, null=True)
+    parent = models.ForeignKey(
+        "self",
+        models.SET_NULL,
+        verbose_name=_("parent"),
+        null=True,
+        related_name="children",
+        db_constraint=False,
+        db_index=False,
+    )
+    created_at = InstantField(_("started"))
+    ended_at = InstantField(_("ended"), null=True)
+    # When a worker should next look: now, a wake time, a deadline, or the lease's expiry. NULL if never.
+    due_at = InstantField(_("due"), null=True)
+
+    # The rest is the engine's own.
+    lease = models.CharField(max_length=32, null=True)
+    # Drawn at each start and continue_as_new; idempotency keys, child ids and engine tokens derive from it.
+    generation = models.CharField(max_length=32)
+    # Where the parent hears of this run's end.
+    parent_token = models.CharField(max_length=255, null=True)
+    patches = JSONTextField(null=True)
+    # A signal was routed to the run since its last claim.
+    woken = models.BooleanField(default=False)
+    # cancel(compensate=True) was called.
+    cancelling = models.BooleanField(default=False)
+    # Leases that expired since the last new checkpoint.
+    crashes = models.IntegerField(default=0)
+    # Passes in a row that were blocked or dropped. The next try waits longer for each.
+    setbacks = models.IntegerField(default=0)
+    # The checkpoint that retry() reopens.
+    failed_position = models.IntegerField(null=True)
+
+    objects = RunQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_runs"
+        verbose_name = _("run")
+        verbose_name_plural = _("runs")
+        permissions = [("send_signal", _("Can send signals and updates"))]
+        indexes = [
+            models.Index(name="durable_run_due", fields=["due_at"], condition=Q(due_at__isnull=False)),
+            models.Index(name="durable_run_created", fields=["created_at", "id"]),
+            models.Index(name="durable_run_status", fields=["status", "created_at"]),
+            models.Index(name="durable_run_workflow", fields=["workflow", "created_at"]),
+            models.Index(name="durable_run_parent", fields=["parent"], condition=Q(parent__isnull=False)),
+            models.Index(
+                name="durable_run_subject",
+                fields=["subject_id", "subject_type"],
+                condition=Q(subject_id__isnull=False),
+            ),
+        ]
+        constraints = [
+            models.CheckConstraint(
+                name="durable_run_state",
+                condition=(
+                    Q(status="running", lease__isnull=False, due_at__isnull=False, ended_at__isnull=True)
+                    | Q(
+                        status__in=["pending", "suspended", "blocked"],
+                        lease__isnull=True,
+                        ended_at__isnull=True,
+                    )
+                    | Q(status__in=ENDED, lease__isnull=True, due_at__isnull=True, ended_at__isnull=False)
+                ),
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ENDED
+
+    @property
+    def subject(self) -> Any:
+        """The model instance that the run is about, or None if there is none or it is gone."""
+        if self.subject_type is None:
+            return None
+        try:
+            model = apps.get_model(self.subject_type)
+        except LookupError:
+            return None
+        return model._base_manager.filter(pk=model._meta.pk.to_python(self.subject_id)).first()
+
+    def wait(self, timeout: Duration | None = None) -> "Run":
+        """Return this run, fresh, once it has ended or is blocked."""
+        span = timeout_span(timeout)
+        if simulation.active:
+            simulation.active.drain()
+            span = 0
+        elif db.in_transaction():
+            raise ConfigError(
+                "run.wait() inside a transaction could never see a worker's progress. "
+                "Call it after the atomic() block, or under the test kit's Harness."
+            )
+        give_up = time.monotonic() + (float("inf") if span is None else span / instants.SECOND)
+        pause = 0.005
+        while (status := Run.objects.only("status").named(self.id).status) not in (*ENDED, "blocked"):
+            if (left := give_up - time.monotonic()) <= 0:
+                remedy = "Advance the clock or send its signal." if simulation.active else "Is a worker running?"
+                raise RunTimeoutError(f"Run {self.id!r} is still {status}. {remedy}")
+            time.sleep(min(pause, left))
+            pause = min(pause * 1.5, 0.25)
+        self.refresh_from_db()
+        return self

@@ -1,0 +1,27 @@
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_durable.models.base import PinnedModel, PinnedQuerySet
+from django_durable.models.fields import InstantField
+
+
+class SignalWaiter(PinnedModel):
+    """The one run that waits on a token."""
+
+    token = models.CharField(_("token"), primary_key=True, max_length=255)
+    run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), related_name="waiters", db_index=False)
+    position = models.IntegerField(_("position"))
+    deadline = InstantField(_("deadline"), null=True)
+    created_at = InstantField(_("since"))
+
+    objects = PinnedQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_signal_waiters"
+        verbose_name = _("waiter")
+        verbose_name_plural = _("waiters")
+        default_permissions = ("view",)
+        indexes = [models.Index(name="durable_waiter_run", fields=["run"])]
+
+    def __str__(self) -> str:
+        return self.token
