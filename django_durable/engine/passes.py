@@ -1,0 +1,206 @@
+"""The state of one pass: where it is in the history, and whether it has begun to unwind."""
+
+import json
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
+
+from django.db import Error, connections
+
+from django_durable import db, limits
+from django_durable.engine import history, outcomes
+from django_durable.engine.claims import Claim
+from django_durable.engine.history import Entry
+from django_durable.engine.journal import Journal, LeaseLost
+from django_durable.engine.outcomes import Outcome, WorkflowSuspended
+from django_durable.errors import ConfigError
+from django_durable.models import Run
+from django_durable.models.checkpoint import SETTLED
+from django_durable.payloads import dumps
+
+E = TypeVar("E", bound=BaseException)
+
+# A workflow that has swallowed this many suspensions is doing so in a loop.
+_SWALLOWED = 100
+
+
+class Pass:
+    def __init__(self, journal: Journal, *, replay_only: bool = False) -> None:
+        self.journal = journal
+        self.claim: Claim = journal.claim
+        self.replay_only = replay_only
+        self.history: list[Entry] = []
+        # How many checkpoints have been used, and so the position of the latest.
+        self.position = 0
+        # The last position that this pass wrote.
+        self.recorded = 0
+        self.outcome: Outcome | None = None
+        self.opened_approval = False
+        self.in_step = False
+        self.undoing = False
+        self.undo_steps: list[Callable[[], object]] = []
+        self.connections = list(connections.all())
+        self._depths = [(each, len(each.atomic_blocks)) for each in self.connections]
+        self._thread = threading.get_ident()
+        self._swallowed = 0
+        self._raised: tuple[BaseException, int] | None = None
+
+    def load_history(self) -> None:
+        claim = self.claim
+        if claim.last:
+            self.history = claim.history or history.load([claim.run_id])[claim.run_id]
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.replay_only or self.outcome is not None or self.position < len(self.history)
+
+    @property
+    def unused(self) -> Entry | None:
+        return self.history[self.position] if self.position < len(self.history) else None
+
+    def admit(self) -> None:
+        """Every durable call starts here."""
+        if self.in_step:
+            raise ConfigError("A durable call was made inside a step. Move it to the workflow's own function.")
+        if threading.get_ident() != self._thread:
+            raise ConfigError("A durable call was made from another thread. Make it in the workflow's own.")
+        if self.outcome:
+            self._swallowed += 1
+            if self._swallowed > _SWALLOWED:
+                _escape_handlers(sys._getframe(1))
+            raise WorkflowSuspended
+        for each, depth in self._depths:
+            if len(each.atomic_blocks) > depth:
+                raise ConfigError(
+                    "A durable call was made inside atomic(), where its checkpoint could be rolled back. "
+                    "Move the transaction into a step, with @step(atomic=True)."
+                )
+
+    def advance(self, kind: str, name: str) -> Entry:
+        """Take the next position. Whatever can refuse the call must do so first, or replay would differ."""
+        self.position += 1
+        if self.position > len(self.history):
+            entry = Entry(self.claim.run_id, self.position, kind, name)
+        else:
+            entry = self.history[self.position - 1]
+            if entry.kind == kind and entry.name == name:
+                if entry.status in SETTLED:
+                    return entry
+            elif not (entry.kind == "undo" and self.claim.cancelling and not self.undoing):
+                self.stop(self.mismatch(entry, f'asks for {kind} "{name}"'))
+        self._stop_if_cancelling()
+        if self.replay_only:
+            self.stop(outcomes.REPLAYED)
+        if self.position > limits.HISTORY_LENGTH and not self.undoing:
+            self.block(
+                f"The history has reached its limit of {limits.HISTORY_LENGTH:,} checkpoints. "
+                "Call ctx.continue_as_new(...) in the workflow's loop to start a new one."
+            )
+        return entry
+
+    def mismatch(self, entry: Entry, found: str) -> Outcome:
+        return outcomes.blocked(
+            self.claim,
+            f'Replay does not match the history at position {entry.position}: it recorded {entry.kind} "{entry.name}", '
+            f"but the code {found}\nRestore the code, or guard the change with ctx.patched() or a new version.",
+        )
+
+    def stop(self, outcome: Outcome) -> NoReturn:
+        self.outcome = outcome
+        raise WorkflowSuspended
+
+    def block(self, error: str) -> NoReturn:
+        self.stop(outcomes.blocked(self.claim, error))
+
+    def _stop_if_cancelling(self) -> None:
+        if self.claim.cancelling and not self.undoing:
+            self.stop(outcomes.CANCELLED)
+
+    def blame(self, error: E) -> E:
+        """Remember that `error` comes from the latest checkpoint, for retry() to reopen."""
+        self._raised = (error, self.position)
+        return error
+
+    def position_behind(self, error: BaseException) -> int | None:
+        if self._raised and self._raised[0] in (error, error.__cause__) and self._raised[1] == self.position:
+            return self.position
+        return None
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Around the engine's own queries: the workflow must never see, and so never catch, their faults."""
+        try:
+            yield
+        except LeaseLost:
+            self.stop(outcomes.LEASE_LOST)
+        except Error as error:
+            self.stop(outcomes.dropped(self.claim, error))
+
+    @contextmanager
+    def transaction(self) -> Iterator[int]:
+        """For a checkpoint that commits together with other rows. It yields the time."""
+        with self.guarded(), self.journal.fenced() as now:
+            self._stop_if_cancelling()
+            yield now
+
+    def record(self, entry: Entry, status: str, took: int = 0) -> None:
+        entry.status = status
+        with self.guarded():
+            self.journal.record(entry, took)
+        self.recorded = entry.position
+
+    def complete(self, entry: Entry, result: str | None = None) -> None:
+        entry.result = result
+        self.record(entry, "completed")
+
+    def once(self, kind: str, name: str, work: Callable[[Entry, int], Any]) -> Any:
+        """Do `work(entry, now)` in the transaction of its checkpoint, and return its result on every pass."""
+        entry = self.advance(kind, name)
+        if entry.status != "completed":
+            with self.transaction() as now:
+                self.complete(entry, dumps(work(entry, now)))
+        return json.loads(entry.result or "null")
+
+    def now(self) -> int:
+        with self.guarded():
+            return db.now()
+
+    def has_come(self, moment: int) -> bool:
+        return moment <= self.claim.now or moment <= self.now()
+
+    def before_step(self) -> None:
+        if self.journal.runner.stopping:
+            self.stop(outcomes.HANDED_BACK)
+        with self.guarded():
+            self.journal.confirm()
+        self._stop_if_cancelling()
+
+    @cached_property
+    def _patches(self) -> dict[str, bool]:
+        return dict(json.loads(self.claim.patches or "{}"))
+
+    def patched(self, patch_id: str) -> bool:
+        if patch_id not in self._patches:
+            self._patches[patch_id] = self.position >= len(self.history)
+            if not self.replay_only:
+                with self.guarded(), self.journal.fenced():
+                    Run.objects.filter(pk=self.claim.run_id).update(patches=self._patches)
+        return self._patches[patch_id]
+
+
+def _escape_handlers(frame: FrameType | None) -> None:
+    """Leave `while True: try: ctx.sleep(...) except: pass`, by raising again on the handler's first line."""
+
+    def raise_again(frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line":
+            raise WorkflowSuspended
+        return raise_again
+
+    while frame and frame.f_globals.get("__name__") != "django_durable.engine.execution":
+        frame.f_trace = raise_again
+        frame = frame.f_back
+    sys.settrace(lambda *arguments: None)

@@ -1,0 +1,159 @@
+"""The workflow's side of a signal. Every kind of wait is this one, on one or more sources."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from django_durable import instants, limits
+from django_durable.db import signal_sql
+from django_durable.engine import log, outcomes
+from django_durable.engine.history import NEW, Entry
+from django_durable.engine.outcomes import Outcome
+from django_durable.engine.passes import Pass
+from django_durable.errors import ConfigError, SignalTimeoutError
+from django_durable.models import Checkpoint, Run, SignalWaiter
+from django_durable.models.checkpoint import SETTLED
+from django_durable.names import check_token
+from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
+
+_NEVER = 2**62
+_TOKEN_BUSY = Outcome("pending", "waits for a sender's transaction to end", due_in=instants.SECOND // 2)
+
+
+class Source:
+    """Something to wait for: a token, and how to read what arrives on it."""
+
+    # Only one signal ever arrives, and later waits return it again.
+    _single: ClassVar[bool] = False
+    # A signal that was sent is taken, even if the deadline has passed.
+    _beats_deadline: ClassVar[bool] = False
+    _expires_at: int | None = None
+    _known: str | None = None
+
+    def __init__(self, token: str) -> None:
+        self._token = token
+
+    def _read(self, payload: str, codec: Codec) -> Any:
+        return codec.decode(payload, "The payload")
+
+    def _expire(self) -> str:
+        """The payload that stands for no signal having come by `_expires_at`."""
+        raise NotImplementedError
+
+
+def schema_codec(schema: Any) -> Codec:
+    return UNTYPED if schema is None else codec_for(schema, "The payload")
+
+
+def wait_for(
+    current: Pass,
+    kind: str,
+    name: str,
+    source: Source,
+    span: int | None,
+    codec: Codec = UNTYPED,
+    label: str = "",
+) -> Any:
+    payload = source._known or _wait(current, kind, name, [source], span, label or name)[1]
+    return source._read(payload, codec)
+
+
+def wait_for_any(current: Pass, given: Mapping[str, str | Source], span: int | None) -> tuple[str, Any]:
+    if not isinstance(given, Mapping) or not 0 < len(given) <= limits.WAIT_SOURCES:
+        raise ConfigError(f'wait_for_any takes a dict of 1 to {limits.WAIT_SOURCES} entries: {{"paid": token}}.')
+    # Sorted, so that reordering the dict is safe for runs in flight.
+    keys = sorted(given, key=str)
+    sources = [each if isinstance(each := given[key], Source) else Source(check_token(each)) for key in keys]
+    if len({source._token for source in sources}) < len(sources):
+        raise ConfigError("wait_for_any was given the same token or handle twice. Remove one.")
+    for key, source in zip(keys, sources, strict=True):
+        if source._known:
+            return key, source._read(source._known, UNTYPED)
+    name = ", ".join(ascii(key).strip("'") for key in keys)
+    index, payload = _wait(current, "any", name, sources, span, name)
+    return keys[index], sources[index]._read(payload, UNTYPED)
+
+
+def _wait(
+    current: Pass, kind: str, name: str, sources: Sequence[Source], span: int | None, label: str
+) -> tuple[int, str]:
+    """The index of the source that ended the wait, and its payload."""
+    entry = current.advance(kind, name)
+    if entry.status not in SETTLED:
+        with current.transaction() as now:
+            _look(current, entry, sources, span, now)
+        if entry.status == "waiting":
+            current.stop(outcomes.suspended(f"waits for {kind} {name!r}", entry.wake_at))
+        log.event(current.claim, "%s %r %s", kind, name, "timed out" if entry.token is None else "arrived")
+    if entry.status == "timed_out":
+        raise current.blame(SignalTimeoutError(label))
+    index = _tokens(entry).index(entry.token) if len(sources) > 1 else 0
+    payload = entry.result or "null"
+    if sources[index]._single:
+        sources[index]._known = payload
+    return index, payload
+
+
+def _tokens(entry: Entry) -> list[Any]:
+    return list(json.loads(entry.detail or "")["tokens"])
+
+
+def _look(current: Pass, entry: Entry, sources: Sequence[Source], span: int | None, now: int) -> None:
+    """With the run locked: park on the tokens, then take a signal, or time out, or leave the wait open."""
+    is_new = entry.status == NEW
+    if is_new:
+        entry.detail = dumps({"tokens": [source._token for source in sources]})
+        bounds = [None if span is None else now + span, *(source._expires_at for source in sources)]
+        entry.wake_at = min((each for each in bounds if each is not None), default=None)
+    # A wait keeps the tokens and the deadline that it began with, whatever the code says now.
+    by_token = dict(zip(_tokens(entry), sources, strict=False))
+    held = _park(current, entry, list(by_token))
+    deadline = _NEVER if entry.wake_at is None else entry.wake_at
+    cutoffs = {token: _NEVER if is_new or by_token[token]._beats_deadline else deadline for token in held}
+    arrived = _take_oldest(cutoffs)
+    if arrived is None and now >= deadline:
+        expired = [each for each in by_token.items() if (each[1]._expires_at or _NEVER) <= now]
+        arrived = (expired[0][0], expired[0][1]._expire()) if expired else None
+    elif arrived is None:
+        if is_new:
+            current.record(entry, "waiting")
+        return
+    signal_sql.unpark(run_id=entry.run_id)
+    entry.token, entry.result = arrived or (None, None)
+    current.record(entry, "completed" if arrived else "timed_out")
+
+
+def _take_oldest(cutoffs: Mapping[str, int]) -> tuple[str, str] | None:
+    while True:
+        heads = [row[0] for token, before in cutoffs.items() for row in signal_sql.oldest(token=token, before=before)]
+        if not heads:
+            return None
+        for token, payload, key in signal_sql.take(id=min(heads)):
+            if key is None or signal_sql.keep_receipt(token=token, key=key):
+                return token, payload or "null"
+
+
+def _park(current: Pass, entry: Entry, tokens: list[str]) -> list[str]:
+    """Become the waiter on each token, unless this wait has been replaced. Returns the tokens that it holds."""
+    held = []
+    if entry.status != NEW:
+        held = list(SignalWaiter.objects.filter(run=entry.run_id).values_list("token", flat=True))
+        replaced = Checkpoint.objects.filter(run=entry.run_id, position=entry.position).replaced()
+        if len(held) == len(tokens) or replaced.exists():
+            return held
+    # In one order, so that two runs that want the same tokens cannot deadlock.
+    for token in sorted(set(tokens) - set(held)):
+        while not signal_sql.park(token=token, run_id=entry.run_id, position=entry.position, deadline=entry.wake_at):
+            _replace_waiter(current, token)
+    return tokens
+
+
+def _replace_waiter(current: Pass, token: str) -> None:
+    for waiter in SignalWaiter.objects.filter(token=token):
+        if not Run.objects.filter(pk=waiter.run_id).locked(skip=True):
+            current.stop(_TOKEN_BUSY)
+        if SignalWaiter.objects.filter(token=token, run=waiter.run_id).delete()[0]:
+            Checkpoint.objects.filter(run=waiter.run_id).open().update(replaced_by=current.claim.run_id)
+            message = "replaced run %r as the waiter on token %r; give each run its own token"
+            log.event(current.claim, message, waiter.run_id, token, level=logging.WARNING)
