@@ -1,0 +1,147 @@
+"""Workflows that wait, for Django.
+
+The public interface is these names, `django_durable.models`, `.testing`, `.lifecycle`, `.verifiers`, `.urls` and
+`.admin.RunInline`. Every other module is the package's own, and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from django_durable.client.approvals import decide
+    from django_durable.client.runs import cancel, get_run, retry, start
+    from django_durable.client.signals import signal, signal_with_start
+    from django_durable.client.twins import (
+        acancel,
+        adecide,
+        aget_event,
+        aget_run,
+        amint_webhook,
+        aretry,
+        arevoke_webhook,
+        asignal,
+        asignal_with_start,
+        astart,
+        aupdate,
+    )
+    from django_durable.client.updates import UpdateResult, get_event, update
+    from django_durable.client.webhooks import mint_webhook, revoke_webhook
+    from django_durable.definition.builder import State, WorkflowBuilder, create_workflow
+    from django_durable.definition.steps import step
+    from django_durable.definition.workflows import Workflow, workflow
+    from django_durable.durations import parse_duration
+    from django_durable.engine.approvals import ApprovalRequest, Decision
+    from django_durable.engine.attempts import current_step
+    from django_durable.engine.children import Child
+    from django_durable.engine.context import Context
+    from django_durable.engine.outcomes import WorkflowSuspended
+    from django_durable.engine.signals import SignalResult
+    from django_durable.engine.webhooks import Hook
+    from django_durable.errors import (
+        ApprovalClosedError,
+        ApprovalNotFoundError,
+        ChildError,
+        ConfigError,
+        DurableError,
+        PayloadError,
+        RunConflictError,
+        RunNotFoundError,
+        SignalTimeoutError,
+        StepError,
+        WorkflowNotFoundError,
+    )
+    from django_durable.worker.inline import tick
+
+__all__ = [
+    "ApprovalClosedError",
+    "ApprovalNotFoundError",
+    "ApprovalRequest",
+    "Child",
+    "ChildError",
+    "ConfigError",
+    "Context",
+    "Decision",
+    "DurableError",
+    "Hook",
+    "PayloadError",
+    "RunConflictError",
+    "RunNotFoundError",
+    "SignalResult",
+    "SignalTimeoutError",
+    "State",
+    "StepError",
+    "UpdateResult",
+    "Workflow",
+    "WorkflowBuilder",
+    "WorkflowNotFoundError",
+    "WorkflowSuspended",
+    "acancel",
+    "adecide",
+    "aget_event",
+    "aget_run",
+    "amint_webhook",
+    "aretry",
+    "arevoke_webhook",
+    "asignal",
+    "asignal_with_start",
+    "astart",
+    "aupdate",
+    "cancel",
+    "create_workflow",
+    "current_step",
+    "decide",
+    "get_event",
+    "get_run",
+    "mint_webhook",
+    "parse_duration",
+    "retry",
+    "revoke_webhook",
+    "signal",
+    "signal_with_start",
+    "start",
+    "step",
+    "tick",
+    "update",
+    "workflow",
+]
+
+# Imported on first use: INSTALLED_APPS imports this package before models may be defined.
+_HOMES = {
+    "client.approvals": "decide",
+    "client.runs": "cancel get_run retry start",
+    "client.signals": "signal signal_with_start",
+    "client.twins": (
+        "acancel adecide aget_event aget_run amint_webhook aretry arevoke_webhook "
+        "asignal asignal_with_start astart aupdate"
+    ),
+    "client.updates": "UpdateResult get_event update",
+    "client.webhooks": "mint_webhook revoke_webhook",
+    "definition.builder": "State WorkflowBuilder create_workflow",
+    "definition.steps": "step",
+    "definition.workflows": "Workflow workflow",
+    "durations": "parse_duration",
+    "engine.approvals": "ApprovalRequest Decision",
+    "engine.attempts": "current_step",
+    "engine.children": "Child",
+    "engine.context": "Context",
+    "engine.outcomes": "WorkflowSuspended",
+    "engine.signals": "SignalResult",
+    "engine.webhooks": "Hook",
+    "errors": (
+        "ApprovalClosedError ApprovalNotFoundError ChildError ConfigError "
+        "DurableError PayloadError RunConflictError RunNotFoundError SignalTimeoutError StepError WorkflowNotFoundError"
+    ),
+    "worker.inline": "tick",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                found = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,96 @@
+"""System checks: what would otherwise go wrong in a worker, at night."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning, register
+from django.db import router
+
+from django_durable import conf, db, instants
+from django_durable.definition import registry, steps
+from django_durable.engine import schedules
+from django_durable.errors import DurableError
+
+_OLDEST_SQLITE = (3, 35)
+
+
+@register("durable")
+def check(**kwargs: Any) -> list[CheckMessage]:
+    try:
+        conf.get()
+    except DurableError as error:
+        return [Error(str(error), id="django_durable.E001")]
+    return [*_functions(), *_database(), *_workflows(), *_clusters()]
+
+
+def _functions() -> Iterator[CheckMessage]:
+    try:
+        if conf.get().authenticate is not None:
+            conf.load_function(conf.get().authenticate, 'DURABLE["AUTHENTICATE"]')
+        for name in conf.get().webhook_verifiers:
+            conf.verifier(name)
+    except DurableError as error:
+        yield Error(str(error), id="django_durable.E001")
+
+
+def _database() -> Iterator[CheckMessage]:
+    alias, connection = db.alias(), db.connection()
+    options = connection.settings_dict["OPTIONS"]
+    sqlite = connection.vendor == "sqlite"
+    if connection.vendor != "postgresql" and not (sqlite and sqlite3.sqlite_version_info >= _OLDEST_SQLITE):
+        hint = 'Point DURABLE["DATABASE"] at PostgreSQL, or at SQLite 3.35 or later.'
+        yield Error(f"The database {alias!r} is not supported.", hint, id="django_durable.E002")
+    if not connection.settings_dict["AUTOCOMMIT"]:
+        hint = "Remove that setting, or give DURABLE a database alias of its own."
+        yield Error(
+            f"The database {alias!r} has AUTOCOMMIT off, so nothing would be saved.",
+            hint,
+            id="django_durable.E003",
+        )
+    if not router.allow_migrate(alias, "django_durable", model_name="run"):
+        hint = "Let the router's allow_migrate() return True or None for the app django_durable there."
+        yield Error(f"A router keeps this app's tables off the database {alias!r}.", hint, id="django_durable.E004")
+    if sqlite and str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+        yield Warning(
+            'Beside a worker, a SQLite transaction that reads and then writes can fail with "database is locked".',
+            f'Set DATABASES["{alias}"]["OPTIONS"] = '
+            '{"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode=WAL"}.',
+            id="django_durable.W001",
+        )
+
+
+def _workflows() -> Iterator[CheckMessage]:
+    for workflow in registry.workflows.values():
+        try:
+            _ = workflow._input_codec, workflow._result_codec
+            if workflow.cron:
+                schedules.input_for(workflow, round(time.time()) * instants.SECOND)
+        except DurableError as error:
+            hint = "A scheduled workflow takes no input, or the datetime of its occurrence." if workflow.cron else None
+            yield Error(str(error), hint, id="django_durable.E005")
+
+
+def _clusters() -> Iterator[CheckMessage]:
+    if not steps.clusters:
+        return
+    given = getattr(settings, "Q_CLUSTER", None)
+    if not (apps.is_installed("django_q") and given):
+        hint = 'Install the `q2` extra, add "django_q" to INSTALLED_APPS, and set Q_CLUSTER.'
+        yield Error("A step has cluster=, but django-q2 is not set up.", hint, id="django_durable.E006")
+        return
+    known = {given.get("cluster_name") or given.get("name", "default"), *given.get("ALT_CLUSTERS", {})}
+    for name in sorted(steps.clusters - known):
+        hint = f'Add it to Q_CLUSTER["ALT_CLUSTERS"], and run `Q_CLUSTER_NAME={name} manage.py qcluster`.'
+        yield Error(f"A step names the cluster {name!r}, which nothing would serve.", hint, id="django_durable.E007")
+    for alias in sorted({db.alias(), given.get("orm") or db.alias()} & settings.DATABASES.keys()):
+        database = settings.DATABASES[alias]
+        if database.get("OPTIONS", {}).get("pool"):
+            message = f"The database {alias!r} has a connection pool, whose sockets qcluster's processes would share."
+            yield Error(message, 'Use CONN_MAX_AGE instead of OPTIONS["pool"].', id="django_durable.E008")
+        elif database.get("CONN_MAX_AGE", 0) == 0 and "sqlite" not in database["ENGINE"]:
+            message = f"With CONN_MAX_AGE=0 on {alias!r}, qcluster reconnects for every task, and is much slower."
+            yield Warning(message, "Set CONN_MAX_AGE to 60 or more.", id="django_durable.W002")

@@ -1,0 +1,107 @@
+"""Deciding an approval."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.db.models import Model, QuerySet
+from django.forms import CharField
+from django.utils.translation import gettext as _
+
+from django_durable import db, instants, limits
+from django_durable.engine.approvals import Decision, decision_from, report
+from django_durable.engine.signals import send
+from django_durable.errors import ApprovalClosedError, ApprovalNotFoundError, ConfigError, printable
+from django_durable.models import Approval, Run
+from django_durable.models.approval import approval_token
+from django_durable.payloads import UNTYPED, dumps
+
+
+@db.needs_tables
+def decide(
+    approval_id: str | uuid.UUID,
+    user: Any,
+    *,
+    approved: bool,
+    comment: str = "",
+    data: Mapping[str, Any] | None = None,
+) -> Decision:
+    """Record `user`'s decision and send it to the run. Only the first decision counts."""
+    if not isinstance(approved, bool):
+        raise ConfigError(f"approved={approved!r} is not a boolean. Pass True or False.")
+    approval = _find(approval_id)
+    if not Approval.objects.filter(pk=approval.pk).addressed_to(user).exists():
+        raise PermissionDenied(_("You may not decide this approval."))
+    _require_open(approval, db.now())
+    decided = {
+        "status": "approved" if approved else "rejected",
+        "user_id": _json_form(user.pk),
+        "username": printable(str(user.get_username())),
+        "comment": printable(CharField(required=False, max_length=limits.COMMENT_LENGTH).clean(comment)),
+        "data": _cleaned(approval, data, approved),
+    }
+    with db.transaction():
+        # The run's lock orders this against another decision, the deadline, and the run's end.
+        Run.objects.filter(pk=approval.run_id).lock_unfinished()
+        now = db.now()
+        _require_open(_find(approval.pk), now)
+        Approval.objects.filter(pk=approval.pk).update(decided_at=now, **decided)
+        payload = report(_find(approval.pk))
+        send(approval_token(approval.pk), dumps(payload), owner=approval.run_id)
+    return decision_from(payload)
+
+
+def _find(approval_id: str | uuid.UUID) -> Approval:
+    try:
+        return Approval.objects.get(pk=approval_id)
+    except (Approval.DoesNotExist, ValidationError):
+        raise ApprovalNotFoundError(f"There is no approval {approval_id!r}. Pass an `approval.id`.") from None
+
+
+def closed_reason(approval: Approval, now: int) -> str | None:
+    """Why nobody can decide it any more, in words for the person who tried."""
+    who = {"name": approval.username}
+    if approval.decided_at:
+        who["when"] = instants.in_words(instants.from_datetime(approval.decided_at))
+    reasons = {
+        "approved": _("This was already approved by %(name)s at %(when)s."),
+        "rejected": _("This was already rejected by %(name)s at %(when)s."),
+        "expired": _("This approval has expired, and can no longer be decided."),
+        "withdrawn": _("This approval was withdrawn, and can no longer be decided."),
+        "closed": _("This approval closed when its run ended, and can no longer be decided."),
+    }
+    status = approval.status_at(now)
+    return None if status == "open" else reasons[status] % who
+
+
+def _require_open(approval: Approval, now: int) -> None:
+    if reason := closed_reason(approval, now):
+        raise ApprovalClosedError(reason)
+
+
+def _cleaned(approval: Approval, data: Mapping[str, Any] | None, approved: bool) -> Any:
+    if data is not None and not isinstance(data, Mapping):
+        raise ValidationError(_("The data must be a dict of the form's fields."))
+    if approval.form_class is None:
+        if data:
+            raise ValidationError(_("This approval has no form, so it takes no data."))
+        return {}
+    form = approval.form_class(data or {})
+    # Someone who rejects need not fill in the form, but what they do enter is checked.
+    if not approved and not any(form[name].data for name in form.fields):
+        return {}
+    if not form.is_valid():
+        raise ValidationError(dict(form.errors.as_data()))
+    return _json_form({name: _keys(value) for name, value in form.cleaned_data.items()})
+
+
+def _keys(value: Any) -> Any:
+    if isinstance(value, QuerySet):
+        return [each.pk for each in value]
+    return value.pk if isinstance(value, Model) else value
+
+
+def _json_form(value: Any) -> Any:
+    return json.loads(UNTYPED.encode(value, "The decision"))

@@ -1,0 +1,44 @@
+"""Sending signals."""
+
+from typing import Any
+
+from django.db.models import Model
+
+from django_durable import db
+from django_durable.client.runs import start
+from django_durable.definition.workflows import Workflow
+from django_durable.engine.signals import SignalResult, send
+from django_durable.models import Run
+from django_durable.names import check_name, check_token
+from django_durable.payloads import UNTYPED
+
+
+@db.needs_tables
+def signal(token: str, payload: Any = None, *, idempotency_key: str | None = None) -> SignalResult:
+    """Give `payload` to the run that waits on `token`, or buffer it for the next that does."""
+    return send(*_checked(token, payload, idempotency_key))
+
+
+@db.needs_tables
+def signal_with_start(
+    workflow: Workflow[Any] | str,
+    input: Any = None,
+    *,
+    run_id: str,
+    token: str,
+    payload: Any = None,
+    idempotency_key: str | None = None,
+    subject: Model | None = None,
+) -> Run:
+    """Start the run unless it exists, then signal, in one transaction."""
+    checked = _checked(token, payload, idempotency_key)
+    with db.transaction():
+        run = start(workflow, input, run_id=check_name(run_id, "run id"), subject=subject)
+        send(*checked)
+    return run
+
+
+def _checked(token: str, payload: Any, key: str | None) -> tuple[str, str, str | None]:
+    token = check_token(token)
+    text = UNTYPED.encode(payload, f"The payload for {token!r}")
+    return token, text, None if key is None else check_name(key, "idempotency key")

@@ -1,0 +1,34 @@
+"""The client's functions for async views."""
+
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+from asgiref.sync import sync_to_async
+
+from django_durable.client import approvals, runs, signals, updates, webhooks
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def twin(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
+    @functools.wraps(fn)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return await sync_to_async(fn)(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = f"a{fn.__name__}"
+    return call
+
+
+astart = twin(runs.start)
+aget_run = twin(runs.get_run)
+acancel = twin(runs.cancel)
+aretry = twin(runs.retry)
+asignal = twin(signals.signal)
+asignal_with_start = twin(signals.signal_with_start)
+aupdate = twin(updates.update)
+aget_event = twin(updates.get_event)
+adecide = twin(approvals.decide)
+amint_webhook = twin(webhooks.mint_webhook)
+arevoke_webhook = twin(webhooks.revoke_webhook)

@@ -1,0 +1,51 @@
+"""Talking to one run: updates go in, events come out."""
+
+import json
+from typing import Any, NamedTuple
+
+from django.core.exceptions import ValidationError
+
+from django_durable import db
+from django_durable.definition import registry
+from django_durable.engine.signals import send
+from django_durable.errors import WorkflowNotFoundError
+from django_durable.models import Event, Run
+from django_durable.names import check_name, update_token
+from django_durable.payloads import UNTYPED
+
+
+class UpdateResult(NamedTuple):
+    accepted: bool
+    reason: str | None
+
+
+@db.needs_tables
+def update(run_id: str, name: str, payload: Any = None) -> UpdateResult:
+    """Run the workflow's validator here and now, and send the payload to the run only if it passes."""
+    name = check_name(name, "update name")
+    text = UNTYPED.encode(payload, f"The payload for {name!r}")
+    run = Run.objects.named(run_id)
+    if run.has_ended or run.cancelling:
+        return UpdateResult(False, f"The run has ended: it is {'cancelled' if run.cancelling else run.status}.")
+    workflow = registry.workflows.get((run.workflow, run.version))
+    if workflow is None:
+        raise WorkflowNotFoundError(
+            f"This process has no code for workflow {run.workflow!r} version {run.version}, so it cannot "
+            "validate the update. Keep a version until its runs have ended."
+        )
+    try:
+        if validator := workflow._validators.get(name):
+            validator(run, json.loads(text))
+    except ValidationError as rejection:
+        return UpdateResult(False, " ".join(rejection.messages))
+    send(update_token(run.pk, name), text, owner=run.pk)
+    return UpdateResult(True, None)
+
+
+@db.needs_tables
+def get_event(run_id: str, key: str, default: Any = None) -> Any:
+    """The latest value that the run has set under `key`, in its JSON form."""
+    for event in Event.objects.filter(run=check_name(run_id, "run id"), key=check_name(key, "event key")):
+        return event.value
+    Run.objects.only("pk").named(run_id)
+    return default

@@ -1,0 +1,98 @@
+"""Runs workflows in the test's own thread and transaction, on a clock that the test moves."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Self
+from unittest.mock import Mock
+
+from django.db import connections
+
+from django_durable import db, instants, simulation
+from django_durable.db import run_sql
+from django_durable.definition.steps import unwrapped
+from django_durable.durations import Duration, fixed_duration
+from django_durable.engine import schedules
+from django_durable.errors import ConfigError
+from django_durable.worker import inline
+
+# More passes than this without the clock moving is a workflow that never waits.
+_ENDLESS = 100_000
+
+
+class Harness:
+    """Time stands still inside `with Harness() as durable:`, except as `advance()` moves it."""
+
+    def __init__(self) -> None:
+        self._stubs: dict[Callable[..., Any], Mock] = {}
+        self._exit = ExitStack()
+
+    def __enter__(self) -> Self:
+        try:
+            import time_machine
+        except ImportError:
+            raise ConfigError("The test kit needs time-machine. Install this package's `testing` extra.") from None
+        self._clock = self._exit.enter_context(time_machine.travel(time.time(), tick=False))
+        self._exit.callback(setattr, simulation, "active", simulation.active)
+        simulation.active = self
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._exit.close()
+
+    def drain(self) -> int:
+        """Run until nothing is due. Returns the number of passes."""
+        if simulation.active is not self:
+            raise ConfigError("This Harness is not active. Use it inside `with Harness() as durable:`.")
+        count = 0
+        for count, claim in enumerate(inline.passes(), 1):
+            if count > _ENDLESS:
+                raise ConfigError(f"Run {claim.run_id!r} is still due after {_ENDLESS:,} passes. Make its loop wait.")
+        return count
+
+    def advance(self, duration: Duration) -> int:
+        """Move time on, firing each timer and schedule at its own moment. Returns the number of passes."""
+        span = instants.span(fixed_duration(duration))
+        count = self.drain()
+        now = db.now()
+        target = now + span
+        while now < target:
+            moments = (run_sql.outlook(since=now)[0][1], schedules.upcoming(now), target)
+            now = min(moment for moment in moments if moment is not None)
+            self._clock.move_to(now / instants.SECOND)
+            count += self.drain()
+        return count
+
+    def stub(self, fn: Callable[..., Any], *, returns: Any = None, raises: Any = None) -> Mock:
+        """Replace a step. It keeps its options and annotations; the Mock that is returned records the calls."""
+        if returns is not None and raises is not None:
+            raise ConfigError("A stub either returns or raises. Give only one of the two.")
+        stub = self._stubs[unwrapped(fn)] = Mock(return_value=returns, side_effect=raises)
+        return stub
+
+    def _stand_in(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        inner = unwrapped(fn)
+        stub = next((stub for original, stub in self._stubs.items() if original == inner), None)
+        if stub is not None and isinstance(fn, partial):
+            return partial(stub, *fn.args, **fn.keywords)
+        return fn if stub is None else stub
+
+    @contextmanager
+    def _committing(self) -> Iterator[None]:
+        """Run the on_commit callbacks that the block registers, which the test's transaction would hold back."""
+        marks = [(each, len(each.run_on_commit)) for each in connections.all() if each.in_atomic_block]
+        try:
+            yield
+        finally:
+            for each, mark in marks:
+                while len(each.run_on_commit) > mark:
+                    _, callback, robust = each.run_on_commit.pop(mark)
+                    try:
+                        callback()
+                    except Exception:
+                        if not robust:
+                            del each.run_on_commit[mark:]
+                            raise
+                        logging.getLogger("django_durable").exception("A robust on_commit callback raised.")

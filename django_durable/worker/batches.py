@@ -1,0 +1,45 @@
+"""Group commit: the passes' writes are handed to the poller, which makes all that are waiting in one statement."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+from django_durable.db.run_sql import FencedWrite, Row
+from django_durable.engine.claims import Claim
+
+
+class Write:
+    __slots__ = ("_answered", "claim", "made", "row", "statement")
+
+    def __init__(self, claim: Claim, statement: FencedWrite, row: Row) -> None:
+        self.claim = claim
+        self.statement = statement
+        self.row = row
+        self.made = False
+        self._answered = threading.Lock()
+        self._answered.acquire()
+
+    def wait(self) -> bool:
+        """Whether it has been committed."""
+        self._answered.acquire()
+        return self.made
+
+
+def commit(writes: list[Write], current: Mapping[str, Claim]) -> None:
+    """Answer every write, even if the database fails. Those not made are tried again by their own threads."""
+    by_statement: dict[FencedWrite, list[Write]] = defaultdict(list)
+    for write in writes:
+        # A pass whose run this worker has since claimed again must not be answered for the newer one.
+        if current.get(write.claim.run_id) is write.claim:
+            by_statement[write.statement].append(write)
+    try:
+        for statement, batch in by_statement.items():
+            asked_at = time.monotonic()
+            made = statement([write.row for write in batch])
+            for write in batch:
+                if write.claim.run_id in made:
+                    write.made, write.claim.confirmed_at = True, asked_at
+    finally:
+        for write in writes:
+            write._answered.release()

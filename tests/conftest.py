@@ -1,0 +1,60 @@
+import pytest
+from django.db import connection
+from hypothesis import HealthCheck, settings
+
+from django_durable.definition import registry, steps
+from tests.processes import Process
+
+settings.register_profile(
+    "suite", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("suite")
+
+
+@pytest.fixture(autouse=True)
+def own_workflows(monkeypatch):
+    """A test may define workflows under any name, and the shop's schedules do not start runs in it."""
+    monkeypatch.setattr(registry, "workflows", {key: each for key, each in registry.workflows.items() if not each.cron})
+    monkeypatch.setattr(steps, "clusters", set(steps.clusters))
+
+
+@pytest.fixture
+def redeploy():
+    """Forget a workflow's code, so that the test can define it again."""
+
+    def forget(workflow):
+        del registry.workflows[workflow.name, workflow.version]
+
+    return forget
+
+
+@pytest.fixture
+def postgres_only():
+    if connection.vendor != "postgresql":
+        pytest.skip("about PostgreSQL alone")
+
+
+@pytest.fixture
+def sqlite_only():
+    if connection.vendor != "sqlite":
+        pytest.skip("about SQLite alone")
+
+
+@pytest.fixture
+def spawn(transactional_db):
+    """Start `manage.py ...` as a tests.processes.Process, which is killed when the test ends."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Process(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.close()
+
+
+@pytest.fixture
+def worker(spawn):
+    """Start a real worker, and wait until it is up."""
+    return lambda *arguments, **options: spawn("durable_worker", *arguments, **options).says(" started: ")

@@ -1,0 +1,22 @@
+import copy
+import json
+import os
+import tempfile
+
+from testproject.settings import *  # noqa: F403
+from testproject.settings import DATABASES, DURABLE, INSTALLED_APPS
+
+INSTALLED_APPS = [*INSTALLED_APPS, "tests.app"]
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+
+DATABASES["other"] = copy.deepcopy(DATABASES["default"])
+for alias, database in DATABASES.items():
+    # On SQLite a file, so that real processes can share it. The process id keeps concurrent suites apart.
+    name = f"test_durable_{alias}_{os.getpid()}"
+    database["TEST"] = {"NAME": f"{tempfile.gettempdir()}/{name}" if "sqlite" in database["ENGINE"] else name}
+
+# How tests.processes points a child process at the test database, and changes its settings.
+DURABLE = {**DURABLE, **json.loads(os.environ.get("TEST_DURABLE", "{}"))}
+for alias, changes in json.loads(os.environ.get("TEST_DATABASES", "{}")).items():
+    DATABASES[alias].update(changes)
+globals().update(json.loads(os.environ.get("TEST_SETTINGS", "{}")))
