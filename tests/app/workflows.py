@@ -1,21 +1,9 @@
-"""Workflows for tests that use real processes. Each test module's are in a module of their own here."""
+"""Workflows for tests that use real processes: every module in `flows`."""
 
-from django_durable import step, workflow
-from tests.app.models import Mark
+import pkgutil
+from importlib import import_module
 
+from tests.app import flows
 
-def mark(key):
-    Mark.objects.create(key=key)
-
-
-@step(atomic=True)
-def mark_once(key):
-    mark(key)
-
-
-@workflow
-def three_waits(ctx, token: str):
-    ctx.step(mark, "first")
-    ctx.sleep("300ms")
-    ctx.step(mark_once, "second")
-    return ctx.wait_for_signal(token, timeout="1h")
+for module in pkgutil.iter_modules(flows.__path__):
+    import_module(f"{flows.__name__}.{module.name}")
