@@ -3,7 +3,7 @@ from django.db import connection
 from hypothesis import HealthCheck, settings
 
 from django_durable.definition import registry, steps
-from tests.processes import Process
+from tests.processes import Gate, Process
 
 settings.register_profile(
     "suite", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -58,3 +58,8 @@ def spawn(transactional_db):
 def worker(spawn):
     """Start a real worker, and wait until it is up."""
     return lambda *arguments, **options: spawn("durable_worker", *arguments, **options).says(" started: ")
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")

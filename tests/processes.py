@@ -117,3 +117,22 @@ class Process:
         self.kill()
         print(f"--- {' '.join(self.popen.args[2:])} ({self.pid}) ---\n{self.output[-5000:]}")
         self._log.close()
+
+
+class Gate:
+    """Holds a step in another process until the test opens it. See `pass_gate` in tests.app.flows.worker."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    @property
+    def arrivals(self):
+        """The process id of each call that has reached the gate."""
+        file = Path(f"{self.path}.arrivals")
+        return [int(pid) for pid in file.read_text().split()] if file.exists() else []
+
+    def reached(self, times=1):
+        eventually(lambda: len(self.arrivals) >= times)
+
+    def open(self, only_for=None):
+        Path(f"{self.path}.{only_for.pid}" if only_for else self.path).touch()

@@ -84,7 +84,7 @@ def recover(*, suspect_all: bool = False) -> None:
 
 
 def return_to_pool() -> None:
-    """A pool is usually smaller than a worker's number of threads, so none may keep a pooled connection."""
+    """A pool is usually smaller than a worker's number of threads, so only the poller keeps its connection."""
     for each in connections.all(initialized_only=True):
         if each.settings_dict["OPTIONS"].get("pool") and not each.in_atomic_block:
             with suppress(Error):

@@ -24,7 +24,7 @@ def insert(sql: Dialect) -> str:
         INSERT INTO durable_runs (
             id, workflow, version, queue, status, input, error, generation, subject_type, subject_id,
             parent_id, parent_token, due_at, created_at, woken, cancelling, crashes, setbacks)
-        SELECT %(id)s, %(workflow)s, %(version)s, %(queue)s, 'pending', %(input)s, '', %(generation)s,
+        SELECT CAST(%(id)s AS text), %(workflow)s, %(version)s, %(queue)s, 'pending', %(input)s, '', %(generation)s,
             %(subject_type)s, %(subject_id)s, %(parent_id)s, %(parent_token)s, moment, moment, false, false, 0, 0
         FROM (SELECT {sql.now} AS moment) clock
         WHERE NOT EXISTS (SELECT 1 FROM durable_runs WHERE id = %(id)s)
@@ -48,7 +48,7 @@ def _due(sql: Dialect) -> str:
 def claimed_columns(sql: Dialect) -> str:
     return f"""
         id, workflow, version, generation, CASE WHEN {sql.size("input")} <= {_INLINE_INPUT} THEN input END,
-        patches, crashes, setbacks, cancelling, error <> '', parent_id IS NOT NULL, {sql.now},
+        patches, crashes, setbacks, cancelling, error <> '', parent_id, {sql.now},
         (SELECT position || ':' || kind || ':' || status FROM durable_checkpoints
          WHERE run_id = durable_runs.id ORDER BY position DESC LIMIT 1)"""
 

@@ -48,7 +48,7 @@ def buffer(sql: Dialect) -> str:
     # No unique index guards the key: a second sender would wait on it. Whoever takes a signal checks again.
     return f"""
         INSERT INTO durable_buffered_signals (token, payload, idempotency_key, run_id, sent_at, routed)
-        SELECT %(token)s, %(payload)s, %(key)s, %(owner)s, {sql.now}, false WHERE {_NOT_A_REPEAT}
+        SELECT CAST(%(token)s AS text), %(payload)s, CAST(%(key)s AS text), %(owner)s, {sql.now}, false WHERE {_NOT_A_REPEAT}
         RETURNING id"""
 
 
@@ -81,7 +81,7 @@ def park(sql: Dialect) -> str:
     # ON CONFLICT alone would wait for a sender that has deleted the waiter and not yet committed.
     return f"""
         INSERT INTO durable_signal_waiters (token, run_id, position, deadline, created_at)
-        SELECT %(token)s, %(run_id)s, %(position)s, CAST(%(deadline)s AS bigint), {sql.now}
+        SELECT CAST(%(token)s AS text), %(run_id)s, %(position)s, CAST(%(deadline)s AS bigint), {sql.now}
         WHERE NOT EXISTS (SELECT 1 FROM durable_signal_waiters WHERE token = %(token)s)
         ON CONFLICT DO NOTHING RETURNING token"""
 

@@ -32,7 +32,7 @@ class Claim:
     setbacks: int
     cancelling: bool
     was_blocked: bool
-    has_parent: bool
+    parent_id: str | None
     now: int
     # "position:kind:status" of the last checkpoint.
     last: str | None

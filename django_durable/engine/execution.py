@@ -146,7 +146,7 @@ def _store(current: Pass, outcome: Outcome) -> Outcome:
         return outcome
     claim, journal = current.claim, current.journal
     ends = outcome.status in ENDED
-    alone = not (outcome.restart or (ends and (claim.has_parent or current.opened_approval)))
+    alone = not (outcome.restart or (ends and (claim.parent_id or current.opened_approval)))
     knew = claim.cancelling
 
     def store_locked() -> Outcome:
@@ -157,7 +157,7 @@ def _store(current: Pass, outcome: Outcome) -> Outcome:
         elif stored.status in ENDED:
             if current.opened_approval or claim.cancelling:
                 endings.close_open([claim.run_id], db.now())
-            if claim.has_parent:
+            if claim.parent_id:
                 endings.tell_parent(claim.run_id)
         return stored
 

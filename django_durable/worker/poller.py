@@ -58,17 +58,19 @@ class Worker(Runner):
         self._wake()
 
     def run(self) -> None:
-        deaf = threading.Event()
+        deaf, announced = threading.Event(), False
         if conf.get().notify and not self._once:
             threading.Thread(target=wakeups.listen, args=[self._wake, deaf], name="durable-listen", daemon=True).start()
         try:
             while self._passes or not self.stopping:
                 writes = self._receive()
+                if self.stopping and self._passes and not announced:
+                    logger.info("Worker is stopping once the steps in flight have finished (%d).", len(self._passes))
+                    announced = True
                 try:
                     self._turn(writes)
                 except Error as error:
                     self._back_off(error)
-                faults.return_to_pool()
             self._pool.close()
         finally:
             deaf.set()
@@ -78,6 +80,7 @@ class Worker(Runner):
 
     def submit(self, claim: Claim, write: FencedWrite, row: Row) -> bool:
         request = Write(claim, write, row)
+        faults.return_to_pool()
         self._inbox.put(request)
         return request.wait()
 
@@ -95,7 +98,9 @@ class Worker(Runner):
         self._inbox.put(None)
 
     def _receive(self) -> list[Write]:
-        wake_at = min(self._beat_at if self._passes else float("inf"), float("inf") if self.stopping else self._look_at)
+        wake_at = self._beat_at if self.stopping else self._look_at
+        if self._passes:
+            wake_at = min(wake_at, self._beat_at)
         writes = []
         with suppress(Empty):
             message = self._inbox.get(timeout=max(max(wake_at, self._retry_at) - time.monotonic(), 0))

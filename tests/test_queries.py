@@ -1,0 +1,114 @@
+"""What the hot paths cost in statements, and that those statements use their indexes."""
+
+import re
+from contextlib import contextmanager
+
+import pytest
+from django.db import connection
+
+from django_durable import signal, start, tick, workflow
+from django_durable.engine import claims
+from django_durable.engine.execution import run_pass
+from django_durable.engine.journal import Runner
+from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
+from django_durable.worker.poller import Worker
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@contextmanager
+def statements():
+    """Those on this app's tables, apart from the one with which SQLite takes its write lock."""
+    seen = []
+
+    def note(execute, sql, params, many, context):
+        if "durable_" in sql.replace("django_durable", "") and not sql.endswith("WHERE 0"):
+            seen.append((sql, params))
+        return execute(sql, params, many, context)
+
+    with connection.execute_wrapper(note):
+        yield seen
+
+
+def one_pass():
+    """How many statements a pass makes once it is claimed, if it trusts its lease as a worker's pass does."""
+    runner = Runner()
+    runner.trust = 3600
+    (claim,) = claims.claim_due(1)
+    with statements() as seen:
+        run_pass(claim, runner)
+    return len(seen)
+
+
+@pytest.fixture
+def stepper():
+    @workflow
+    def stepper(ctx, steps: int):
+        ctx.wait_for_signal(ctx.run_id)
+        for number in range(steps):
+            ctx.step(abs, number)
+
+    return stepper
+
+
+def test_statements_per_start_signal_resume_and_step(stepper):
+    with statements() as seen:
+        start(stepper, 5, run_id="r")
+    assert len(seen) == 1
+    # Lock, waiter, look at the buffer, checkpoint, suspend.
+    assert one_pass() == 5
+    with statements() as seen:
+        assert signal("r").delivered
+    assert len(seen) == 3
+    # The history, one for each step, and the end.
+    assert one_pass() == 1 + 5 + 1
+    with statements() as seen:
+        assert not signal("r").delivered
+    assert len(seen) == 2
+
+
+def test_worker_commits_many_runs_writes_together():
+    @workflow
+    def three_steps(ctx):
+        for number in range(3):
+            ctx.step(abs, number)
+
+    for _ in range(200):
+        start(three_steps)
+    with statements() as seen:
+        Worker(concurrency=50, poll_interval=1, once=True).run()
+    assert Run.objects.filter(status="completed").count() == 200
+    assert 0 < sum("INSERT INTO durable_checkpoints" in sql for sql, _ in seen) < Checkpoint.objects.count() == 600
+
+
+def test_hot_statements_scan_no_table(stepper):
+    common = {"workflow": "stepper", "status": "suspended", "created_at": 0}
+    ids = [f"parked-{number}" for number in range(5000)]
+    Run.objects.bulk_create(Run(id=each, **common) for each in ids)
+    Checkpoint.objects.bulk_create(
+        Checkpoint(run_id=each, position=1, kind="signal", status="waiting", created_at=0) for each in ids
+    )
+    SignalWaiter.objects.bulk_create(SignalWaiter(token=each, run_id=each, position=1, created_at=0) for each in ids)
+    BufferedSignal.objects.bulk_create(BufferedSignal(token=f"old-{each}", sent_at=0, routed=True) for each in ids)
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("ANALYZE")
+
+    with statements() as seen:
+        start(stepper, 1, run_id="direct"), start(stepper, 1, run_id="buffered")
+        signal("buffered"), signal("unclaimed")
+        tick()
+        signal("direct"), signal("direct")
+        tick()
+
+    explain = "EXPLAIN" if connection.vendor == "postgresql" else "EXPLAIN QUERY PLAN"
+    plans = {}
+    for sql, params in seen:
+        with connection.cursor() as cursor:
+            cursor.execute(f"{explain} {sql}", params)
+            plans[sql] = "\n".join(row[-1] for row in cursor.fetchall())
+    scan = r"Seq Scan on durable_(runs|checkpoints|signal_waiters|buffered)|SCAN (durable_|run|due|own|waiter|buffered)"
+    # Reading the whole index of unrouted signals is the point of that index.
+    lines = [(sql, line) for sql, plan in plans.items() for line in plan.splitlines() if "unrouted" not in line]
+    assert [each for each in lines if re.search(scan, each[1])] == []
+    (claim,) = [plan for sql, plan in plans.items() if "SET status = 'running'" in sql]
+    assert "durable_run_due" in claim
