@@ -27,9 +27,7 @@ def override(text: str) -> tuple[str, str, object]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks", description="Measure this project and its peers."
-    )
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Measure this project and its peers.")
     add = parser.add_argument
     add("--only", nargs="+", choices=WORKLOADS, default=[*WORKLOADS], metavar="WORKLOAD", help="%(choices)s")
     add("--systems", nargs="+", choices=ENTRANTS, default=[*ENTRANTS], metavar="SYSTEM", help="%(choices)s")
@@ -45,9 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     altered = options.set or options.scale != 1 or options.repeats < publish.LEAST_REPEATS
     partial = set(options.only) != set(WORKLOADS) or set(options.systems) != set(ENTRANTS)
     if options.write and (altered or partial):
-        parser.error(
-            "--write needs a full run: no --only, --systems, --scale or --set, and 3 repeats or more"
-        )
+        parser.error("--write needs a full run: no --only, --systems, --scale or --set, and 3 repeats or more")
     return options
 
 

@@ -36,9 +36,7 @@ def render(results: Results) -> str:
     ]
     for index, row in enumerate(PANELS):
         down, across = divmod(index, 2)
-        lines.append(
-            f'<g transform="translate({MARGIN + across * PANEL_WIDTH} {MARGIN + down * PANEL_HEIGHT})">'
-        )
+        lines.append(f'<g transform="translate({MARGIN + across * PANEL_WIDTH} {MARGIN + down * PANEL_HEIGHT})">')
         lines.extend(panel(row, results))
         lines.append("</g>")
     return "\n".join([*lines, "</svg>", ""])

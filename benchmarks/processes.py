@@ -52,9 +52,7 @@ class Process:
     def output(self) -> str:
         return self._log.read_text()
 
-    def wait_until(
-        self, condition: Callable[[], bool], what: str, *, every: float, patience: float = PATIENCE
-    ) -> None:
+    def wait_until(self, condition: Callable[[], bool], what: str, *, every: float, patience: float = PATIENCE) -> None:
         def alive_and_met() -> bool:
             if self.child.poll() is not None:
                 raise TrialFailed(f"the worker exited with status {self.child.returncode} before {what}")

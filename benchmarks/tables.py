@@ -64,9 +64,7 @@ def render(results: Results) -> str:
     if results.overrides:
         parts.append(f"Settings were overridden: {results.overrides}.")
     if rows := [cells for row in COMPARISONS if (cells := comparison_row(row, results))]:
-        parts.append(
-            markdown(["Beside the peers", *NAMES.values(), "To best peer", "Target", "Result"], rows)
-        )
+        parts.append(markdown(["Beside the peers", *NAMES.values(), "To best peer", "Target", "Result"], rows))
     if rows := [cells for row in BOUNDS if (cells := bound_row(row, results))]:
         parts.append(markdown(["This project alone", "Figure", "Against", "Ratio", "Target", "Result"], rows))
     return "\n\n".join(parts)

@@ -95,12 +95,8 @@ BOUNDS = (
     _growth("– idle poll, PostgreSQL's CPU in µs", "poll_us", 1.5),
     _growth("– worker's memory, MB", "memory_mb", 1.1),
     Bound("Replay, µs per checkpoint", "replay", "checkpoint_us", None, under(10)),
-    Bound(
-        "`continue_as_new`: 10,010th signal against 10th, ms", "continue", "late_ms", "early_ms", at_most(1.5)
-    ),
-    Bound(
-        "50,000 timers due at once against 1,000: peak MB", "timers", "peak_mb", "small_peak_mb", at_most(1.5)
-    ),
+    Bound("`continue_as_new`: 10,010th signal against 10th, ms", "continue", "late_ms", "early_ms", at_most(1.5)),
+    Bound("50,000 timers due at once against 1,000: peak MB", "timers", "peak_mb", "small_peak_mb", at_most(1.5)),
     Bound("– seconds until all have fired", "timers", "seconds", "small_seconds"),
     Bound(
         "`durable check`, 10,000 runs against 1,000: peak MB",
@@ -112,9 +108,7 @@ BOUNDS = (
     Bound("– seconds, with start-up", "check", "seconds", "small_seconds"),
     Bound("`ctx.map`, 10,000 inputs against 1,000: peak MB", "map", "peak_mb", "small_peak_mb", at_most(1.5)),
     Bound("– ms per input", "map", "input_ms", "small_input_ms", at_most(1.5)),
-    Bound(
-        "Worker after 100,000 runs against 10,000: MB", "soak", "memory_mb", "small_memory_mb", at_most(1.1)
-    ),
+    Bound("Worker after 100,000 runs against 10,000: MB", "soak", "memory_mb", "small_memory_mb", at_most(1.1)),
     Bound("– most connections", "soak", "connections", "small_connections", at_most(1.1)),
     Bound("– runs/s over all", "soak", "runs_per_s"),
     Bound("– PostgreSQL's CPU per run, ms", "soak", "database_ms"),

@@ -44,6 +44,9 @@ def _database() -> Iterator[CheckMessage]:
     if connection.vendor != "postgresql" and not (sqlite and sqlite3.sqlite_version_info >= _OLDEST_SQLITE):
         hint = 'Point DURABLE["DATABASE"] at PostgreSQL, or at SQLite 3.35 or later.'
         yield Error(f"The database {alias!r} is not supported.", hint, id="django_durable.E002")
+    if connection.vendor == "postgresql" and connection.Database.__name__ != "psycopg":  # type: ignore[attr-defined]
+        hint = "Install this package's `postgres` extra. Django prefers psycopg 3 when both are there."
+        yield Error(f"The database {alias!r} uses psycopg2, which is not supported.", hint, id="django_durable.E002")
     if not connection.settings_dict["AUTOCOMMIT"]:
         hint = "Remove that setting, or give DURABLE a database alias of its own."
         yield Error(

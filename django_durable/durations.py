@@ -3,6 +3,7 @@
 import re
 import reprlib
 from datetime import timedelta
+from fractions import Fraction
 from functools import lru_cache
 from math import inf
 
@@ -12,19 +13,21 @@ from django_durable.errors import ConfigError
 Duration = timedelta | str | float
 
 _UNITS = {
-    name: seconds
-    for seconds, names in {
-        0.001: "ms msec msecs millisecond milliseconds",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-        604800: "w wk wks week weeks",
+    name: milliseconds
+    for milliseconds, names in {
+        1: "ms msec msecs millisecond milliseconds",
+        1_000: "s sec secs second seconds",
+        60_000: "m min mins minute minutes",
+        3_600_000: "h hr hrs hour hours",
+        86_400_000: "d day days",
+        604_800_000: "w wk wks week weeks",
     }.items()
     for name in names.split()
 }
 _PART = re.compile(r"(?P<number>[0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(?P<unit>[A-Za-z]+)\s*(?:,\s*)?(?:(?i:and)\s+)?")
+_SECONDS = re.compile(r"(?i)[0-9.]+\s*s")
 _LONGEST = timedelta(days=365.25 * limits.DURATION_YEARS)
+_LONGEST_TEXT = 200
 _ZERO = timedelta()
 
 
@@ -72,26 +75,36 @@ def _parse_text(value: str) -> timedelta:
         raise _refuse(value, "is empty")
     if text.startswith("-"):
         raise _refuse(value, "is negative")
-    seconds, at, seen = 0.0, 0, set()
+    if len(text) > _LONGEST_TEXT:
+        raise _refuse(value, "is not a duration")
+    milliseconds, at = Fraction(), 0
+    seen: list[int] = []
     while at < len(text):
         part = _PART.match(text, at)
         if not part:
-            raise _refuse(value, "has no unit" if text.replace(".", "").isdigit() else "is not a duration")
-        unit = part["unit"].lower()
-        # Beside hours or seconds, as in "1H 30M", it can only be minutes.
-        if part["unit"] == "M" and not re.search(r"(?i)[0-9]\s*[hs]", text):
+            raise _refuse(value, _why_not(text[at:]))
+        unit, at = part["unit"].lower(), part.end()
+        # After a larger unit or just before seconds, as in "1H 30M" and "5M 30S", it can only be minutes.
+        if part["unit"] == "M" and not (max(seen, default=0) > _UNITS["m"] or _SECONDS.match(text, at)):
             raise _refuse(value, 'could mean minutes or months (write "m" or "min" for minutes)')
-        if unit.startswith(("mo", "y")):
+        if unit.startswith(("mo", "mth", "y")):
             raise _refuse(value, "uses months or years, whose length varies (use days, or sleep_until)")
         if unit not in _UNITS:
             raise _refuse(value, f"has the unknown unit {reprlib.repr(part['unit'])}")
         if _UNITS[unit] in seen:
             raise _refuse(value, "has the same unit twice")
-        seen.add(_UNITS[unit])
-        seconds += float(part["number"]) * _UNITS[unit]
-        at = part.end()
-    _check_length(value, seconds)
-    return timedelta(seconds=seconds)
+        seen.append(_UNITS[unit])
+        milliseconds += Fraction(part["number"]) * _UNITS[unit]
+    _check_length(value, float(milliseconds / 1000))
+    return timedelta(microseconds=round(milliseconds * 1000))
+
+
+def _why_not(rest: str) -> str:
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", rest):
+        return f"has no unit after {rest}"
+    if re.match(r"[0-9]+,[0-9]", rest):
+        return 'has a comma inside a number (write "1.5h" or "1500ms")'
+    return "is not a duration"
 
 
 def _check_length(value: object, seconds: float) -> None:

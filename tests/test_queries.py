@@ -33,8 +33,8 @@ def statements():
 def one_pass():
     """How many statements a pass makes once it is claimed, if it trusts its lease as a worker's pass does."""
     runner = Runner()
-    runner.trust = 3600
-    (claim,) = claims.claim_due(1)
+    runner.vouches_for = lambda claim: True
+    (claim,) = claims.poll(1).claims
     with statements() as seen:
         run_pass(claim, runner)
     return len(seen)
@@ -59,7 +59,7 @@ def test_statements_per_start_signal_resume_and_step(stepper):
     assert one_pass() == 5
     with statements() as seen:
         assert signal("r").delivered
-    assert len(seen) == 3
+    assert len(seen) == (1 if connection.vendor == "postgresql" else 3)
     # The history, one for each step, and the end.
     assert one_pass() == 1 + 5 + 1
     with statements() as seen:

@@ -38,9 +38,7 @@ def park(system: Durable, workflow: str, argument: int, count: int) -> None:
 
 
 def wait_all_completed(system: Durable, worker: Process, count: int) -> None:
-    worker.wait_until(
-        lambda: system.runs(status="completed").count() == count, "every run to end", every=0.02
-    )
+    worker.wait_until(lambda: system.runs(status="completed").count() == count, "every run to end", every=0.02)
 
 
 def fire_timers(system: Durable, count: int) -> Figures:

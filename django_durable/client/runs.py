@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from functools import cache
 from typing import Any
 
 from django.db.models import Model
@@ -43,9 +44,13 @@ def start(
 
 def _new_run(columns: dict[str, Any]) -> Run:
     moment = instants.to_datetime(columns["created_at"])
-    run = Run(**{**columns, "input": json.loads(columns["input"]), "created_at": moment, "due_at": moment})
-    run._state.adding, run._state.db = False, db.alias()
-    return run
+    values = {**_defaults(), **columns, "input": json.loads(columns["input"]), "created_at": moment, "due_at": moment}
+    return Run.from_db(db.alias(), values, list(values.values()))
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return {field.attname: field.get_default() for field in Run._meta.concrete_fields}
 
 
 @db.needs_tables

@@ -15,7 +15,7 @@ def local_reading(current: BaseDatabaseWrapper) -> int | None:
     """The value of the `now` parameter: None where the server's clock is to be read."""
     if current.vendor == "postgresql" and not simulation.active:
         return None
-    return (time.time_ns() + 500) // 1000
+    return time.time_ns() // 1000
 
 
 def now() -> int:

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 from django_durable.db import clock
@@ -44,6 +46,10 @@ class Dialect:
         picked = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in columns)
         return f"SELECT {picked} FROM json_each(%(rows)s)"
 
+    def limit(self, query: str) -> str:
+        """The first `limit` rows, of at most 1,000. Written so that one cached plan serves every limit."""
+        return f"SELECT * FROM ({query} LIMIT 1000) first LIMIT (SELECT CAST(%(limit)s AS bigint))"
+
     def size(self, column: str) -> str:
         return f"octet_length({column})" if self.postgres else f"length({column})"
 
@@ -64,9 +70,15 @@ class Statement:
             with transaction():
                 return self(**parameters)
         parameters["now"] = clock.local_reading(current)
-        with current.cursor() as cursor:
+        with current.cursor() as cursor, current.wrap_database_errors:
+            if current.vendor == "postgresql":
+                _prepared().prefer_prepared(current, cursor)
             cursor.execute(self.text[current.vendor], parameters)
-            # Straight from the driver's cursor: Django's wrapper builds a new closure for each call.
-            with current.wrap_database_errors:
-                rows: list[Any] = cursor.cursor.fetchall()
+            rows: list[Any] = cursor.cursor.fetchall()
         return rows
+
+
+@cache
+def _prepared() -> Any:
+    """Imported on first use, since psycopg is optional."""
+    return import_module("django_durable.db.prepared")

@@ -49,8 +49,18 @@ def claimed_columns(sql: Dialect) -> str:
     return f"""
         id, workflow, version, generation, CASE WHEN {sql.size("input")} <= {_INLINE_INPUT} THEN input END,
         patches, crashes, setbacks, cancelling, error <> '', parent_id, {sql.now},
-        (SELECT position || ':' || kind || ':' || status FROM durable_checkpoints
-         WHERE run_id = durable_runs.id ORDER BY position DESC LIMIT 1)"""
+        ({_last("durable_runs.id")})"""
+
+
+def _last(run_id: str) -> str:
+    return f"""
+        SELECT position || ':' || kind || ':' || status FROM durable_checkpoints
+        WHERE run_id = {run_id} ORDER BY position DESC LIMIT 1"""
+
+
+@Statement
+def last_checkpoint(sql: Dialect) -> str:
+    return _last("%(run_id)s")
 
 
 def _claim(sql: Dialect, which: str) -> str:
@@ -62,19 +72,38 @@ def _claim(sql: Dialect, which: str) -> str:
         RETURNING {claimed_columns(sql)}"""
 
 
+def _outlook(sql: Dialect) -> str:
+    return f"""
+        SELECT {sql.now},
+            (SELECT due_at FROM durable_runs WHERE due_at > {sql.now} ORDER BY due_at LIMIT 1),
+            (SELECT id FROM durable_buffered_signals WHERE NOT routed ORDER BY id LIMIT 1) IS NOT NULL"""
+
+
+# The time, the next moment at which a run will become due, and whether signals await routing.
+outlook = Statement(_outlook)
+
+
 @Statement
 def _claim_due(sql: Dialect) -> str:
-    return _claim(sql, "id " + sql.among(f"{_due(sql)} LIMIT %(limit)s {sql.lock('due', skip=True)}"))
+    claim = _claim(sql, "id " + sql.among(sql.limit(f"{_due(sql)} {sql.lock('due', skip=True)}")))
+    if sql.postgres:
+        return f"WITH claimed AS ({claim}) SELECT * FROM ({_outlook(sql)}) outlook LEFT JOIN claimed ON true"
+    return claim
 
 
 @Statement
-def _first_due(sql: Dialect) -> str:
-    return f"{_due(sql)} LIMIT 1"
+def _outlook_and_first_due(sql: Dialect) -> str:
+    return f"{_outlook(sql)}, ({_due(sql)} LIMIT 1)"
 
 
-def claim_due(**parameters: Any) -> list[Any]:
+def poll(**parameters: Any) -> tuple[Any, list[Any]]:
+    """The outlook, and the runs that were claimed."""
+    if is_postgres():
+        rows = _claim_due(**parameters)
+        return rows[0][:3], [row[3:] for row in rows if row[3] is not None]
     # On SQLite even an UPDATE of no rows takes the write lock from the application.
-    return _claim_due(**parameters) if is_postgres() or _first_due(**parameters) else []
+    *seen, first_due = _outlook_and_first_due(**parameters)[0]
+    return seen, _claim_due(**parameters) if first_due is not None and parameters["limit"] else []
 
 
 @Statement
@@ -92,15 +121,6 @@ def unfinished(sql: Dialect) -> str:
     return f"""
         SELECT {claimed_columns(sql)} FROM durable_runs
         WHERE id > %(after)s AND ended_at IS NULL ORDER BY id LIMIT %(limit)s"""
-
-
-@Statement
-def outlook(sql: Dialect) -> str:
-    """The time, the next moment after `since` at which a run is due, and whether signals await routing."""
-    return f"""
-        SELECT {sql.now},
-            (SELECT due_at FROM durable_runs WHERE due_at > %(since)s ORDER BY due_at LIMIT 1),
-            (SELECT id FROM durable_buffered_signals WHERE NOT routed ORDER BY id LIMIT 1)"""
 
 
 @Statement
@@ -123,7 +143,7 @@ def lock(sql: Dialect) -> str:
 
 
 class FencedWrite:
-    """A write for many runs at once. It returns the ids of the runs that it was made for.
+    """A write for many runs. It returns the runs that it was made for: after `finish`, with how soon each is due.
 
     It never waits. It leaves out a run whose lease is not the row's, whose row is locked, or, unless the
     writer is `aware` of it, that is being cancelled with compensation.
@@ -142,8 +162,8 @@ class FencedWrite:
             )
         )
 
-    def __call__(self, rows: list[Row], *, aware: bool = False) -> set[str]:
-        return {row[0] for row in self.statement(rows=to_json(rows), aware=aware)}
+    def __call__(self, rows: list[Row], *, aware: bool = False) -> dict[str, int | None]:
+        return dict(self.statement(rows=to_json(rows), aware=aware))
 
 
 def _record(sql: Dialect) -> str:
@@ -158,7 +178,7 @@ def _record(sql: Dialect) -> str:
             status = excluded.status, result = excluded.result, error = excluded.error, token = excluded.token,
             detail = excluded.detail, attempts = excluded.attempts, wake_at = excluded.wake_at,
             ended_at = excluded.ended_at
-        RETURNING run_id"""
+        RETURNING run_id, NULL"""
 
 
 def _finish(sql: Dialect) -> str:
@@ -172,9 +192,9 @@ def _finish(sql: Dialect) -> str:
             ended_at = CASE WHEN fenced.status IN ('completed', 'failed', 'cancelled') THEN {sql.now} END,
             due_at = CASE
                 WHEN fenced.status = 'suspended' AND (woken OR {any_buffered("durable_runs.id")}) THEN {sql.now}
-                ELSE COALESCE(fenced.due_at, {sql.now} + fenced.due_in) END
+                ELSE COALESCE(fenced.wake_at, {sql.now} + fenced.due_in) END
         FROM fenced WHERE durable_runs.id = fenced.run_id
-        RETURNING id"""
+        RETURNING id, due_at - {sql.now}"""
 
 
 def any_buffered(run_id: str) -> str:
@@ -189,7 +209,7 @@ def any_buffered(run_id: str) -> str:
 def _renew(sql: Dialect) -> str:
     return f"""
         UPDATE durable_runs SET due_at = {sql.now} + fenced.span
-        FROM fenced WHERE durable_runs.id = fenced.run_id RETURNING id"""
+        FROM fenced WHERE durable_runs.id = fenced.run_id RETURNING id, NULL"""
 
 
 record = FencedWrite(
@@ -200,7 +220,7 @@ record = FencedWrite(
 finish = FencedWrite(
     _finish,
     **dict.fromkeys(("status", "result", "error"), "text"),
-    **dict.fromkeys(("due_at", "due_in", "setbacks", "failed_position"), "bigint"),
+    **dict.fromkeys(("wake_at", "due_in", "setbacks", "failed_position"), "bigint"),
 )
 renew = FencedWrite(_renew, span="bigint")
 

@@ -1,46 +1,72 @@
 """The hot statements about signals: deliver, buffer, route, park and take."""
 
+from django_durable.db.connections import is_postgres, transaction
 from django_durable.db.dialects import Dialect, Statement
 from django_durable.db.run_sql import any_buffered
 
-_NOT_A_REPEAT = """(CAST(%(key)s AS text) IS NULL OR (
-    NOT EXISTS (SELECT 1 FROM durable_signal_receipts WHERE token = %(token)s AND idempotency_key = %(key)s)
-    AND NOT EXISTS (SELECT 1 FROM durable_buffered_signals WHERE token = %(token)s AND idempotency_key = %(key)s)))"""
+# In a subquery the key is opaque to the planner, so that one cached plan serves signals with and without one.
+_SAME_KEY = "token = %(token)s AND idempotency_key = (SELECT CAST(%(key)s AS text))"
+_NOT_A_REPEAT = f"""
+    NOT EXISTS (SELECT 1 FROM durable_signal_receipts WHERE {_SAME_KEY})
+    AND NOT EXISTS (SELECT 1 FROM durable_buffered_signals WHERE {_SAME_KEY})"""
 
 
 def _ready_run(sql: Dialect) -> str:
     """The run that can be handed this signal now, ahead of no other."""
     return f"""
-        SELECT run_id FROM durable_signal_waiters waiter
-        WHERE token = %(token)s AND (deadline IS NULL OR deadline > {sql.now})
-            AND NOT {any_buffered("waiter.run_id")} AND {_NOT_A_REPEAT}"""
+        SELECT id FROM durable_runs run
+        WHERE status || '' = 'suspended' AND id = (
+            SELECT run_id FROM durable_signal_waiters waiter
+            WHERE token = %(token)s AND (deadline IS NULL OR deadline > {sql.now})
+                AND NOT {any_buffered("waiter.run_id")} AND {_NOT_A_REPEAT})
+        {sql.lock("run", skip=True)}"""
 
 
-@Statement
-def wake_waiting_run(sql: Dialect) -> str:
-    return f"""
-        UPDATE durable_runs SET due_at = {sql.now}
-        WHERE id = (
-            SELECT id FROM durable_runs run
-            WHERE id = ({_ready_run(sql)}) AND status || '' = 'suspended'
-            {sql.lock("run", skip=True)})
-        RETURNING id"""
-
-
-@Statement
-def take_waiters(sql: Dialect) -> str:
-    """Looks again: only now that the run is locked will what is seen of its waiters stay true."""
-    return f"""
-        DELETE FROM durable_signal_waiters WHERE run_id = %(run_id)s AND run_id = ({_ready_run(sql)})
-        RETURNING position"""
-
-
-@Statement
-def deliver(sql: Dialect) -> str:
+def _complete_wait(sql: Dialect, run_id: str, position: str) -> str:
     return f"""
         UPDATE durable_checkpoints
         SET status = 'completed', result = %(payload)s, token = %(token)s, ended_at = {sql.now}
-        WHERE run_id = %(run_id)s AND position = %(position)s RETURNING position"""
+        WHERE run_id = {run_id} AND position = {position}"""
+
+
+@Statement
+def _deliver_at_once(sql: Dialect) -> str:
+    # Only the very waiter row that was seen can be deleted. So if it is, no signal was delivered meanwhile.
+    return f"""
+        WITH won AS (
+            DELETE FROM durable_signal_waiters WHERE token = %(token)s AND run_id = ({_ready_run(sql)})
+            RETURNING run_id, position),
+        others AS (DELETE FROM durable_signal_waiters WHERE run_id = (SELECT run_id FROM won) AND token <> %(token)s),
+        checkpoint AS ({_complete_wait(sql, "(SELECT run_id FROM won)", "(SELECT position FROM won)")}),
+        receipt AS (
+            INSERT INTO durable_signal_receipts (token, idempotency_key, created_at)
+            SELECT CAST(%(token)s AS text), CAST(%(key)s AS text), {sql.now} FROM won
+            WHERE (SELECT CAST(%(key)s AS text)) IS NOT NULL)
+        UPDATE durable_runs SET due_at = {sql.now} WHERE id = (SELECT run_id FROM won) RETURNING id"""
+
+
+@Statement
+def _make_due(sql: Dialect) -> str:
+    return f"UPDATE durable_runs SET due_at = {sql.now} WHERE id = ({_ready_run(sql)}) RETURNING id"
+
+
+@Statement
+def _complete(sql: Dialect) -> str:
+    return f"{_complete_wait(sql, '%(run_id)s', '%(position)s')} RETURNING position"
+
+
+def deliver(**signal: str | None) -> str | None:
+    """End the wait on a token and make its run due, if nothing stands in the way. Returns that run's id."""
+    if is_postgres():
+        return next((row[0] for row in _deliver_at_once(**signal)), None)
+    # SQLite changes one table per statement, and has one writer at a time.
+    with transaction(savepoint=False):
+        for (run_id,) in _make_due(**signal):
+            _complete(run_id=run_id, position=unpark(run_id=run_id)[0][0], **signal)
+            if signal["key"] is not None:
+                keep_receipt(**signal)
+            return str(run_id)
+    return None
 
 
 @Statement
@@ -48,7 +74,8 @@ def buffer(sql: Dialect) -> str:
     # No unique index guards the key: a second sender would wait on it. Whoever takes a signal checks again.
     return f"""
         INSERT INTO durable_buffered_signals (token, payload, idempotency_key, run_id, sent_at, routed)
-        SELECT CAST(%(token)s AS text), %(payload)s, CAST(%(key)s AS text), %(owner)s, {sql.now}, false WHERE {_NOT_A_REPEAT}
+        SELECT CAST(%(token)s AS text), %(payload)s, CAST(%(key)s AS text), %(owner)s, {sql.now}, false
+        WHERE {_NOT_A_REPEAT}
         RETURNING id"""
 
 
@@ -88,7 +115,7 @@ def park(sql: Dialect) -> str:
 
 @Statement
 def unpark(sql: Dialect) -> str:
-    return "DELETE FROM durable_signal_waiters WHERE run_id = %(run_id)s RETURNING token"
+    return "DELETE FROM durable_signal_waiters WHERE run_id = %(run_id)s RETURNING position"
 
 
 @Statement

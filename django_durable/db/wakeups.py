@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing
 
@@ -15,6 +16,9 @@ logger = logging.getLogger("django_durable")
 
 _CHANNEL = "django_durable"
 _SQLITE_INTERVAL = 0.02
+# A process notifies at most once in this many seconds. Workers look again when that time is up, for the rest.
+_BURST = 0.005
+_quiet_until = 0.0
 
 
 def notify() -> None:
@@ -29,6 +33,10 @@ def notify() -> None:
 
 
 def _send() -> None:
+    global _quiet_until
+    if (now := time.monotonic()) < _quiet_until:
+        return
+    _quiet_until = now + _BURST
     try:
         with connection().cursor() as cursor:
             cursor.execute(f"NOTIFY {_CHANNEL}")
@@ -52,9 +60,11 @@ def _listen_to_postgres(wake: Callable[[], None], stop: threading.Event) -> None
     # Not one of Django's connections: it could come from a pool, and would go back still listening.
     with psycopg.connect(**connection().get_connection_params(), autocommit=True) as listener:
         listener.execute(f"LISTEN {_CHANNEL}")
-        wake()
+        heard = True
         while not stop.is_set():
-            for _ in listener.notifies(timeout=0.5):
+            in_burst = heard
+            heard = bool(list(listener.notifies(timeout=_BURST if in_burst else 0.5, stop_after=1)))
+            if heard or in_burst:
                 wake()
 
 

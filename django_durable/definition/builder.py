@@ -1,6 +1,7 @@
 """A workflow written as a chain of named entries. It runs on the same engine as any other."""
 
 import copy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import tzinfo
@@ -103,4 +104,7 @@ def create_workflow(
     timezone: str | tzinfo | None = None,
 ) -> WorkflowBuilder:
     """Register a workflow, to be filled with `.step()`, `.sleep()` and `.wait_for_signal()`."""
-    return WorkflowBuilder(name, input, version=version, queue=queue, cron=cron, timezone=timezone)
+    builder = WorkflowBuilder(name, input, version=version, queue=queue, cron=cron, timezone=timezone)
+    # The error about a repeated name points there.
+    builder.__module__ = sys._getframe(1).f_globals.get("__name__", __name__)
+    return builder

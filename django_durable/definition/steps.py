@@ -88,6 +88,8 @@ def step(
     """Give a function the options that `ctx.step()` runs it with. It stays directly callable."""
     if type(retries) is not int or retries < 0:
         raise ConfigError(f"retries={retries!r} is not a count. Use 0 or a positive whole number.")
+    if not isinstance(atomic, bool):
+        raise ConfigError(f"atomic={atomic!r} is not a boolean. Use True or False.")
     kinds = tuple(retry_on) if isinstance(retry_on, Sequence) else (retry_on,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise ConfigError(f"retry_on={retry_on!r} is not made of exception classes. Use (ConnectionError,).")
@@ -117,6 +119,9 @@ def _with_options(options: StepOptions, fn: Callable[..., Any]) -> Callable[...,
     def call(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
+    if not hasattr(fn, "__name__"):
+        # A partial or a callable object: every such step would otherwise be recorded as "call".
+        call.__name__ = name_of(fn)
     if iscoroutinefunction(fn):
         markcoroutinefunction(call)
     vars(call)["_durable_step"] = options

@@ -125,7 +125,9 @@ def request(
         approval.created_at = now
         approval.expires_at = None if span is None else now + span
         approval.save(force_insert=True)
-        Approver.objects.bulk_create(Approver(approval=approval, kind=kind, name=name) for kind, name in approvers)
+        Approver.objects.bulk_create(
+            Approver(approval_id=approval.pk, kind=kind, name=name) for kind, name in approvers
+        )
         entry.detail = dumps({"title": approval.title})
         return [str(approval.pk), approval.expires_at]
 

@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from django_durable import conf, instants
 from django_durable.db import run_sql
@@ -38,9 +38,14 @@ class Claim:
     last: str | None
     lease: str = ""
     history: list[Entry] | None = None
-    # On the monotonic clock: when the lease was last known to be held, and since when its row is awaited.
+    # The rest are on the monotonic clock.
+    asked_at: float = 0
+    # When the lease was last known to be held.
     confirmed_at: float = 0
+    # Since when the pass has been waiting for the run's row.
     stalled_since: float | None = None
+    # When the run is due again after this pass; 0 if that is not known.
+    due_again_at: float = 0
 
     @property
     def length(self) -> int:
@@ -54,27 +59,44 @@ class Claim:
         return {"run_id": self.run_id, "lease": self.lease, "span": instants.span(conf.get().lease)}
 
 
-def claim_due(limit: int, queues: Sequence[str] = (), *, take_over: bool = True) -> list[Claim]:
-    return _claim(run_sql.claim_due, queues, take_over=take_over, limit=limit)
+class Poll(NamedTuple):
+    claims: list[Claim]
+    now: int
+    next_due: int | None
+    has_unrouted: bool
+
+
+def poll(limit: int, queues: Sequence[str] = (), *, take_over: bool = True) -> Poll:
+    """Claim up to `limit` runs that are due and that this process has code for, and see what is coming."""
+    terms, asked_at = _terms(queues, take_over), time.monotonic()
+    outlook, rows = run_sql.poll(limit=limit, **terms)
+    return Poll(_claims(rows, terms["lease"], asked_at), *outlook)
 
 
 def claim_dispatched(run_id: str, position: int, ticket: str) -> list[Claim]:
-    return _claim(run_sql.claim_dispatched, (), take_over=False, run_id=run_id, position=position, ticket=ticket)
+    terms, asked_at = _terms((), False), time.monotonic()
+    rows = run_sql.claim_dispatched(run_id=run_id, position=position, ticket=ticket, **terms)
+    return _claims(rows, terms["lease"], asked_at)
 
 
-def _claim(statement: Any, queues: Sequence[str], **parameters: Any) -> list[Claim]:
-    lease, asked_at = secrets.token_hex(16), time.monotonic()
-    rows = statement(
-        lease=lease,
-        span=instants.span(conf.get().lease),
-        workflows=to_json([f"{name}:{version}" for name, version in registry.workflows]),
-        any_queue=not queues,
-        queues=to_json(list(queues)),
-        **parameters,
-    )
+def _terms(queues: Sequence[str], take_over: bool) -> dict[str, Any]:
+    return {
+        "lease": secrets.token_hex(16),
+        "span": instants.span(conf.get().lease),
+        "workflows": to_json([f"{name}:{version}" for name, version in registry.workflows]),
+        "any_queue": not queues,
+        "queues": to_json(list(queues)),
+        "take_over": take_over,
+    }
+
+
+def _claims(rows: list[Any], lease: str, asked_at: float) -> list[Claim]:
     claims = [Claim(*row) for row in rows]
     for claim in claims:
-        claim.lease, claim.confirmed_at = lease, asked_at
+        claim.lease, claim.asked_at, claim.confirmed_at = lease, asked_at, asked_at
+        if claim.crashes:
+            # The last holder may have committed a checkpoint after the claim began, and before it had the row.
+            claim.last = next((row[0] for row in run_sql.last_checkpoint(run_id=claim.run_id)), None)
     return claims
 
 

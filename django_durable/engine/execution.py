@@ -177,7 +177,7 @@ def _row(claim: Claim, outcome: Outcome) -> run_sql.Row:
         "status": outcome.status,
         "result": outcome.result,
         "error": outcome.error,
-        "due_at": outcome.due_at,
+        "wake_at": outcome.due_at,
         "due_in": outcome.due_in,
         "setbacks": outcome.setbacks,
         "failed_position": outcome.failed_position,

@@ -24,14 +24,16 @@ class LeaseLost(BaseException):
 class Runner:
     """What a pass needs from whoever runs it. This one does everything in the calling thread."""
 
-    # How many seconds a fenced write vouches for the lease, so that a step may start without asking again.
-    trust = 0.0
     stopping = False
     # On a django-q2 cluster: the ticket of the step that it was sent.
     ticket: str | None = None
 
     def submit(self, claim: Claim, write: FencedWrite, row: Row) -> bool:
         return bool(write([row]))
+
+    def vouches_for(self, claim: Claim) -> bool:
+        """Whether the lease is known to be held, so that the pass need not ask."""
+        return False
 
     def keeps_trying(self, failures: int) -> bool:
         return failures < 3
@@ -103,7 +105,7 @@ class Journal:
 
     def confirm(self) -> None:
         """A worker that was paused, or whose run was cancelled meanwhile, must start no step."""
-        if time.monotonic() - self.claim.confirmed_at >= self.runner.trust:
+        if not self.runner.vouches_for(self.claim):
             self._held(run_sql.holds(run_id=self.claim.run_id, lease=self.claim.lease))
 
     def _held(self, rows: list[tuple[bool, int]]) -> int:

@@ -1,8 +1,10 @@
 """The state of one pass: where it is in the history, and whether it has begun to unwind."""
 
 import json
+import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,7 +13,8 @@ from typing import Any, NoReturn, TypeVar
 
 from django.db import Error, connections
 
-from django_durable import db, limits
+from django_durable import db, instants, limits
+from django_durable.db import clock
 from django_durable.engine import history, outcomes
 from django_durable.engine.claims import Claim
 from django_durable.engine.history import Entry
@@ -26,6 +29,7 @@ E = TypeVar("E", bound=BaseException)
 
 # A workflow that has swallowed this many suspensions is doing so in a loop.
 _SWALLOWED = 100
+_FRESH_CLAIM = 0.1
 
 
 class Pass:
@@ -168,6 +172,13 @@ class Pass:
     def now(self) -> int:
         with self.guarded():
             return db.now()
+
+    def now_or_later(self) -> int:
+        """For starting a timer, which must only never be early. Just after the claim, it needs no query."""
+        elapsed = time.monotonic() - self.claim.asked_at
+        if elapsed > _FRESH_CLAIM or clock.local_reading(db.connection()) is not None:
+            return self.now()
+        return self.claim.now + math.ceil(elapsed * instants.SECOND)
 
     def has_come(self, moment: int) -> bool:
         return moment <= self.claim.now or moment <= self.now()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from django_durable import db
-from django_durable.db import run_sql, signal_sql
+from django_durable.db import signal_sql
 from django_durable.db.dialects import to_json
 from django_durable.models import BufferedSignal, SignalWaiter
 
@@ -28,16 +28,10 @@ class _Duplicate(SignalResult):
 
 def send(token: str, payload: str, key: str | None = None, *, owner: str | None = None) -> SignalResult:
     """Deliver at once if that takes no waiting; otherwise buffer."""
-    signal = {"token": token, "payload": str(payload), "key": key, "owner": owner}
-    with db.transaction(savepoint=False):
-        for (run_id,) in signal_sql.wake_waiting_run(**signal):
-            if waiters := signal_sql.take_waiters(run_id=run_id, **signal):
-                signal_sql.deliver(run_id=run_id, position=waiters[0][0], **signal)
-                if key is not None:
-                    signal_sql.keep_receipt(**signal)
-                db.notify()
-                return SignalResult(True, run_id)
-        return buffer(token, payload, key, owner=owner)
+    if run_id := signal_sql.deliver(token=token, payload=str(payload), key=key):
+        db.notify()
+        return SignalResult(True, run_id)
+    return buffer(token, payload, key, owner=owner)
 
 
 def buffer(token: str, payload: str, key: str | None = None, *, owner: str | None = None) -> SignalResult:
@@ -67,5 +61,5 @@ def route(after: int = 0) -> tuple[int, int]:
 
 def route_all() -> None:
     after = 0
-    while run_sql.outlook(since=0)[0][2] is not None and (after := route(after)[1]):
+    while after := route(after)[1]:
         pass

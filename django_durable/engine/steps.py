@@ -123,7 +123,7 @@ def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: Ba
     entry.error = dumps({"message": message, "traceback": traceback_of(error), "types": types})
     again = options.may_retry(error, entry.attempts)
     if again:
-        entry.wake_at = current.now() + options.delay_after(entry.attempts)
+        entry.wake_at = current.now_or_later() + options.delay_after(entry.attempts)
     current.record(entry, "retrying" if again else "failed", took)
     summary = f"attempt {entry.attempts} of {options.retries + 1}: {type(error).__name__}: {first_line(message)}"
     log.event(current.claim, "%s %r failed, %s", entry.kind, entry.name, summary, level=logging.WARNING)

@@ -16,7 +16,7 @@ _LAST_YEAR = 5000
 def sleep(current: Pass, name: str, span: int) -> None:
     entry = current.advance("sleep", name)
     if entry.status == NEW:
-        now = current.now()
+        now = current.now_or_later()
         _begin(current, entry, now + span, now)
     elif entry.status == "sleeping":
         _resume(current, entry)

@@ -7,7 +7,9 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Hashable
-from types import SimpleNamespace
+from contextlib import suppress
+from enum import Enum
+from types import SimpleNamespace, new_class
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 import typing_extensions
@@ -22,22 +24,44 @@ _NO_TYPE = (Any, object, NoReturn, typing.Never)
 
 def annotation_of(fn: Callable[..., Any], parameter: str, what: str) -> Any:
     """One annotation of `fn`, resolved. The others may name what is only imported for type checkers."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    if inspect.isclass(fn):
-        return Any
-    if not inspect.isroutine(fn) and not hasattr(fn, "__wrapped__"):
-        fn = type(fn).__call__
-    written = getattr(fn, "__annotations__", {}).get(parameter, Any)
+    fn = _annotated(fn)
+    written = Any if inspect.isclass(fn) else getattr(fn, "__annotations__", {}).get(parameter, Any)
     if type(written) is type or written is Any:
         return written
     try:
+        if nearby := _local_types(fn):
+            return _resolve(written, fn.__module__, nearby)
         return _cached(_resolve, written, fn.__module__)
     except Exception as error:
         raise PayloadError(
             f"{what} is annotated {written!r}, which cannot be resolved: {error}. "
             "Define or import that type at the top of the module, outside `if TYPE_CHECKING`."
         ) from None
+
+
+def _annotated(fn: Any) -> Any:
+    """The function behind partials, decorators and callable objects."""
+    while not inspect.isclass(fn):
+        if isinstance(fn, functools.partial):
+            fn = fn.func
+        elif hasattr(fn, "__wrapped__") and not getattr(fn, "__annotations__", None):
+            fn = fn.__wrapped__
+        elif inspect.isroutine(fn) or hasattr(fn, "__wrapped__"):
+            break
+        else:
+            fn = type(fn).__call__
+    return fn
+
+
+def _local_types(fn: Any) -> dict[str, Any]:
+    """Names that a postponed annotation may use besides the module's: enclosing functions' classes, and `def f[T]`."""
+    inner = inspect.unwrap(fn)
+    found = {each.__name__: each for each in getattr(inner, "__type_params__", ())}
+    for index, cell in enumerate(getattr(inner, "__closure__", None) or ()):
+        with suppress(ValueError):
+            if isinstance(cell.cell_contents, type):
+                found[inner.__code__.co_freevars[index]] = cell.cell_contents
+    return found
 
 
 def codec_for(annotation: Any, what: str) -> Codec:
@@ -55,26 +79,30 @@ def codec_for(annotation: Any, what: str) -> Codec:
     return codec
 
 
-def _cached(function: Any, annotation: Any, *rest: Hashable) -> Any:
+def _cached(function: Callable[..., Any], annotation: Any, *rest: Hashable) -> Any:
     try:
         hash(annotation)
     except TypeError:
-        return function.__wrapped__(annotation, *rest)
-    return function(annotation, *rest)
+        return function(annotation, *rest)
+    # `A | B == B | A`, but they restore differently: without the spelling, whichever a process met first would win.
+    return _remembered("" if isinstance(annotation, type) else repr(annotation), function, annotation, *rest)
 
 
-@functools.lru_cache(maxsize=2048)
-def _resolve(written: Any, module: str) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _remembered(spelling: str, function: Callable[..., Any], *arguments: Hashable) -> Any:
+    return function(*arguments)
+
+
+def _resolve(written: Any, module: str, nearby: dict[str, Any] | None = None) -> Any:
     holder = SimpleNamespace(__annotations__={"value": written})
     names = getattr(sys.modules.get(module), "__dict__", {})
-    resolved = get_type_hints(holder, names, include_extras=True)["value"]
+    resolved = get_type_hints(holder, names, nearby or {}, include_extras=True)["value"]
     # A plain function that returns a coroutine is awaited, like an async one.
     if get_origin(resolved) in (abc.Awaitable, abc.Coroutine):
-        return get_args(resolved)[-1]
+        return get_args(resolved)[-1] if get_args(resolved) else Any
     return resolved
 
 
-@functools.lru_cache(maxsize=2048)
 def _build(annotation: Any) -> Codec:
     if annotation in _NO_TYPE:
         return UNTYPED
@@ -89,35 +117,77 @@ def _prepare(annotation: Any, seen: list[Any]) -> None:
     if origin is Literal or annotation in seen:
         return
     seen.append(annotation)
-    members = list(get_args(annotation)[:1] if origin is typing.Annotated else get_args(annotation))
+    arguments = get_args(annotation)[:1] if origin is typing.Annotated else get_args(annotation)
     kind = origin or annotation
     if kind in (abc.Callable, abc.Iterable, type):
         raise Unstorable(f"a value of type {kind.__name__}", "Use data, such as a list or a name.")
     if inspect.isclass(kind):
         if refused := refusal(kind):
             raise refused
-        if issubclass(kind, BaseModel):
-            members += [field.annotation for field in kind.model_fields.values() if not field.exclude]
-        elif dataclasses.is_dataclass(kind) or typing_extensions.is_typeddict(kind):
-            hints = get_type_hints(kind).values()
-            members += [hint for hint in hints if get_origin(hint) is not typing.ClassVar]
-        if sys.version_info < (3, 12) and typing.is_typeddict(kind):
-            _adopt_typed_dict(kind)
-    for member in members:
+        if typing.is_typeddict(kind):
+            if sys.version_info < (3, 12):
+                _adopt_typed_dict(kind)
+        elif arguments and issubclass(kind, abc.Mapping) and not typing_extensions.is_typeddict(kind):
+            _check_key(arguments[0])
+    for member in (*arguments, *_parts(kind)):
         _prepare(member, seen)
+
+
+def _parts(kind: Any) -> list[Any]:
+    """The annotations of a class's fields, or the one behind an alias."""
+    if isinstance(kind, typing.NewType):
+        return [kind.__supertype__]
+    if type(kind).__name__ == "TypeAliasType":
+        return [_resolve(kind.__value__, kind.__module__, {kind.__name__: kind})]
+    if not inspect.isclass(kind):
+        return []
+    if issubclass(kind, BaseModel):
+        return [field.annotation for field in kind.model_fields.values() if not field.exclude]
+    if dataclasses.is_dataclass(kind) or typing_extensions.is_typeddict(kind) or issubclass(kind, tuple):
+        return [hint for hint in _hints(kind).values() if get_origin(hint) is not typing.ClassVar]
+    return []
+
+
+def _hints(kind: type) -> dict[str, Any]:
+    try:
+        return get_type_hints(kind, include_extras=True)
+    except NameError:
+        # A class that is defined in a function and refers to itself.
+        return get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
+
+
+def _check_key(key: Any) -> None:
+    """JSON's keys are text, from which pydantic restores neither of these."""
+    kind = get_origin(key) or key
+    if not inspect.isclass(kind):
+        return
+    if issubclass(kind, Enum) and not issubclass(kind, int | float):
+        if not all(isinstance(member.value, str) for member in kind):
+            raise Unstorable(f"keys of {kind.__name__}", "Make it an IntEnum, or give its members text values.")
+    elif issubclass(kind, tuple):
+        raise Unstorable("tuples as keys", "Use a list of pairs, or join each key into text.")
 
 
 def _adopt_typed_dict(kind: Any) -> None:
     """Before Python 3.12, pydantic reads only typing_extensions' TypedDict, so it is given a twin."""
     if "__get_pydantic_core_schema__" in vars(kind):
         return
-    build: Any = typing_extensions.TypedDict
-    hints = get_type_hints(kind, include_extras=True)
-    twin = build(
-        kind.__name__,
-        {key: hint if key in kind.__required_keys__ else typing.NotRequired[hint] for key, hint in hints.items()},
+    # With postponed annotations, __required_keys__ does not see Required and NotRequired.
+    marks = (typing.Required, typing.NotRequired)
+    fields = {
+        key: hint if key in kind.__required_keys__ or get_origin(hint) in marks else typing.NotRequired[hint]
+        for key, hint in _hints(kind).items()
+    }
+    generic: Any = typing.Generic
+    parameters = getattr(kind, "__parameters__", ())
+    bases = (typing_extensions.TypedDict, *([generic[parameters]] if parameters else []))
+    body = {"__annotations__": fields, "__module__": kind.__module__}
+    twin: Any = new_class(kind.__name__, bases, exec_body=lambda names: names.update(body))
+    if config := getattr(kind, "__pydantic_config__", None):
+        twin.__pydantic_config__ = config
+    kind.__get_pydantic_core_schema__ = staticmethod(
+        lambda source, handler: handler.generate_schema(twin[get_args(source)] if get_args(source) else twin)
     )
-    kind.__get_pydantic_core_schema__ = staticmethod(lambda source, handler: handler.generate_schema(twin))
 
 
 def _name(annotation: Any) -> str:

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from django_durable import limits
 from django_durable.errors import PayloadError, clipped, message_of
+from django_durable.payloads.comparison import is_same, swapped_classes
 from django_durable.payloads.storable import TOO_DEEP, TOO_LARGE, Survey, Unstorable
 
 
@@ -17,6 +18,7 @@ class Encoded(str):
 
 
 _write = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+_BINARY = "bytes that are not UTF-8 text", "Use base64.b64encode(...), or save them elsewhere and pass a reference."
 _ANY: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(ser_json_inf_nan="constants"))
 
 
@@ -35,14 +37,17 @@ class Codec:
     def encode(self, value: Any, what: str) -> Encoded:
         try:
             if not Survey(value).plain:
+                # By field name: an alias may serve one direction only, and the field would come back as its default.
                 value = (self._adapter or _ANY).dump_python(
-                    value, mode="json", by_alias=True, round_trip=True, warnings=False
+                    value, mode="json", by_alias=False, round_trip=True, warnings=False
                 )
             text = dumps(value)
             if len(text) > limits.PAYLOAD_BYTES:
                 raise Unstorable(*TOO_LARGE)
         except Unstorable as error:
             raise unstorable(what, error) from None
+        except UnicodeDecodeError:
+            raise unstorable(what, Unstorable(*_BINARY)) from None
         except Exception as error:
             raise PayloadError(
                 f"{what} cannot be stored: {message_of(error)}. "
@@ -54,10 +59,7 @@ class Codec:
         if self._adapter is None:
             return json.loads(text)
         try:
-            # pydantic's JSON reader refuses lone surrogates, but only it can fill a strict model.
-            if "\\ud" in text:
-                return self._adapter.validate_python(json.loads(text), strict=False)
-            return self._adapter.validate_json(text)
+            return _validate(self._adapter, text)
         except ValidationError as error:
             problems = "; ".join(
                 ": ".join(filter(None, [".".join(map(str, each["loc"])), each["msg"]]))
@@ -74,14 +76,38 @@ class Codec:
         """The text to store, and the value that every pass will get from it."""
         text = self.encode(value, what)
         restored = self.decode(text, what)
-        if self._adapter is not None and restored != value:
-            # Validation may have filled in defaults, such as a fresh UUID, that replay must find again.
-            text = self.encode(restored, what)
-            restored = self.decode(text, what)
-        return text, restored
+        if self._adapter is None or restored == value:
+            return text, restored
+        if swap := swapped_classes(value, restored):
+            raise PayloadError(
+                f"{what} has an instance of {swap[0].__name__} that would come back as {swap[1].__name__} "
+                f"under {self._name}. Correct the annotation, or tell the two apart with a field such as "
+                '`kind: Literal["a"]`.'
+            )
+        # Validation may have filled in defaults, such as a fresh UUID, that replay must find again.
+        filled = self.encode(restored, what)
+        if is_same(restored, again := self.decode(filled, what)):
+            return filled, again
+        # A validator that converts must see its input once: raw JSON is kept as it came.
+        if Survey(value).plain and is_same(restored, self.decode(text, what)):
+            return text, restored
+        raise PayloadError(
+            f"{what} changes each time it is read as {self._name}, so a replay would see another value. "
+            "Make its validators, defaults and __post_init__ leave a stored value as it is."
+        )
 
 
 UNTYPED = Codec()
+
+
+def _validate(adapter: TypeAdapter[Any], text: str) -> Any:
+    try:
+        return adapter.validate_json(text, by_name=True)
+    except ValidationError as error:
+        if error.errors()[0]["type"] != "json_invalid":
+            raise
+    # pydantic's JSON reader refuses lone surrogates. It is tried first because only it can fill a strict model.
+    return adapter.validate_python(json.loads(text), strict=False, by_name=True)
 
 
 def unstorable(what: str, error: Unstorable) -> PayloadError:
@@ -101,6 +127,7 @@ def parse_json(text: str | bytes, what: str) -> Any:
         raise unstorable(what, Unstorable(*TOO_DEEP)) from None
     except ValueError as error:
         raise PayloadError(
-            f'{what} is not valid JSON: {error}. Write text and keys in straight double quotes: {{"ok": true}}.'
+            f"{what} is not valid JSON: {error}. "
+            'Write text and keys in straight double quotes, and true, false and null in lower case: {"ok": true}.'
         ) from None
     return value

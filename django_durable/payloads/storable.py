@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Set
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -12,6 +13,7 @@ from django.db.models import Model, QuerySet
 from django.db.models.manager import BaseManager
 from django.utils.functional import Promise
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic_core import to_jsonable_python
 
 from django_durable import limits
 
@@ -20,11 +22,13 @@ TOO_DEEP = f"a value nested past {limits.PAYLOAD_DEPTH} levels, or a circular on
 
 _REFUSED: list[tuple[Any, str, str]] = [
     ((QuerySet, BaseManager), "a QuerySet", "Use a list of primary keys."),
+    ((MappingView, range), "a range or a view of a dict", "Use list(...)."),
     (Set, "a set", "Its order differs between processes; use sorted(...)."),
     (Iterator, "an iterator", "Use list(...)."),
     ((Secret, SecretStr, SecretBytes), "a secret", "Read it inside the step that needs it."),
     (Promise, "a lazy string", "Use str(...)."),
 ]
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Unstorable(Exception):
@@ -47,11 +51,15 @@ class Survey:
         self.plain = True
         # A lower bound on the JSON's length, so that a huge value is refused without being walked whole.
         self.size = 0
+        self._surrogate_key = False
         self._visit(value, 0)
+        # pydantic would replace it with U+FFFD.
+        if self._surrogate_key and not self.plain:
+            raise Unstorable("a key with a lone surrogate, beside values that are not JSON", "Remove that character.")
 
     def _visit(self, value: Any, depth: int) -> None:
         kind = type(value)
-        self.size += len(value) if kind is str else 1
+        self.size += len(value) if kind is str or kind is bytes else 1
         if self.size > limits.PAYLOAD_BYTES:
             raise Unstorable(*TOO_LARGE)
         if value is None or kind is str or kind is int or kind is bool:
@@ -68,9 +76,11 @@ class Survey:
             if isinstance(value, Enum):
                 self._visit(value.value, depth)
                 return
-        members = self._members(value)
+        members = members_of(value)
         if members is None:
             return
+        if isinstance(value, Mapping):
+            self._visit_keys(value)
         if depth >= limits.PAYLOAD_DEPTH:
             raise Unstorable(*TOO_DEEP)
         for key, member in members:
@@ -81,20 +91,26 @@ class Survey:
                     error.path = f"[{key!r}]{error.path}"
                 raise
 
-    def _members(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
-        if isinstance(value, list | tuple | deque):
-            return enumerate(value)
-        if isinstance(value, Mapping):
-            if any(type(key) is not str for key in value):
-                self.plain = False
-                for key in value:
-                    self._visit(key, limits.PAYLOAD_DEPTH - 1)
-                if len({str(key) for key in value}) < len(value):
-                    raise Unstorable("a dict with two keys that are equal as text", "Use keys of one type.")
-            return value.items()
-        if isinstance(value, BaseModel):
-            fields = type(value).model_fields
-            return [(name, member) for name, member in value if not (name in fields and fields[name].exclude)]
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-        return None
+    def _visit_keys(self, mapping: Mapping[Any, Any]) -> None:
+        others = [key for key in mapping if type(key) is not str or not key.isascii()]
+        self._surrogate_key |= any(isinstance(key, str) and _SURROGATE.search(key) for key in others)
+        if any(type(key) is not str for key in others):
+            self.plain = False
+            for key in others:
+                self._visit(key, limits.PAYLOAD_DEPTH - 1)
+            if not self._surrogate_key and len(to_jsonable_python(dict.fromkeys(mapping), fallback=str)) < len(mapping):
+                raise Unstorable("a dict with two keys that are equal as text", "Use keys of one type.")
+
+
+def members_of(value: Any, *, excluded: bool = False) -> Iterable[tuple[Any, Any]] | None:
+    """A container's members by key, index or field. `excluded` adds the fields that a pydantic model leaves out."""
+    if isinstance(value, list | tuple | deque):
+        return enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, BaseModel):
+        left_out = () if excluded else [name for name, field in type(value).model_fields.items() if field.exclude]
+        return [(name, member) for name, member in BaseModel.__iter__(value) if name not in left_out]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return None

@@ -1,10 +1,11 @@
 """Runs workflows in the test's own thread and transaction, on a clock that the test moves."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import partial
+from inspect import ismethod
 from typing import Any, Self
 from unittest.mock import Mock
 
@@ -26,7 +27,7 @@ class Harness:
     """Time stands still inside `with Harness() as durable:`, except as `advance()` moves it."""
 
     def __init__(self) -> None:
-        self._stubs: dict[Callable[..., Any], Mock] = {}
+        self._stubs: list[tuple[Callable[..., Any], Mock]] = []
         self._exit = ExitStack()
 
     def __enter__(self) -> Self:
@@ -34,7 +35,7 @@ class Harness:
             import time_machine
         except ImportError:
             raise ConfigError("The test kit needs time-machine. Install this package's `testing` extra.") from None
-        self._clock = self._exit.enter_context(time_machine.travel(time.time(), tick=False))
+        self._clock = self._exit.enter_context(time_machine.travel(timedelta(), tick=False))
         self._exit.callback(setattr, simulation, "active", simulation.active)
         simulation.active = self
         return self
@@ -56,12 +57,10 @@ class Harness:
         """Move time on, firing each timer and schedule at its own moment. Returns the number of passes."""
         span = instants.span(fixed_duration(duration))
         count = self.drain()
-        now = db.now()
-        target = now + span
-        while now < target:
-            moments = (run_sql.outlook(since=now)[0][1], schedules.upcoming(now), target)
-            now = min(moment for moment in moments if moment is not None)
-            self._clock.move_to(now / instants.SECOND)
+        target = db.now() + span
+        while (now := db.now()) < target:
+            moments = (run_sql.outlook()[0][1], schedules.upcoming(now), target)
+            self._clock.shift(timedelta(microseconds=min(each for each in moments if each is not None) - now))
             count += self.drain()
         return count
 
@@ -69,15 +68,22 @@ class Harness:
         """Replace a step. It keeps its options and annotations; the Mock that is returned records the calls."""
         if returns is not None and raises is not None:
             raise ConfigError("A stub either returns or raises. Give only one of the two.")
-        stub = self._stubs[unwrapped(fn)] = Mock(return_value=returns, side_effect=raises)
+        if not callable(fn):
+            raise ConfigError(f"{fn!r} is not a step. Pass the function itself: durable.stub(charge, returns=...).")
+        stub = Mock(return_value=returns, side_effect=raises)
+        self._stubs.insert(0, (unwrapped(fn), stub))
         return stub
 
     def _stand_in(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        inner = unwrapped(fn)
-        stub = next((stub for original, stub in self._stubs.items() if original == inner), None)
-        if stub is not None and isinstance(fn, partial):
-            return partial(stub, *fn.args, **fn.keywords)
-        return fn if stub is None else stub
+        """A stub also stands in for partials, bound methods and decorated forms, or the real step would run."""
+        for original, stub in self._stubs:
+            if original == fn:
+                return stub
+        if isinstance(fn, partial):
+            inner = self._stand_in(fn.func)
+            return fn if inner is fn.func else partial(inner, *fn.args, **fn.keywords)
+        behind = fn.__func__ if ismethod(fn) else getattr(fn, "__wrapped__", None)
+        return fn if behind is None or (inner := self._stand_in(behind)) is behind else inner
 
     @contextmanager
     def _committing(self) -> Iterator[None]:

@@ -4,8 +4,10 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from math import inf
 
-from django_durable.db.run_sql import FencedWrite, Row
+from django_durable import instants
+from django_durable.db.run_sql import FencedWrite, Row, finish
 from django_durable.engine.claims import Claim
 
 
@@ -40,6 +42,9 @@ def commit(writes: list[Write], current: Mapping[str, Claim]) -> None:
             for write in batch:
                 if write.claim.run_id in made:
                     write.made, write.claim.confirmed_at = True, asked_at
+                    if statement is finish:
+                        due_in = made[write.claim.run_id]
+                        write.claim.due_again_at = inf if due_in is None else asked_at + due_in / instants.SECOND
     finally:
         for write in writes:
             write._answered.release()

@@ -22,15 +22,18 @@ def tick() -> int:
 
 def passes() -> Iterator[Claim]:
     schedules.fire(db.now())
-    while due := claims.claim_due(1) or _after_routing():
+    while due := _next_due():
         with simulation.active._committing() if simulation.active else nullcontext():
             run_here(due[0], Runner())
         yield due[0]
 
 
-def _after_routing() -> list[Claim]:
+def _next_due() -> list[Claim]:
+    seen = claims.poll(1)
+    if seen.claims or not seen.has_unrouted:
+        return seen.claims
     signals.route_all()
-    return claims.claim_due(1)
+    return claims.poll(1).claims
 
 
 def run_here(claim: Claim, runner: Runner) -> None:

@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 
 from django.db import Error, connections, reset_queries
 
-from django_durable import conf, db, instants
+from django_durable import conf, instants
 from django_durable.db import faults, run_sql, wakeups
 from django_durable.db.run_sql import FencedWrite, Row
 from django_durable.engine import claims, log, outcomes, schedules, signals
@@ -24,12 +24,12 @@ from django_durable.worker.pool import Pool
 
 # A pass that has waited this long for its run's row, which a user's transaction holds, gives up its slot.
 _STALLED = 0.5
+# For this long, a fenced write vouches for the lease, and a step may start without asking again.
+_TRUST = 0.05
 _LONGEST_BACKOFF = 5.0
 
 
 class Worker(Runner):
-    trust = 0.05
-
     def __init__(
         self, *, concurrency: int, queues: Sequence[str] = (), poll_interval: float, once: bool = False
     ) -> None:
@@ -46,9 +46,8 @@ class Worker(Runner):
         # On the monotonic clock.
         self._look_at = self._beat_at = self._calm_until = self._retry_at = 0.0
         # On the database's clock.
-        self._seen_until = 0
         self._schedules_at: int | None = 0
-        self._may_claim = False
+        self._saturated = False
         self._route_after = 0
         self._failures = 0
 
@@ -76,13 +75,16 @@ class Worker(Runner):
             deaf.set()
             connections.close_all()
 
-    # These three are called by the pool's threads.
+    # These are called by the pool's threads.
 
     def submit(self, claim: Claim, write: FencedWrite, row: Row) -> bool:
         request = Write(claim, write, row)
         faults.return_to_pool()
         self._inbox.put(request)
         return request.wait()
+
+    def vouches_for(self, claim: Claim) -> bool:
+        return time.monotonic() - claim.confirmed_at < _TRUST or self.submit(claim, run_sql.renew, claim.renewal())
 
     def keeps_trying(self, failures: int) -> bool:
         return not self.stopping or super().keeps_trying(failures)
@@ -118,7 +120,7 @@ class Worker(Runner):
         self._passes.remove(claim)
         if self._newest.get(claim.run_id) is claim:
             del self._newest[claim.run_id]
-        self._may_claim = True
+        self._look_at = 0 if self._saturated or self._once else min(self._look_at, claim.due_again_at)
 
     def _turn(self, writes: list[Write]) -> None:
         batches.commit(writes, self._newest)
@@ -133,23 +135,37 @@ class Worker(Runner):
                 run_sql.renew([claim.renewal() for claim in self._newest.values()], aware=True)
             self._beat_at = now + self._beat
             reset_queries()
-        look = now >= self._look_at
-        if self.stopping or not (look or self._may_claim):
-            return
-        self._may_claim = False
-        saturated = self._claim(now)
-        if look or not saturated:
-            self._look_ahead()
+        if now >= self._look_at and not self.stopping:
+            self._look(now)
 
-    def _claim(self, now: float) -> bool:
-        """Start as many passes as there is room for. Returns whether that used all the room."""
+    def _look(self, now: float) -> None:
+        """Claim what there is room for, route signals, fire schedules, and work out when to look again."""
+        room = self._room(now)
+        seen = claims.poll(room, self._queues, take_over=now >= self._calm_until)
+        self._saturated = len(seen.claims) == room
+        again = self._start(seen.claims) < len(seen.claims)
+        if seen.has_unrouted:
+            woken, self._route_after = signals.route(self._route_after)
+            again |= bool(woken or self._route_after)
+        if self._schedules_at is not None and seen.now >= self._schedules_at:
+            schedules.fire(seen.now)
+            self._schedules_at = schedules.upcoming(seen.now)
+            again = True
+        # With no room, a run that becomes due can wait for a pass to end.
+        moments = (None if self._saturated else seen.next_due, self._schedules_at)
+        pauses = [(moment - seen.now) / instants.SECOND for moment in moments if moment]
+        self._look_at = 0 if again else now + min([self._poll_interval, *pauses])
+        if self._once and not again and not self._passes:
+            self.stopping = True
+
+    def _room(self, now: float) -> int:
         room = self._concurrency - len(self._passes)
         if room <= 0:
             stalled = sum(now - (claim.stalled_since or now) > _STALLED for claim in self._passes)
             room += min(stalled, self._concurrency)
-        if room <= 0:
-            return True
-        claimed = claims.claim_due(room, self._queues, take_over=now >= self._calm_until)
+        return max(room, 0)
+
+    def _start(self, claimed: list[Claim]) -> int:
         admitted = self._without_extra_suspects(claimed)
         # The runs are ours by now. If this fails, each pass loads its own history.
         with suppress(Error):
@@ -158,8 +174,7 @@ class Worker(Runner):
             self._passes.add(claim)
             self._newest[claim.run_id] = claim
             self._pool.run(claim)
-        self._may_claim = len(admitted) < len(claimed)
-        return len(admitted) == room
+        return len(admitted)
 
     def _without_extra_suspects(self, claimed: list[Claim]) -> list[Claim]:
         """Runs that have been in two crashes go one at a time, so that only the culprit is in a third."""
@@ -171,25 +186,6 @@ class Worker(Runner):
                 admitted.append(claim)
         return admitted
 
-    def _look_ahead(self) -> None:
-        """Route signals, fire schedules, and work out when there will next be something to do."""
-        asked_at = time.monotonic()
-        now, next_due, unrouted = run_sql.outlook(since=self._seen_until)[0]
-        self._seen_until = now
-        again = self._may_claim
-        if unrouted is not None:
-            woken, self._route_after = signals.route(self._route_after)
-            again |= bool(woken or self._route_after)
-        if self._schedules_at is not None and now >= self._schedules_at:
-            schedules.fire(now)
-            self._schedules_at = schedules.upcoming(now)
-            again = True
-        moments = [(moment - now) / instants.SECOND for moment in (next_due, self._schedules_at) if moment]
-        pause = 0 if again else min([self._poll_interval, *moments])
-        self._look_at = asked_at + pause
-        if self._once and pause > 0 and not self._passes:
-            self.stopping = True
-
     def _back_off(self, error: Error) -> None:
         if not self._failures:
             logger.error("The database failed; retrying until it is back: %s", first_line(message_of(error)))
@@ -199,7 +195,7 @@ class Worker(Runner):
         self._look_at = self._beat_at = 0
 
     def _reconnect(self, now: float) -> None:
-        run_sql.outlook(since=db.now())
+        run_sql.outlook()
         logger.warning("The database is back.")
         self._failures = 0
         # Other workers' leases ran out during the outage too. Give them time to renew.

@@ -1,5 +1,6 @@
 import json
-from argparse import ArgumentParser
+import sys
+from argparse import SUPPRESS, ArgumentParser
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -7,8 +8,10 @@ from django.core.management.base import BaseCommand, CommandError
 from django_durable import db
 from django_durable.client import documents, runs, signals, upkeep
 from django_durable.durations import fixed_duration
-from django_durable.errors import DurableError, clipped, first_line, printable
-from django_durable.models import Run
+from django_durable.errors import DurableError, first_line, printable
+from django_durable.management import reports
+from django_durable.management.terminal import inert
+from django_durable.models import Checkpoint, Run
 from django_durable.models.run import OVERDUE
 from django_durable.names import check_name
 from django_durable.payloads import parse_json
@@ -23,21 +26,22 @@ class Command(BaseCommand):
         def action(name: str, help: str, *positionals: str) -> ArgumentParser:
             sub = actions.add_parser(name, help=help, description=help)
             sub.add_argument("--json", action="store_true", help="Print JSON.")
+            _accept_djangos_options(sub)
             for positional in positionals:
                 sub.add_argument(positional)
             return sub
 
         sub = action("list", "List runs, newest first.")
-        sub.add_argument("--status", type=str.lower, choices=Run.Status.values)
-        sub.add_argument("--workflow")
-        sub.add_argument("--limit", type=int, default=50)
+        sub.add_argument("--status", type=str.lower, choices=Run.Status.values, help="Only runs with this status.")
+        sub.add_argument("--workflow", metavar="NAME", help="Only runs of this workflow.")
+        sub.add_argument("--limit", type=int, default=50, metavar="N", help="At most this many (50).")
         action("show", "Show a run and its checkpoints.", "run_id")
         sub = action("start", "Start a run.", "workflow")
-        sub.add_argument("input", nargs="?", default="null", help="As JSON.")
-        sub.add_argument("--run-id")
+        sub.add_argument("input", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
+        sub.add_argument("--run-id", metavar="ID", help="If this run exists, it is left as it is.")
         sub = action("signal", "Send a signal.", "token")
-        sub.add_argument("payload", nargs="?", default="null", help="As JSON.")
-        sub.add_argument("--idempotency-key")
+        sub.add_argument("payload", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
+        sub.add_argument("--idempotency-key", metavar="KEY", help="A repeat with this key does nothing.")
         sub = action("cancel", "Cancel a run.", "run_id")
         sub.add_argument("--compensate", action="store_true", help="Run its undo steps first.")
         action("retry", "Continue a failed or blocked run.", "run_id")
@@ -57,7 +61,7 @@ class Command(BaseCommand):
             raise CommandError(printable(str(error))) from error
 
     def _print(self, document: Any, *lines: str) -> None:
-        self.stdout.write(json.dumps(document, indent=2) if self._json else "\n".join(map(_inert, lines)))
+        self.stdout.write(json.dumps(document, indent=2) if self._json else "\n".join(map(inert, lines)))
 
     def _list(self, status: str | None, workflow: str | None, limit: int, **options: Any) -> None:
         if limit < 1:
@@ -65,47 +69,33 @@ class Command(BaseCommand):
         found = Run.objects.without_values().order_by("-created_at", "-id")
         found = found.filter(status=status) if status else found
         found = found.filter(workflow=check_name(workflow, "workflow name")) if workflow else found
-        listed = [documents.run_summary(run) for run in found[:limit]]
-        table = _table(listed, "id", "workflow", "status", "created_at", "due_at")
-        self._print(listed, *table or ["No runs."])
+        listed = list(found[: limit + 1])
+        more = [f"These are the newest {limit}. Use --limit to see more."] if len(listed) > limit else []
+        del listed[limit:]
+        waits = Checkpoint.objects.filter(run__in=found.values("pk")[:limit]).open()
+        lines = reports.run_table(listed, {each.run_id: each for each in waits}, db.now())
+        nothing = "No runs match." if status or workflow else "No runs."
+        self._print([documents.run_summary(run) for run in listed], *lines or [nothing], *more)
 
     def _show(self, run_id: str, **options: Any) -> None:
         run = runs.get_run(run_id)
-        document = documents.run_document(run)
-        checkpoints = [documents.checkpoint_document(each) for each in run.checkpoints.iterator()]
+        checkpoints = list(run.checkpoints.all())
         events = {event.key: event.value for event in run.events.all()}
-        shown = {**document, "input": _brief(run.input), "result": _brief(run.result), "error": None}
-        shown["events"] = _brief(events) if events else None
-        rows = [
-            {**each, "result": _brief(each["result"]), "error": each["error"] and first_line(each["error"])}
-            for each in checkpoints
-        ]
-        self._print(
-            {**document, "events": events, "checkpoints": checkpoints},
-            *(f"{key + ':':12}{value}" for key, value in shown.items() if value is not None),
-            *(["", *run.error.splitlines()] if run.error else []),
-            "",
-            *_table(
-                rows,
-                "position",
-                "kind",
-                "name",
-                "status",
-                "attempts",
-                "wake_at",
-                "replaced_by",
-                "result",
-                "error",
-            ),
-        )
+        history = [documents.checkpoint_document(each) for each in checkpoints]
+        document = {**documents.run_document(run), "events": events, "checkpoints": history}
+        self._print(document, *([] if self._json else reports.run_page(run, checkpoints, events, db.now())))
 
     def _start(self, workflow: str, input: str, run_id: str | None, **options: Any) -> None:
-        run = runs.start(workflow, parse_json(input, "The input"), run_id=run_id)
-        self._print(documents.run_document(run), f"Run {run.id} is {run.status}.")
+        value = _read_json(input, "The input")
+        existed = run_id is not None and Run.objects.filter(pk=check_name(run_id, "run id")).exists()
+        run = runs.start(workflow, value, run_id=run_id)
+        line = f"Run {run.id} already exists, and is {run.status}." if existed else f"Started run {run.id}."
+        self._print(documents.run_document(run), line)
 
     def _signal(self, token: str, payload: str, idempotency_key: str | None, **options: Any) -> None:
-        sent = signals.signal(token, parse_json(payload, "The payload"), idempotency_key=idempotency_key)
-        waiting = "Nothing was sent: that key was used before." if sent.duplicate else "Buffered for now."
+        sent = signals.signal(token, _read_json(payload, "The payload"), idempotency_key=idempotency_key)
+        buffered = f"Buffered for the next run that takes a signal on {token!r}."
+        waiting = "Nothing was sent: that key was used before." if sent.duplicate else buffered
         line = f"Delivered to run {sent.run_id}." if sent.delivered else waiting
         self._print({**sent._asdict(), "duplicate": sent.duplicate}, line)
 
@@ -116,7 +106,8 @@ class Command(BaseCommand):
 
     def _retry(self, run_id: str, **options: Any) -> None:
         done = runs.retry(run_id)
-        line = f"Run {run_id} {'will continue' if done else 'has nothing to retry'}."
+        outcome = "will continue" if done else f"is {runs.get_run(run_id).status}, and has nothing to retry"
+        line = f"Run {run_id} {outcome}."
         self._print({"id": run_id, "retried": done}, line)
 
     def _stats(self, max_age: str, **options: Any) -> None:
@@ -153,20 +144,13 @@ class Command(BaseCommand):
         self._print({**counts, "dry_run": dry_run}, f"{'Would delete' if dry_run else 'Deleted'} {listed}.")
 
 
-def _brief(value: Any) -> str | None:
-    return None if value is None else clipped(json.dumps(value, ensure_ascii=False), 100)
+def _read_json(argument: str, what: str) -> Any:
+    return parse_json(sys.stdin.buffer.read() if argument == "-" else argument, what)
 
 
-def _inert(line: str) -> str:
-    """Users' text must not move the terminal's cursor, or start a line of its own."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
-
-
-def _table(rows: list[dict[str, Any]], *columns: str) -> list[str]:
-    used = [column for column in columns if any(row[column] for row in rows)]
-    cells = [
-        [column.upper() for column in used],
-        *([str(row[column] or "") for column in used] for row in rows),
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells if rows]
+def _accept_djangos_options(parser: ArgumentParser) -> None:
+    """People type these last, where the main parser no longer looks."""
+    for name in ("--settings", "--pythonpath"):
+        parser.add_argument(name, default=SUPPRESS, help=SUPPRESS)
+    for name in ("--traceback", "--no-color", "--skip-checks"):
+        parser.add_argument(name, action="store_true", default=SUPPRESS, help=SUPPRESS)

@@ -40,7 +40,7 @@ class Command(BaseCommand):
             raise CommandError(f"--concurrency {concurrency} would run nothing. Give 1 or more.")
         try:
             interval = conf.get().poll_interval if given is None else conf.positive_duration(given)
-            db.needs_tables(run_sql.outlook)(since=0)
+            db.needs_tables(run_sql.outlook)()
         except DurableError as error:
             raise CommandError(error) from error
         except Error as error:
