@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from django.conf import settings
 from django.core.signals import setting_changed
 from django.dispatch import receiver
+from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
 from django_durable import simulation
@@ -106,8 +107,10 @@ def _forget(**kwargs: Any) -> None:
     get.cache_clear()
 
 
-def absolute_url(path: str) -> str:
+def absolute_url(path: str, request: HttpRequest | None = None) -> str:
     base = get().base_url
+    if base is None and request is not None:
+        return request.build_absolute_uri(path)
     if base is None and simulation.active:
         base = "http://testserver"
     if base is None and settings.DEBUG:

@@ -19,6 +19,10 @@ class PayloadError(DurableError):
     """A value cannot be stored, or does not fit its annotation."""
 
 
+class PayloadTooLargeError(PayloadError):
+    """The HTTP routes answer this one with 413."""
+
+
 class WorkflowNotFoundError(ConfigError):
     """This process has no code for the named workflow."""
 

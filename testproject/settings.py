@@ -5,6 +5,8 @@ from pathlib import Path
 
 import dj_database_url
 
+from django_durable.verifiers import StandardWebhooks
+
 BASE_DIR = Path(__file__).resolve().parent.parent
 
 SECRET_KEY = "for-the-demo-only"
@@ -12,6 +14,9 @@ DEBUG = True
 ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
 ROOT_URLCONF = "testproject.urls"
 STATIC_URL = "static/"
+LOGIN_URL = "login"
+LOGIN_REDIRECT_URL = LOGOUT_REDIRECT_URL = "home"
+EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
 TIME_ZONE = "UTC"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
@@ -22,7 +27,10 @@ INSTALLED_APPS = [
     "django.contrib.messages",
     "django.contrib.sessions",
     "django.contrib.staticfiles",
+    "django_q",
     "django_durable",
+    "testproject.shop",
+    "testproject.provider",
 ]
 
 MIDDLEWARE = [
@@ -57,4 +65,11 @@ if "sqlite" in DATABASES["default"]["ENGINE"]:
         "init_command": "PRAGMA journal_mode=WAL",
     }
 
-DURABLE = {"BASE_URL": f"http://127.0.0.1:{os.environ.get('PORT', '8000')}"}
+PROVIDER_SECRET = "whsec_Zm9yLXRoZS1kZW1vLW9ubHktMDAwMDAw"
+
+DURABLE = {
+    "BASE_URL": f"http://127.0.0.1:{os.environ.get('PORT', '8000')}",
+    "WEBHOOK_VERIFIERS": {"provider": StandardWebhooks(PROVIDER_SECRET)},
+}
+
+Q_CLUSTER = {"name": "reports", "orm": "default", "workers": 1, "timeout": 60, "retry": 120, "log_level": "WARNING"}

@@ -1,4 +1,21 @@
 from django.contrib import admin
-from django.urls import path
+from django.contrib.auth.views import LoginView, LogoutView
+from django.urls import include, path
 
-urlpatterns = [path("admin/", admin.site.urls)]
+from testproject.shop import views
+
+urlpatterns = [
+    path("", views.home, name="home"),
+    path("login/", LoginView.as_view(template_name="shop/login.html"), name="login"),
+    path("logout/", LogoutView.as_view(), name="logout"),
+    path("orders/", views.place_order, name="place-order"),
+    path("orders/<int:pk>/approve/", views.approve_order, name="approve-order"),
+    path("orders/<int:pk>/cancel/", views.cancel_order, name="cancel-order"),
+    path("trial/", views.start_trial, name="start-trial"),
+    path("trial/<int:pk>/pay/", views.pay, name="pay"),
+    path("points/", views.add_points, name="add-points"),
+    path("expenses/", views.claim_expense, name="claim-expense"),
+    path("expenses/<int:pk>/withdraw/", views.withdraw_expense, name="withdraw-expense"),
+    path("admin/", admin.site.urls),
+    path("durable/", include("django_durable.urls")),
+]

@@ -100,11 +100,11 @@ def retry(run_id: str) -> bool:
 
 
 @db.needs_tables
-def wake_now(run_id: str) -> bool:
-    """Cut short a sleep, or a step's backoff. False if the run is in neither."""
+def wake_now(run_id: str, position: int) -> bool:
+    """Cut short the sleep, or the step's backoff, at `position`. False if the run is no longer there."""
     with db.transaction():
         run = Run.objects.locked().named(run_id)
-        timers = Checkpoint.objects.filter(run=run.pk, status__in=["sleeping", "retrying"])
+        timers = Checkpoint.objects.filter(run=run.pk, position=position, status__in=["sleeping", "retrying"])
         now = db.now()
         if run.status != "suspended" or not timers.update(wake_at=now):
             return False

@@ -8,7 +8,7 @@ from django_durable import db
 from django_durable.client.runs import start
 from django_durable.definition.workflows import Workflow
 from django_durable.engine.signals import SignalResult, send
-from django_durable.models import Run
+from django_durable.models import BufferedSignal, Run, SignalWaiter
 from django_durable.names import check_name, check_token
 from django_durable.payloads import UNTYPED
 
@@ -36,6 +36,18 @@ def signal_with_start(
         run = start(workflow, input, run_id=check_name(run_id, "run id"), subject=subject)
         send(*checked)
     return run
+
+
+def answer(run_id: str, position: int, token: str, payload: Any) -> bool:
+    """Signal only if that very wait is still open, so that a second click is not buffered for the next one."""
+    checked = _checked(token, payload, None)
+    with db.transaction():
+        Run.objects.filter(pk=run_id).lock_unfinished()
+        waiter = SignalWaiter.objects.filter(token=token, run=run_id, position=position)
+        if not waiter.exclude(deadline__lte=db.now()).exists() or BufferedSignal.objects.filter(token=token).exists():
+            return False
+        send(*checked)
+    return True
 
 
 def _checked(token: str, payload: Any, key: str | None) -> tuple[str, str, str | None]:

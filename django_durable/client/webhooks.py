@@ -1,12 +1,13 @@
 """Minting and revoking webhooks, and turning their callbacks into signals."""
 
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 from django_durable import conf, db, instants
 from django_durable.durations import Duration, timeout_span
 from django_durable.engine.signals import send
-from django_durable.models import Webhook
+from django_durable.errors import ConfigError
+from django_durable.models import BufferedSignal, SignalReceipt, Webhook
 from django_durable.names import check_name, check_token, digest
 from django_durable.payloads import UNTYPED
 
@@ -20,6 +21,8 @@ def mint_webhook(
     """Give an ordinary token a secret `.url`, on which each POST becomes a signal."""
     if verifier is not None:
         conf.verifier(verifier)
+    if not isinstance(dedupe, bool):
+        raise ConfigError(f"dedupe={dedupe!r} is not a boolean. Use True or False.")
     span, now = timeout_span(expires), db.now()
     hook = Webhook(
         signal_token=check_token(token),
@@ -41,20 +44,33 @@ def revoke_webhook(token: str) -> bool:
         return bool(hooks.update(revoked_at=db.now()))
 
 
-def receive(hook: Webhook, payload: Any, delivery_id: str | None) -> bool:
-    """Send a verified callback on as a signal. False if it is a repeat."""
+def receive(hook: Webhook, payload: Any, delivery_id: str | None) -> Literal["accepted", "repeat", "gone"]:
+    """Send a verified callback on as a signal."""
     text = UNTYPED.encode(payload, "The callback's body")
     # Of the parsed body: a multipart sender may draw a new boundary when it retries.
     body = digest(text)
+    key = f"webhook:{digest(hook.token, delivery_id)}" if delivery_id else None
     with db.transaction():
         # Callbacks on one hook take turns, so that two copies arriving at once still see each other.
-        hook = Webhook.objects.select_for_update().get(pk=hook.pk)
+        hook = Webhook.objects.with_run().select_for_update(of=["self"]).get(pk=hook.pk)
         now = db.now()
-        recent = hook.last_called_at and now - instants.from_datetime(hook.last_called_at) < _REPEAT_WINDOW
-        if not delivery_id and hook.dedupe and recent and hook.last_body_digest == body:
-            return False
-        key = f"webhook:{digest(hook.token, delivery_id)}" if delivery_id else None
-        if send(hook.signal_token, text, key, owner=hook.run_id).duplicate:
-            return False
+        # Before the look at the run: the first copy may have ended it, and the provider only wants to know it arrived.
+        if _was_sent(hook, key) if key else _was_last(hook, body, now):
+            return "repeat"
+        if hook.status_at(now) != "open":
+            return "gone"
+        send(hook.signal_token, text, key, owner=hook.run_id)
         Webhook.objects.filter(pk=hook.pk).update(last_called_at=now, last_body_digest=body)
-    return True
+    return "accepted"
+
+
+def _was_sent(hook: Webhook, key: str) -> bool:
+    same = {"token": hook.signal_token, "idempotency_key": key}
+    # In the order in which a signal moves, so that one which is being taken is not missed.
+    return BufferedSignal.objects.filter(**same).exists() or SignalReceipt.objects.filter(**same).exists()
+
+
+def _was_last(hook: Webhook, body: str, now: int) -> bool:
+    if not (hook.dedupe and hook.last_called_at and hook.last_body_digest == body):
+        return False
+    return now - instants.from_datetime(hook.last_called_at) < _REPEAT_WINDOW

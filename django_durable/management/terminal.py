@@ -7,9 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from django_durable import instants
+from django_durable.client.wording import relative
 from django_durable.errors import clipped
-
-_UNITS = (("d", 86_400), ("h", 3_600), ("m", 60), ("s", 1))
 
 
 def inert(line: str) -> str:
@@ -35,25 +34,6 @@ def _padded(text: str, width: int) -> str:
 
 def brief(value: Any, length: int = 200) -> str:
     return "" if value is None else clipped(json.dumps(value, ensure_ascii=False), length)
-
-
-def length_of(span: int) -> str:
-    """The two largest units, such as "2h 5m"."""
-    if span < instants.SECOND:
-        return f"{max(span, 0) // 1000}ms"
-    seconds, parts = round(span / instants.SECOND), list[str]()
-    for unit, size in _UNITS:
-        count, seconds = divmod(seconds, size)
-        if count or parts:
-            parts.append(f"{count}{unit}" if count else "")
-    return " ".join(parts[:2]).strip()
-
-
-def relative(moment: datetime, now: int) -> str:
-    span = instants.from_datetime(moment) - now
-    if abs(span) < instants.SECOND:
-        return "now"
-    return f"in {length_of(span)}" if span > 0 else f"{length_of(-span)} ago"
 
 
 def when(moment: datetime | None, now: int) -> str:

@@ -2,12 +2,13 @@ import uuid
 from typing import Any, Self
 
 from django.db import models
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 from django.forms import BaseForm
 from django.urls import NoReverseMatch, reverse
 from django.utils.translation import gettext_lazy as _
 
 from django_durable import conf, db, instants
+from django_durable.db import lookup_sql
 from django_durable.errors import ConfigError
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField, JSONTextField
@@ -37,30 +38,15 @@ class ApprovalQuerySet(PinnedQuerySet["Approval"]):
             return self.all()
         groups = list(user.groups.values_list("name", flat=True)) if hasattr(user, "groups") else []
         # One by one through has_perm(), since a backend need not be able to list a user's permissions.
-        held = [each for each in _named_permissions() if hasattr(user, "has_perm") and user.has_perm(each)]
+        held = [name for (name,) in lookup_sql.named_permissions() if hasattr(user, "has_perm") and user.has_perm(name)]
         approvers = Approver.objects.filter(
             Q(kind="user", name=str(user.pk)) | Q(kind="group", name__in=groups) | Q(kind="permission", name__in=held)
         )
-        return self.filter(pk__in=approvers.values("approval"))
+        return self.filter(Exists(approvers.filter(approval=OuterRef("pk"))))
 
     def open_for(self, user: Any) -> Self:
         """The user's inbox."""
         return self.open().addressed_to(user)
-
-
-def _named_permissions() -> list[str]:
-    """The distinct permissions among all approvers, by hopping along the index rather than reading it all."""
-    with db.connection().cursor() as cursor:
-        cursor.execute(
-            """
-            WITH RECURSIVE named(name) AS (
-                SELECT min(name) FROM durable_approvers WHERE kind = 'permission'
-                UNION ALL
-                SELECT (SELECT min(name) FROM durable_approvers WHERE kind = 'permission' AND name > named.name)
-                FROM named WHERE named.name IS NOT NULL)
-            SELECT name FROM named WHERE name IS NOT NULL"""
-        )
-        return [row[0] for row in cursor.fetchall()]
 
 
 class Approval(PinnedModel):

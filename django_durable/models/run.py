@@ -12,6 +12,7 @@ from django_durable import db, instants, simulation
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ConfigError, RunNotFoundError, RunTimeoutError
 from django_durable.models.base import PinnedModel, PinnedQuerySet
+from django_durable.models.checkpoint import Checkpoint
 from django_durable.models.fields import InstantField, JSONTextField
 from django_durable.names import check_name
 
@@ -43,6 +44,15 @@ class RunQuerySet(PinnedQuerySet["Run"]):
 
     def overdue(self, now: int) -> Self:
         return self.due(now - instants.span(OVERDUE))
+
+    def needing_attention(self, now: int) -> Self:
+        """Blocked, failed, overdue or replaced. As a union, each kind is found through its own index."""
+        stuck = Run.objects.filter(status__in=["blocked", "failed"]).values("pk")
+        replaced = Checkpoint.objects.replaced().order_by().values("run")
+        return self.filter(pk__in=stuck.union(Run.objects.overdue(now).values("pk"), replaced, all=True))
+
+    def newest_first(self) -> Self:
+        return self.order_by("-created_at", "-id")
 
     def ended_before(self, moment: int) -> Self:
         return self.filter(status__in=ENDED, created_at__lte=moment, ended_at__lte=moment)

@@ -1,6 +1,8 @@
 import secrets
+from typing import Self
 
 from django.db import models
+from django.http import HttpRequest
 from django.urls import NoReverseMatch, reverse
 from django.utils.translation import gettext_lazy as _
 
@@ -12,6 +14,11 @@ from django_durable.models.fields import InstantField
 
 def new_token() -> str:
     return secrets.token_hex(32)
+
+
+class WebhookQuerySet(PinnedQuerySet["Webhook"]):
+    def with_run(self) -> Self:
+        return self.select_related("run").defer("run__input", "run__result")
 
 
 class Webhook(PinnedModel):
@@ -30,7 +37,7 @@ class Webhook(PinnedModel):
     last_called_at = InstantField(_("last callback"), null=True)
     last_body_digest = models.CharField(max_length=64, blank=True)
 
-    objects = PinnedQuerySet.as_manager()
+    objects = WebhookQuerySet.as_manager()
 
     class Meta(PinnedModel.Meta):
         db_table = "durable_webhooks"
@@ -43,13 +50,21 @@ class Webhook(PinnedModel):
 
     @property
     def url(self) -> str:
+        return self.url_for(None)
+
+    def url_for(self, request: HttpRequest | None) -> str:
+        """Without DURABLE["BASE_URL"], a request tells the site's address."""
         try:
-            return conf.absolute_url(reverse("django_durable:webhook", args=[self.token]))
+            return conf.absolute_url(reverse("django_durable:webhook", args=[self.token]), request)
         except NoReverseMatch:
             raise ConfigError(
                 'A webhook needs its route. Add path("durable/", include("django_durable.urls")) to urlpatterns.'
             ) from None
 
-    def is_open(self, now: int) -> bool:
-        expired = self.expires_at is not None and instants.from_datetime(self.expires_at) <= now
-        return not (expired or self.revoked_at or (self.run and (self.run.has_ended or self.run.cancelling)))
+    def status_at(self, now: int) -> str:
+        """One of "open", "revoked", "expired" and "ended", which is its run's doing."""
+        if self.revoked_at:
+            return "revoked"
+        if self.expires_at is not None and instants.from_datetime(self.expires_at) <= now:
+            return "expired"
+        return "ended" if self.run and (self.run.has_ended or self.run.cancelling) else "open"

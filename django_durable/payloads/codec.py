@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from django_durable import limits
-from django_durable.errors import PayloadError, clipped, message_of
+from django_durable.errors import PayloadError, PayloadTooLargeError, clipped, message_of
 from django_durable.payloads.comparison import is_same, swapped_classes
 from django_durable.payloads.storable import TOO_DEEP, TOO_LARGE, Survey, Unstorable
 
@@ -112,7 +112,8 @@ def _validate(adapter: TypeAdapter[Any], text: str) -> Any:
 
 def unstorable(what: str, error: Unstorable) -> PayloadError:
     where = f" at {clipped(error.path, 200)}" if error.path else ""
-    return PayloadError(f"{what} has {error.found}{where}, which cannot be stored. {error.remedy}")
+    kind = PayloadTooLargeError if (error.found, error.remedy) == TOO_LARGE else PayloadError
+    return kind(f"{what} has {error.found}{where}, which cannot be stored. {error.remedy}")
 
 
 def parse_json(text: str | bytes, what: str) -> Any:

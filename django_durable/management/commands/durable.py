@@ -11,7 +11,7 @@ from django_durable.durations import fixed_duration
 from django_durable.errors import DurableError, first_line, printable
 from django_durable.management import reports
 from django_durable.management.terminal import inert
-from django_durable.models import Checkpoint, Run
+from django_durable.models import Run
 from django_durable.models.run import OVERDUE
 from django_durable.names import check_name
 from django_durable.payloads import parse_json
@@ -66,14 +66,13 @@ class Command(BaseCommand):
     def _list(self, status: str | None, workflow: str | None, limit: int, **options: Any) -> None:
         if limit < 1:
             raise CommandError(f"--limit {limit} would show nothing. Give 1 or more.")
-        found = Run.objects.without_values().order_by("-created_at", "-id")
+        found = Run.objects.without_values().newest_first()
         found = found.filter(status=status) if status else found
         found = found.filter(workflow=check_name(workflow, "workflow name")) if workflow else found
         listed = list(found[: limit + 1])
         more = [f"These are the newest {limit}. Use --limit to see more."] if len(listed) > limit else []
         del listed[limit:]
-        waits = Checkpoint.objects.filter(run__in=found.values("pk")[:limit]).open()
-        lines = reports.run_table(listed, {each.run_id: each for each in waits}, db.now())
+        lines = reports.run_table(listed, db.now())
         nothing = "No runs match." if status or workflow else "No runs."
         self._print([documents.run_summary(run) for run in listed], *lines or [nothing], *more)
 

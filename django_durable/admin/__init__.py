@@ -1,0 +1,23 @@
+"""The admin's pages. `register(site)` adds them to a site of your own."""
+
+from django.contrib import admin
+
+from django_durable import models
+from django_durable.admin.approvals import ApprovalAdmin
+from django_durable.admin.inline import RunInline
+from django_durable.admin.runs import RunAdmin
+from django_durable.admin.signals import BufferedSignalAdmin, SignalWaiterAdmin
+from django_durable.admin.webhooks import WebhookAdmin
+
+__all__ = ["RunInline", "register"]
+
+
+def register(site: admin.AdminSite) -> None:
+    site.register(models.Run, RunAdmin)
+    site.register(models.Approval, ApprovalAdmin)
+    site.register(models.SignalWaiter, SignalWaiterAdmin)
+    site.register(models.BufferedSignal, BufferedSignalAdmin)
+    site.register(models.Webhook, WebhookAdmin)
+
+
+register(admin.site)

@@ -1,0 +1,123 @@
+"""What all the admin's pages share: nothing is editable, and no list reads a whole table."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.contrib.admin.helpers import AdminForm
+from django.contrib.admin.utils import quote, unquote
+from django.contrib.admin.views.main import PAGE_VAR, ChangeList
+from django.core.exceptions import PermissionDenied
+from django.core.paginator import Paginator
+from django.db.models import Model, QuerySet
+from django.forms import BaseForm
+from django.http import Http404, HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, reverse
+from django.utils.text import capfirst
+from django.utils.translation import gettext as _
+
+from django_durable.names import could_be_stored
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+    BasePaginator = Paginator[Any]
+else:
+    ModelAdmin, BasePaginator = admin.ModelAdmin, Paginator
+
+_PAGES_AHEAD = 9
+
+
+def may(request: HttpRequest, permission: str) -> bool:
+    return request.user.has_perm(f"django_durable.{permission}")  # type: ignore[union-attr,unused-ignore]
+
+
+def admin_url(site: admin.AdminSite, model: type[Model], page: str, *arguments: object) -> str:
+    name = f"{site.name}:{model._meta.app_label}_{model._meta.model_name}_{page}"
+    return reverse(name, args=[quote(str(each)) for each in arguments])
+
+
+class _CappedPaginator(BasePaginator):
+    """Counts only a few pages past the one that is shown."""
+
+    cap = 0
+
+    @cached_property
+    def count(self) -> int:
+        rows: Any = self.object_list
+        # In the list's order, which is an index's: unordered, PostgreSQL may scan the table for a rare filter.
+        return int(rows.values("pk")[: self.cap].count())
+
+
+class _List(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        owner: Any = self.model_admin
+        owner.prepare(request, list(self.result_list))
+
+
+class ReadOnlyAdmin(ModelAdmin):
+    change_list_template = "admin/django_durable/list.html"
+    list_per_page = 50
+    show_facets = admin.ShowFacets.NEVER
+    show_full_result_count = False
+    sortable_by = ()
+    # Any other lookup in the query string could read a hidden column, one guess at a time.
+    allowed_lookups: tuple[str, ...] = ()
+
+    class Media:
+        css = {"all": ["django_durable/admin.css"]}
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        return lookup in self.allowed_lookups and could_be_stored(value)
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return _List
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        title = capfirst(self.opts.verbose_name_plural)
+        return super().changelist_view(request, {"title": title, **(extra_context or {})})
+
+    def get_paginator(self, request: HttpRequest, queryset: QuerySet[Any], per_page: int, *args: Any, **kw: Any) -> Any:
+        paginator = _CappedPaginator(queryset, per_page)
+        page = request.GET.get(PAGE_VAR, "")
+        paginator.cap = ((int(page) if page.isdecimal() and len(page) < 10 else 1) + _PAGES_AHEAD) * per_page
+        return paginator
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        """Fetch what a page's rows show, for all of them at once."""
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
+        return super().get_object(request, object_id, from_field) if could_be_stored(object_id) else None
+
+    def find(self, request: HttpRequest, object_id: str) -> Any:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        found = self.get_object(request, unquote(object_id))
+        if found is None:
+            raise Http404(_("There is no such %(name)s.") % {"name": self.opts.verbose_name})
+        return found
+
+    def url(self, page: str, *arguments: object) -> str:
+        return admin_url(self.admin_site, self.model, page, *arguments)
+
+    def route(self, pattern: str, view: Callable[..., HttpResponse], page: str) -> URLPattern:
+        return path(pattern, self.admin_site.admin_view(view), name=f"django_durable_{self.opts.model_name}_{page}")
+
+    def render(self, request: HttpRequest, template: str, form: BaseForm | None = None, **context: Any) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        context = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media, **context}
+        if form is not None:
+            fields: Any = [(None, {"fields": list(form.fields)})]
+            context.update(form=form, fieldsets=AdminForm(form, fields, {}), media=self.media + form.media)  # type: ignore[arg-type]
+        return TemplateResponse(request, f"admin/django_durable/{template}.html", context)

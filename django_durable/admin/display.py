@@ -1,0 +1,76 @@
+"""Values, times and statuses as the admin shows them."""
+
+import json
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from django.contrib.admin import AdminSite
+from django.db.models import Expression, TextField
+from django.db.models.functions import Cast, Substr
+from django.utils import formats, timezone
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+from django.utils.translation import gettext as _
+
+from django_durable import db
+from django_durable.admin.base import admin_url
+from django_durable.client import wording
+from django_durable.errors import clipped, printable
+from django_durable.models import Approval, Run
+
+_PREVIEW = 4000
+
+
+def moment(value: datetime) -> str:
+    return formats.date_format(timezone.localtime(value) if timezone.is_aware(value) else value, "DATETIME_FORMAT")
+
+
+def when(value: datetime | None, now: int) -> str:
+    return "" if value is None else f"{moment(value)} ({wording.relative(value, now)})"
+
+
+def badge(status: str, label: object) -> SafeString:
+    return format_html('<span class="durable-status durable-{}">{}</span>', status, label)
+
+
+def run_link(site: AdminSite, run_id: str | None) -> str:
+    return format_html('<a href="{}">{}</a>', admin_url(site, Run, "change", run_id), run_id) if run_id else ""
+
+
+def pretty(value: Any) -> str:
+    return printable(clipped(json.dumps(value, indent=2, ensure_ascii=False)))
+
+
+def start_of(column: str) -> Expression:
+    """For lists: a hundred values of 2 MiB each are not fetched to show a line of each."""
+    return Substr(Cast(column, TextField()), 1, _PREVIEW)
+
+
+def preview(text: str | None, indent: int | None = None) -> str:
+    """What `start_of` fetched, made readable."""
+    if text is None or text == "null":
+        return ""
+    if len(text) < _PREVIEW:
+        with suppress(ValueError):
+            return printable(json.dumps(json.loads(text), indent=indent, ensure_ascii=False))
+    return f"{text} […]"
+
+
+def describe(runs: list[Any]) -> None:
+    """Give each run a `badge` and a `situation`."""
+    now = db.now()
+    situations = wording.situations(runs, now, when)
+    for run in runs:
+        run.situation = situations[run.pk]
+        run.badge = badge(run.status, run.get_status_display())
+
+
+def approval_badge(approval: Approval, now: int) -> SafeString:
+    status = approval.status_at(now)
+    return badge(status, Approval.Status(status).label)
+
+
+def decided_by(approval: Approval) -> str:
+    words = {"approved": _("Approved by %(name)s"), "rejected": _("Rejected by %(name)s")}
+    return words[approval.status] % {"name": approval.username} if approval.decided_at else ""

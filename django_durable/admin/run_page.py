@@ -1,0 +1,88 @@
+"""What a run's page shows."""
+
+from typing import Any
+from urllib.parse import urlencode
+
+from django.contrib.admin import AdminSite
+from django.db.models import Q
+from django.http import HttpRequest
+from django.utils.html import format_html
+from django.utils.translation import gettext as _
+
+from django_durable import db
+from django_durable.admin import actions, display, webhooks
+from django_durable.admin.base import admin_url, may
+from django_durable.admin.timeline import timeline
+from django_durable.client import wording
+from django_durable.models import Approval, Run, Webhook
+
+# Of a run's children, events, approvals and webhooks, this many are shown.
+_FEW = 50
+
+
+def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
+    now, current = db.now(), run.checkpoints.open().first()
+    children = list(Run.objects.filter(parent=run.pk).without_values().order_by("created_at", "pk")[: _FEW + 1])
+    display.describe([run, *children])
+    approvals = list(Approval.objects.filter(run=run.pk).defer("details", "data").order_by("-created_at")[:_FEW])
+    tokens = wording.ordinary_tokens(current) if current else []
+    hooks = Webhook.objects.with_run().filter(Q(run=run.pk) | Q(signal_token__in=tokens)).order_by("-pk")
+    events = run.events.defer("value").annotate(text=display.start_of("value"))
+    values = [(_("Input"), run.input)] if run.input is not None else []
+    values += [(_("Result"), run.result)] if run.status == "completed" else []
+    return {
+        "title": _("Run %(id)s") % {"id": run.pk},
+        "run": run,
+        "buttons": [
+            {"name": name, "action": actions.ACTIONS[name], "hidden": hidden, "token": token}
+            for name, hidden, token in actions.offered(run, current)
+            if may(request, actions.ACTIONS[name].permission)
+        ],
+        "several_tokens": len(tokens) > 1,
+        "facts": _facts(site, run, now),
+        "values": [(label, display.pretty(value)) for label, value in values],
+        "timeline": timeline(site, run, request.GET.get("page"), approvals, now),
+        "events": [(each.key, display.preview(each.text) or "null") for each in events[:_FEW]],
+        "approvals": _approvals(request, site, approvals, now),
+        "hooks": [webhooks.describe(request, site, each, now) for each in hooks[:_FEW]],
+        "children": children[:_FEW],
+        "all_children": children[_FEW:] and f"{admin_url(site, Run, 'changelist')}?{urlencode({'parent': run.pk})}",
+    }
+
+
+def _facts(site: AdminSite, run: Run, now: int) -> list[tuple[str, str]]:
+    about = {"name": run.workflow, "version": run.version, "queue": run.queue}
+    facts = [
+        (_("Workflow"), _("%(name)s, version %(version)d, queue %(queue)s") % about),
+        (_("Subject"), _subject(site, run) if run.subject_id else ""),
+        (_("Parent"), display.run_link(site, run.parent_id)),
+        (_("Started"), display.when(run.created_at, now)),
+        (_("Ended"), display.when(run.ended_at, now)),
+        (_("Next try"), display.when(run.due_at, now) if run.status == "blocked" else ""),
+    ]
+    return [(label, value) for label, value in facts if value]
+
+
+def _subject(site: AdminSite, run: Run) -> str:
+    subject = run.subject
+    if subject is None:
+        return _("%(type)s %(id)s (deleted)") % {"type": run.subject_type, "id": run.subject_id}
+    if not site.is_registered(type(subject)):
+        return str(subject)
+    return format_html('<a href="{}">{}</a>', admin_url(site, type(subject), "change", subject.pk), subject)
+
+
+def _approvals(request: HttpRequest, site: AdminSite, approvals: list[Approval], now: int) -> list[dict[str, Any]]:
+    if not approvals:
+        return []
+    ours = site.get_model_admin(Approval).get_queryset(request).filter(run=approvals[0].run_id)
+    viewable = set(ours.values_list("pk", flat=True))
+    return [
+        {
+            "title": each.title,
+            "url": each.pk in viewable and admin_url(site, Approval, "change", each.pk),
+            "badge": display.approval_badge(each, now),
+            "note": display.decided_by(each),
+        }
+        for each in approvals
+    ]

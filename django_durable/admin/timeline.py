@@ -1,0 +1,61 @@
+"""A page of a run's checkpoints."""
+
+import json
+from typing import Any
+
+from django.contrib.admin import AdminSite
+from django.core.paginator import Paginator
+from django.db.models import Max
+
+from django_durable import instants
+from django_durable.admin import display
+from django_durable.client import wording
+from django_durable.errors import first_line, printable
+from django_durable.models import Approval, Checkpoint, Run
+from django_durable.models.approval import approval_token
+from django_durable.models.checkpoint import OPEN
+
+_PER_PAGE = 100
+# Their records are the engine's own, or, for a webhook, its secret URL.
+_NO_RESULT = ("webhook", "approval", "withdrawal", "decision", "child", "now")
+
+
+def timeline(site: AdminSite, run: Run, number: str | None, approvals: list[Approval], now: int) -> dict[str, Any]:
+    """The last page by default, since that is where the run is."""
+    checkpoints = Checkpoint.objects.filter(run=run.pk)
+    paginator = Paginator(range(1, (checkpoints.aggregate(last=Max("position"))["last"] or 0) + 1), _PER_PAGE)
+    page = paginator.get_page(number or paginator.num_pages)
+    shown = checkpoints.filter(position__range=(page.start_index(), page.end_index()))
+    by_token = {approval_token(each.pk): each for each in approvals}
+    rows = [_row(site, each, by_token, now) for each in shown.defer("result").annotate(text=display.start_of("result"))]
+    return {"rows": rows, "page": page, "numbers": paginator.get_elided_page_range(page.number)}
+
+
+def _row(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: int) -> dict[str, Any]:
+    kind, detail, is_open = checkpoint.kind, checkpoint.detail or {}, checkpoint.status in OPEN
+    approval = approvals.get(checkpoint.token or next(iter(detail.get("tokens", ())), ""))
+    if kind == "decision" and approval:
+        checkpoint.name = approval.title
+    name = detail.get("title", checkpoint.name)
+    until = instants.from_datetime(checkpoint.ended_at) if checkpoint.ended_at else now
+    row = {
+        "checkpoint": checkpoint,
+        "name": "" if name in (kind, "webhook", "approval") else name,
+        "badge": display.badge(checkpoint.status, checkpoint.get_status_display()),
+        "is_open": is_open,
+        "note": wording.activity(checkpoint, now, display.when) if is_open else "",
+        "took": wording.length_of(until - instants.from_datetime(checkpoint.created_at)),
+        "replaced_by": display.run_link(site, checkpoint.replaced_by),
+        "progress": detail if kind == "map" and detail["total"] else None,
+    }
+    if kind == "child":
+        row["link"] = display.run_link(site, json.loads(checkpoint.text))
+    elif approval and checkpoint.status == "completed":
+        row["note"] = display.decided_by(approval)
+    elif kind not in _NO_RESULT:
+        row["brief"], row["result"] = display.preview(checkpoint.text), display.preview(checkpoint.text, indent=2)
+    if checkpoint.error:
+        raised = "".join(checkpoint.error["types"][:1]).rpartition(".")[2]
+        row["error"] = ": ".join(filter(None, [raised, first_line(checkpoint.error["message"])]))
+        row["traceback"] = printable(checkpoint.error["traceback"])
+    return row

@@ -1,0 +1,117 @@
+"""Listing, minting and revoking webhooks."""
+
+from contextlib import suppress
+from typing import Any
+
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseNotAllowed
+from django.shortcuts import redirect
+from django.urls import URLPattern
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+
+from django_durable import db
+from django_durable.admin import actions, display
+from django_durable.admin.base import ReadOnlyAdmin, admin_url, may
+from django_durable.admin.forms import MintForm
+from django_durable.client.webhooks import revoke_webhook
+from django_durable.errors import ConfigError, DurableError
+from django_durable.models import Webhook
+
+
+def describe(request: HttpRequest, site: admin.AdminSite, hook: Webhook, now: int) -> dict[str, Any]:
+    """The one place where a webhook's secret can reach a page."""
+    status = hook.status_at(now)
+    labels = {"open": _("Open"), "revoked": _("Revoked"), "expired": _("Expired"), "ended": _("Run ended")}
+    shown = {
+        "token": _("Minted by the run") if hook.run_id else hook.signal_token,
+        "badge": display.badge(status, labels[status]),
+        "called": display.when(hook.last_called_at, now),
+    }
+    if status == "open" and may(request, "add_webhook"):
+        shown["revoke"] = admin_url(site, Webhook, "revoke", hook.pk)
+        with suppress(ConfigError):
+            shown["url"] = hook.url_for(request)
+    return shown
+
+
+class WebhookAdmin(ReadOnlyAdmin):
+    list_display = ("token_", "status", "run_", "verifier", "minted")
+    search_fields = ("signal_token", "run__id")
+    ordering = ("-id",)
+    actions = None
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Webhook]:
+        return Webhook.objects.with_run()
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return may(request, "add_webhook")
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return may(request, "view_webhook") or self.has_add_permission(request)
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        now = db.now()
+        for hook in rows:
+            hook.shown = describe(request, self.admin_site, hook, now)
+
+    @admin.display(description=gettext_lazy("token"))
+    def token_(self, hook: Any) -> Any:
+        return hook.shown["token"]
+
+    @admin.display(description=gettext_lazy("status"))
+    def status(self, hook: Any) -> Any:
+        return hook.shown["badge"]
+
+    @admin.display(description=gettext_lazy("run"))
+    def run_(self, hook: Webhook) -> str | None:
+        return display.run_link(self.admin_site, hook.run_id) or None
+
+    @admin.display(description=gettext_lazy("minted"))
+    def minted(self, hook: Webhook) -> str:
+        return display.moment(hook.created_at)
+
+    def get_urls(self) -> list[URLPattern]:
+        return [self.route("<str:object_id>/revoke/", self.revoke_view, "revoke"), *super().get_urls()]
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        hook, now = self.find(request, object_id), db.now()
+        if request.method not in ("GET", "HEAD"):
+            return HttpResponseNotAllowed(["GET"])
+        facts = [
+            (_("Run"), self.run_(hook)),
+            (_("Verifier"), hook.verifier),
+            (_("Minted"), display.when(hook.created_at, now)),
+            (_("Expires"), display.when(hook.expires_at, now)),
+            (_("Revoked"), display.when(hook.revoked_at, now)),
+        ]
+        shown = describe(request, self.admin_site, hook, now)
+        return self.render(request, "webhook", title=_("Webhook"), hooks=[shown], facts=[x for x in facts if x[1]])
+
+    def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        if not self.has_add_permission(request):
+            raise PermissionDenied
+        form = MintForm(request.POST if request.method == "POST" else None)
+        if form.is_valid():
+            try:
+                with db.transaction():
+                    hook = actions.mint(request, **form.cleaned_data)
+                    self.log_addition(request, hook, _("Minted."))
+                return redirect(self.url("change", hook.pk))
+            except DurableError as error:
+                form.add_error(None, str(error))
+        title = actions.ACTIONS["mint"].label
+        return self.render(request, "action", form, name="mint", title=title, submit=title, back=self.url("changelist"))
+
+    def revoke_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        if not self.has_add_permission(request):
+            raise PermissionDenied
+        hook = self.find(request, object_id)
+        if request.method == "POST":
+            with db.transaction():
+                if revoke_webhook(hook.token):
+                    self.log_change(request, hook, _("Revoked."))
+            self.message_user(request, _("The webhook is revoked. Its URL now answers 410."), messages.SUCCESS)
+        return redirect(self.url("change", hook.pk))

@@ -1,0 +1,22 @@
+"""The distinct values of a column, found by hopping along its index. DISTINCT would read every row."""
+
+from django_durable.db.dialects import Statement
+
+
+def _distinct(table: str, column: str, where: str = "true") -> Statement:
+    least = f"SELECT min({column}) FROM {table} WHERE {where}"
+    return Statement(
+        lambda sql: (
+            f"""
+            SELECT value FROM (
+                WITH RECURSIVE hops(value) AS (
+                    {least} UNION ALL
+                    SELECT ({least} AND {column} > hops.value) FROM hops WHERE hops.value IS NOT NULL)
+                SELECT value FROM hops) found
+            WHERE value IS NOT NULL"""
+        )
+    )
+
+
+named_permissions = _distinct("durable_approvers", "name", "kind = 'permission'")
+workflow_names = _distinct("durable_runs", "workflow")

@@ -1,0 +1,24 @@
+"""`path("durable/", include("django_durable.urls"))`"""
+
+from django.urls import re_path
+
+from django_durable.views import runs, signals, webhooks
+from django_durable.views.routing import route
+
+app_name = "django_durable"
+
+_one_run = route(GET=runs.read, POST=runs.change)
+
+# Ids and tokens may hold any character, a slash or a line break too.
+urlpatterns = [
+    re_path(r"^signals/(?P<token>[\s\S]+)\Z", route(POST=signals.send), name="signal"),
+    re_path(r"^runs/?\Z", route(GET=runs.index, POST=runs.create), name="runs"),
+    # This one serves the four after it, which are here for reverse(): only a lookup tells where an id ends.
+    re_path(r"^runs/(?P<path>[\s\S]+)\Z", _one_run, name="run"),
+    re_path(r"^runs/(?P<run_id>[\s\S]+)/cancel\Z", _one_run, name="cancel"),
+    re_path(r"^runs/(?P<run_id>[\s\S]+)/retry\Z", _one_run, name="retry"),
+    re_path(r"^runs/(?P<run_id>[\s\S]+)/updates/(?P<name>[\s\S]+)\Z", _one_run, name="update"),
+    re_path(r"^runs/(?P<run_id>[\s\S]+)/events/(?P<key>[\s\S]+)\Z", _one_run, name="event"),
+    re_path(r"^webhooks/?\Z", route(POST=webhooks.mint), name="webhooks"),
+    re_path(r"^webhooks/(?P<token>[\s\S]+?)/?\Z", route(POST=webhooks.call, DELETE=webhooks.revoke), name="webhook"),
+]

@@ -1,0 +1,122 @@
+"""The routes under `runs`."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from django.http import HttpRequest, JsonResponse
+
+from django_durable import instants, limits
+from django_durable.client import documents, runs, signals, updates
+from django_durable.models import Run
+from django_durable.names import check_name, could_be_stored
+from django_durable.views import access, bodies
+from django_durable.views.routing import Refusal, refusal
+
+_PAGE = 100
+_UNSET = object()
+
+
+def index(request: HttpRequest) -> JsonResponse:
+    access.require(request, "view_run")
+    given = {name: request.GET[name] for name in request.GET if request.GET[name]}
+    limit, cursor = str(given.pop("limit", _PAGE)), str(given.pop("cursor", ""))
+    after = re.fullmatch(r"([0-9]{1,18}):(.+)", cursor, re.DOTALL)
+    if given.keys() - {"status", "workflow", "parent"} or given.get("status", "pending") not in Run.Status.values:
+        detail = f"Filter by workflow, parent or status, which is one of: {', '.join(Run.Status.values)}."
+        raise Refusal(400, "invalid_argument", detail)
+    if not (re.fullmatch("[0-9]{1,4}", limit) and 1 <= int(limit) <= 1000) or (cursor and not after):
+        raise Refusal(400, "invalid_argument", "Give a limit from 1 to 1000, and a cursor as `next` has it.")
+    found = Run.objects.without_values().newest_first()
+    found = found.filter(**{name: check_name(value, name) for name, value in given.items()})
+    if after:
+        moment, run_id = int(after[1]), check_name(after[2], "cursor")
+        found = found.filter(created_at__lte=moment).exclude(created_at=moment, id__gte=run_id)
+    page = list(found[: int(limit) + 1])
+    following = None
+    if len(page) > int(limit):
+        page.pop()
+        query = request.GET.copy()
+        query["cursor"] = f"{instants.from_datetime(page[-1].created_at)}:{page[-1].pk}"
+        following = f"{request.path}?{query.urlencode()}"
+    return JsonResponse({"runs": [documents.run_summary(run) for run in page], "next": following})
+
+
+def create(request: HttpRequest) -> JsonResponse:
+    user = access.require(request, "add_run")
+    given = bodies.json_object(bodies.json_value(request), "The body", "workflow", "input", "run_id", "signal")
+    workflow, run_id = check_name(given["workflow"], "workflow name"), given.get("run_id")
+    existed = run_id is not None and Run.objects.filter(pk=check_name(run_id, "run id")).exists()
+    if given.get("signal") is None:
+        run = runs.start(workflow, given.get("input"), run_id=run_id)
+    else:
+        # Tokens are global, so this could approve any other run.
+        access.permit(user, "send_signal")
+        signal = bodies.json_object(given["signal"], '"signal"', "token", "payload", "idempotency_key")
+        if run_id is None:
+            raise Refusal(400, "invalid_argument", 'A start with a "signal" needs a "run_id". Add one.')
+        run = signals.signal_with_start(workflow, given.get("input"), run_id=run_id, **signal)
+    # No input or result: the run may be someone else's, and reading it needs view_run.
+    return JsonResponse(documents.run_summary(run), status=200 if existed else 201)
+
+
+def read(request: HttpRequest, path: str) -> JsonResponse:
+    access.require(request, "view_run")
+    target = _target(path, [_Target(path, "run", ""), *_splits(path, "events")])
+    if target.action == "events":
+        value = updates.get_event(target.run_id, target.name, _UNSET)
+        if value is _UNSET:
+            raise Refusal(404, "event_not_found", f"The run has set no event {target.name!r}. Ask again later.")
+        return JsonResponse({"key": target.name, "value": value})
+    run = runs.get_run(target.run_id)
+    latest = run.checkpoints.order_by("-position")[:_PAGE]
+    checkpoints = [documents.checkpoint_document(each) for each in reversed(latest)]
+    return JsonResponse({**documents.run_document(run), "checkpoints": checkpoints})
+
+
+def change(request: HttpRequest, path: str) -> JsonResponse:
+    user = access.authenticate(request)
+    run_id, _, last = path.rpartition("/")
+    whole = [_Target(run_id, last, "")] if run_id and last in ("cancel", "retry") else []
+    target = _target(path, [*whole, *_splits(path, "updates")])
+    access.permit(user, "send_signal" if target.action == "updates" else "change_run")
+    body = bodies.json_value(request)
+    if target.action == "updates":
+        result = updates.update(target.run_id, target.name, body)
+        if not result.accepted:
+            return refusal(422, "rejected", result.reason or "", **result._asdict())
+        return JsonResponse(result._asdict())
+    if target.action == "retry":
+        return JsonResponse({"id": target.run_id, "retried": runs.retry(target.run_id)})
+    return JsonResponse({"id": target.run_id, "cancelled": runs.cancel(target.run_id, compensate=_compensate(body))})
+
+
+def _compensate(body: Any) -> bool:
+    flag = bodies.json_object(body, "The body", "compensate")["compensate"] if body else False
+    if not isinstance(flag, bool):
+        raise Refusal(400, "invalid_argument", '"compensate" is not a boolean. Use true or false.')
+    return flag
+
+
+class _Target(NamedTuple):
+    run_id: str
+    action: str
+    name: str
+
+
+def _splits(path: str, action: str) -> Iterator[_Target]:
+    for found in re.finditer(f"(?<=.)/{action}(?=/.)", path[: 2 * limits.NAME_LENGTH], re.DOTALL):
+        yield _Target(path[: found.start()], action, path[found.end() + 1 :])
+
+
+def _target(path: str, readings: list[_Target]) -> _Target:
+    """An id may itself contain "/events/" or "/updates/", so the runs that exist settle where it ends."""
+    if not readings:
+        raise Refusal(405, "method_not_allowed", "POST to this run's /cancel, /retry or /updates/<name>.")
+    if len(readings) == 1:
+        return readings[0]
+    ids = [each.run_id for each in readings if could_be_stored(each.run_id)]
+    known = set(Run.objects.filter(pk__in=ids).values_list("pk", flat=True))
+    if len(known) > 1:
+        raise Refusal(409, "ambiguous_path", f"{path!r} could mean more than one run. Use the admin or the command.")
+    return next((each for each in readings if each.run_id in known), readings[-1])

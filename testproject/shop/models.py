@@ -1,0 +1,57 @@
+from decimal import Decimal
+
+from django.conf import settings
+from django.core.validators import MinValueValidator
+from django.db import models
+
+
+def money() -> models.DecimalField:
+    return models.DecimalField(max_digits=9, decimal_places=2, validators=[MinValueValidator(Decimal("0.01"))])
+
+
+class Order(models.Model):
+    customer = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE)
+    item = models.CharField(max_length=100)
+    amount = money()
+    express = models.BooleanField(default=False)
+    status = models.CharField(max_length=20, default="placed", editable=False)
+
+    def __str__(self) -> str:
+        return f"Order {self.pk}: {self.item}"
+
+
+class Payment(models.Model):
+    """A charge, or with a negative amount a refund."""
+
+    order = models.ForeignKey(Order, models.CASCADE, related_name="payments")
+    amount = models.DecimalField(max_digits=9, decimal_places=2)
+
+    def __str__(self) -> str:
+        return str(self.amount)
+
+
+class Subscription(models.Model):
+    customer = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE)
+    status = models.CharField(max_length=20, default="new", editable=False)
+
+    def __str__(self) -> str:
+        return f"Subscription {self.pk}"
+
+
+class Team(models.Model):
+    name = models.CharField(max_length=100)
+    manager = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Expense(models.Model):
+    employee = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE)
+    team = models.ForeignKey(Team, models.PROTECT)
+    purpose = models.CharField(max_length=200)
+    amount = money()
+    status = models.CharField(max_length=20, default="submitted", editable=False)
+
+    def __str__(self) -> str:
+        return f"{self.purpose}, {self.amount} EUR"

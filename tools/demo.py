@@ -1,0 +1,73 @@
+"""`make demo`: the shop's web server, a worker and a django-q2 cluster, until Ctrl-C."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+MANAGE = [sys.executable, "manage.py"]
+WELCOME = """
+  The shop    {url}/
+  The admin   {url}/admin/django_durable/run/
+  Logins      admin, manager and employee. The password is the name.
+
+  1. As admin, wait five seconds, approve the desk lamp in the shop, and read its run's timeline in the admin.
+  2. As manager, approve the expense in {url}/admin/django_durable/approval/
+     The stand-in provider calls back with a signed webhook, and the claim is paid.
+  3. Place an order, press Ctrl-C here, and run `make demo` again. The run goes on from where it was.
+
+  To start afresh, delete db.sqlite3*. Ctrl-C stops everything.
+"""
+
+
+def listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def serve(port: int, children: list[subprocess.Popen[bytes]]) -> None:
+    for command in (["migrate", "--verbosity=0"], ["seed_demo"]):
+        if subprocess.run([*MANAGE, *command]).returncode:
+            sys.exit(f"`manage.py {command[0]}` failed.")
+    for command in (["runserver", "--noreload", f"127.0.0.1:{port}"], ["durable_worker"], ["qcluster"]):
+        quiet = subprocess.DEVNULL if command[0] == "runserver" else None
+        children.append(subprocess.Popen([*MANAGE, *command], stdout=quiet))
+    welcomed = False
+    while all(child.poll() is None for child in children):
+        if not welcomed and listening(port):
+            print(WELCOME.format(url=f"http://127.0.0.1:{port}"), flush=True)
+            welcomed = True
+        time.sleep(0.2)
+    sys.exit("One of the demo's processes ended, so the others were stopped too.")
+
+
+def main() -> None:
+    port = os.environ.setdefault("PORT", "8000")
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        sys.exit(f"PORT is {port!r}. Give a number, as in `make demo PORT=8001`.")
+    if listening(int(port)):
+        sys.exit(f"Port {port} is in use. Choose another, as in `make demo PORT={int(port) + 1}`.")
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    children: list[subprocess.Popen[bytes]] = []
+    try:
+        serve(int(port), children)
+    except KeyboardInterrupt:
+        print("\nStopping.")
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        for child in children:
+            child.terminate()
+        for child in children:
+            try:
+                child.wait(15)
+            except subprocess.TimeoutExpired:
+                child.kill()
+
+
+if __name__ == "__main__":
+    main()
