@@ -1,10 +1,13 @@
 """The errors that users catch, and how any exception is put into words."""
 
+import os
 import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from django_durable import limits
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class DurableError(Exception):
@@ -128,11 +131,13 @@ def message_of(error: BaseException) -> str:
 
 
 def traceback_of(error: BaseException) -> str:
-    """The traceback, from the first frame that is not the engine's."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("django_durable."):
-        frames = frames.tb_next
-    return clipped("".join(traceback.format_exception(type(error), error, frames)))
+    """The traceback, without the engine's frames."""
+    report = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = report
+    while link:
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(_PACKAGE)]
+        link = link.__cause__ or link.__context__
+    return clipped("".join(report.format()))
 
 
 def first_line(text: str) -> str:

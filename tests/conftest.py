@@ -1,4 +1,5 @@
 import pytest
+from django.contrib.auth.models import Permission
 from django.db import connection
 from hypothesis import HealthCheck, settings
 
@@ -13,8 +14,8 @@ settings.load_profile("suite")
 
 @pytest.fixture(autouse=True)
 def own_workflows(monkeypatch):
-    """A test may define workflows under any name, and the shop's schedules do not start runs in it."""
-    monkeypatch.setattr(registry, "workflows", {key: each for key, each in registry.workflows.items() if not each.cron})
+    """A test may define workflows under any name."""
+    monkeypatch.setattr(registry, "workflows", dict(registry.workflows))
     monkeypatch.setattr(steps, "clusters", set(steps.clusters))
 
 
@@ -26,6 +27,18 @@ def redeploy():
         del registry.workflows[workflow.name, workflow.version]
 
     return forget
+
+
+@pytest.fixture
+def staff(django_user_model):
+    """Make a member of the staff who has only the given permissions."""
+
+    def make(name, *codenames, **fields):
+        user = django_user_model.objects.create_user(name, password=name, **{"is_staff": True, **fields})
+        user.user_permissions.set([Permission.objects.get(codename=codename) for codename in codenames])
+        return user
+
+    return make
 
 
 @pytest.fixture

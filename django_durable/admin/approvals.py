@@ -77,9 +77,8 @@ class ApprovalAdmin(ReadOnlyAdmin):
         if closed and posted is not None:
             return self._too_late(request, closed)
         if closed or not may_decide:
-            return self.render(
-                request, "approval", notice=closed or _("You may see this, but not decide it."), **context
-            )
+            notice = display.decided_by(approval) or closed or _("You may see this, but not decide it.")
+            return self.render(request, "approval", notice=notice, **context)
         try:
             form_class = approval.form_class or Form
         except DurableError as error:

@@ -19,11 +19,11 @@ from django_durable.client import wording
 from django_durable.errors import clipped, printable
 from django_durable.models import Approval, Run
 
-_PREVIEW = 4000
+_PREVIEW = 10_000
 
 
-def moment(value: datetime) -> str:
-    return formats.date_format(timezone.localtime(value) if timezone.is_aware(value) else value, "DATETIME_FORMAT")
+def moment(value: datetime, form: str = "DATETIME_FORMAT") -> str:
+    return formats.date_format(timezone.localtime(value) if timezone.is_aware(value) else value, form)
 
 
 def when(value: datetime | None, now: int) -> str:

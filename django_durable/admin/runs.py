@@ -8,6 +8,8 @@ from django.db.models import Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
 from django.shortcuts import redirect
 from django.urls import URLPattern
+from django.utils.html import format_html
+from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
@@ -20,7 +22,7 @@ from django_durable.models import Run, SignalWaiter
 
 
 class RunAdmin(ReadOnlyAdmin):
-    list_display = ("id", "workflow_", "status_", "situation", "started")
+    list_display = ("id", "workflow_", "situation", "started")
     list_filter = (AttentionFilter, "status", WorkflowFilter)
     allowed_lookups = ("attention", "status__exact", "status", "workflow", "parent")
     search_fields = ("id",)
@@ -49,16 +51,12 @@ class RunAdmin(ReadOnlyAdmin):
         return run.workflow if run.version == 1 else f"{run.workflow} v{run.version}"
 
     @admin.display(description=gettext_lazy("status"))
-    def status_(self, run: Any) -> Any:
-        return run.badge
-
-    @admin.display(description=gettext_lazy("now"))
-    def situation(self, run: Any) -> Any:
-        return run.situation
+    def situation(self, run: Any) -> str:
+        return format_html("{} {}", run.badge, Truncator(run.situation).chars(240))
 
     @admin.display(description=gettext_lazy("started"))
     def started(self, run: Run) -> str:
-        return display.moment(run.created_at)
+        return display.moment(run.created_at, "SHORT_DATETIME_FORMAT")
 
     def has_steer_permission(self, request: HttpRequest) -> bool:
         return may(request, "change_run")

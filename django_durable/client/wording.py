@@ -1,8 +1,9 @@
 """What a run is doing, in words, for the admin and the command line."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 
+from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 
 from django_durable import instants
@@ -24,26 +25,20 @@ def situations(runs: Sequence[Run], now: int, when: When) -> dict[str, str]:
     current = {each.run_id: each for each in Checkpoint.objects.filter(run__in=ids).open().defer("result", "error")}
     approvals = Approval.objects.filter(run__in=ids).values_list("pk", "title")
     titles = {approval_token(pk): title for pk, title in approvals}
-    for checkpoint in current.values():
-        if checkpoint.kind == "decision":
-            checkpoint.name = titles.get(checkpoint.detail["tokens"][0], checkpoint.name)
-    return {run.pk: _situation(run, current.get(run.pk), now, when) for run in runs}
+    doing = {run_id: activity(each, now, when, titles) for run_id, each in current.items()}
+    return {run.pk: _situation(run, doing.get(run.pk), now) for run in runs}
 
 
-def is_overdue(run: Run, now: int) -> bool:
-    return run.due_at is not None and now - instants.from_datetime(run.due_at) >= instants.span(OVERDUE)
-
-
-def _situation(run: Run, current: Checkpoint | None, now: int, when: When) -> str:
+def _situation(run: Run, doing: str | None, now: int) -> str:
     if run.error and run.status != "running":
         return first_line(run.error)
     if run.ended_at:
         return _("Ended %(ago)s") % {"ago": relative(run.ended_at, now)}
-    if run.due_at and is_overdue(run, now):
-        late = length_of(now - instants.from_datetime(run.due_at))
-        return _("Overdue by %(late)s. Is a worker running that has this workflow and queue?") % {"late": late}
-    if run.status == "suspended" and current:
-        return activity(current, now, when)
+    if run.due_at and (late := now - instants.from_datetime(run.due_at)) >= instants.span(OVERDUE):
+        text = _("Overdue by %(late)s. Is a worker running that has this workflow and queue?")
+        return text % {"late": length_of(late)}
+    if run.status == "suspended" and doing:
+        return doing
     if run.cancelling:
         return _("Runs its undo steps before it is cancelled")
     if run.status == "running":
@@ -51,33 +46,35 @@ def _situation(run: Run, current: Checkpoint | None, now: int, when: When) -> st
     return _("Waits for a worker") if run.due_at else _("Waits its turn in a fan-out")
 
 
-def activity(checkpoint: Checkpoint, now: int, when: When) -> str:
-    """What an open checkpoint waits for, and until when."""
+def activity(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, str]) -> str:
+    """What an open checkpoint waits for, and until when. `titles` has those of approvals, by token."""
     detail = checkpoint.detail or {}
-    # A builder's wait has a name of its own, and it is the token that an operator must send to.
-    name = (checkpoint.kind == "signal" and next(iter(ordinary_tokens(checkpoint)), None)) or checkpoint.name
-    words = {**detail, "name": name, "when": checkpoint.wake_at and when(checkpoint.wake_at, now)}
+    words = {**detail, "name": checkpoint.name, "when": checkpoint.wake_at and when(checkpoint.wake_at, now)}
     if checkpoint.status == "sleeping":
         return _("Sleeps until %(when)s") % words
     if checkpoint.status == "retrying":
         return _("Tries step “%(name)s” again at %(when)s") % words
     if checkpoint.kind in ("step", "undo"):
         return _("Waits for cluster “%(cluster)s” to run step “%(name)s”") % words
-    waits = {
-        "signal": _("Waits for signal “%(name)s”"),
-        "update": _("Waits for update “%(name)s”"),
-        "any": _("Waits for any of %(name)s"),
-        "callback": _("Waits for a callback on its webhook"),
-        "decision": _("Waits for a decision on “%(name)s”"),
-        "join": _("Waits for child “%(name)s”"),
-        "map": _("Waits for its “%(name)s” children, %(done)s of %(total)s done"),
-    }
-    text = waits[checkpoint.kind] % words
-    if checkpoint.wake_at:
-        text = _("%(waits)s until %(when)s") % {"waits": text, "when": words["when"]}
+    if checkpoint.kind == "map":
+        return _("Waits for its “%(name)s” children, %(done)s of %(total)s done") % words
+    words["what"] = get_text_list([_awaited(token, checkpoint.name, titles) for token in detail["tokens"]])
+    text = (_("Waits for %(what)s until %(when)s") if checkpoint.wake_at else _("Waits for %(what)s")) % words
     if checkpoint.replaced_by:
-        text = _("Replaced as the waiter by run “%(run)s”. %(waits)s") % {"run": checkpoint.replaced_by, "waits": text}
+        return _("Replaced as the waiter by run “%(run)s”. %(waits)s") % {"run": checkpoint.replaced_by, "waits": text}
     return text
+
+
+def _awaited(token: str, name: str, titles: Mapping[str, str]) -> str:
+    if not token.startswith(ENGINE_PREFIX):
+        return _("signal “%(token)s”") % {"token": token}
+    layer, key = token.removeprefix(ENGINE_PREFIX).split(":", 1)
+    return {
+        "update": _("update “%(name)s”") % {"name": name},
+        "webhook": _("a callback on its webhook"),
+        "approval": _("a decision on “%(title)s”") % {"title": titles[token]} if token in titles else _("a decision"),
+        "child": _("child run “%(id)s”") % {"id": key},
+    }[layer]
 
 
 def ordinary_tokens(checkpoint: Checkpoint) -> list[str]:

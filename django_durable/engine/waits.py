@@ -18,6 +18,12 @@ from django_durable.names import check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
 
 _NEVER = 2**62
+_AWAITED = {
+    "any": "one of {name}",
+    "callback": "a callback",
+    "decision": "a decision",
+    "join": "a result from {name!r}",
+}
 _TOKEN_BUSY = Outcome("pending", "waits for a sender's transaction to end", due_in=instants.SECOND // 2)
 
 
@@ -83,9 +89,10 @@ def _wait(
     if entry.status not in SETTLED:
         with current.transaction() as now:
             _look(current, entry, sources, span, now)
+        awaited = _AWAITED.get(kind, "{kind} {name!r}").format(kind=kind, name=name)
         if entry.status == "waiting":
-            current.stop(outcomes.suspended(f"waits for {kind} {name!r}", entry.wake_at))
-        log.event(current.claim, "%s %r %s", kind, name, "timed out" if entry.token is None else "arrived")
+            current.stop(outcomes.suspended(f"waits for {awaited}", entry.wake_at))
+        log.event(current.claim, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
     if entry.status == "timed_out":
         raise current.blame(SignalTimeoutError(label))
     index = _tokens(entry).index(entry.token) if len(sources) > 1 else 0

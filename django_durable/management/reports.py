@@ -57,7 +57,7 @@ def _row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
     failure = first_line(document["error"] or "") if checkpoint.status in ("failed", "retrying") else ""
     began, ended = instants.from_datetime(checkpoint.created_at), checkpoint.ended_at
     if checkpoint.status in OPEN:
-        detail = failure or wording.activity(checkpoint, now, when)
+        detail = failure or wording.activity(checkpoint, now, when, {})
     else:
         detail = failure or brief(document["result"], 80)
     return {

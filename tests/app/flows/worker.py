@@ -137,3 +137,12 @@ def raises_base_exception(ctx):
         raise KeyboardInterrupt
 
     ctx.step(leave)
+
+
+@workflow
+def fails_at_first(ctx):
+    def flaky():
+        if Mark.objects.get_or_create(key="tried")[1]:
+            raise ConnectionError("the first try")
+
+    ctx.step(flaky)

@@ -1,0 +1,131 @@
+"""The admin in the system's Chromium, with a live server and a real worker."""
+
+import os
+import shutil
+
+import pytest
+from django.contrib.admin.models import LogEntry
+from django.core.management import call_command
+from playwright.sync_api import expect, sync_playwright
+
+from django_durable import get_run, start
+from django_durable.models import Approval
+from testproject.shop.models import Expense
+from tests.processes import eventually
+
+
+@pytest.fixture
+def browser(live_server, worker, monkeypatch):
+    program = os.environ.get("CHROMIUM") or next(
+        filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None
+    )
+    if not program:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium was not found. Install it, or set CHROMIUM.")
+    worker(durable={"BASE_URL": live_server.url})
+    # Playwright keeps an event loop running in this thread, which the ORM would refuse.
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=20_000)
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def log_in(browser, live_server, settings):
+    settings.DURABLE = {**settings.DURABLE, "BASE_URL": live_server.url}
+    problems = []
+
+    def open_page(name, **options):
+        page = browser.new_context(base_url=live_server.url, **options).new_page()
+        page.on("pageerror", problems.append)
+        page.on("request", lambda request: request.url.startswith(live_server.url) or problems.append(request.url))
+        page.goto("/admin/")
+        page.get_by_label("Username").fill(name)
+        page.locator("#id_password").fill(name)
+        page.get_by_role("button", name="Log in").click()
+        expect(page.get_by_role("heading", name="Site administration")).to_be_visible()
+        return page
+
+    yield open_page
+    assert problems == []
+
+
+def becomes(run_id, status):
+    eventually(lambda: get_run(run_id).status == status)
+    return get_run(run_id)
+
+
+def press(page, name):
+    page.locator("#content-main").get_by_role("button", name=name, exact=True).click()
+
+
+def test_a_manager_approves_from_the_inbox_and_a_second_decision_is_told_who_was_first(log_in):
+    call_command("seed_demo")
+    approval = eventually(Approval.objects.first)
+    second = log_in("admin", color_scheme="dark")
+    second.goto(approval.url)
+
+    page = log_in("manager")
+    page.locator("#content-main").get_by_role("link", name="Approvals").click()
+    page.get_by_role("link", name="Expense: Train to Lyon").click()
+    expect(page.locator("#content-main")).to_contain_text("86.40 EUR")
+    page.get_by_label("Cost centre").fill("104")
+    page.get_by_label("Comment").fill("Good trip?")
+    press(page, "Approve")
+    expect(page.get_by_text("Enter a valid value.")).to_be_visible()
+    expect(page.get_by_label("Comment")).to_have_value("Good trip?")
+    page.get_by_label("Cost centre").fill("CC-104")
+    page.get_by_label("Cost centre").press("Enter")
+    press(page, "Approve")
+    expect(page.locator(".durable-banner")).to_contain_text("Approved by manager")
+
+    press(second, "Reject")
+    expect(second.locator(".messagelist")).to_contain_text("not recorded. This was already approved by manager")
+    assert becomes(approval.run_id, "completed").result == Expense.objects.get().status == "paid"
+
+
+def test_an_operator_approves_signals_mints_cancels_and_retries(log_in, staff):
+    staff("operator", "view_run", "change_run", "send_signal", "add_webhook")
+    page = log_in("operator")
+
+    def open_run(workflow, input, run_id, status="suspended"):
+        start(workflow, input, run_id=run_id)
+        becomes(run_id, status)
+        page.goto("/admin/django_durable/run/")
+        page.locator("#result_list").get_by_role("link", name=run_id, exact=True).click()
+
+    open_run("awaits", "approve:7", "order/7 é")
+    press(page, "Approve")
+    assert becomes("order/7 é", "completed").result == {"approved": True}
+
+    open_run("awaits", "paid:7", "signalled")
+    page.get_by_role("link", name="Send signal").click()
+    expect(page.get_by_label("Token")).to_have_value("paid:7")
+    page.get_by_label("Payload").fill('{"amount": 5}')
+    press(page, "Send signal")
+    assert becomes("signalled", "completed").result == {"amount": 5}
+
+    open_run("awaits", "shipped:7", "called")
+    page.get_by_role("link", name="Mint webhook").click()
+    press(page, "Mint webhook")
+    assert page.request.post(page.locator(".durable-secret").inner_text(), data={"parcel": 1}).status == 202
+    assert becomes("called", "completed").result == {"parcel": 1}
+
+    open_run("naps", "1h", "cancelled")
+    page.get_by_role("link", name="Cancel run").click()
+    press(page, "Cancel run")
+    expect(page.locator(".durable-banner")).to_contain_text("Cancelled")
+
+    open_run("fails_at_first", None, "retried", status="failed")
+    expect(page.locator("#timeline")).to_contain_text("ConnectionError: the first try")
+    press(page, "Retry")
+    becomes("retried", "completed")
+    eventually(lambda: LogEntry.objects.count() == 5)
+
+
+def test_a_runs_page_fits_a_narrow_screen(log_in, staff):
+    staff("viewer", "view_run")
+    becomes(start("awaits", "t" * 200, run_id="r" * 200).id, "suspended")
+    page = log_in("viewer", viewport={"width": 360, "height": 700})
+    page.goto(f"/admin/django_durable/run/{'r' * 200}/change/")
+    expect(page.locator("[aria-current=step]")).to_be_visible()
+    assert page.evaluate("document.querySelector('#content').scrollWidth") <= 360
