@@ -16,6 +16,8 @@ from django_durable.engine import schedules
 from django_durable.errors import DurableError
 
 _OLDEST_SQLITE = (3, 35)
+# psycopg.IsolationLevel.READ_COMMITTED; psycopg is optional.
+_READ_COMMITTED = 2
 
 
 @register("durable")
@@ -57,6 +59,12 @@ def _database() -> Iterator[CheckMessage]:
     if not router.allow_migrate(alias, "django_durable", model_name="run"):
         hint = "Let the router's allow_migrate() return True or None for the app django_durable there."
         yield Error(f"A router keeps this app's tables off the database {alias!r}.", hint, id="django_durable.E004")
+    if options.get("isolation_level") not in (None, _READ_COMMITTED) and not sqlite:
+        message = (
+            f"The database {alias!r} has an isolation level at which signal() can fail with a serialization error."
+        )
+        hint = "Use READ COMMITTED, or give DURABLE a database alias of its own."
+        yield Warning(message, hint, id="django_durable.W003")
     if sqlite and str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
         yield Warning(
             'Beside a worker, a SQLite transaction that reads and then writes can fail with "database is locked".',

@@ -77,7 +77,7 @@ def test_whoever_matches_a_user_a_group_or_the_permission_may_decide(durable, as
     _, addressed = ask(users=[named.pk, inactive.pk], groups=["finance"], permission="shop.change_order")
     _, unaddressed = ask()
     inboxes = {
-        **dict.fromkeys([named, member, holder], {addressed}),
+        **{user: {addressed} for user in (named, member, holder)},
         default: {unaddressed},
         admin_user: {addressed, unaddressed},
         inactive: set(),

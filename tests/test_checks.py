@@ -4,6 +4,7 @@ import pytest
 from django.core.checks import run_checks
 from django.core.management import call_command
 from django.db import connection
+from psycopg import IsolationLevel
 
 from django_durable import ConfigError, mint_webhook, step, workflow
 
@@ -60,6 +61,12 @@ def test_an_unfit_database_is_an_error(settings, monkeypatch):
 def test_sqlites_deferred_transactions_are_a_warning(sqlite_only, monkeypatch):
     monkeypatch.setitem(connection.settings_dict, "OPTIONS", {})
     assert "IMMEDIATE" in found()["W001"]
+
+
+def test_a_stricter_isolation_level_is_a_warning(postgres_only, monkeypatch):
+    for level, warnings in [(IsolationLevel.READ_COMMITTED, set()), (IsolationLevel.SERIALIZABLE, {"W003"})]:
+        monkeypatch.setitem(connection.settings_dict, "OPTIONS", {"isolation_level": level})
+        assert set(found()) == warnings
 
 
 @pytest.mark.parametrize(("annotation", "cron"), [(set[int], None), (list[int], "@daily")])

@@ -124,9 +124,19 @@ def test_a_read_needs_its_permission_and_changes_nothing(scene, staff, path, nee
 
 @pytest.mark.parametrize(
     "path",
-    ["run/add", "run/waits/change", "run/waits/delete", "approval/add", "approval/{approval}/delete"]
-    + ["signalwaiter/approve_3A1/change", "signalwaiter/approve_3A1/delete", "bufferedsignal/add"]
-    + ["bufferedsignal/{signal}/change", "webhook/{hook}/change", "webhook/{hook}/delete"],
+    [
+        "run/add",
+        "run/waits/change",
+        "run/waits/delete",
+        "approval/add",
+        "approval/{approval}/delete",
+        "signalwaiter/approve_3A1/change",
+        "signalwaiter/approve_3A1/delete",
+        "bufferedsignal/add",
+        "bufferedsignal/{signal}/change",
+        "webhook/{hook}/change",
+        "webhook/{hook}/delete",
+    ],
 )
 def test_not_even_a_superuser_can_edit_anything_else(scene, admin_user, path):
     before = everything()

@@ -146,10 +146,8 @@ def test_retry_replays_a_failure_that_the_workflow_had_handled(durable):
 
     @workflow
     def job(ctx):
-        try:
+        with pytest.raises(StepError):
             ctx.step(lambda: calls.append(1) or 1 / 0)
-        except StepError:
-            pass
         assert not broken
 
     run = start(job).wait()

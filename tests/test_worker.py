@@ -160,7 +160,9 @@ def test_cancel_during_a_step_starts_no_further_step(worker, gate):
 
 
 def test_threads_share_a_connection_pool_smaller_than_their_number(postgres_only, worker):
-    worker(database={"CONN_MAX_AGE": 0, "OPTIONS": {"pool": {"min_size": 1, "max_size": 3}}})
+    pooled = {"CONN_MAX_AGE": 0, "OPTIONS": {"pool": {"min_size": 1, "max_size": 3}}}
+    # That check is about the shop's django-q2 step.
+    worker(database=pooled, settings={"SILENCED_SYSTEM_CHECKS": ["django_durable.E008"]})
     with transaction.atomic():
         runs = [start("quick", str(number)) for number in range(30)]
     assert {run.wait(SOON).status for run in runs} == {"completed"}

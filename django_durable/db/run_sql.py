@@ -233,17 +233,20 @@ def _extend_leases(sql: Dialect) -> str:
 
 
 @contextmanager
-def long_transaction() -> Iterator[None]:
-    """On SQLite it starves every heartbeat, so its time is given back to all leases, even if it rolls back."""
+def long_transaction() -> Iterator[bool]:
+    """Yields whether it may have waited to begin.
+
+    On SQLite it starves every heartbeat, so its time is given back to all leases, even if it rolls back.
+    """
     failure = None
     with transaction():
         if is_postgres():
-            yield
+            yield False
             return
         since = clock.now()
         try:
             with atomic(using=alias()):
-                yield
+                yield True
         except BaseException as error:
             failure = error
         held, span = clock.now() - since, instants.span(conf.get().lease)

@@ -94,7 +94,9 @@ class Attempt:
                 self._produce()
 
     def _perform_atomically(self) -> None:
-        with run_sql.long_transaction():
+        with run_sql.long_transaction() as waited:
+            if waited:
+                self._pass.journal.confirm()
             db.connection().on_commit(self._note_commit)
             self._produce()
             # The fence comes last: taken first, it deadlocks with a view that saves a row and then cancels.

@@ -105,7 +105,7 @@ class Journal:
 
     def confirm(self) -> None:
         """A worker that was paused, or whose run was cancelled meanwhile, must start no step."""
-        if not self.runner.vouches_for(self.claim):
+        if db.in_transaction() or not self.runner.vouches_for(self.claim):
             self._held(run_sql.holds(run_id=self.claim.run_id, lease=self.claim.lease))
 
     def _held(self, rows: list[tuple[bool, int]]) -> int:

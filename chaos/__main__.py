@@ -1,0 +1,66 @@
+"""The command line: `python -m chaos --help`."""
+
+import argparse
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+
+from chaos.campaign import Campaign
+from chaos.checker import Checker
+from chaos.sabotage import EXPECTED
+from tools.postgres import Cluster, PostgresUnavailable
+
+SABOTAGE_RUNS = 400
+
+
+def trial(database: str, seed: int, runs: int, sabotage: str | None = None) -> bool:
+    print(f"\n{database}: {runs} runs, seed {seed}{f', with the {sabotage} removed' if sabotage else ''}", flush=True)
+    folder, began = Path(tempfile.mkdtemp(prefix="durable-chaos-")), time.monotonic()
+    with Cluster() if database == "postgres" else nullcontext() as cluster:
+        campaign = Campaign(folder, cluster, seed, runs, sabotage)
+        campaign.run()
+        checker = Checker(campaign.url, folder, seed, runs)
+    violations = list(checker.violations())
+    kinds = Counter(kind for kind, _ in violations)
+    figures = {"seconds": round(time.monotonic() - began), **campaign.counts, **dict(sorted(checker.figures.items()))}
+    for name, count in {**({} if sabotage else figures), "violations": len(violations), **kinds}.items():
+        print(f"  {count:>7,}  {name}")
+    for kind, case in violations[: 3 if sabotage else 30]:
+        print(f"  {kind}: {case}")
+    passed = bool(kinds.keys() & EXPECTED[sabotage]) if sabotage else not violations
+    if passed:
+        shutil.rmtree(folder)
+    print(f"  {'Caught' if sabotage else 'Passed'}." if passed else f"  FAILED. The logs are in {folder}.", flush=True)
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m chaos", description="Run workflows through faults, then check them.")
+    parser.add_argument("--runs", type=int, default=10_000, help="faults are in proportion (%(default)s)")
+    parser.add_argument("--seed", type=int, default=1, help="for the plans and the order of faults (%(default)s)")
+    trials = ["postgres", "sqlite", *EXPECTED]
+    parser.add_argument("--only", nargs="+", choices=trials, default=trials, help="campaigns and sabotages to run")
+    options = parser.parse_args()
+    if options.runs < 1:
+        parser.error("--runs must be positive")
+    # Unwind, so that the server and the processes are stopped.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        passed = [
+            trial("postgres", options.seed, SABOTAGE_RUNS, name)
+            if name in EXPECTED
+            else trial(name, options.seed, options.runs)
+            for name in options.only
+        ]
+    except PostgresUnavailable as error:
+        sys.exit(f"{error} `--only sqlite` needs no server.")
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()

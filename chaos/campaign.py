@@ -1,0 +1,163 @@
+"""Starts the processes, releases the runs a few at a time, and strikes while they are at work."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from chaos import database, ledger, plans
+from tools.postgres import Cluster
+
+WORKERS, SENDERS = 3, 2
+# Longer than the lease of one second, and than the poll that follows it.
+PAUSE = 2.5
+# For each 10,000 runs. The last two need a server.
+FAULTS = {"kill worker": 200, "kill sender": 30, "pause worker": 50, "drop connections": 25, "restart server": 10}
+
+
+class Process:
+    def __init__(self, arguments: list[str], log: Path, environment: dict[str, str]) -> None:
+        self.arguments, self.log, self.environment = arguments, log, environment
+        self.paused_at: int | None = None
+        self.start()
+
+    def start(self) -> None:
+        with self.log.open("ab") as log:
+            self._offset = log.tell()
+            command = [sys.executable, "-m", *self.arguments]
+            self.popen = subprocess.Popen(command, env=self.environment, stdout=log, stderr=log)
+
+    def is_up(self) -> bool:
+        with self.log.open("rb") as log:
+            log.seek(self._offset)
+            return self.paused_at is None and b" started: " in log.read(10_000)
+
+    def kill(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Campaign:
+    def __init__(self, folder: Path, cluster: Cluster | None, seed: int, runs: int, sabotage: str | None) -> None:
+        self.folder, self.cluster, self.seed, self.runs, self.sabotage = folder, cluster, seed, runs, sabotage
+        self.url = cluster.url() if cluster else f"sqlite:///{folder}/db.sqlite3"
+        self.environment = {
+            **os.environ,
+            "DJANGO_SETTINGS_MODULE": "chaos.project.settings",
+            "DATABASE_URL": self.url,
+            "CHAOS_FOLDER": str(folder),
+            "CHAOS_SABOTAGE": sabotage or "",
+            "PYTHONUNBUFFERED": "1",
+        }
+        self.draw = random.Random(seed)
+        self.counts: Counter[str] = Counter()
+        self.workers: list[Process] = []
+        self.senders: list[Process] = []
+
+    def run(self) -> None:
+        self._django("migrate", "--run-syncdb")
+        self._release(0)
+        try:
+            for index in range(WORKERS):
+                self.workers.append(self._process(f"worker-{index}", "django", "durable_worker"))
+            for index in range(SENDERS):
+                self.senders.append(self._process(f"sender-{index}", "chaos.sender", self.seed, index, SENDERS))
+            faults = self._faults()
+            for index, fault in enumerate(faults):
+                self._strike(fault, self.runs * index // len(faults), self.runs * (index + 1) // len(faults))
+                if index % 30 == 29:
+                    print(f"  {index + 1} of {len(faults)} faults", flush=True)
+            self._settle()
+        finally:
+            for process in (*self.workers, *self.senders):
+                process.kill()
+
+    def _faults(self) -> list[str]:
+        kinds = list(FAULTS) if self.cluster else list(FAULTS)[:3]
+        faults = [kind for kind in kinds for _ in range(-(-FAULTS[kind] * self.runs // 10_000))]
+        self.draw.shuffle(faults)
+        # A missing fence shows only when a paused worker comes back.
+        return ["pause worker"] * len(faults) if self.sabotage == "fence" else faults
+
+    def _strike(self, fault: str, released: int, release: int) -> None:
+        self._wait(lambda: self._count("project_action WHERE turn = 0") >= released, 60)
+        group = self.senders if fault == "kill sender" else self.workers
+        self._wait(lambda: all(each.is_up() for each in self.senders) and sum(each.is_up() for each in group) > 1, 60)
+        self._release(release)
+        time.sleep(self.draw.uniform(0.1, 0.5))
+        victim = self.draw.choice([each for each in group if each.is_up()])
+        if fault == "pause worker":
+            victim.paused_at = ledger.now()
+            victim.popen.send_signal(signal.SIGSTOP)
+        elif fault == "drop connections":
+            others = "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+            database.query(self.url, f"SELECT pg_terminate_backend(pid) {others}")
+        elif fault == "restart server":
+            # A worker that finds no database at its start exits, as it should.
+            self._wait(lambda: all(each.is_up() for each in self.workers), 60)
+            assert self.cluster
+            self.cluster.stop("immediate")
+            self.cluster.start()
+        else:
+            victim.kill()
+            victim.start()
+        self.counts[fault] += 1
+
+    def _settle(self) -> None:
+        """Wait for every run to end, for as long as the number that are left keeps falling."""
+        actions = sum(len(plans.script(self.seed, number)) for number in range(self.runs))
+        unfinished = "durable_runs WHERE ended_at IS NULL AND workflow <> 'every_second'"
+
+        def left() -> int:
+            return actions - self._count("project_action") + self._count(unfinished)
+
+        while before := left():
+            poisoned = "SELECT id FROM durable_runs WHERE status = 'blocked' AND error LIKE 'The process%'"
+            for run in database.query(self.url, poisoned):
+                self._django("durable", "retry", run.id)
+                self.counts["retry of a run that was in five kills"] += 1
+            if not self._wait(lambda: left() < before, 15):
+                break
+        self._wait(lambda: not any(each.paused_at for each in self.workers), 10)
+
+    def _wait(self, condition: Callable[[], bool], patience: float) -> bool:
+        give_up = time.monotonic() + patience
+        while time.monotonic() < give_up:
+            self._tend()
+            with suppress(*database.ERRORS):
+                if condition():
+                    return True
+            time.sleep(0.1)
+        return False
+
+    def _tend(self) -> None:
+        for process in (*self.workers, *self.senders):
+            if process.paused_at and ledger.now() > process.paused_at + PAUSE * 1e6:
+                ledger.note(self.folder, "pause", paused=process.popen.pid, since=process.paused_at)
+                process.paused_at = None
+                process.popen.send_signal(signal.SIGCONT)
+            if process.popen.poll() is not None:
+                # Dropping the connections can catch a worker at its first query.
+                if process.is_up():
+                    sys.exit(f"A process ended by itself. See {process.log}.")
+                process.start()
+
+    def _count(self, rows: str) -> int:
+        return database.query(self.url, f"SELECT count(*) AS count FROM {rows}")[0].count
+
+    def _release(self, count: int) -> None:
+        (self.folder / "releasing").write_text(str(count))
+        (self.folder / "releasing").replace(self.folder / "released")
+
+    def _process(self, name: str, *arguments: object) -> Process:
+        return Process(list(map(str, arguments)), self.folder / f"{name}.log", self.environment)
+
+    def _django(self, *arguments: str) -> None:
+        command = [sys.executable, "-m", "django", *arguments]
+        subprocess.run(command, env=self.environment, check=True, stdout=subprocess.DEVNULL)

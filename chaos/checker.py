@@ -1,0 +1,189 @@
+"""Judges a campaign from its tables and its ledger. It imports nothing of the engine's."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from chaos import database, ledger, plans
+
+# A kind of violation, and the case.
+Violation = tuple[str, str]
+
+# The checkpoints that each operation must leave, by kind.
+_HISTORY = {
+    **dict.fromkeys(["step", "flaky", "atomic"], ("step",)),
+    **dict.fromkeys(["wait", "bounded"], ("signal",)),
+    "sleep": ("sleep",),
+    "approval": ("approval", "decision"),
+    "webhook": ("webhook", "callback"),
+    "child": ("child", "join"),
+    "map": ("map",),
+}
+
+
+def _grouped(rows: Iterable[Any], key: str) -> dict[Any, list[Any]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[key] if isinstance(row, dict) else getattr(row, key)].append(row)
+    return groups
+
+
+class Checker:
+    def __init__(self, url: str, folder: Path, seed: int, count: int) -> None:
+        def table(name: str, order: str = "id") -> list[Any]:
+            return database.query(url, f"SELECT * FROM {name} ORDER BY {order}")
+
+        self.seed, self.count = seed, count
+        self.runs = {run.id: run for run in table("durable_runs")}
+        self.children = _grouped(self.runs.values(), "parent_id")
+        self.checkpoints = table("durable_checkpoints", "run_id, position")
+        for row in (*self.runs.values(), *self.checkpoints):
+            row.result = json.loads(row.result or "null")
+        self.histories = _grouped(self.checkpoints, "run_id")
+        self.buffered = _grouped(table("durable_buffered_signals"), "token")
+        self.actions = _grouped(table("project_action", "number, turn"), "number")
+        self.effects = table("project_effect")
+        self.ledger = _grouped(ledger.read(folder), "what")
+        self.committed = {(each["number"], each["turn"]): each["at"] for each in self.ledger["committed"]}
+        self.figures: Counter[str] = Counter()
+
+    def violations(self) -> Iterator[Violation]:
+        for number in range(self.count):
+            for kind, case in self._run(number):
+                yield kind, f"{plans.run_id(number)}: {case}"
+        yield from self._executions()
+        yield from self._effects()
+        yield from self._others()
+
+    def _run(self, number: int) -> Iterator[Violation]:
+        run, actions = self.runs.get(plans.run_id(number)), self.actions[number]
+        if run is None or run.ended_at is None:
+            yield "unfinished", f"it is {run and run.status}"
+            return
+        plan, script = plans.plan(self.seed, number), plans.script(self.seed, number)
+        cancelled = any(action.kind == "cancel" and action.accepted for action in actions)
+        ending = "cancelled" if cancelled else "failed" if plan["fails"] else "completed"
+        self.figures[f"runs {run.status}"] += 1
+        if (
+            run.status != ending
+            or len(actions) != len(script)
+            or (ending == "failed" and "as planned" not in run.error)
+        ):
+            yield "ending", f"it is {run.status} after {len(actions)} actions, not {ending}: {run.error[:200]}"
+            return
+        if any(each.ended_at is None for each in self.histories[run.id]):
+            yield "record", "it has ended, and one of its checkpoints is open"
+            return
+        history = [each for each in self.histories[run.id] if each.kind != "undo"]
+        expected = [kind for operation, _ in plan["operations"] for kind in _HISTORY[operation]]
+        if [each.kind for each in history] != expected[: len(history) if cancelled else None]:
+            yield "ending", "its history is not its plan"
+            return
+        yield from self._operations(run, plan, history, actions)
+        yield from self._signals(number, history, [action for action in actions if action.kind == "signal"])
+        yield from self._undoing(run, plan, history, compensated=cancelled and script[-1][1])
+
+    def _operations(self, run: Any, plan: Any, history: list[Any], actions: list[Any]) -> Iterator[Violation]:
+        turns = {kind: iter([each.turn for each in rows]) for kind, rows in _grouped(actions, "kind").items()}
+        position, outputs, began = 0, [], run.created_at
+        for kind, size in plan["operations"]:
+            position += len(_HISTORY[kind])
+            if position > len(history) or (last := history[position - 1]).status == "cancelled":
+                break
+            output = last.result
+            if kind == "sleep" or last.status == "timed_out":
+                self.figures["timers"] += 1
+                if last.ended_at < began + size * 1000:
+                    yield "early", f"position {position} fired {began + size * 1000 - last.ended_at} µs early"
+            elif kind in ("approval", "webhook"):
+                self.figures[f"{kind}s"] += 1
+                output = next(turns.get(kind, iter([])), None)
+                if output != (int(last.result["comment"]) if kind == "approval" else last.result):
+                    yield "signal", f"position {position} has another {kind} than was sent"
+                if self.buffered[last.token]:
+                    yield "signal", f"a copy of position {position}'s {kind} was delivered too"
+            elif kind in ("child", "map"):
+                output = 2 * size if kind == "child" else [2 * (size + each) for each in range(plans.MAP_WIDTH)]
+            outputs.append(output)
+            began = last.ended_at
+        if run.status == "completed" and run.result != outputs:
+            yield "record", f"its result is {run.result}, and its records say {outputs}"
+        started = sum({"child": 1, "map": plans.MAP_WIDTH}.get(each.kind, 0) for each in history)
+        if len(self.children[run.id]) != started:
+            yield "children", f"it has {len(self.children[run.id])} children, not {started}"
+
+    def _signals(self, number: int, history: list[Any], sent: list[Any]) -> Iterator[Violation]:
+        waits = [each for each in history if each.kind == "signal"]
+        taken = [each.result for each in waits if each.status == "completed"]
+        left = [json.loads(each.payload) for each in self.buffered[plans.run_id(number)]]
+        self.figures.update({"signals consumed": len(taken), "signals still buffered": len(left)})
+        if taken + left != [action.turn for action in sent]:
+            yield "signal", f"{[action.turn for action in sent]} were sent, {taken} consumed, and {left} are buffered"
+            return
+        queue = list(sent)
+        for wait in waits:
+            if wait.status == "completed":
+                if wait.wake_at and queue[0].began_at >= max(wait.wake_at, wait.created_at):
+                    yield "deadline", f"position {wait.position} took a signal that was sent too late"
+                queue.pop(0)
+            elif wait.status == "timed_out" and queue:
+                # Unknown if the sender was killed before it could note the commit.
+                committed = self.committed.get((number, queue[0].turn), wait.wake_at)
+                if committed < wait.wake_at:
+                    yield "deadline", f"position {wait.position} timed out although a signal was in time"
+
+    def _undoing(self, run: Any, plan: Any, history: list[Any], compensated: bool) -> Iterator[Violation]:
+        undone = [each.result[1] for each in self.histories[run.id] if each.kind == "undo" and each.result]
+        owed = [each.result for each in reversed(history) if each.name == "atomic" and each.status == "completed"]
+        self.figures["undo steps"] += len(undone)
+        if run.status != "failed" and not compensated:
+            # A plain cancel can cut short the compensation of a run that was failing.
+            owed = owed[: len(undone)] if plan["fails"] else []
+        if undone != owed:
+            yield "undo", f"it undid {undone}, not {owed}"
+
+    def _executions(self) -> Iterator[Violation]:
+        """No execution of a step may begin after another has been recorded."""
+        executions = _grouped(self.ledger["step"], "key")
+        pauses, excused = _grouped(self.ledger["pause"], "paused"), set()
+        for checkpoint in self.checkpoints:
+            if checkpoint.kind not in ("step", "undo") or checkpoint.status != "completed":
+                continue
+            key = f"{self.runs[checkpoint.run_id].generation}-{checkpoint.position}"
+            others = [each for each in executions[key] if each["nonce"] != _nonce(checkpoint)]
+            self.figures.update({"steps recorded": 1, "executions cut short and repeated": len(others)})
+            if len(others) != len(executions[key]) - 1:
+                yield "record", f"{checkpoint.run_id}: no execution gave position {checkpoint.position} its result"
+            for late in (each for each in others if each["at"] > checkpoint.ended_at):
+                # A worker can be frozen between the check of its lease and the step's first line, once for each run.
+                before = [each for each in pauses[late["pid"]] if each["since"] < checkpoint.ended_at]
+                pause = next((each for each in before if 0 < late["at"] - each["at"] < 1e6), None)
+                if pause and (pause["at"], checkpoint.run_id) not in excused:
+                    excused.add((pause["at"], checkpoint.run_id))
+                    self.figures["steps that were just beginning at a pause"] += 1
+                else:
+                    yield "rerun", f"{checkpoint.run_id}: position {checkpoint.position} ran again"
+
+    def _effects(self) -> Iterator[Violation]:
+        atomic = [each for each in self.checkpoints if each.name in ("atomic", "undo") and each.status == "completed"]
+        recorded = Counter((each.run_id, _nonce(each)) for each in atomic)
+        written = Counter((each.run, each.nonce) for each in self.effects)
+        self.figures["atomic rows"] = len(self.effects)
+        for run_id, nonce in (recorded - written) + (written - recorded):
+            yield "atomic", f"{run_id}: the row {nonce} exists {written[run_id, nonce]} times, unlike its checkpoint"
+
+    def _others(self) -> Iterator[Violation]:
+        by_workflow = _grouped(self.runs.values(), "workflow")
+        self.figures.update({"children": len(by_workflow["leaf"]), "scheduled runs": len(by_workflow["every_second"])})
+        for child in by_workflow["leaf"]:
+            if child.status not in ("completed", self.runs[child.parent_id].status) or child.ended_at is None:
+                yield "children", f"{child.id} is {child.status}"
+        for occurrence, runs in _grouped(by_workflow["every_second"], "input").items():
+            if len(runs) > 1:
+                yield "schedule", f"{occurrence} was started {len(runs)} times"
+
+
+def _nonce(checkpoint: Any) -> str:
+    return checkpoint.result[0] if checkpoint.kind == "undo" else checkpoint.result

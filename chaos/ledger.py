@@ -1,0 +1,23 @@
+"""What the processes saw themselves do, kept outside the database. Times are microseconds since the epoch."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def note(folder: Path, what: str, **facts: Any) -> None:
+    # One unbuffered append, which a SIGKILL cannot cut in two.
+    with (folder / "ledger").open("ab", buffering=0) as ledger:
+        ledger.write(json.dumps({"what": what, "pid": os.getpid(), "at": now(), **facts}).encode() + b"\n")
+
+
+def read(folder: Path) -> Iterator[dict[str, Any]]:
+    with (folder / "ledger").open() as ledger:
+        yield from map(json.loads, ledger)

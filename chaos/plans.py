@@ -1,0 +1,48 @@
+"""What each run does, and what is done to it. Both follow from the seed and the run's number."""
+
+import random
+from typing import Any
+
+_WEIGHTS = {
+    "step": 5,
+    "flaky": 1,
+    "atomic": 5,
+    "sleep": 3,
+    "wait": 4,
+    "bounded": 4,
+    "approval": 1.5,
+    "webhook": 1.5,
+    "child": 0.7,
+    "map": 0.4,
+}
+MAP_WIDTH = 3
+
+
+def plan(seed: int, number: int) -> dict[str, Any]:
+    """The run's input: operations, each with a number of milliseconds, and how it ends."""
+    draw = random.Random(f"{seed}:{number}")
+    kinds = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(2, 6))
+    return {"operations": [[kind, draw.randint(1, 400)] for kind in kinds], "fails": draw.random() < 0.08}
+
+
+def script(seed: int, number: int) -> list[tuple[str, Any]]:
+    """The sender's actions for the run, in order."""
+    draw = random.Random(f"{seed}:{number}:sender")
+    actions: list[tuple[str, Any]] = []
+    seen = {"approval": 0, "webhook": 0}
+    for kind, _ in plan(seed, number)["operations"]:
+        if kind in ("wait", "bounded"):
+            # Some senders keep their transaction open while the run parks.
+            actions.append(("signal", draw.choice([0] * 9 + [0.05])))
+        elif kind in seen:
+            actions.append((kind, seen[kind]))
+            seen[kind] += 1
+    if draw.random() < 0.1:
+        actions.append(("signal", 0))
+    if draw.random() < 0.12:
+        actions[draw.randint(0, len(actions)) :] = [("cancel", draw.random() < 0.5)]
+    return [("start", None), *actions]
+
+
+def run_id(number: int) -> str:
+    return f"run-{number}"

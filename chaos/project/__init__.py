@@ -1,0 +1,1 @@
+"""The Django project that the campaign's workers and senders run."""

@@ -1,0 +1,27 @@
+from django.db import models
+
+
+class Effect(models.Model):
+    """An atomic step's write. Nothing here keeps it from being made twice."""
+
+    run = models.TextField()
+    nonce = models.TextField()
+
+    def __str__(self) -> str:
+        return self.nonce
+
+
+class Action(models.Model):
+    """Committed together with a sender's action, so that the action happened if and only if the row exists."""
+
+    number = models.IntegerField()
+    turn = models.IntegerField()
+    kind = models.TextField()
+    began_at = models.BigIntegerField()
+    accepted = models.BooleanField(default=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(name="one_action_a_turn", fields=["number", "turn"])]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.number}"

@@ -1,0 +1,23 @@
+"""Breaks the engine on purpose, in this process, to show that the checker notices."""
+
+import json
+import os
+
+# What each must make the checker complain of.
+EXPECTED = {"fence": {"record", "rerun", "atomic"}, "routing": {"unfinished"}}
+
+
+def apply() -> None:
+    from django_durable.db import run_sql, signal_sql
+
+    if os.environ.get("CHAOS_SABOTAGE") == "fence":
+        fences = {
+            "run.lease = given.lease": [run_sql.record.statement],
+            "lease = %(lease)s": [run_sql.lock, run_sql.holds],
+        }
+        for fence, statements in fences.items():
+            for statement in statements:
+                assert all(fence in text for text in statement.text.values())
+                statement.text = {vendor: text.replace(fence, "true") for vendor, text in statement.text.items()}
+    elif os.environ.get("CHAOS_SABOTAGE") == "routing":
+        signal_sql.wake = lambda run_ids: [[each] for each in json.loads(run_ids)]

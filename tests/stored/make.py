@@ -1,0 +1,50 @@
+"""`python -m tests.stored.make NAME` writes NAME.json: this version's rows, with a run in every kind of wait."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import django
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connection
+from django.db.migrations.loader import MigrationLoader
+
+import django_durable as durable
+
+KINDS = "sleep signal delivered replaced cancelled bounded update webhook approval any backoff cluster child map undo"
+
+
+def main(name):
+    os.environ.update(DJANGO_SETTINGS_MODULE="tests.settings", DATABASE_URL="sqlite://:memory:")
+    django.setup()
+    call_command("migrate", verbosity=0)
+    for kind in KINDS.split():
+        durable.start("stored", kind, run_id=kind)
+    durable.start("stored_chain", run_id="chain")
+    durable.start("awaits", "replaced", run_id="replacement")
+    durable.start("naps", "no duration", run_id="failed")
+    durable.tick()
+    durable.start("stored", "sleep", run_id="pending")
+    durable.signal("delivered", "on its way", idempotency_key="once")
+    durable.signal("buffered", "first"), durable.signal("buffered", "second")
+    durable.update("bounded", "early", "kept")
+    durable.cancel("cancelled", compensate=True)
+    durable.mint_webhook("signal")
+
+    tables = {}
+    with connection.cursor() as cursor:
+        for table in sorted(each for each in connection.introspection.table_names() if each.startswith("durable_")):
+            columns = [column[0] for column in cursor.execute(f"SELECT * FROM {table}").description]
+            tables[table] = [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]
+    ((_, migration),) = MigrationLoader(connection).graph.leaf_nodes("django_durable")
+    with Path(__file__).with_name(f"{name}.json").open("x") as file:
+        document = {"migration": migration, "now": time.time(), "tables": tables}
+        # Tracebacks name files.
+        print(json.dumps(document, separators=(",", ":")).replace(f"{settings.BASE_DIR}/", ""), file=file)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,90 @@
+"""The docs' examples run, their links lead somewhere, and the reference is complete."""
+
+import inspect
+import re
+import sys
+import types
+import unittest
+from pathlib import Path
+
+import pytest
+from django.core.checks import run_checks
+from django.dispatch import Signal
+
+import django_durable
+from django_durable import conf, lifecycle, limits
+from django_durable.definition import registry, steps
+from tools.examples import ROOT, Project, blocks
+
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+WHOLE_PROJECTS = ["README.md", "docs/tutorial.md"]
+REFERENCE = (ROOT / "docs/reference.md").read_text()
+
+
+def test_the_readme_gets_a_new_project_running(sqlite_only, tmp_path):
+    Project(tmp_path, Path(sys.executable)).follow_readme()
+
+
+def test_the_tutorial_builds_a_project_whose_tests_pass(sqlite_only, tmp_path):
+    Project(tmp_path, Path(sys.executable)).follow_tutorial()
+
+
+def examples_of(page):
+    return [block for block in blocks(page) if block.language == "python"]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in WHOLE_PROJECTS and examples_of(page)])
+def test_a_pages_examples_run(page, durable, settings, monkeypatch):
+    registry.workflows.clear(), steps.clusters.clear()
+    for name in lifecycle.__all__:
+        monkeypatch.setattr(lifecycle, name, Signal())
+    module = types.ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", module)
+    for block in examples_of(page):
+        exec(compile(block.text, page, "exec"), vars(module))
+        if block.file == "settings.py":
+            for name in filter(str.isupper, vars(module)):
+                setattr(settings, name, getattr(module, name))
+    assert run_checks(tags=["durable"]) == []
+    settings.ALLOWED_HOSTS = ["*"]
+    for name, value in vars(module).items():
+        if name.startswith("test_"):
+            value(durable)
+        elif inspect.isclass(value) and issubclass(value, unittest.TestCase) and value.__module__ == "example":
+            for method in unittest.defaultTestLoader.getTestCaseNames(value):
+                getattr(value(method), method)()
+
+
+def test_the_example_verifier_and_api_key_accept_only_the_right_secret(rf, settings, staff):
+    names = {}
+    for page in ("docs/webhooks.md", "docs/http.md"):
+        exec(examples_of(page)[-1].text, names)
+    settings.GITHUB_SECRET, settings.ROBOT_KEY, robot = "key", "secret", staff("robot")
+    # The HMAC-SHA256 of the empty message under the key "key".
+    signature = "sha256=5d5d139563c95b5967b9bd9a8c9b233a9dedb45072794cd232dc1b74832607d0"
+    right = rf.get("/", headers={"X-Hub-Signature-256": signature, "Authorization": "Bearer secret"})
+    assert (names["verify_github"](right), names["api_user"](right)) == (True, robot)
+    assert (names["verify_github"](rf.get("/")), names["api_user"](rf.get("/"))) == (False, None)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_page_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES[1:] if f"({page})" not in (ROOT / "README.md").read_text()] == []
+
+
+def test_the_reference_has_every_name_setting_and_limit():
+    names = [name for name in django_durable.__all__ if not (name[0] == "a" and name[1:] in django_durable.__all__)]
+    names += [*conf._OPTIONS, *(name for name in vars(django_durable.Context) if not name.startswith("_"))]
+    assert [name for name in names if not re.search(f"`@?{name}[`(]", REFERENCE)] == []
+    stated = re.findall(r"\| ([\d,]+)( MiB)?", REFERENCE.partition("## Limits")[2])
+    figures = [int(number.replace(",", "")) * (2**20 if unit else 1) for number, unit in stated]
+    assert sorted(figures) == sorted(value for name, value in vars(limits).items() if name.isupper())

@@ -1,0 +1,98 @@
+"""What users may depend on. A line of public_interface.txt may gain optional arguments, and must never go."""
+
+import inspect
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from django.core.management import load_command_class
+
+from django_durable import conf, urls
+from tests.processes import ROOT
+
+MODULES = ["", ".admin", ".lifecycle", ".models", ".testing", ".verifiers"]
+# Users are given these, and never make one.
+HANDLES = {"ApprovalRequest", "Child", "Context", "Hook", "Workflow", "WorkflowBuilder"}
+
+
+def signature(fn):
+    def bare(parameter):
+        default = ... if type(parameter.default) is object else parameter.default
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    return str(inspect.Signature([bare(each) for each in inspect.signature(fn).parameters.values()]))
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield f"{'async ' * inspect.iscoroutinefunction(value)}{name}{signature(value) if callable(value) else ''}"
+    elif issubclass(value, BaseException):
+        yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
+    elif hasattr(value, "_meta") or name.endswith("RunInline"):
+        yield name
+    else:
+        yield name if value.__name__ in HANDLES else name + signature(value)
+        for member, found in sorted(vars(value).items()):
+            if not member.startswith("_") and member not in getattr(value, "__annotations__", ()):
+                yield f"{name}.{member}{signature(found) if inspect.isfunction(found) else ''}"
+
+
+def options(name, parser):
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for sub, inner in action.choices.items():
+                yield from options(f"{name} {sub}", inner)
+    yield " ".join([name, *((each.option_strings or [each.dest])[-1] for each in parser._actions if is_ours(each))])
+
+
+def is_ours(action):
+    djangos = "help version verbosity settings pythonpath traceback no_color force_color skip_checks"
+    return action.dest not in djangos.split()
+
+
+def interface():
+    for suffix in MODULES:
+        module = import_module(f"django_durable{suffix}")
+        for name in module.__all__:
+            yield from describe(f"{suffix}.{name}".lstrip("."), getattr(module, name))
+    for command in ("durable", "durable_worker"):
+        yield from options(
+            f"manage.py {command}", load_command_class("django_durable", command).create_parser("", command)
+        )
+    yield from (f"DURABLE[{name!r}] = {default!r}" for name, (default, _) in conf._OPTIONS.items())
+    yield from (f"route {each.name} {each.pattern}" for each in urls.urlpatterns)
+
+
+def test_the_public_names_and_signatures_are_the_pinned_ones():
+    assert list(interface()) == Path(__file__).with_name("public_interface.txt").read_text().splitlines()
+
+
+TYPED = """
+from decimal import Decimal
+from django_durable import Context, step, workflow
+
+@step(retries=1)
+def charge(order_id: int) -> Decimal: return Decimal(order_id)
+async def fetch() -> bytes: return b""
+
+@workflow
+def job(ctx: Context) -> int:
+    reveal_type((ctx.step(charge, 1), ctx.step(fetch), ctx.wait_for_signal("t", schema=int)))
+    ctx.step(charge, "one")
+    return 1
+"""
+
+
+def test_a_type_checker_sees_a_steps_parameters_and_result(sqlite_only):
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--config-file=",
+        "--follow-imports=silent",
+        "--cache-dir=.mypy_cache/user",
+    ]
+    report = subprocess.run([*command, "-c", TYPED], cwd=ROOT, capture_output=True, text=True).stdout
+    assert "tuple[decimal.Decimal, bytes, int]" in report.replace("builtins.", "")
+    assert report.count("error:") == 1 and "<string>:12: error" in report, report
