@@ -7,6 +7,7 @@ import pytest
 from django.db import connection
 
 from django_durable import signal, start, tick, workflow
+from django_durable.client.runs import wake_now
 from django_durable.engine import claims
 from django_durable.engine.execution import run_pass
 from django_durable.engine.journal import Runner
@@ -60,11 +61,19 @@ def test_statements_per_start_signal_resume_and_step(stepper):
     with statements() as seen:
         assert signal("r").delivered
     assert len(seen) == (1 if connection.vendor == "postgresql" else 3)
-    # The history, one for each step, and the end.
-    assert one_pass() == 1 + 5 + 1
+    # One for each step, and the end. The history comes with the claim.
+    assert one_pass() == 5 + 1
     with statements() as seen:
         assert not signal("r").delivered
     assert len(seen) == 2
+
+
+def test_a_claim_ends_the_sleep_that_made_the_run_due():
+    run = start("naps", "1h")
+    tick()
+    wake_now(run.id, 1)
+    assert one_pass() == 2
+    assert [each.status for each in run.checkpoints.all()] == ["completed", "completed"]
 
 
 def test_worker_commits_many_runs_writes_together():
@@ -94,6 +103,7 @@ def test_hot_statements_scan_no_table(stepper):
         connection.cursor().execute("ANALYZE")
 
     with statements() as seen:
+        start("naps", "1ms")
         start(stepper, 1, run_id="direct"), start(stepper, 1, run_id="buffered")
         signal("buffered"), signal("unclaimed")
         tick()

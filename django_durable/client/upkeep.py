@@ -7,9 +7,9 @@ from typing import Any
 from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
 from django_durable import db, instants
-from django_durable.db import run_sql
+from django_durable.db import claim_sql
 from django_durable.definition import registry
-from django_durable.engine import claims, execution
+from django_durable.engine import execution
 from django_durable.engine.claims import Claim
 from django_durable.models import Approval, BufferedSignal, Run, SignalReceipt, SignalWaiter, Webhook
 
@@ -39,8 +39,7 @@ def stats() -> dict[str, Any]:
 def check() -> Iterator[tuple[Claim, str | None]]:
     """Each unfinished run, with why the code in this process could not continue it, if it could not."""
     after = ""
-    while batch := [Claim(*row) for row in run_sql.unfinished(after=after, limit=_BATCH)]:
-        claims.prefetch(batch)
+    while batch := [Claim(*row) for row in claim_sql.unfinished(after=after, limit=_BATCH)]:
         after = batch[-1].run_id
         while batch:
             claim = batch.pop(0)

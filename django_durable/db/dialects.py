@@ -46,6 +46,12 @@ class Dialect:
         picked = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in columns)
         return f"SELECT {picked} FROM json_each(%(rows)s)"
 
+    def as_json(self, columns: str) -> str:
+        """An aggregate: a JSON list with a list for each row, in no particular order."""
+        if self.postgres:
+            return f"CAST(json_agg(json_build_array({columns})) AS text)"
+        return f"json_group_array(json_array({columns}))"
+
     def limit(self, query: str) -> str:
         """The first `limit` rows, of at most 1,000. Written so that one cached plan serves every limit."""
         return f"SELECT * FROM ({query} LIMIT 1000) first LIMIT (SELECT CAST(%(limit)s AS bigint))"

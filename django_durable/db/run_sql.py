@@ -1,4 +1,4 @@
-"""The hot statements about runs: insert, claim, record, finish. Each is one round trip."""
+"""The hot statements about runs: insert, record, renew, finish. Each is one round trip."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,8 +13,7 @@ from django_durable.db.dialects import Dialect, Statement, to_json
 
 Row = dict[str, Any]
 
-# A larger input is fetched by the pass, so that it cannot hold up the poller.
-_INLINE_INPUT = 8192
+ENTRY_COLUMNS = "position, kind, name, status, result, error, token, detail, attempts, wake_at"
 
 
 @Statement
@@ -32,102 +31,10 @@ def insert(sql: Dialect) -> str:
         RETURNING created_at"""
 
 
-def _claimable(sql: Dialect) -> str:
-    # Inside CASE the planner cannot guess that few rows match, and sort them all instead of using the index.
-    return f"""
-        CASE WHEN workflow || ':' || version IN ({sql.texts("workflows")})
-            AND (%(any_queue)s OR queue IN ({sql.texts("queues")}))
-            AND (%(take_over)s OR status <> 'running')
-        THEN true ELSE false END"""
-
-
-def _due(sql: Dialect) -> str:
-    return f"SELECT id FROM durable_runs due WHERE due_at <= {sql.now} AND {_claimable(sql)} ORDER BY due_at"
-
-
-def claimed_columns(sql: Dialect) -> str:
-    return f"""
-        id, workflow, version, generation, CASE WHEN {sql.size("input")} <= {_INLINE_INPUT} THEN input END,
-        patches, crashes, setbacks, cancelling, error <> '', parent_id, {sql.now},
-        ({_last("durable_runs.id")})"""
-
-
-def _last(run_id: str) -> str:
-    return f"""
-        SELECT position || ':' || kind || ':' || status FROM durable_checkpoints
-        WHERE run_id = {run_id} ORDER BY position DESC LIMIT 1"""
-
-
 @Statement
-def last_checkpoint(sql: Dialect) -> str:
-    return _last("%(run_id)s")
-
-
-def _claim(sql: Dialect, which: str) -> str:
+def history(sql: Dialect) -> str:
     return f"""
-        UPDATE durable_runs
-        SET status = 'running', lease = %(lease)s, due_at = {sql.now} + %(span)s, woken = false,
-            crashes = crashes + CASE WHEN status = 'running' THEN 1 ELSE 0 END
-        WHERE {which}
-        RETURNING {claimed_columns(sql)}"""
-
-
-def _outlook(sql: Dialect) -> str:
-    return f"""
-        SELECT {sql.now},
-            (SELECT due_at FROM durable_runs WHERE due_at > {sql.now} ORDER BY due_at LIMIT 1),
-            (SELECT id FROM durable_buffered_signals WHERE NOT routed ORDER BY id LIMIT 1) IS NOT NULL"""
-
-
-# The time, the next moment at which a run will become due, and whether signals await routing.
-outlook = Statement(_outlook)
-
-
-@Statement
-def _claim_due(sql: Dialect) -> str:
-    claim = _claim(sql, "id " + sql.among(sql.limit(f"{_due(sql)} {sql.lock('due', skip=True)}")))
-    if sql.postgres:
-        return f"WITH claimed AS ({claim}) SELECT * FROM ({_outlook(sql)}) outlook LEFT JOIN claimed ON true"
-    return claim
-
-
-@Statement
-def _outlook_and_first_due(sql: Dialect) -> str:
-    return f"{_outlook(sql)}, ({_due(sql)} LIMIT 1)"
-
-
-def poll(**parameters: Any) -> tuple[Any, list[Any]]:
-    """The outlook, and the runs that were claimed."""
-    if is_postgres():
-        rows = _claim_due(**parameters)
-        return rows[0][:3], [row[3:] for row in rows if row[3] is not None]
-    # On SQLite even an UPDATE of no rows takes the write lock from the application.
-    *seen, first_due = _outlook_and_first_due(**parameters)[0]
-    return seen, _claim_due(**parameters) if first_due is not None and parameters["limit"] else []
-
-
-@Statement
-def claim_dispatched(sql: Dialect) -> str:
-    return _claim(
-        sql,
-        f"""id = %(run_id)s AND status = 'suspended' AND {_claimable(sql)} AND EXISTS (
-            SELECT 1 FROM durable_checkpoints
-            WHERE run_id = %(run_id)s AND position = %(position)s AND status = 'waiting' AND token = %(ticket)s)""",
-    )
-
-
-@Statement
-def unfinished(sql: Dialect) -> str:
-    return f"""
-        SELECT {claimed_columns(sql)} FROM durable_runs
-        WHERE id > %(after)s AND ended_at IS NULL ORDER BY id LIMIT %(limit)s"""
-
-
-@Statement
-def histories(sql: Dialect) -> str:
-    return f"""
-        SELECT run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at
-        FROM durable_checkpoints WHERE run_id {sql.among(sql.texts("run_ids"))} ORDER BY run_id, position"""
+        SELECT {ENTRY_COLUMNS} FROM durable_checkpoints WHERE run_id = %(run_id)s ORDER BY position"""
 
 
 def _held(sql: Dialect) -> str:

@@ -1,5 +1,6 @@
 """Taking leases on runs that are due."""
 
+import json
 import secrets
 import time
 from collections.abc import Sequence
@@ -7,14 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from django_durable import conf, instants
-from django_durable.db import run_sql
+from django_durable.db import claim_sql, run_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition import registry
 from django_durable.engine import history
 from django_durable.engine.history import Entry
-
-# Histories up to this long are fetched together, in one query for the whole claim.
-_SHORT_HISTORY = 32
+from django_durable.models.checkpoint import SETTLED
 
 
 @dataclass(slots=True, eq=False)
@@ -36,8 +35,9 @@ class Claim:
     now: int
     # "position:kind:status" of the last checkpoint.
     last: str | None
+    # As JSON, those of its checkpoints that were few and small enough to come with the claim.
+    checkpoints: str | None
     lease: str = ""
-    history: list[Entry] | None = None
     # The rest are on the monotonic clock.
     asked_at: float = 0
     # When the lease was last known to be held.
@@ -69,13 +69,13 @@ class Poll(NamedTuple):
 def poll(limit: int, queues: Sequence[str] = (), *, take_over: bool = True) -> Poll:
     """Claim up to `limit` runs that are due and that this process has code for, and see what is coming."""
     terms, asked_at = _terms(queues, take_over), time.monotonic()
-    outlook, rows = run_sql.poll(limit=limit, **terms)
+    outlook, rows = claim_sql.poll(limit=limit, **terms)
     return Poll(_claims(rows, terms["lease"], asked_at), *outlook)
 
 
 def claim_dispatched(run_id: str, position: int, ticket: str) -> list[Claim]:
     terms, asked_at = _terms((), False), time.monotonic()
-    rows = run_sql.claim_dispatched(run_id=run_id, position=position, ticket=ticket, **terms)
+    rows = claim_sql.claim_dispatched(run_id=run_id, position=position, ticket=ticket, **terms)
     return _claims(rows, terms["lease"], asked_at)
 
 
@@ -96,15 +96,23 @@ def _claims(rows: list[Any], lease: str, asked_at: float) -> list[Claim]:
         claim.lease, claim.asked_at, claim.confirmed_at = lease, asked_at, asked_at
         if claim.crashes:
             # The last holder may have committed a checkpoint after the claim began, and before it had the row.
-            claim.last = next((row[0] for row in run_sql.last_checkpoint(run_id=claim.run_id)), None)
+            claim.last = claim_sql.last_checkpoint(run_id=claim.run_id)[0][0]
     return claims
 
 
-def prefetch(claims: Sequence[Claim]) -> None:
-    short = [claim for claim in claims if 0 < claim.length <= _SHORT_HISTORY and not is_fanned_out(claim)]
-    histories = history.load(claim.run_id for claim in short)
-    for claim in short:
-        claim.history = histories[claim.run_id]
+def history_of(claim: Claim) -> list[Entry]:
+    if not claim.last:
+        return []
+    entries = [Entry(claim.run_id, *row) for row in sorted(json.loads(claim.checkpoints or "[]"))]
+    # The claim read these before it had the run's row. A sender, a cancel or the last holder may have written since.
+    if len(entries) == claim.length and not (claim.lease and (claim.crashes or claim.cancelling)):
+        last = entries[-1]
+        if claim.lease and last.status == "sleeping" and last.wake_at is not None and last.wake_at <= claim.now:
+            # As the claim has recorded.
+            last.status = "completed"
+        if last.status in SETTLED or not claim.lease:
+            return entries
+    return history.load(claim.run_id)
 
 
 def is_fanned_out(claim: Claim) -> bool:

@@ -13,7 +13,7 @@ from django_durable.definition import registry
 from django_durable.definition.workflows import Workflow
 from django_durable.engine import endings, fanout, log, outcomes
 from django_durable.engine.attempts import FAILURES
-from django_durable.engine.claims import Claim, is_fanned_out
+from django_durable.engine.claims import Claim, history_of, is_fanned_out
 from django_durable.engine.context import Context
 from django_durable.engine.journal import Journal, LeaseLost, Runner
 from django_durable.engine.outcomes import Outcome, WorkflowSuspended
@@ -64,7 +64,7 @@ def _decide(current: Pass) -> Outcome:
         with current.guarded():
             if is_fanned_out(claim) and not (current.replay_only or claim.cancelling):
                 fanout.collect(current)
-            current.load_history()
+            current.history = history_of(claim)
             text = claim.input or Run.objects.encoded_input(claim.run_id)
         outcome = _forward(current, registry.workflows[claim.workflow, claim.version], text)
         failed = outcome.status == "failed" and (current.undo_steps or current.unused)

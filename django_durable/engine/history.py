@@ -1,10 +1,8 @@
 """A run's checkpoints, as a pass holds them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from django_durable.db import run_sql
-from django_durable.db.dialects import to_json
 
 NEW = "new"
 
@@ -26,9 +24,5 @@ class Entry:
     wake_at: int | None = None
 
 
-def load(run_ids: Iterable[str]) -> dict[str, list[Entry]]:
-    histories: dict[str, list[Entry]] = {run_id: [] for run_id in run_ids}
-    if histories:
-        for row in run_sql.histories(run_ids=to_json(list(histories))):
-            histories[row[0]].append(Entry(*row))
-    return histories
+def load(run_id: str) -> list[Entry]:
+    return [Entry(run_id, *row) for row in run_sql.history(run_id=run_id)]

@@ -15,7 +15,7 @@ from django.db import Error, connections
 
 from django_durable import db, instants, limits
 from django_durable.db import clock
-from django_durable.engine import history, outcomes
+from django_durable.engine import outcomes
 from django_durable.engine.claims import Claim
 from django_durable.engine.history import Entry
 from django_durable.engine.journal import Journal, LeaseLost
@@ -52,11 +52,6 @@ class Pass:
         self._thread = threading.get_ident()
         self._swallowed = 0
         self._raised: tuple[BaseException, int] | None = None
-
-    def load_history(self) -> None:
-        claim = self.claim
-        if claim.last:
-            self.history = claim.history or history.load([claim.run_id])[claim.run_id]
 
     @property
     def is_replaying(self) -> bool:

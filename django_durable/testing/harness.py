@@ -12,7 +12,7 @@ from unittest.mock import Mock
 from django.db import connections
 
 from django_durable import db, instants, simulation
-from django_durable.db import run_sql
+from django_durable.db import claim_sql
 from django_durable.definition.steps import unwrapped
 from django_durable.durations import Duration, fixed_duration
 from django_durable.engine import schedules
@@ -59,7 +59,7 @@ class Harness:
         count = self.drain()
         target = db.now() + span
         while (now := db.now()) < target:
-            moments = (run_sql.outlook()[0][1], schedules.upcoming(now), target)
+            moments = (claim_sql.outlook()[0][1], schedules.upcoming(now), target)
             self._clock.shift(timedelta(microseconds=min(each for each in moments if each is not None) - now))
             count += self.drain()
         return count

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import pairwise
 from math import inf
 
 from django_durable import instants
@@ -12,19 +13,22 @@ from django_durable.engine.claims import Claim
 
 
 class Write:
-    __slots__ = ("_answered", "claim", "made", "row", "statement")
+    __slots__ = ("_answered", "_next", "claim", "made", "row", "statement")
 
     def __init__(self, claim: Claim, statement: FencedWrite, row: Row) -> None:
         self.claim = claim
         self.statement = statement
         self.row = row
         self.made = False
+        self._next: Write | None = None
         self._answered = threading.Lock()
         self._answered.acquire()
 
     def wait(self) -> bool:
         """Whether it has been committed."""
         self._answered.acquire()
+        if self._next:
+            self._next._answered.release()
         return self.made
 
 
@@ -46,5 +50,8 @@ def commit(writes: list[Write], current: Mapping[str, Claim]) -> None:
                         due_in = made[write.claim.run_id]
                         write.claim.due_again_at = inf if due_in is None else asked_at + due_in / instants.SECOND
     finally:
-        for write in writes:
-            write._answered.release()
+        # Each thread wakes the next. Woken all at once, they would spend their time contending for the GIL.
+        for write, following in pairwise(writes):
+            write._next = following
+        if writes:
+            writes[0]._answered.release()

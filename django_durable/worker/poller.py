@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from django.db import Error, connections, reset_queries
 
 from django_durable import conf, instants
-from django_durable.db import faults, run_sql, wakeups
+from django_durable.db import claim_sql, faults, run_sql, wakeups
 from django_durable.db.run_sql import FencedWrite, Row
 from django_durable.engine import claims, log, outcomes, schedules, signals
 from django_durable.engine.claims import Claim
@@ -167,9 +167,6 @@ class Worker(Runner):
 
     def _start(self, claimed: list[Claim]) -> int:
         admitted = self._without_extra_suspects(claimed)
-        # The runs are ours by now. If this fails, each pass loads its own history.
-        with suppress(Error):
-            claims.prefetch(admitted)
         for claim in admitted:
             self._passes.add(claim)
             self._newest[claim.run_id] = claim
@@ -195,7 +192,7 @@ class Worker(Runner):
         self._look_at = self._beat_at = 0
 
     def _reconnect(self, now: float) -> None:
-        run_sql.outlook()
+        claim_sql.outlook()
         logger.warning("The database is back.")
         self._failures = 0
         # Other workers' leases ran out during the outage too. Give them time to renew.

@@ -11,7 +11,7 @@ from django.core.management.base import BaseCommand, CommandError
 from django.db import Error
 
 from django_durable import conf, db
-from django_durable.db import run_sql
+from django_durable.db import claim_sql
 from django_durable.definition import registry
 from django_durable.engine.log import logger
 from django_durable.errors import DurableError, first_line
@@ -40,7 +40,7 @@ class Command(BaseCommand):
             raise CommandError(f"--concurrency {concurrency} would run nothing. Give 1 or more.")
         try:
             interval = conf.get().poll_interval if given is None else conf.positive_duration(given)
-            db.needs_tables(run_sql.outlook)()
+            db.needs_tables(claim_sql.outlook)()
         except DurableError as error:
             raise CommandError(error) from error
         except Error as error:

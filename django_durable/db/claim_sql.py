@@ -1,0 +1,122 @@
+"""The statements that find runs which are due, and take leases on them."""
+
+from typing import Any
+
+from django_durable.db.connections import is_postgres, transaction
+from django_durable.db.dialects import Dialect, Statement, to_json
+from django_durable.db.run_sql import ENTRY_COLUMNS
+
+# A short history of small values comes with the claim. The pass fetches any other, so as not to hold up the poller.
+_SHORT, _SMALL = 32, 8192
+_SUMMARY = "position || ':' || kind || ':' || status"
+
+
+def _claimable(sql: Dialect) -> str:
+    # Inside CASE the planner cannot guess that few rows match, and sort them all instead of using the index.
+    return f"""
+        CASE WHEN workflow || ':' || version IN ({sql.texts("workflows")})
+            AND (%(any_queue)s OR queue IN ({sql.texts("queues")}))
+            AND (%(take_over)s OR status <> 'running')
+        THEN true ELSE false END"""
+
+
+def _due(sql: Dialect) -> str:
+    return f"SELECT id FROM durable_runs due WHERE due_at <= {sql.now} AND {_claimable(sql)} ORDER BY due_at"
+
+
+def _columns(sql: Dialect) -> str:
+    return f"""
+        id, workflow, version, generation, CASE WHEN {sql.size("input")} <= {_SMALL} THEN input END,
+        patches, crashes, setbacks, cancelling, error <> '', parent_id, {sql.now},
+        {_last(_SUMMARY, "durable_runs.id")},
+        (SELECT {sql.as_json(ENTRY_COLUMNS)} FROM durable_checkpoints
+         WHERE run_id = durable_runs.id AND position <= {_SHORT} AND COALESCE({sql.size("result")}, 0) <= {_SMALL})"""
+
+
+def _last(column: str, run_id: str) -> str:
+    return f"(SELECT {column} FROM durable_checkpoints WHERE run_id = {run_id} ORDER BY position DESC LIMIT 1)"
+
+
+@Statement
+def last_checkpoint(sql: Dialect) -> str:
+    return f"SELECT {_last(_SUMMARY, '%(run_id)s')}"
+
+
+def _end_sleeps(sql: Dialect, claimed: str) -> str:
+    """Made with the claim, this is one commit fewer between a timer and the next step."""
+    latest = sql.among(f"SELECT {_last('id', 'claimed.run')} FROM {claimed}")
+    return f"""
+        UPDATE durable_checkpoints SET status = 'completed', ended_at = {sql.now}
+        WHERE id {latest} AND status || '' = 'sleeping' AND wake_at <= {sql.now}"""
+
+
+def _claim(sql: Dialect, which: str) -> str:
+    return f"""
+        UPDATE durable_runs
+        SET status = 'running', lease = %(lease)s, due_at = {sql.now} + %(span)s, woken = false,
+            crashes = crashes + CASE WHEN status = 'running' THEN 1 ELSE 0 END
+        WHERE {which}
+        RETURNING {_columns(sql)}"""
+
+
+def _outlook(sql: Dialect) -> str:
+    return f"""
+        SELECT {sql.now},
+            (SELECT due_at FROM durable_runs WHERE due_at > {sql.now} ORDER BY due_at LIMIT 1),
+            (SELECT id FROM durable_buffered_signals WHERE NOT routed ORDER BY id LIMIT 1) IS NOT NULL"""
+
+
+# The time, the next moment at which a run will become due, and whether signals await routing.
+outlook = Statement(_outlook)
+
+
+@Statement
+def _claim_due(sql: Dialect) -> str:
+    claim = _claim(sql, "id " + sql.among(sql.limit(f"{_due(sql)} {sql.lock('due', skip=True)}")))
+    if sql.postgres:
+        return f"""
+            WITH claimed(run) AS ({claim}), woken AS ({_end_sleeps(sql, "claimed")})
+            SELECT * FROM ({_outlook(sql)}) outlook LEFT JOIN claimed ON true"""
+    return claim
+
+
+@Statement
+def _end_sleeps_of(sql: Dialect) -> str:
+    return _end_sleeps(sql, "(SELECT value AS run FROM json_each(%(run_ids)s)) claimed")
+
+
+@Statement
+def _outlook_and_first_due(sql: Dialect) -> str:
+    return f"{_outlook(sql)}, ({_due(sql)} LIMIT 1)"
+
+
+def poll(**parameters: Any) -> tuple[Any, list[Any]]:
+    """The outlook, and the runs that were claimed."""
+    if is_postgres():
+        rows = _claim_due(**parameters)
+        return rows[0][:3], [row[3:] for row in rows if row[3] is not None]
+    # On SQLite even an UPDATE of no rows takes the write lock from the application.
+    *seen, first_due = _outlook_and_first_due(**parameters)[0]
+    if first_due is None or not parameters["limit"]:
+        return seen, []
+    with transaction():
+        rows = _claim_due(**parameters)
+        _end_sleeps_of(run_ids=to_json([row[0] for row in rows]))
+    return seen, rows
+
+
+@Statement
+def claim_dispatched(sql: Dialect) -> str:
+    return _claim(
+        sql,
+        f"""id = %(run_id)s AND status = 'suspended' AND {_claimable(sql)} AND EXISTS (
+            SELECT 1 FROM durable_checkpoints
+            WHERE run_id = %(run_id)s AND position = %(position)s AND status = 'waiting' AND token = %(ticket)s)""",
+    )
+
+
+@Statement
+def unfinished(sql: Dialect) -> str:
+    return f"""
+        SELECT {_columns(sql)} FROM durable_runs
+        WHERE id > %(after)s AND ended_at IS NULL ORDER BY id LIMIT %(limit)s"""
