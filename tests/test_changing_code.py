@@ -169,7 +169,9 @@ def test_continue_as_new_keeps_signals_and_events_and_closes_or_detaches_the_res
     assert [get_run(child).status for _, child in (keys[0], keys[-1])] == ["suspended", "cancelled"]
 
 
-def test_with_continue_as_new_the_history_stays_short_over_10000_signals(durable):
+# With commits: inside one transaction, PostgreSQL steps over every row that the transaction has deleted.
+@pytest.mark.django_db(transaction=True)
+def test_with_continue_as_new_the_history_stays_short_over_10000_signals():
     longest = []
 
     @workflow
@@ -184,7 +186,8 @@ def test_with_continue_as_new_the_history_stays_short_over_10000_signals(durable
     run = start(counter, 0)
     BufferedSignal.objects.bulk_create(BufferedSignal(token="add", payload=n, sent_at=0) for n in range(10_000))
     signal("add")
-    assert (run.wait().result, longest) == (sum(range(10_000)), [100] * 100)
+    tick()
+    assert (get_run(run.id).result, longest) == (sum(range(10_000)), [100] * 100)
 
 
 def test_a_history_at_its_limit_blocks_the_run_with_advice(durable):

@@ -4,10 +4,11 @@ import re
 from contextlib import contextmanager
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 
 from django_durable import signal, start, tick, workflow
 from django_durable.client.runs import wake_now
+from django_durable.db import signal_sql
 from django_durable.engine import claims
 from django_durable.engine.execution import run_pass
 from django_durable.engine.journal import Runner
@@ -122,3 +123,12 @@ def test_hot_statements_scan_no_table(stepper):
     assert [each for each in lines if re.search(scan, each[1])] == []
     (claim,) = [plan for sql, plan in plans.items() if "SET status = 'running'" in sql]
     assert "durable_run_due" in claim
+
+
+def test_taking_a_signal_does_not_sort_a_backlog_that_nothing_has_analyzed(postgres_only):
+    with transaction.atomic(), connection.cursor() as cursor:
+        BufferedSignal.objects.bulk_create(BufferedSignal(token="t", sent_at=0) for _ in range(10_000))
+        with statements() as seen:
+            assert signal_sql.oldest(token="t", before=1) == [(BufferedSignal.objects.earliest("id").id,)]
+        cursor.execute(f"EXPLAIN {seen[0][0]}", seen[0][1])
+        assert "Sort" not in str(cursor.fetchall())

@@ -120,10 +120,12 @@ def unpark(sql: Dialect) -> str:
 
 @Statement
 def oldest(sql: Dialect) -> str:
-    # As a range: given equality, PostgreSQL may walk the primary key through every other token's signals.
+    # An open range. Given both ends, PostgreSQL may sort the token's whole backlog, or walk every other token's.
     return """
-        SELECT id FROM durable_buffered_signals
-        WHERE token BETWEEN %(token)s AND %(token)s AND sent_at < %(before)s ORDER BY token, id LIMIT 1"""
+        SELECT id FROM (
+            SELECT id, token, sent_at FROM durable_buffered_signals
+            WHERE token >= (SELECT CAST(%(token)s AS text)) ORDER BY token, id LIMIT 1) head
+        WHERE token = %(token)s AND sent_at < %(before)s"""
 
 
 @Statement
