@@ -8,8 +8,8 @@ from benchmarks.results import Figures
 from benchmarks.systems.absurd import Absurd
 from benchmarks.systems.base import System
 from benchmarks.systems.dbos import Dbos
-from benchmarks.systems.durable import Durable, DurableOnDefaults
-from benchmarks.workloads import bulk, footprint, growth, history, latency, throughput
+from benchmarks.systems.durable import Durable, DurableOnDefaults, DurableWithAdmin
+from benchmarks.workloads import admin, bulk, footprint, growth, history, latency, throughput
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,11 @@ class Workload:
 DURABLE = Entrant("durable", Durable)
 DEFAULTS = Entrant("durable-default", DurableOnDefaults)
 FULL = Entrant("durable-full", Durable, fill=growth.fill)
+ADMIN = Entrant("durable-admin", DurableWithAdmin)
 SQLITE = Entrant("sqlite", Durable, sqlite=True)
 PEERS = (Entrant("absurd", Absurd), Entrant("dbos", Dbos))
 COMPARED = (DURABLE, *PEERS, SQLITE)
-ENTRANTS = {entrant.name: entrant for entrant in (*COMPARED, DEFAULTS, FULL)}
+ENTRANTS = {entrant.name: entrant for entrant in (*COMPARED, DEFAULTS, FULL, ADMIN)}
 
 WORKLOADS = {
     workload.name: workload
@@ -54,6 +55,7 @@ WORKLOADS = {
         Workload("check", bulk.check, (DURABLE,), repeated=False),
         Workload("map", bulk.fan_out, (DURABLE,), repeated=False),
         Workload("soak", bulk.soak, (DURABLE,), repeated=False),
+        Workload("admin", admin.admin, (ADMIN,), repeated=False),
         # Last, so that no other workload shares the server with its tables.
         Workload("growth", growth.growth, (DURABLE, FULL)),
     )

@@ -52,7 +52,9 @@ def comparison_row(row: Comparison, results: Results) -> Row:
 
 def bound_row(row: Bound, results: Results) -> Row:
     value = results.median(row.workload, row.system, row.figure)
-    baseline = results.median(row.workload, DURABLE.name, row.baseline) if row.baseline else None
+    # The baseline is another figure of the same trial, or the same figure of a trial on empty tables.
+    source = DURABLE.name if row.baseline == row.figure else row.system
+    baseline = results.median(row.workload, source, row.baseline) if row.baseline else None
     cells = [number(value), number(baseline)]
     return [row.label, *cells, *judge(value, baseline, row.target)] if any(cells) else []
 

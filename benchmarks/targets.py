@@ -89,6 +89,10 @@ def _growth(label: str, figure: str, limit: float) -> Bound:
     return Bound(label, "growth", figure, figure, at_most(limit), "durable-full")
 
 
+def _admin(label: str, figure: str) -> Bound:
+    return Bound(label, "admin", figure, f"small_{figure}", at_most(1.5), "durable-admin")
+
+
 BOUNDS = (
     _growth("Full tables against empty: drain, ms per run", "run_ms", 1.5),
     _growth("– signal to next step, p50 ms", "p50_ms", 1.5),
@@ -112,4 +116,8 @@ BOUNDS = (
     Bound("– most connections", "soak", "connections", "small_connections", at_most(1.1)),
     Bound("– runs/s over all", "soak", "runs_per_s"),
     Bound("– PostgreSQL's CPU per run, ms", "soak", "database_ms"),
+    _admin("Admin, 200,000 runs against 200: run list, ms", "runs_ms"),
+    _admin("– those that need attention, ms", "attention_ms"),
+    _admin("– a manager's inbox, ms", "inbox_ms"),
+    _admin("– an empty inbox, ms", "empty_inbox_ms"),
 )

@@ -15,6 +15,7 @@ from benchmarks.systems.base import Settings, System
 
 
 class Durable(System):
+    settings_module = "benchmarks.project.settings"
     tuning = {
         "throughput": {"concurrency": 64, "verbosity": 0},
         "latency": {},
@@ -28,7 +29,7 @@ class Durable(System):
         connection.close()
 
     def connect(self) -> None:
-        os.environ.update(DJANGO_SETTINGS_MODULE="benchmarks.project.settings", DATABASE_URL=self.url)
+        os.environ.update(DJANGO_SETTINGS_MODULE=self.settings_module, DATABASE_URL=self.url)
         django.setup()
 
     def command(self, settings: Settings) -> list[str]:
@@ -79,3 +80,7 @@ class Durable(System):
 
 class DurableOnDefaults(Durable):
     tuning = {**Durable.tuning, "throughput": {"verbosity": 0}}
+
+
+class DurableWithAdmin(Durable):
+    settings_module = "benchmarks.project.admin_settings"
