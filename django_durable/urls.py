@@ -11,7 +11,7 @@ _one_run = route(GET=runs.read, POST=runs.change)
 
 # Ids and tokens may hold any character, a slash or a line break too.
 urlpatterns = [
-    re_path(r"^signals/(?P<token>[\s\S]+)\Z", route(POST=signals.send), name="signal"),
+    re_path(r"^signals/(?P<token>[\s\S]*)\Z", route(POST=signals.send), name="signal"),
     re_path(r"^runs/?\Z", route(GET=runs.index, POST=runs.create), name="runs"),
     # This one serves the four after it, which are here for reverse(): only a lookup tells where an id ends.
     re_path(r"^runs/(?P<path>[\s\S]+)\Z", _one_run, name="run"),

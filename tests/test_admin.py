@@ -11,7 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 from django_durable import get_run, mint_webhook, parse_duration, signal, start, step, update, workflow
-from django_durable.models import Approval, BufferedSignal, Checkpoint, Run
+from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, Webhook
 from testproject.shop.models import Order
 from tests.processes import ROOT
 
@@ -80,6 +80,19 @@ def test_needs_attention_finds_blocked_failed_overdue_and_replaced_runs(durable,
         assert "Overdue by 2m" in admin_client.get(page_of("overdue")).text
     assert f'href="{page_of("replacement")}"' in admin_client.get(page_of("replaced")).text
     assert listed(admin_client, status__exact="failed") == listed(admin_client, workflow="naps") == {"failed"}
+
+
+def test_search_finds_a_webhook_and_its_run_by_the_whole_secret_only(durable, admin_client):
+    @workflow
+    def called_back(ctx):
+        ctx.webhook().wait()
+
+    start(called_back)
+    durable.drain()
+    secret = Webhook.objects.get().token
+    for page in ("run", "webhook"):
+        found = [admin_client.get(f"/admin/django_durable/{page}/", {"q": term}) for term in (secret, secret[:-1])]
+        assert [len(each.context["cl"].result_list) for each in found] == [1, 0]
 
 
 def test_search_finds_an_id_or_a_token_whole_or_in_part(durable, admin_client):
@@ -171,6 +184,7 @@ def test_a_double_click_answers_one_wait_and_wakes_one_sleep(durable, admin_clie
     @workflow
     def twice(ctx):
         ctx.wait_for_signal("approve"), ctx.wait_for_signal("approve")
+        ctx.on_update("limit"), ctx.on_update("limit")
         ctx.sleep("1h"), ctx.sleep("1h")
 
     def click_twice(action, position, **more):
@@ -186,7 +200,9 @@ def test_a_double_click_answers_one_wait_and_wakes_one_sleep(durable, admin_clie
     durable.drain()
     assert "no longer waiting" in click_twice("approve", 1, index=0)
     click_twice("signal", 2, token="approve", key="0" * 32)
-    click_twice("wake", 3)
+    click_twice("update", 3, name="limit", key="0" * 32)
+    click_twice("update", 4, name="limit", key="1" * 32)
+    click_twice("wake", 5)
     assert not BufferedSignal.objects.exists()
 
 

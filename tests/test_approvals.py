@@ -15,6 +15,7 @@ from django_durable import (
     ApprovalClosedError,
     ApprovalNotFoundError,
     ChildError,
+    ConfigError,
     SignalTimeoutError,
     cancel,
     decide,
@@ -33,6 +34,16 @@ from tests.processes import in_thread
 class LimitForm(forms.Form):
     limit = forms.DecimalField(max_value=100)
     team = forms.ModelChoiceField(Group.objects.all(), required=False)
+
+
+class PrefilledForm(forms.Form):
+    reason = forms.CharField()
+    days = forms.IntegerField(initial=14)
+    when = forms.SplitDateTimeField()
+
+
+class UploadForm(forms.Form):
+    receipt = forms.FileField()
 
 
 @pytest.fixture
@@ -99,6 +110,25 @@ def test_a_form_error_leaves_it_open_and_a_rejection_needs_no_form(durable, ask,
         assert "limit" in raised.value.message_dict
     decide(approval.pk, admin_user, approved=False)
     assert run.wait().result["data"] == {}
+
+
+def test_a_rejection_is_not_held_up_by_fields_that_came_filled_in(durable, ask, admin_user):
+    approval = ask(form=PrefilledForm)[1]
+    untouched = {"reason": "", "days": "14", "when_0": "", "when_1": ""}
+    assert decide(approval.pk, admin_user, approved=False, data=untouched).data == {"days": 14}
+
+
+def test_a_decision_takes_a_user_and_not_a_key(durable, ask, admin_user):
+    with pytest.raises(ConfigError, match="is not a user"):
+        decide(ask()[1].pk, admin_user.pk, approved=True)
+
+
+def test_an_operator_can_see_whom_it_is_addressed_to(durable, ask, admin_client):
+    approval = ask(users=["7"], groups=["Finance"], permission="shop.chang_order")[1]
+    assert (
+        "group “Finance”, holders of shop.chang_order, user 7"
+        in admin_client.get(approval.url, headers={"host": "testserver"}).text
+    )
 
 
 def test_a_second_decision_is_told_who_was_first(durable, ask, admin_user, staff):
@@ -202,7 +232,16 @@ def test_it_closes_when_its_run_fails_and_opens_again_on_retry(durable, admin_us
 
 @pytest.mark.parametrize(
     "options",
-    [{"form": dict}, {"users": [None]}, {"permission": "no_label"}, {"timeout": 30}, {"details": {1}}, {"groups": [1]}],
+    [
+        {"form": dict},
+        {"users": [None]},
+        {"permission": "no_label"},
+        {"timeout": 30},
+        {"details": {1}},
+        {"groups": [1]},
+        {"users": ["alice"]},
+        {"form": UploadForm},
+    ],
 )
 def test_a_bad_request_fails_the_run_and_opens_nothing(durable, ask, options):
     run, approval = ask(**options)

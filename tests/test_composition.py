@@ -80,6 +80,20 @@ def test_cancelling_a_parent_cancels_its_descendants(durable, compensate):
     assert set(marks()) >= {"0", "1", "2"} if compensate else marks() == []
 
 
+def test_a_cancel_reaches_past_a_child_that_has_ended(durable):
+    @workflow
+    def line(ctx, depth: int):
+        if depth:
+            ctx.start_child(line, depth - 1)
+        if depth != 1:
+            ctx.sleep("1d")
+
+    run = start(line, 2)
+    durable.drain()
+    cancel(run.id)
+    assert {each.input: each.status for each in Run.objects.all()} == {2: "cancelled", 1: "completed", 0: "cancelled"}
+
+
 class Crash(BaseException):
     pass
 

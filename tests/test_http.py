@@ -93,6 +93,36 @@ def test_any_id_or_token_works_in_every_route(api, durable, quota, name):
     assert BufferedSignal.objects.get().token == name
 
 
+def test_a_final_slash_is_ignored_or_refused_where_it_would_misroute(api, durable, quota):
+    start("awaits", "go", run_id="r"), start(quota, 1, run_id="q")
+    durable.drain()
+    for path in ("signals/go/", "runs/q/updates/limit/"):
+        status, answer = api("post", path, "1")
+        assert status == 400 and "final slash" in answer["detail"]
+    assert not BufferedSignal.objects.exists()
+    assert api("get", "runs/r/")[1]["id"] == "r"
+    assert api("post", "runs/r/cancel/") == (200, {"id": "r", "cancelled": True})
+
+
+def test_an_update_is_sent_once_under_its_key(api, quota):
+    start(quota, 1, run_id="q")
+    assert [api("post", "runs/q/updates/limit", "5", headers={"Idempotency-Key": "k"})[0] for _ in "ab"] == [200, 200]
+    assert BufferedSignal.objects.count() == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("application/x-www-form-urlencoded", '"' + "&" * 2000 + '"'),
+        ("application/x-www-form-urlencoded; charset=latin-1", "1"),
+        ("multipart/form-data", "1"),
+    ],
+)
+def test_a_body_that_django_cannot_read_as_a_form_gets_an_error_in_json(admin_client, kind, body):
+    response = admin_client.generic("POST", "/durable/signals/t", body, content_type=kind)
+    assert (response.status_code, response.json()["error"]) == (400, "malformed_body")
+
+
 def test_a_path_that_could_mean_two_runs_changes_neither(api):
     start("quick", run_id="x"), start("quick", run_id="x/updates")
     assert api("post", "runs/x/updates/cancel")[0] == 409
@@ -134,6 +164,7 @@ def test_a_runs_document_does_not_give_away_its_webhook(api, durable):
     [
         ("post", "signals/t", "{oops", 400, "invalid_payload"),
         ("post", "signals/durable:x", "", 400, "invalid_argument"),
+        ("post", "signals/", "", 400, "invalid_argument"),
         ("post", "signals/%00", "", 400, "invalid_argument"),
         ("post", "runs", "[]", 400, "invalid_argument"),
         ("post", "runs", {"workflow": "quick", "inptu": 1}, 400, "invalid_argument"),

@@ -55,6 +55,18 @@ def test_a_rejected_update_stores_nothing_and_wakes_nothing(durable, basket):
     assert (durable.drain(), BufferedSignal.objects.count()) == (0, 0)
 
 
+def test_a_reason_names_the_fields_and_a_validator_that_returns_false_rejects(basket):
+    @basket.validator("address")
+    def complete(run, payload):
+        if payload is None:
+            raise ValidationError({"street": "Required.", "town": "Required."})
+        return False
+
+    run = start(basket, 1)
+    assert update(run.id, "address") == (False, "street: Required. town: Required.")
+    assert not update(run.id, "address", {}).accepted
+
+
 def test_early_updates_are_buffered_and_private_to_their_run(durable, basket):
     one, other = start(basket, 10), start(basket, 10)
     update(one.id, "add", 1), update(one.id, "add", 2), signal("add", 4)

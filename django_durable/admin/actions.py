@@ -51,8 +51,8 @@ def _signal(request: HttpRequest, run: Run, token: str, payload: Any, key: Any) 
     return _("Sent a signal on “%(token)s”. It is buffered until a run takes it.") % {"token": token}
 
 
-def _update(request: HttpRequest, run: Run, name: str, payload: Any) -> str:
-    result = updates.update(run.pk, name, payload)
+def _update(request: HttpRequest, run: Run, name: str, payload: Any, key: Any) -> str:
+    result = updates.update(run.pk, name, payload, idempotency_key=key and f"admin:{key}")
     if not result.accepted:
         raise ValidationError(_("The update was rejected: %(reason)s") % {"reason": result.reason})
     return _("Sent update “%(name)s”.") % {"name": name}
@@ -76,7 +76,8 @@ def mint(request: HttpRequest, token: str, expires: Any, verifier: str) -> Webho
 
 
 def _mint(request: HttpRequest, run: Run, **given: Any) -> str:
-    return _("Minted a webhook for “%(token)s”.") % {"token": mint(request, **given).signal_token}
+    token = mint(request, **given).signal_token
+    return _("Minted a webhook for “%(token)s”. Its URL is under Webhooks.") % {"token": token}
 
 
 ACTIONS = {

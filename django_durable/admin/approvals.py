@@ -120,6 +120,7 @@ class ApprovalAdmin(ReadOnlyAdmin):
         facts = [
             (_("Requested"), display.when(approval.created_at, now)),
             (_("Expires"), "" if approval.decided_at else display.when(approval.expires_at, now)),
+            (_("Addressed to"), _approvers(approval) if may(request, "view_approval") else ""),
             (_("Run"), display.run_link(self.admin_site, approval.run_id) if may(request, "view_run") else ""),
         ]
         decision = [
@@ -131,6 +132,12 @@ class ApprovalAdmin(ReadOnlyAdmin):
             "details": [*_rows(approval.details, _("Details")), *(each for each in facts if each[1])],
             "decision": [*(each for each in decision if each[1]), *_rows(approval.data, _("Data"))],
         }
+
+
+def _approvers(approval: Approval) -> str:
+    """As the workflow named them, so that a misspelt group or permission can be spotted."""
+    words = {"user": _("user %(name)s"), "group": _("group “%(name)s”"), "permission": _("holders of %(name)s")}
+    return ", ".join(words[each.kind] % {"name": each.name} for each in approval.approvers.order_by("pk"))
 
 
 def _rows(value: Any, label: str) -> list[tuple[str, str]]:

@@ -41,6 +41,8 @@ class _PayloadForm(forms.Form):
         widget=forms.Textarea({"class": "vLargeTextField durable-json", "rows": 6, "spellcheck": "false"}),
         help_text=_('JSON, such as {"approved": true} or "some text". Leave it empty to send null.'),
     )
+    # So that a double click sends it once.
+    key = forms.UUIDField(widget=forms.HiddenInput, initial=uuid.uuid4, required=False)
 
     def clean_payload(self) -> Any:
         return _checked(parse_json, self.cleaned_data["payload"] or "null", "The payload")
@@ -48,8 +50,6 @@ class _PayloadForm(forms.Form):
 
 class SignalForm(_TokenForm, _PayloadForm):
     field_order = ["token", "payload"]
-    # So that a double click sends one signal.
-    key = forms.UUIDField(widget=forms.HiddenInput, initial=uuid.uuid4, required=False)
 
 
 class UpdateForm(_PayloadForm):

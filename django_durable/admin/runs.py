@@ -18,7 +18,7 @@ from django_durable.admin import actions, display, run_page
 from django_durable.admin.base import ReadOnlyAdmin, may
 from django_durable.admin.filters import AttentionFilter, WorkflowFilter
 from django_durable.errors import DurableError, printable
-from django_durable.models import Run, SignalWaiter
+from django_durable.models import Run, SignalWaiter, Webhook
 
 
 class RunAdmin(ReadOnlyAdmin):
@@ -37,7 +37,8 @@ class RunAdmin(ReadOnlyAdmin):
         if not (term := search_term.strip()):
             return queryset, False
         # An exact match uses the indexes. Only a part of an id or token has to read every row.
-        waiting = SignalWaiter.objects.filter(token=term).values_list("run", flat=True)
+        hooked = Webhook.objects.filter(token=term).values_list("signal_token", flat=True)
+        waiting = SignalWaiter.objects.filter(token__in=[term, *hooked]).values_list("run", flat=True)
         if (exact := queryset.filter(pk__in=[term, *waiting])).exists():
             return exact, False
         waiters = SignalWaiter.objects.filter(token__icontains=term).values("run")

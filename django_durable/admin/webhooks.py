@@ -39,7 +39,7 @@ def describe(request: HttpRequest, site: admin.AdminSite, hook: Webhook, now: in
 
 class WebhookAdmin(ReadOnlyAdmin):
     list_display = ("token_", "status", "run_", "verifier", "minted")
-    search_fields = ("signal_token", "run__id")
+    search_fields = ("signal_token", "run__id", "token__exact")
     ordering = ("-id",)
     actions = None
 

@@ -31,6 +31,8 @@ def decide(
     """Record `user`'s decision and send it to the run. Only the first decision counts."""
     if not isinstance(approved, bool):
         raise ConfigError(f"approved={approved!r} is not a boolean. Pass True or False.")
+    if user is not None and not hasattr(user, "is_authenticated"):
+        raise ConfigError(f"{user!r} is not a user. Pass the user who decides, such as request.user.")
     approval = _find(approval_id)
     if not Approval.objects.filter(pk=approval.pk).addressed_to(user).exists():
         raise PermissionDenied(_("You may not decide this approval."))
@@ -89,11 +91,14 @@ def _cleaned(approval: Approval, data: Mapping[str, Any] | None, approved: bool)
             raise ValidationError(_("This approval has no form, so it takes no data."))
         return {}
     form = approval.form_class(data or {})
-    # Someone who rejects need not fill in the form, but what they do enter is checked.
     if not approved and not any(form[name].data for name in form.fields):
         return {}
-    if not form.is_valid():
-        raise ValidationError(dict(form.errors.as_data()))
+    errors = dict(form.errors.as_data())
+    if not approved:
+        # Someone who rejects need not complete the form, but each field that they did fill in is checked.
+        errors = {name: found for name, found in errors.items() if name in form.fields and found[0].code != "required"}
+    if errors:
+        raise ValidationError(errors)
     return _json_form({name: _keys(value) for name, value in form.cleaned_data.items()})
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from django.core.exceptions import ValidationError
+from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
 
 from django_durable import db
 from django_durable.definition import registry
@@ -20,9 +20,10 @@ class UpdateResult(NamedTuple):
 
 
 @db.needs_tables
-def update(run_id: str, name: str, payload: Any = None) -> UpdateResult:
+def update(run_id: str, name: str, payload: Any = None, *, idempotency_key: str | None = None) -> UpdateResult:
     """Run the workflow's validator here and now, and send the payload to the run only if it passes."""
     name = check_name(name, "update name")
+    key = None if idempotency_key is None else check_name(idempotency_key, "idempotency key")
     text = UNTYPED.encode(payload, f"The payload for {name!r}")
     run = Run.objects.named(run_id)
     if run.has_ended or run.cancelling:
@@ -34,12 +35,21 @@ def update(run_id: str, name: str, payload: Any = None) -> UpdateResult:
             "validate the update. Keep a version until its runs have ended."
         )
     try:
-        if validator := workflow._validators.get(name):
-            validator(run, json.loads(text))
+        if (validator := workflow._validators.get(name)) and validator(run, json.loads(text)) is False:
+            return UpdateResult(False, "The validator refused it.")
     except ValidationError as rejection:
-        return UpdateResult(False, " ".join(rejection.messages))
-    send(update_token(run.pk, name), text, owner=run.pk)
+        return UpdateResult(False, _reason(rejection))
+    send(update_token(run.pk, name), text, key, owner=run.pk)
     return UpdateResult(True, None)
+
+
+def _reason(rejection: ValidationError) -> str:
+    by_field = getattr(rejection, "message_dict", {NON_FIELD_ERRORS: rejection.messages})
+    return " ".join(
+        message if field == NON_FIELD_ERRORS else f"{field}: {message}"
+        for field, messages in by_field.items()
+        for message in messages
+    )
 
 
 @db.needs_tables

@@ -3,12 +3,15 @@
 import json
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
 from django.db.models import Model
-from django.forms import BaseForm, BaseModelForm
+from django.forms import BaseForm, BaseModelForm, FileField
 from django.utils.functional import Promise
 
 from django_durable import conf, instants
@@ -152,9 +155,10 @@ def _several(given: Any) -> list[Any]:
 
 def _user_key(user: Any) -> str:
     key = user.pk if isinstance(user, Model) else user
-    if isinstance(key, bool) or not isinstance(key, int | str | uuid.UUID):
-        raise ConfigError(f"users= has {user!r}, which is not a primary key. Pass users' primary keys.")
-    return check_name(str(key), "user's primary key")
+    if isinstance(key, int | str | uuid.UUID) and not isinstance(key, bool):
+        with suppress(ValidationError):
+            return check_name(str(get_user_model()._meta.pk.to_python(key)), "user's primary key")
+    raise ConfigError(f"users= has {user!r}, which is not a primary key. Pass users' primary keys.")
 
 
 def _form_path(form: type[BaseForm] | None) -> str:
@@ -162,6 +166,8 @@ def _form_path(form: type[BaseForm] | None) -> str:
         return ""
     if not (isinstance(form, type) and issubclass(form, BaseForm)) or issubclass(form, BaseModelForm):
         raise ConfigError(f"form={form!r} is not a form class. Pass a subclass of django.forms.Form.")
+    if any(isinstance(field, FileField) for field in getattr(form, "base_fields", {}).values()):
+        raise ConfigError(f"The form {form.__name__} has a file field, which cannot be stored. Ask for a link instead.")
     path = dotted_name(form)
     if "." in form.__qualname__ or conf.load_function(path, f"The form {path}") is not form:
         raise ConfigError(f"The admin could not import the form {path}. Define it at the top of a module.")

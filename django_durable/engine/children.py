@@ -29,7 +29,8 @@ class Child(waits.Source, Generic[R]):
     def wait(self, timeout: Duration | None = None) -> R:
         """The child's result. Raises ChildError if it failed or was cancelled."""
         self._pass.admit()
-        result: R = waits.wait_for(self._pass, "join", self._workflow.name, self, timeout_span(timeout))
+        span = timeout_span(timeout)
+        result: R = waits.wait_for(self._pass, "join", self._workflow.name, self, span, label=self.run_id)
         return result
 
     def _read(self, payload: str, codec: Codec) -> Any:

@@ -42,12 +42,14 @@ def tell_parent(run_id: str) -> None:
 
 def cancel(run_ids: Sequence[str], *, compensate: bool) -> None:
     """Cancel locked, unfinished runs and all their descendants."""
-    while run_ids:
-        children: list[str] = []
+    parents = run_ids
+    while parents:
         for batch in batches(run_ids):
             _cancel_batch(batch, compensate)
-            children += Run.objects.filter(parent__in=batch).lock_unfinished()
-        run_ids = children
+        children = [Run.objects.filter(parent__in=batch) for batch in batches(parents)]
+        run_ids = [pk for each in children for pk in each.lock_unfinished()]
+        # A child that has ended may have left children of its own running.
+        parents = [pk for each in children for pk in each.values_list("pk", flat=True)]
 
 
 def batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:

@@ -127,7 +127,10 @@ def _compensate(current: Pass, failure: Outcome) -> Outcome:
         try:
             undo()
         except StepError as error:
-            reason = f"An undo step failed, so compensation is incomplete. {_describe(error)}"
+            reason = (
+                f"An undo step failed, so compensation is incomplete. {first_line(str(error))}\n"
+                f"Fix the cause and retry the run, or cancel it to skip the rest.\n\n{error.traceback}"
+            )
             return outcomes.blocked(claim, reason, heals=False, failed_position=current.position)
     if unused := current.unused:
         return current.mismatch(unused, "registers no such undo step.")

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from django.conf import settings
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
 from django.db import Error, transaction
 from django.http import HttpRequest, JsonResponse
+from django.http.multipartparser import MultiPartParserError
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_exempt
 
@@ -47,6 +48,8 @@ def route(**handlers: View) -> View:
             return db.needs_tables(handlers[method])(request, **arguments)
         except Refusal as refused:
             return refused.response
+        except (BadRequest, MultiPartParserError, SuspiciousOperation) as error:
+            return refusal(400, "malformed_body", f"The request cannot be read: {error} Send application/json.")
         except (errors.DurableError, PermissionDenied) as error:
             for kind, status, code in _ANSWERS:
                 if isinstance(error, kind):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from django.http import HttpRequest, JsonResponse
@@ -9,9 +10,10 @@ from django.http import HttpRequest, JsonResponse
 from django_durable import instants, limits
 from django_durable.client import documents, runs, signals, updates
 from django_durable.models import Run
-from django_durable.names import check_name, could_be_stored
+from django_durable.names import check_name, could_be_stored, update_token
 from django_durable.views import access, bodies
 from django_durable.views.routing import Refusal, refusal
+from django_durable.views.signals import idempotency_key, refuse_stray_slash
 
 _PAGE = 100
 _UNSET = object()
@@ -63,6 +65,8 @@ def create(request: HttpRequest) -> JsonResponse:
 def read(request: HttpRequest, path: str) -> JsonResponse:
     access.require(request, "view_run")
     target = _target(path, [_Target(path, "run", ""), *_splits(path, "events")])
+    if target.action == "run" and not (could_be_stored(path) and Run.objects.filter(pk=path).exists()):
+        target = target._replace(run_id=path.removesuffix("/"))
     if target.action == "events":
         value = updates.get_event(target.run_id, target.name, _UNSET)
         if value is _UNSET:
@@ -76,13 +80,14 @@ def read(request: HttpRequest, path: str) -> JsonResponse:
 
 def change(request: HttpRequest, path: str) -> JsonResponse:
     user = access.authenticate(request)
-    run_id, _, last = path.rpartition("/")
+    run_id, _, last = path.removesuffix("/").rpartition("/")
     whole = [_Target(run_id, last, "")] if run_id and last in ("cancel", "retry") else []
     target = _target(path, [*whole, *_splits(path, "updates")])
     access.permit(user, "send_signal" if target.action == "updates" else "change_run")
     body = bodies.json_value(request)
     if target.action == "updates":
-        result = updates.update(target.run_id, target.name, body)
+        refuse_stray_slash(target.name, partial(update_token, target.run_id))
+        result = updates.update(target.run_id, target.name, body, idempotency_key=idempotency_key(request))
         if not result.accepted:
             return refusal(422, "rejected", result.reason or "", **result._asdict())
         return JsonResponse(result._asdict())
