@@ -96,6 +96,10 @@ class StepPayloadError(StepError, PayloadError):
     """A step failed over a value that cannot be stored. Either base class catches it."""
 
 
+class StepConfigError(StepError, ConfigError):
+    """A step misused this package, such as by making a durable call. Either base class catches it."""
+
+
 class ChildError(DurableError):
     """A child run failed or was cancelled. From `ctx.map()` it carries the child's `index` and `input`."""
 

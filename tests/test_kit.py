@@ -54,6 +54,8 @@ def test_a_stub_keeps_the_steps_type_and_records_its_calls(durable, form):
 
 
 def test_a_stub_that_raises_is_retried_as_the_step_would_be(durable):
+    with pytest.raises(ConfigError, match="not an exception"):
+        durable.stub(charge, raises="down")
     stub = durable.stub(charge, raises=ConnectionError("down"))
     run = start(workflow(name="job")(lambda ctx: ctx.step(charge, 5)))
     with pytest.raises(TimeoutError, match="Advance the clock"):

@@ -141,6 +141,28 @@ def test_retry_reopens_the_failed_step_with_fresh_attempts_and_the_same_key(dura
     assert [number for number, _ in attempts] == [1, 2, 1, 2] and len({key for _, key in attempts}) == 1
 
 
+@pytest.mark.parametrize("fails", [lambda ctx: ctx.step(int, "x"), lambda ctx: ctx.wait_for_signal("t", timeout=0)])
+def test_a_reopened_checkpoint_keeps_its_position_from_a_patch(durable, fails):
+    deployed = []
+
+    @workflow
+    def job(ctx):
+        if deployed and ctx.patched("new"):
+            ctx.step(list)
+        fails(ctx)
+
+    run = start(job).wait()
+    before = [(each.name, each.status) for each in run.checkpoints.all()]
+    deployed.append(True)
+    assert retry(run.id) and run.checkpoints.open().count() == 1
+    assert (run.wait().status, [(each.name, each.status) for each in run.checkpoints.all()]) == ("failed", before)
+
+
+def test_an_atomic_step_that_cancels_its_own_run_is_told_why_it_cannot(durable):
+    run = start(workflow(name="quits")(lambda ctx: ctx.step(step(atomic=True)(cancel), ctx.run_id))).wait()
+    assert run.status == "failed" and "Cancel in a step that is not atomic" in run.error
+
+
 def test_retry_replays_a_failure_that_the_workflow_had_handled(durable):
     calls, broken = [], [True]
 

@@ -308,6 +308,17 @@ def test_a_replaced_runs_deadline_still_fires_and_leaves_its_replacement_waiting
     assert signal("go") == (True, second.id)
 
 
+def test_a_replaced_run_that_failed_at_its_deadline_waits_again_on_retry(durable):
+    impatient = workflow(name="impatient")(lambda ctx: ctx.wait_for_signal("go", timeout="1h"))
+    first = start(impatient)
+    durable.advance("1m")
+    start(impatient)
+    durable.advance("2h")
+    assert retry(first.id)
+    durable.advance("59m")
+    assert signal("go") == (True, first.id)
+
+
 def test_cancelling_a_replaced_run_leaves_its_replacement_waiting(waiter):
     first, second = waiter(), waiter()
     cancel(first.id)

@@ -13,7 +13,7 @@ from django.db import transaction
 from django.utils import timezone
 
 import django_durable
-from django_durable import ConfigError, DurableError, StepError, cancel, current_step, signal, start, step, workflow
+from django_durable import ConfigError, DurableError, StepError, current_step, start, step, workflow
 from django_durable.definition import registry
 from django_durable.models import Run
 from tests.app.models import Mark
@@ -164,6 +164,11 @@ def test_a_checkpoint_is_named_after_its_step_whatever_kind_of_callable_that_is(
 def test_calling_a_step_instead_of_passing_it_is_explained(durable):
     run = start(workflow(lambda ctx: ctx.step(len("abc")))).wait()
     assert "Write ctx.step(fn, x), not ctx.step(fn(x))" in run.error
+
+
+def test_a_workflow_given_as_a_step_is_explained(durable):
+    run = start(workflow(lambda ctx: ctx.step(registry.newest("quick")))).wait()
+    assert "Use ctx.start_child(quick)" in run.error
 
 
 def test_a_step_has_one_attempt_by_default(durable):
@@ -342,10 +347,13 @@ def test_the_logger_is_silent_during_replay(durable, caplog):
 def test_a_durable_call_inside_a_step_is_refused_and_not_retried(durable):
     @workflow
     def flow(ctx):
-        ctx.step(step(name="outer", retries=3)(lambda: ctx.sleep("1s")))
+        try:
+            ctx.step(step(name="outer", retries=3)(lambda: ctx.sleep("1s")))
+        except ConfigError as error:
+            return [isinstance(error, StepError), str(error)]
 
     run = start(flow).wait()
-    assert "ConfigError: A durable call was made inside a step. Move it" in run.error
+    assert run.result[0] and "ConfigError: A durable call was made inside a step. Move it" in run.result[1]
     assert history(run) == [("outer", "failed")]
 
 
@@ -377,103 +385,6 @@ def test_a_durable_call_inside_the_workflows_own_atomic_is_refused(durable):
     assert run.error.startswith("ConfigError: A durable call was made inside atomic()")
     assert "@step(atomic=True)" in run.error
     assert history(run) == []
-
-
-def guarded_by_except_exception(ctx, wait):
-    try:
-        wait()
-    except Exception:
-        return "caught"
-
-
-def guarded_by_bare_except(ctx, wait):
-    try:
-        wait()
-    except:  # noqa: E722
-        return "caught"
-
-
-def raising_another_error(ctx, wait):
-    try:
-        wait()
-    except BaseException:
-        raise ValueError("instead") from None
-
-
-def calling_a_step_in_the_handler(ctx, wait):
-    try:
-        wait()
-    except BaseException:
-        ctx.step(lambda: Mark.objects.create(key="handler").pk)
-
-
-def swallowing_in_a_loop(ctx, wait):
-    while True:
-        try:
-            return wait()
-        except:  # noqa: E722
-            pass
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        guarded_by_except_exception,
-        guarded_by_bare_except,
-        raising_another_error,
-        calling_a_step_in_the_handler,
-        swallowing_in_a_loop,
-    ],
-)
-def test_no_handler_can_stop_a_suspension(durable, body):
-    run = start(workflow(lambda ctx: body(ctx, lambda: ctx.sleep("1h")) or "woke"))
-    durable.drain()
-    run.refresh_from_db()
-    assert (run.status, history(run)) == ("suspended", [("sleep", "sleeping")])
-    durable.advance("1h")
-    assert (run.wait().result, Mark.objects.count()) == ("woke", 0)
-
-
-@pytest.fixture
-def holder(durable):
-    def release():
-        Mark.objects.create(key="released")
-
-    @workflow
-    def holder(ctx, again):
-        try:
-            ctx.sleep("1h")
-            ctx.wait_for_signal("go")
-            if again:
-                ctx.continue_as_new(False)
-        finally:
-            ctx.step(release)
-
-    return holder
-
-
-def test_a_finally_step_runs_once_when_the_block_really_ends(durable, holder):
-    run = start(holder, False)
-    durable.advance("2h")
-    assert not Mark.objects.exists()
-    signal("go")
-    assert (run.wait().status, Mark.objects.count()) == ("completed", 1)
-
-
-def test_a_finally_step_does_not_run_on_cancel(durable, holder):
-    run = start(holder, False)
-    durable.drain()
-    cancel(run.id)
-    durable.advance("2h")
-    assert not Mark.objects.exists()
-
-
-def test_a_finally_step_does_not_run_on_continue_as_new(durable, holder):
-    run = start(holder, True)
-    signal("go")
-    durable.advance("1h")
-    run.refresh_from_db()
-    assert (run.input, Mark.objects.count()) == (False, 0)
 
 
 def test_a_replay_that_does_not_match_blocks_the_run_and_runs_no_step(durable, redeploy):

@@ -172,6 +172,44 @@ def test_a_result_that_would_not_come_back_as_itself_fails_the_step(passes, anno
     assert (run.status, seen) == ("failed", []) and "annotation" in run.error
 
 
+@dataclass
+class Cart:
+    items: list[str] = field(init=False, default_factory=list)
+
+
+def test_a_field_that_would_be_dropped_fails_the_step(passes):
+    cart = Cart()
+    cart.items.append("book")
+    assert "would lose its field Cart.items" in passes(cart, Cart)[0].error
+
+
+class Aliased(pydantic.BaseModel, extra="forbid"):
+    user_id: int = pydantic.Field(alias="userId")
+    id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize(("schema", "item"), [(Customer, {"lines": [{"price": 1}]}), (Aliased, {"userId": 1})])
+def test_a_payloads_defaults_are_drawn_once(durable, schema, item, early):
+    seen = []
+
+    @workflow
+    def reads(ctx):
+        seen.append(ctx.wait_for_signal("t", schema=list[schema]))
+        ctx.sleep("1h"), ctx.sleep("1h")
+
+    run = start(reads)
+    early or durable.drain()
+    signal("t", [item])
+    durable.advance("2h")
+    assert run.wait().status == "completed" and seen == [seen[0]] * 3
+
+
+def test_a_schema_must_be_a_type(durable):
+    run = start(workflow(lambda ctx: ctx.wait_for_signal("t", schema={"a": int}))).wait()
+    assert "it is a value, not a type" in run.error
+
+
 def test_an_input_is_validated_at_the_start_and_its_defaults_are_drawn_once(durable):
     @dataclass
     class Job:

@@ -83,7 +83,7 @@ def retry(run_id: str) -> bool:
         if not checkpoints.replaced().update(replaced_by="") and run.status not in ("failed", "blocked"):
             return False
         if run.failed_position is not None:
-            checkpoints.filter(position=run.failed_position).delete()
+            _reopen(checkpoints.get(position=run.failed_position))
         if run.status == "failed":
             Approval.objects.filter(run=run.pk, status="closed").update(status="open")
         Run.objects.filter(pk=run.pk).update(
@@ -97,6 +97,16 @@ def retry(run_id: str) -> bool:
         )
         db.notify()
     return True
+
+
+def _reopen(checkpoint: Checkpoint) -> None:
+    """It keeps its position, so that no other step can be given its idempotency key."""
+    row = Checkpoint.objects.filter(pk=checkpoint.pk)
+    if checkpoint.status == "failed":
+        row.update(status="retrying", attempts=0, error=None, wake_at=db.now(), ended_at=None)
+    else:
+        detail = {**checkpoint.detail, "reopened": True}
+        row.update(status="waiting", detail=detail, wake_at=None, replaced_by="", ended_at=None)
 
 
 @db.needs_tables

@@ -63,7 +63,7 @@ def _outlook(sql: Dialect) -> str:
     return f"""
         SELECT {sql.now},
             (SELECT due_at FROM durable_runs WHERE due_at > {sql.now} ORDER BY due_at LIMIT 1),
-            (SELECT id FROM durable_buffered_signals WHERE NOT routed ORDER BY id LIMIT 1) IS NOT NULL"""
+            (SELECT id FROM durable_buffered_signals WHERE {sql.is_false("routed")} ORDER BY id LIMIT 1) IS NOT NULL"""
 
 
 # The time, the next moment at which a run will become due, and whether signals await routing.

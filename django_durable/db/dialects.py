@@ -56,6 +56,10 @@ class Dialect:
         """The first `limit` rows, of at most 1,000. Written so that one cached plan serves every limit."""
         return f"SELECT * FROM ({query} LIMIT 1000) first LIMIT (SELECT CAST(%(limit)s AS bigint))"
 
+    def is_false(self, column: str) -> str:
+        """SQLite uses a partial index only if its condition is spelt alike, and Django's versions spell it two ways."""
+        return f"NOT {column}" if self.postgres else f"NOT {column} AND {column} = 0"
+
     def size(self, column: str) -> str:
         return f"octet_length({column})" if self.postgres else f"length({column})"
 

@@ -90,7 +90,8 @@ def keep_receipt(sql: Dialect) -> str:
 def unrouted(sql: Dialect) -> str:
     return f"""
         SELECT id, token, idempotency_key IS NOT NULL FROM durable_buffered_signals buffered
-        WHERE NOT routed AND id > %(after)s ORDER BY id LIMIT %(limit)s {sql.lock("buffered", skip=True)}"""
+        WHERE {sql.is_false("routed")} AND id > %(after)s ORDER BY id LIMIT %(limit)s
+        {sql.lock("buffered", skip=True)}"""
 
 
 @Statement

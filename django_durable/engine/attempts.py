@@ -20,6 +20,7 @@ from django_durable.db import faults, run_sql
 from django_durable.definition.steps import StepOptions
 from django_durable.engine import log
 from django_durable.engine.history import Entry
+from django_durable.engine.journal import LeaseLost
 from django_durable.engine.passes import Pass
 from django_durable.errors import ConfigError, first_line, message_of
 from django_durable.payloads import Codec
@@ -100,7 +101,13 @@ class Attempt:
             db.connection().on_commit(self._note_commit)
             self._produce()
             # The fence comes last: taken first, it deadlocks with a view that saves a row and then cancels.
-            self._pass.journal.record(self._entry, self.took)
+            try:
+                self._pass.journal.record(self._entry, self.took)
+            except LeaseLost:
+                # If it was someone else who ended the lease, this error is fenced off in its turn.
+                raise ConfigError(
+                    "An atomic step cancelled its own run, and so was rolled back. Cancel in a step that is not atomic."
+                ) from None
 
     def _note_commit(self) -> None:
         self._committed = True

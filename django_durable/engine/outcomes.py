@@ -59,7 +59,7 @@ def blocked(claim: "Claim", error: str, *, heals: bool = True, failed_position: 
 def crashed_too_often(claim: "Claim") -> Outcome:
     error = (
         f"The process running this run died {limits.CRASHES} times in a row at the same point. "
-        "Look for a step that exhausts memory or exits, fix it, then retry the run."
+        "Look for a step that exhausts memory, exits or raises a BaseException, fix it, then retry the run."
     )
     return blocked(claim, error, heals=False)
 

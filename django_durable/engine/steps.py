@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from django_durable import db, simulation
 from django_durable.definition.steps import StepOptions, name_of, options_of
+from django_durable.definition.workflows import Workflow
 from django_durable.engine import dispatch, log, outcomes
 from django_durable.engine.attempts import FAILURES, Attempt
 from django_durable.engine.history import Entry
@@ -18,6 +19,7 @@ from django_durable.engine.passes import Pass
 from django_durable.errors import (
     ConfigError,
     PayloadError,
+    StepConfigError,
     StepError,
     StepPayloadError,
     dotted_name,
@@ -27,6 +29,8 @@ from django_durable.errors import (
 )
 from django_durable.models.checkpoint import SETTLED
 from django_durable.payloads import UNTYPED, Codec, annotation_of, codec_for, dumps
+
+_ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
 
 
 class Plan(NamedTuple):
@@ -47,6 +51,8 @@ def plan_for(fn: Callable[..., Any]) -> Plan:
             f"A step must be a function, not {type(fn).__name__}. Write ctx.step(fn, x), not ctx.step(fn(x))."
         )
     name = name_of(fn)
+    if isinstance(fn, Workflow):
+        raise ConfigError(f"{name} is a workflow, not a step. Use ctx.start_child({name}), or call {name}(ctx).")
     what = f'The result of step "{name}"'
     plan = Plan(name, options_of(fn), codec_for(annotation_of(fn, "return", what), what))
     if type(fn) is FunctionType:
@@ -75,7 +81,7 @@ def run_step(
         _settle(current, entry, plan, call)
     if entry.status == "failed":
         error = json.loads(entry.error or "")
-        raised = StepPayloadError if dotted_name(PayloadError) in error["types"] else StepError
+        raised = next((_ALSO[each] for each in error["types"] if each in _ALSO), StepError)
         raise current.blame(raised(plan.name, error["message"], error["traceback"], error["types"]))
     try:
         return plan.codec.decode(entry.result or "null", "Its stored result")

@@ -61,7 +61,7 @@ def wait_for(
     codec: Codec = UNTYPED,
     label: str = "",
 ) -> Any:
-    payload = source._known or _wait(current, kind, name, [source], span, label or name)[1]
+    payload = source._known or _wait(current, kind, name, [source], span, label or name, codec)[1]
     return source._read(payload, codec)
 
 
@@ -77,12 +77,12 @@ def wait_for_any(current: Pass, given: Mapping[str, str | Source], span: int | N
         if source._known:
             return key, source._read(source._known, UNTYPED)
     name = ", ".join(ascii(key).strip("'") for key in keys)
-    index, payload = _wait(current, "any", name, sources, span, name)
+    index, payload = _wait(current, "any", name, sources, span, name, UNTYPED)
     return keys[index], sources[index]._read(payload, UNTYPED)
 
 
 def _wait(
-    current: Pass, kind: str, name: str, sources: Sequence[Source], span: int | None, label: str
+    current: Pass, kind: str, name: str, sources: Sequence[Source], span: int | None, label: str, codec: Codec
 ) -> tuple[int, str]:
     """The index of the source that ended the wait, and its payload."""
     entry = current.advance(kind, name)
@@ -97,6 +97,9 @@ def _wait(
         raise current.blame(SignalTimeoutError(label))
     index = _tokens(entry).index(entry.token) if len(sources) > 1 else 0
     payload = entry.result or "null"
+    # Once a later checkpoint exists, the run may have acted on what it read here.
+    if not (current.unused or current.replay_only) and (filled := codec.with_defaults(payload)) != payload:
+        current.complete(entry, payload := filled)
     if sources[index]._single:
         sources[index]._known = payload
     return index, payload
@@ -108,7 +111,7 @@ def _tokens(entry: Entry) -> list[Any]:
 
 def _look(current: Pass, entry: Entry, sources: Sequence[Source], span: int | None, now: int) -> None:
     """With the run locked: park on the tokens, then take a signal, or time out, or leave the wait open."""
-    is_new = entry.status == NEW
+    is_new = entry.status == NEW or "reopened" in json.loads(entry.detail or "")
     if is_new:
         entry.detail = dumps({"tokens": [source._token for source in sources]})
         bounds = [None if span is None else now + span, *(source._expires_at for source in sources)]

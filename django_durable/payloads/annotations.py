@@ -106,6 +106,8 @@ def _resolve(written: Any, module: str, nearby: dict[str, Any] | None = None) ->
 def _build(annotation: Any) -> Codec:
     if annotation in _NO_TYPE:
         return UNTYPED
+    if isinstance(annotation, dict | list):
+        raise TypeError("it is a value, not a type")
     _prepare(annotation, [])
     adapter: TypeAdapter[Any] = TypeAdapter(annotation)
     adapter.rebuild(raise_errors=True)

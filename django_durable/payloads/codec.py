@@ -1,13 +1,14 @@
 """pydantic converts types; the standard json module writes the text, since only it keeps every string."""
 
 import json
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from django_durable import limits
 from django_durable.errors import PayloadError, PayloadTooLargeError, clipped, message_of
-from django_durable.payloads.comparison import is_same, swapped_classes
+from django_durable.payloads.comparison import is_same, lost_field, swapped_classes
 from django_durable.payloads.storable import TOO_DEEP, TOO_LARGE, Survey, Unstorable
 
 
@@ -84,6 +85,8 @@ class Codec:
                 f"under {self._name}. Correct the annotation, or tell the two apart with a field such as "
                 '`kind: Literal["a"]`.'
             )
+        if lost := lost_field(value, restored):
+            raise PayloadError(f"{what} would lose its field {lost}, which has init=False. Make it an ordinary field.")
         # Validation may have filled in defaults, such as a fresh UUID, that replay must find again.
         filled = self.encode(restored, what)
         if is_same(restored, again := self.decode(filled, what)):
@@ -96,8 +99,32 @@ class Codec:
             "Make its validators, defaults and __post_init__ leave a stored value as it is."
         )
 
+    def with_defaults(self, text: str) -> str:
+        """A sender's JSON, with the defaults that reading it fills in. Such a default may be a fresh UUID."""
+        if self._adapter is None:
+            return text
+        with suppress(PayloadError):
+            restored = self.decode(text, "")
+            sent, filled = json.loads(text), json.loads(self.encode(restored, ""))
+            merged = _merged(sent, filled)
+            # A field that was sent under its alias is in `merged` twice, which a model may refuse.
+            for candidate in () if merged == sent else (dumps(merged), dumps(filled)):
+                with suppress(PayloadError):
+                    if is_same(restored, self.decode(candidate, "")):
+                        return candidate
+        return text
+
 
 UNTYPED = Codec()
+
+
+def _merged(sent: Any, filled: Any) -> Any:
+    if isinstance(sent, dict) and isinstance(filled, dict):
+        added = {key: member for key, member in filled.items() if key not in sent}
+        return {key: _merged(member, filled.get(key)) for key, member in sent.items()} | added
+    if isinstance(sent, list) and isinstance(filled, list) and len(sent) == len(filled):
+        return list(map(_merged, sent, filled))
+    return sent
 
 
 def _validate(adapter: TypeAdapter[Any], text: str) -> Any:

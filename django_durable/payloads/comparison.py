@@ -1,7 +1,7 @@
 """Compares a value with what came back from its JSON, member by member."""
 
 from collections.abc import Iterator
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from enum import Enum
 from typing import Any
 
@@ -25,6 +25,15 @@ def swapped_classes(value: Any, restored: Any) -> tuple[type, type] | None:
         related = isinstance(left, type(right)) or isinstance(right, type(left))
         if not related and _is_users_type(left) and _is_users_type(right):
             return type(left), type(right)
+    return None
+
+
+def lost_field(value: Any, restored: Any) -> str | None:
+    """A dataclass's field that __init__ does not take is written to the JSON, but never read from it."""
+    for left, right in _pairs(value, restored):
+        for field in fields(left) if is_dataclass(left) and type(left) is type(right) else ():
+            if not field.init and not is_same(getattr(left, field.name, None), getattr(right, field.name, None)):
+                return f"{type(left).__name__}.{field.name}"
     return None
 
 

@@ -68,6 +68,8 @@ class Harness:
         """Replace a step. It keeps its options and annotations; the Mock that is returned records the calls."""
         if returns is not None and raises is not None:
             raise ConfigError("A stub either returns or raises. Give only one of the two.")
+        if isinstance(raises, str):
+            raise ConfigError(f"raises={raises!r} is not an exception. Write raises=RuntimeError({raises!r}).")
         if not callable(fn):
             raise ConfigError(f"{fn!r} is not a step. Pass the function itself: durable.stub(charge, returns=...).")
         stub = Mock(return_value=returns, side_effect=raises)
