@@ -82,7 +82,7 @@ class Statement:
         parameters["now"] = clock.local_reading(current)
         with current.cursor() as cursor, current.wrap_database_errors:
             if current.vendor == "postgresql":
-                _prepared().prefer_prepared(current, cursor)
+                _prepared().prefer_prepared(current, cursor, self)
             cursor.execute(self.text[current.vendor], parameters)
             rows: list[Any] = cursor.cursor.fetchall()
         return rows

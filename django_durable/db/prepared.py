@@ -12,24 +12,35 @@ _WARM_AFTER = 12
 _REPLAN_AFTER = 4000
 
 
-class _PreparingCursor(Cursor[Any]):
+class _StatementCursor(Cursor[Any]):
+    """Kept for one statement: given the very same text again, psycopg reuses its adapters."""
+
+    text = ""
+
     def execute(self, query: Any, params: Any = None, **options: Any) -> Any:
-        era = vars(self.connection)["durable_statements"] // _REPLAN_AFTER
-        return super().execute(f"{query} -- {era}", params, prepare=True)
+        text = f"{query} -- {vars(self.connection)['durable_statements'] // _REPLAN_AFTER}"
+        if text != self.text:
+            self.text = text
+        return super().execute(self.text, params, prepare=True)
+
+    def close(self) -> None:
+        """Free only the result, which may be a whole history."""
+        if self.pgresult:
+            self.pgresult.clear()
 
 
-def prefer_prepared(current: BaseDatabaseWrapper, cursor: CursorWrapper) -> None:
-    """Make `cursor` prepare what it runs, if that is safe and worth it. Django's wrappers still see each query."""
+def prefer_prepared(current: BaseDatabaseWrapper, cursor: CursorWrapper, statement: object) -> None:
+    """Make `cursor` prepare `statement`, if that is safe and worth it. Django's wrappers still see each query."""
     raw = current.connection
     state = vars(raw)
     state["durable_statements"] = state.get("durable_statements", 0) + 1
     if state["durable_statements"] == _WARM_AFTER and "prepare_threshold" not in current.settings_dict["OPTIONS"]:
         # A pooler such as pgbouncer gives a process id of its own, and may send each transaction elsewhere.
-        state["durable_prepares"] = (
-            raw.info.backend_pid == cursor.cursor.execute("SELECT pg_backend_pid()").fetchone()[0]
-        )
-        if state["durable_prepares"]:
+        if raw.info.backend_pid == cursor.cursor.execute("SELECT pg_backend_pid()").fetchone()[0]:
             # Allows preparing on request. No other query ever reaches this count.
             raw.prepare_threshold = 2**62
-    if state.get("durable_prepares"):
-        cursor.cursor = _PreparingCursor(raw)
+            state["durable_cursors"] = {}
+    if (cursors := state.get("durable_cursors")) is not None:
+        if statement not in cursors:
+            cursors[statement] = _StatementCursor(raw)
+        cursor.cursor = cursors[statement]
