@@ -34,12 +34,12 @@ def prefer_prepared(current: BaseDatabaseWrapper, cursor: CursorWrapper, stateme
     raw = current.connection
     state = vars(raw)
     state["durable_statements"] = state.get("durable_statements", 0) + 1
-    if state["durable_statements"] == _WARM_AFTER and "prepare_threshold" not in current.settings_dict["OPTIONS"]:
-        # A pooler such as pgbouncer gives a process id of its own, and may send each transaction elsewhere.
-        if raw.info.backend_pid == cursor.cursor.execute("SELECT pg_backend_pid()").fetchone()[0]:
-            # Allows preparing on request. No other query ever reaches this count.
-            raw.prepare_threshold = 2**62
-            state["durable_cursors"] = {}
+    warm = state["durable_statements"] == _WARM_AFTER and "prepare_threshold" not in current.settings_dict["OPTIONS"]
+    # A pooler such as pgbouncer gives a process id of its own, and may send each transaction elsewhere.
+    if warm and raw.info.backend_pid == cursor.cursor.execute("SELECT pg_backend_pid()").fetchone()[0]:
+        # Allows preparing on request. No other query ever reaches this count.
+        raw.prepare_threshold = 2**62
+        state["durable_cursors"] = {}
     if (cursors := state.get("durable_cursors")) is not None:
         if statement not in cursors:
             cursors[statement] = _StatementCursor(raw)
