@@ -15,7 +15,7 @@ from django_durable.db.connections import connection, is_postgres
 logger = logging.getLogger("django_durable")
 
 _CHANNEL = "django_durable"
-_SQLITE_INTERVAL = 0.02
+_SQLITE_INTERVAL = 0.025
 # A process notifies at most once in this many seconds. Workers look again when that time is up, for the rest.
 _BURST = 0.005
 _quiet_until = 0.0

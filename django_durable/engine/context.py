@@ -28,10 +28,6 @@ class Context:
     def __init__(self, current: Pass) -> None:
         self._pass = current
 
-    def _admitted(self) -> Pass:
-        self._pass.admit()
-        return self._pass
-
     @property
     def run_id(self) -> str:
         return self._pass.claim.run_id
@@ -47,30 +43,31 @@ class Context:
     def step(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
     def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` and record its outcome. Replay returns the record, or raises the same StepError."""
-        return steps.run_step(self._admitted(), "step", steps.plan_for(fn), fn, args, kwargs)
+        return steps.run_step(self._pass.admit(), "step", steps.plan_for(fn), fn, args, kwargs)
 
     def compensate(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Register an undo step. They run newest first if the run fails, or is cancelled with compensation."""
-        current = self._admitted()
+        current = self._pass.admit()
         plan = steps.plan_for(fn)
-        steps.check_arguments(plan, args, kwargs)
+        if plan.options.cluster:
+            steps.check_arguments(plan, args, kwargs)
         current.undo_steps.append(partial(steps.run_step, current, "undo", plan, fn, args, kwargs))
 
     def now(self) -> datetime:
         """The time when the run first came here."""
-        return instants.to_datetime(self._admitted().once("now", "now", lambda entry, now: now))
+        return instants.to_datetime(self._pass.admit().once("now", "now", lambda entry, now: now))
 
     def uuid(self) -> uuid.UUID:
         """A random UUID that is the same on every replay."""
-        return uuid.UUID(self._admitted().once("uuid", "uuid", lambda entry, now: str(uuid.uuid4())))
+        return uuid.UUID(self._pass.admit().once("uuid", "uuid", lambda entry, now: str(uuid.uuid4())))
 
     def sleep(self, duration: Duration, *, name: str | None = None) -> None:
         """Suspend for a duration. A number is milliseconds."""
-        timers.sleep(self._admitted(), _sleep_name(name), sleep_span(duration))
+        timers.sleep(self._pass.admit(), _sleep_name(name), sleep_span(duration))
 
     def sleep_until(self, when: datetime | float, *, name: str | None = None) -> None:
         """Suspend until a datetime, or epoch milliseconds."""
-        timers.sleep_until(self._admitted(), _sleep_name(name), timers.moment_of(when))
+        timers.sleep_until(self._pass.admit(), _sleep_name(name), timers.moment_of(when))
 
     @overload
     def wait_for_signal(self, token: str, *, timeout: Duration | None = None, schema: type[R]) -> R: ...
@@ -86,7 +83,7 @@ class Context:
     def on_update(self, name: str, *, timeout: Duration | None = None, schema: Any = None) -> Any: ...
     def on_update(self, name: str, *, timeout: Duration | None = None, schema: Any = None) -> Any:
         """The payload of the next accepted `update()` of this run under `name`."""
-        current, name = self._admitted(), check_name(name, "update name")
+        current, name = self._pass.admit(), check_name(name, "update name")
         source = waits.Source(update_token(self.run_id, name))
         return waits.wait_for(current, "update", name, source, timeout_span(timeout), waits.schema_codec(schema))
 
@@ -94,15 +91,15 @@ class Context:
         self, sources: Mapping[str, str | waits.Source], *, timeout: Duration | None = None
     ) -> tuple[str, Any]:
         """The key and value of whichever token, hook, approval or child is first. The others stay open."""
-        return waits.wait_for_any(self._admitted(), sources, timeout_span(timeout))
+        return waits.wait_for_any(self._pass.admit(), sources, timeout_span(timeout))
 
     def set_event(self, key: str, value: Any) -> None:
         """Publish a value for `get_event()`."""
-        events.set_event(self._admitted(), check_name(key, "event key"), value)
+        events.set_event(self._pass.admit(), check_name(key, "event key"), value)
 
     def webhook(self, verifier: str | None = None, *, dedupe: bool = True) -> webhooks.Hook:
         """Mint a secret URL on which this run can be called back."""
-        return webhooks.mint(self._admitted(), verifier, dedupe)
+        return webhooks.mint(self._pass.admit(), verifier, dedupe)
 
     def request_approval(
         self,
@@ -116,25 +113,25 @@ class Context:
         timeout: Duration | None = None,
     ) -> approvals.ApprovalRequest:
         """Open a request in the admin's inbox."""
-        current = self._admitted()
+        current = self._pass.admit()
         approvers = approvals.approvers_from(users, groups, permission)
         return approvals.request(current, title, details, form, approvers, timeout_span(timeout))
 
     def start_child(self, workflow: Workflow[R] | str, input: Any = None) -> children.Child[R]:
         """Start another run, exactly once. Cancelling this run cancels it."""
-        return children.start_child(self._admitted(), resolve(workflow), input)
+        return children.start_child(self._pass.admit(), resolve(workflow), input)
 
     def map(self, workflow: Workflow[R] | str, inputs: Iterable[Any], *, concurrency: int | None = None) -> list[R]:
         """Run a child for each input, and return their results in input order."""
-        return fanout.run_map(self._admitted(), resolve(workflow), inputs, concurrency)
+        return fanout.run_map(self._pass.admit(), resolve(workflow), inputs, concurrency)
 
     def patched(self, patch_id: str) -> bool:
         """False for a run that had already passed this point before the call was added."""
-        return self._admitted().patched(check_name(patch_id, "patch id"))
+        return self._pass.admit().patched(check_name(patch_id, "patch id"))
 
     def continue_as_new(self, input: Any = None) -> NoReturn:
         """Start this run afresh, on the newest version, with a new input and an empty history."""
-        current = self._admitted()
+        current = self._pass.admit()
         workflow = registry.newest(current.claim.workflow)
         restart = (workflow, workflow._encode_input(input))
         current.stop(Outcome("pending", "continues as new", due_in=0, restart=restart))
@@ -142,10 +139,10 @@ class Context:
     # The builder records its entries under their own names.
 
     def _named_step(self, name: str, fn: Callable[..., Any], *args: Any) -> Any:
-        return steps.run_step(self._admitted(), "step", steps.plan_for(fn)._replace(name=name), fn, args, {})
+        return steps.run_step(self._pass.admit(), "step", steps.plan_for(fn)._replace(name=name), fn, args, {})
 
     def _named_wait(self, name: str | None, token: str, timeout: Duration | None, schema: Any) -> Any:
-        current, token = self._admitted(), check_token(token)
+        current, token = self._pass.admit(), check_token(token)
         span, codec = timeout_span(timeout), waits.schema_codec(schema)
         return waits.wait_for(current, "signal", name or token, waits.Source(token), span, codec, token)
 

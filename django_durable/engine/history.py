@@ -1,6 +1,8 @@
 """A run's checkpoints, as a pass holds them."""
 
 from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
 
 from django_durable.db import run_sql
 
@@ -25,4 +27,4 @@ class Entry:
 
 
 def load(run_id: str) -> list[Entry]:
-    return [Entry(run_id, *row) for row in run_sql.history(run_id=run_id)]
+    return list(starmap(partial(Entry, run_id), run_sql.history(run_id=run_id)))

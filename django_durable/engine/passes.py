@@ -61,7 +61,7 @@ class Pass:
     def unused(self) -> Entry | None:
         return self.history[self.position] if self.position < len(self.history) else None
 
-    def admit(self) -> None:
+    def admit(self) -> "Pass":
         """Every durable call starts here."""
         if self.in_step:
             raise ConfigError("A durable call was made inside a step. Move it to the workflow's own function.")
@@ -78,6 +78,7 @@ class Pass:
                     "A durable call was made inside atomic(), where its checkpoint could be rolled back. "
                     "Move the transaction into a step, with @step(atomic=True)."
                 )
+        return self
 
     def advance(self, kind: str, name: str) -> Entry:
         """Take the next position. Whatever can refuse the call must do so first, or replay would differ."""

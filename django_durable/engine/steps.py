@@ -61,9 +61,8 @@ def plan_for(fn: Callable[..., Any]) -> Plan:
 
 
 def check_arguments(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if plan.options.cluster:
-        for value in (*args, *kwargs.values()):
-            UNTYPED.encode(value, f'An argument of step "{plan.name}"')
+    for value in (*args, *kwargs.values()):
+        UNTYPED.encode(value, f'An argument of step "{plan.name}"')
 
 
 def run_step(
@@ -74,7 +73,8 @@ def run_step(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    check_arguments(plan, args, kwargs)
+    if plan.options.cluster:
+        check_arguments(plan, args, kwargs)
     entry = current.advance(kind, plan.name)
     if entry.status not in SETTLED:
         call = partial(simulation.active._stand_in(fn) if simulation.active else fn, *args, **kwargs)

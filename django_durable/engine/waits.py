@@ -98,7 +98,8 @@ def _wait(
     index = _tokens(entry).index(entry.token) if len(sources) > 1 else 0
     payload = entry.result or "null"
     # Once a later checkpoint exists, the run may have acted on what it read here.
-    if not (current.unused or current.replay_only) and (filled := codec.with_defaults(payload)) != payload:
+    is_latest = current.position >= len(current.history) and not current.replay_only
+    if is_latest and (filled := codec.with_defaults(payload)) != payload:
         current.complete(entry, payload := filled)
     if sources[index]._single:
         sources[index]._known = payload

@@ -19,6 +19,8 @@ class Encoded(str):
 
 
 _write = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+# Stored text has no space around it, and the search for any is half of what json.loads() costs a replay.
+_read = json.JSONDecoder().raw_decode
 _BINARY = "bytes that are not UTF-8 text", "Use base64.b64encode(...), or save them elsewhere and pass a reference."
 _ANY: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(ser_json_inf_nan="constants"))
 
@@ -58,7 +60,7 @@ class Codec:
 
     def decode(self, text: str, what: str) -> Any:
         if self._adapter is None:
-            return json.loads(text)
+            return _read(text)[0]
         try:
             return _validate(self._adapter, text)
         except ValidationError as error:
@@ -129,7 +131,7 @@ def _merged(sent: Any, filled: Any) -> Any:
 
 def _validate(adapter: TypeAdapter[Any], text: str) -> Any:
     try:
-        return adapter.validate_json(text, by_name=True)
+        return adapter.validator.validate_json(text, by_name=True)
     except ValidationError as error:
         if error.errors()[0]["type"] != "json_invalid":
             raise
