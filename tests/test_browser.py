@@ -6,6 +6,7 @@ import shutil
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.core.management import call_command
+from django.db import connections
 from playwright.sync_api import expect, sync_playwright
 
 from django_durable import get_run, start
@@ -27,6 +28,8 @@ def browser(live_server, worker, monkeypatch):
     with sync_playwright() as playwright:
         expect.set_options(timeout=20_000)
         yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+        # Inside that loop the ORM opened connections of its own.
+        connections.close_all()
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ SHIPPED = ["py.typed", "static/django_durable/admin.css", "templates/admin/djang
 
 
 def install(folder: Path, requirement: str) -> Path:
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", requirement], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "--python", folder, "install", "--quiet", requirement], check=True)
     (package,) = folder.glob("lib/*/site-packages/django_durable")
     assert [name for name in SHIPPED if not (package / name).exists()] == []
     return folder / "bin/python"

@@ -9,7 +9,7 @@ from tools.postgres import Cluster, PostgresUnavailable
 
 def pytest(title: str, url: str) -> int:
     print(f"\n=== {title} ===", flush=True)
-    arguments = sys.argv[1:] or ["-q", "-n", "3"]
+    arguments = sys.argv[1:] or ["-q", "-n", "3", "--dist", "worksteal"]
     environment = {**os.environ, "DATABASE_URL": url}
     return subprocess.run([sys.executable, "-m", "pytest", *arguments], env=environment).returncode
 
