@@ -8,6 +8,7 @@ from django.core.management import call_command
 
 from django_durable import get_run, retry, start, tick, workflow
 from django_durable.models import Run
+from django_durable.worker import poller
 from tests.app.models import Mark
 from tests.processes import PATIENCE, eventually, in_thread
 
@@ -141,3 +142,17 @@ def test_worker_outlives_a_step_that_raises_a_base_exception():
     wild, tame = start("raises_base_exception"), start("quick")
     call_command("durable_worker", "--once")
     assert [get_run(run.id).status for run in (wild, tame)] == ["blocked", "completed"]
+
+
+def test_run_that_crashes_does_not_wait_for_its_own_earlier_pass(monkeypatch, caplog):
+    run, run_pass = start("raises_base_exception"), poller.run_pass
+
+    def slow_to_leave(claim, runner):
+        try:
+            run_pass(claim, runner)
+        finally:
+            eventually(lambda: get_run(run.id).status == "blocked" or "waits its turn" in caplog.text)
+
+    monkeypatch.setattr(poller, "run_pass", slow_to_leave)
+    call_command("durable_worker", "--once", "--poll-interval", "10ms")
+    assert get_run(run.id).status == "blocked"

@@ -177,7 +177,10 @@ class Worker(Runner):
         """Runs that have been in two crashes go one at a time, so that only the culprit is in a third."""
         admitted: list[Claim] = []
         for claim in claimed:
-            if claim.crashes >= 2 and any(other.crashes >= 2 for other in (*self._passes, *admitted)):
+            # The run's own earlier pass may have handed it back and not yet left.
+            if claim.crashes >= 2 and any(
+                other.crashes >= 2 and other.run_id != claim.run_id for other in (*self._passes, *admitted)
+            ):
                 hand_back(claim, outcomes.QUARANTINED)
             else:
                 admitted.append(claim)
