@@ -8,6 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from django_durable.calls.approvals import ApprovalRequest, Decision
+    from django_durable.calls.attempts import current_step
+    from django_durable.calls.builder import State, WorkflowBuilder, create_workflow
+    from django_durable.calls.children import Child
+    from django_durable.calls.context import Context
+    from django_durable.calls.webhooks import Hook
     from django_durable.client.approvals import decide
     from django_durable.client.runs import cancel, get_run, retry, start
     from django_durable.client.signals import signal, signal_with_start
@@ -26,17 +32,9 @@ if TYPE_CHECKING:
     )
     from django_durable.client.updates import UpdateResult, get_event, update
     from django_durable.client.webhooks import mint_webhook, revoke_webhook
-    from django_durable.definition.builder import State, WorkflowBuilder, create_workflow
     from django_durable.definition.steps import step
     from django_durable.definition.workflows import Workflow, workflow
     from django_durable.durations import parse_duration
-    from django_durable.engine.approvals import ApprovalRequest, Decision
-    from django_durable.engine.attempts import current_step
-    from django_durable.engine.children import Child
-    from django_durable.engine.context import Context
-    from django_durable.engine.outcomes import WorkflowSuspended
-    from django_durable.engine.signals import SignalResult
-    from django_durable.engine.webhooks import Hook
     from django_durable.errors import (
         ApprovalClosedError,
         ApprovalNotFoundError,
@@ -50,7 +48,9 @@ if TYPE_CHECKING:
         StepError,
         WorkflowNotFoundError,
     )
-    from django_durable.worker.inline import tick
+    from django_durable.replay.outcomes import WorkflowSuspended
+    from django_durable.store.signals import SignalResult
+    from django_durable.worker.tick import tick
 
 __all__ = [
     "ApprovalClosedError",
@@ -116,22 +116,22 @@ _HOMES = {
     ),
     "client.updates": "UpdateResult get_event update",
     "client.webhooks": "mint_webhook revoke_webhook",
-    "definition.builder": "State WorkflowBuilder create_workflow",
+    "calls.builder": "State WorkflowBuilder create_workflow",
     "definition.steps": "step",
     "definition.workflows": "Workflow workflow",
     "durations": "parse_duration",
-    "engine.approvals": "ApprovalRequest Decision",
-    "engine.attempts": "current_step",
-    "engine.children": "Child",
-    "engine.context": "Context",
-    "engine.outcomes": "WorkflowSuspended",
-    "engine.signals": "SignalResult",
-    "engine.webhooks": "Hook",
+    "calls.approvals": "ApprovalRequest Decision",
+    "calls.attempts": "current_step",
+    "calls.children": "Child",
+    "calls.context": "Context",
+    "replay.outcomes": "WorkflowSuspended",
+    "store.signals": "SignalResult",
+    "calls.webhooks": "Hook",
     "errors": (
         "ApprovalClosedError ApprovalNotFoundError ChildError ConfigError "
         "DurableError PayloadError RunConflictError RunNotFoundError SignalTimeoutError StepError WorkflowNotFoundError"
     ),
-    "worker.inline": "tick",
+    "worker.tick": "tick",
 }
 
 if not TYPE_CHECKING:

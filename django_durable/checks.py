@@ -12,8 +12,8 @@ from django.db import router
 
 from django_durable import conf, db, instants
 from django_durable.definition import registry, steps
-from django_durable.engine import schedules
 from django_durable.errors import DurableError
+from django_durable.store import schedules
 
 _OLDEST_SQLITE = (3, 35)
 # psycopg.IsolationLevel.READ_COMMITTED; psycopg is optional.
@@ -77,7 +77,7 @@ def _database() -> Iterator[CheckMessage]:
 def _workflows() -> Iterator[CheckMessage]:
     for workflow in registry.workflows.values():
         try:
-            _ = workflow._input_codec, workflow._result_codec
+            _ = workflow.input_codec, workflow.result_codec
             if workflow.cron:
                 schedules.input_for(workflow, round(time.time()) * instants.SECOND)
         except DurableError as error:

@@ -11,10 +11,8 @@ from urllib.parse import urlsplit
 from django.conf import settings
 from django.core.signals import setting_changed
 from django.dispatch import receiver
-from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
-from django_durable import simulation
 from django_durable.durations import fixed_duration
 from django_durable.errors import ConfigError
 
@@ -105,19 +103,6 @@ def get() -> Conf:
 @receiver(setting_changed)
 def _forget(**kwargs: Any) -> None:
     get.cache_clear()
-
-
-def absolute_url(path: str, request: HttpRequest | None = None) -> str:
-    base = get().base_url
-    if base is None and request is not None:
-        return request.build_absolute_uri(path)
-    if base is None and simulation.active:
-        base = "http://testserver"
-    if base is None and settings.DEBUG:
-        base = "http://127.0.0.1:8000"
-    if base is None:
-        raise ConfigError('An absolute URL is needed. Set DURABLE["BASE_URL"] = "https://your.site".')
-    return base + path
 
 
 def load_function(value: Any, setting: str) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """The errors that users catch, and how any exception is put into words."""
 
+import asyncio
 import os
 import traceback
 from collections.abc import Sequence
@@ -8,6 +9,9 @@ from typing import Any
 from django_durable import limits
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+
+# What counts as the failure of users' code. sys.exit() in a step must not end the worker's thread.
+FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 
 
 class DurableError(Exception):

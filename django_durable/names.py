@@ -8,6 +8,8 @@ from django_durable import limits
 from django_durable.errors import ConfigError
 
 ENGINE_PREFIX = "durable:"
+CHILD_PREFIX = f"{ENGINE_PREFIX}child:"
+MAP_PREFIX = f"{ENGINE_PREFIX}map:"
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 

@@ -147,9 +147,9 @@ def test_worker_outlives_a_step_that_raises_a_base_exception():
 def test_run_that_crashes_does_not_wait_for_its_own_earlier_pass(monkeypatch, caplog):
     run, run_pass = start("raises_base_exception"), poller.run_pass
 
-    def slow_to_leave(claim, runner):
+    def slow_to_leave(*arguments):
         try:
-            run_pass(claim, runner)
+            run_pass(*arguments)
         finally:
             eventually(lambda: get_run(run.id).status == "blocked" or "waits its turn" in caplog.text)
 

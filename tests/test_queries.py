@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import pytest
 from django.db import connection, transaction
 
-from django_durable import signal, start, tick, workflow
-from django_durable.client.runs import wake_now
+from django_durable import Context, signal, start, tick, workflow
 from django_durable.db import signal_sql
-from django_durable.engine import claims
-from django_durable.engine.execution import run_pass
-from django_durable.engine.journal import Runner
 from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
+from django_durable.replay.execution import run_pass
+from django_durable.replay.runner import Runner
+from django_durable.store import claims
+from django_durable.store.repairs import wake_now
 from django_durable.worker.poller import Worker
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -38,7 +38,7 @@ def one_pass():
     runner.vouches_for = lambda claim: True
     (claim,) = claims.poll(1).claims
     with statements() as seen:
-        run_pass(claim, runner)
+        run_pass(claim, runner, Context)
     return len(seen)
 
 

@@ -8,8 +8,8 @@ from django.db import connection, transaction
 
 from django_durable import SignalTimeoutError, cancel, get_run, signal, signal_with_start, start, step, tick, workflow
 from django_durable.db import run_sql, signal_sql
-from django_durable.engine import signals
 from django_durable.models import BufferedSignal, Run, SignalWaiter
+from django_durable.store import signals
 from tests.app.models import Mark
 from tests.processes import PATIENCE, eventually, in_thread, open_transaction
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from django_durable import ConfigError, instants, tick, workflow
 from django_durable.definition.cron import Cron
-from django_durable.engine import schedules
 from django_durable.models import Run
+from django_durable.store import schedules
 from django_durable.testing import Harness
 from tests.processes import eventually, in_thread
 

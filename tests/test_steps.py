@@ -16,6 +16,7 @@ import django_durable
 from django_durable import ConfigError, DurableError, StepError, current_step, start, step, workflow
 from django_durable.definition import registry
 from django_durable.models import Run
+from tests.app.flows.worker import quick
 from tests.app.models import Mark
 
 
@@ -30,7 +31,7 @@ def test_every_public_error_is_a_durable_error():
 
 
 def test_workflows_py_of_an_installed_app_is_found():
-    assert any(each.__module__.startswith("tests.app.flows.") for each in registry.workflows.values())
+    assert any(each.module.startswith("tests.app.flows.") for each in registry.workflows.values())
 
 
 def test_a_workflow_has_its_functions_name_unless_given_options(durable):
@@ -167,7 +168,7 @@ def test_calling_a_step_instead_of_passing_it_is_explained(durable):
 
 
 def test_a_workflow_given_as_a_step_is_explained(durable):
-    run = start(workflow(lambda ctx: ctx.step(registry.newest("quick")))).wait()
+    run = start(workflow(lambda ctx: ctx.step(quick))).wait()
     assert "Use ctx.start_child(quick)" in run.error
 
 

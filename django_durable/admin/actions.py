@@ -11,8 +11,10 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_durable.admin import forms
-from django_durable.client import runs, signals, updates, webhooks, wording
+from django_durable.client import runs, signals, updates, webhooks
+from django_durable.describe import wording
 from django_durable.models import Checkpoint, Run, Webhook
+from django_durable.store import repairs
 
 
 class Action(NamedTuple):
@@ -37,7 +39,7 @@ def _retry(request: HttpRequest, run: Run) -> str:
 
 
 def _wake(request: HttpRequest, run: Run, position: int) -> str:
-    if not runs.wake_now(run.pk, position):
+    if not repairs.wake_now(run.pk, position):
         raise ValidationError(_("The run is no longer asleep there."))
     return _("Woken.")
 

@@ -15,7 +15,7 @@ from django.utils.translation import gettext as _
 
 from django_durable import db
 from django_durable.admin.base import admin_url
-from django_durable.client import wording
+from django_durable.describe import wording
 from django_durable.errors import clipped, printable
 from django_durable.models import Approval, Run
 

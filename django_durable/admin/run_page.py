@@ -13,7 +13,7 @@ from django_durable import db
 from django_durable.admin import actions, display, webhooks
 from django_durable.admin.base import admin_url, may
 from django_durable.admin.timeline import timeline
-from django_durable.client import wording
+from django_durable.describe import wording
 from django_durable.models import Approval, Run, Webhook
 
 # Of a run's children, events, approvals and webhooks, this many are shown.

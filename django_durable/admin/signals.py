@@ -8,10 +8,10 @@ from django.http import HttpRequest
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
-from django_durable import db
 from django_durable.admin import display
 from django_durable.admin.base import ReadOnlyAdmin, may
 from django_durable.models import BufferedSignal, SignalWaiter
+from django_durable.store import pruning
 
 
 class SignalWaiterAdmin(ReadOnlyAdmin):
@@ -52,8 +52,7 @@ class BufferedSignalAdmin(ReadOnlyAdmin):
         self.delete_queryset(request, BufferedSignal.objects.filter(pk=obj.pk))
 
     def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
-        with db.transaction():
-            queryset.unclaimed().delete()
+        pruning.discard_signals(queryset)
 
     @admin.display(description=_("payload"))
     def payload_start(self, signal: Any) -> str:

@@ -9,12 +9,12 @@ from django.db.models import Max
 
 from django_durable import instants
 from django_durable.admin import display
-from django_durable.client import wording
-from django_durable.engine.endings import CHILD_PREFIX
+from django_durable.describe import wording
 from django_durable.errors import first_line, printable
 from django_durable.models import Approval, Checkpoint, Run
 from django_durable.models.approval import approval_token
 from django_durable.models.checkpoint import OPEN
+from django_durable.names import CHILD_PREFIX
 
 _PER_PAGE = 100
 # Their records are the engine's own, or, for a webhook, its secret URL.

@@ -11,12 +11,11 @@ from django.forms import CharField
 from django.utils.translation import gettext as _
 
 from django_durable import db, instants, limits
-from django_durable.engine.approvals import Decision, decision_from, report
-from django_durable.engine.signals import send
+from django_durable.calls.approvals import Decision, decision_from
 from django_durable.errors import ApprovalClosedError, ApprovalNotFoundError, ConfigError, printable
 from django_durable.models import Approval, Run
-from django_durable.models.approval import approval_token
-from django_durable.payloads import UNTYPED, dumps
+from django_durable.payloads import UNTYPED
+from django_durable.store import approvals
 
 
 @db.needs_tables
@@ -49,9 +48,7 @@ def decide(
         Run.objects.filter(pk=approval.run_id).lock_unfinished()
         now = db.now()
         _require_open(_find(approval.pk), now)
-        Approval.objects.filter(pk=approval.pk).update(decided_at=now, **decided)
-        payload = report(_find(approval.pk))
-        send(approval_token(approval.pk), dumps(payload), owner=approval.run_id)
+        payload = approvals.decide(approval, now, **decided)
     return decision_from(payload)
 
 

@@ -7,10 +7,10 @@ from django.db.models import Model
 from django_durable import db
 from django_durable.client.runs import start
 from django_durable.definition.workflows import Workflow
-from django_durable.engine.signals import SignalResult, send
 from django_durable.models import BufferedSignal, Run, SignalWaiter
 from django_durable.names import check_name, check_token
 from django_durable.payloads import UNTYPED
+from django_durable.store.signals import SignalResult, send
 
 
 @db.needs_tables

@@ -3,12 +3,11 @@
 from typing import Any
 
 from django_durable.db.connections import is_postgres, transaction
-from django_durable.db.dialects import Dialect, Statement, to_json
+from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
 from django_durable.db.run_sql import ENTRY_COLUMNS
 
 # A short history of small values comes with the claim. The pass fetches any other, so as not to hold up the poller.
 _SHORT, _SMALL = 32, 8192
-_SUMMARY = "position || ':' || kind || ':' || status"
 
 
 def _claimable(sql: Dialect) -> str:
@@ -28,18 +27,22 @@ def _columns(sql: Dialect) -> str:
     return f"""
         id, workflow, version, generation, CASE WHEN {sql.size("input")} <= {_SMALL} THEN input END,
         patches, crashes, setbacks, cancelling, error <> '', parent_id, {sql.now},
-        {_last(_SUMMARY, "durable_runs.id")},
         (SELECT {sql.as_json(ENTRY_COLUMNS)} FROM durable_checkpoints
-         WHERE run_id = durable_runs.id AND position <= {_SHORT} AND COALESCE({sql.size("result")}, 0) <= {_SMALL})"""
+         WHERE run_id = durable_runs.id AND position <= {_SHORT} AND COALESCE({sql.size("result")}, 0) <= {_SMALL}),
+        {_summary_of_last(sql, "durable_runs.id")}"""
 
 
 def _last(column: str, run_id: str) -> str:
     return f"(SELECT {column} FROM durable_checkpoints WHERE run_id = {run_id} ORDER BY position DESC LIMIT 1)"
 
 
+def _summary_of_last(sql: Dialect, run_id: str) -> str:
+    return _last(sql.json_list("position, kind, status"), run_id)
+
+
 @Statement
 def last_checkpoint(sql: Dialect) -> str:
-    return f"SELECT {_last(_SUMMARY, '%(run_id)s')}"
+    return f"SELECT {_summary_of_last(sql, '%(run_id)s')}"
 
 
 def _end_sleeps(sql: Dialect, claimed: str) -> str:
@@ -47,7 +50,7 @@ def _end_sleeps(sql: Dialect, claimed: str) -> str:
     latest = sql.among(f"SELECT {_last('id', 'claimed.run')} FROM {claimed}")
     return f"""
         UPDATE durable_checkpoints SET status = 'completed', ended_at = {sql.now}
-        WHERE id {latest} AND status || '' = 'sleeping' AND wake_at <= {sql.now}"""
+        WHERE id {latest} AND {unindexed("status")} = 'sleeping' AND wake_at <= {sql.now}"""
 
 
 def _claim(sql: Dialect, which: str) -> str:

@@ -13,6 +13,11 @@ from django_durable.db.connections import connection, transaction
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+def unindexed(column: str) -> str:
+    """Keeps the planner from searching by this text column, where the query's other condition finds far fewer rows."""
+    return f"{column} || ''"
+
+
 @dataclass(frozen=True)
 class Dialect:
     postgres: bool
@@ -45,6 +50,9 @@ class Dialect:
             )
         picked = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in columns)
         return f"SELECT {picked} FROM json_each(%(rows)s)"
+
+    def json_list(self, columns: str) -> str:
+        return f"CAST(json_build_array({columns}) AS text)" if self.postgres else f"json_array({columns})"
 
     def as_json(self, columns: str) -> str:
         """An aggregate: a JSON list with a list for each row, in no particular order."""

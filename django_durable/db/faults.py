@@ -1,7 +1,6 @@
 """Tells the database's faults from the workflow's, and puts connections right after either."""
 
 import functools
-import logging
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,11 +11,10 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable.db.connections import alias, connection, sqlite_code
 from django_durable.errors import ConfigError
+from django_durable.log import logger
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-logger = logging.getLogger("django_durable")
 
 _SQLITE_OUTAGES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_CANTOPEN)
 # Connection lost, deadlock or serialization, out of resources, shutdown, I/O, read-only after a failover.

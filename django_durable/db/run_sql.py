@@ -9,7 +9,7 @@ from django.db.transaction import atomic
 from django_durable import conf, instants
 from django_durable.db import clock
 from django_durable.db.connections import alias, is_postgres, transaction
-from django_durable.db.dialects import Dialect, Statement, to_json
+from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
 
 Row = dict[str, Any]
 
@@ -23,12 +23,14 @@ def insert(sql: Dialect) -> str:
         INSERT INTO durable_runs (
             id, workflow, version, queue, status, input, error, generation, subject_type, subject_id,
             parent_id, parent_token, due_at, created_at, woken, cancelling, crashes, setbacks)
-        SELECT CAST(%(id)s AS text), %(workflow)s, %(version)s, %(queue)s, 'pending', %(input)s, '', %(generation)s,
-            %(subject_type)s, %(subject_id)s, %(parent_id)s, %(parent_token)s, moment, moment, false, false, 0, 0
-        FROM (SELECT {sql.now} AS moment) clock
-        WHERE NOT EXISTS (SELECT 1 FROM durable_runs WHERE id = %(id)s)
+        SELECT run_id, %(workflow)s, %(version)s, %(queue)s, 'pending', input, '', generation,
+            %(subject_type)s, %(subject_id)s, %(parent_id)s, %(parent_token)s,
+            CASE WHEN NOT held THEN moment END, moment, false, false, 0, 0
+        FROM ({sql.rows(run_id="text", input="text", generation="text", held="boolean")}) given,
+            (SELECT {sql.now} AS moment) clock
+        WHERE (SELECT 1 FROM durable_runs WHERE id = given.run_id) IS NULL
         ON CONFLICT (id) DO NOTHING
-        RETURNING created_at"""
+        RETURNING id, generation, created_at"""
 
 
 @Statement
@@ -134,9 +136,9 @@ renew = FencedWrite(_renew, span="bigint")
 
 @Statement
 def _extend_leases(sql: Dialect) -> str:
-    return """
+    return f"""
         UPDATE durable_runs SET due_at = due_at + %(held)s
-        WHERE due_at BETWEEN %(since)s AND %(since)s + %(span)s AND status || '' = 'running' RETURNING id"""
+        WHERE due_at BETWEEN %(since)s AND %(since)s + %(span)s AND {unindexed("status")} = 'running' RETURNING id"""
 
 
 @contextmanager

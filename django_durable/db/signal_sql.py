@@ -1,7 +1,7 @@
 """The hot statements about signals: deliver, buffer, route, park and take."""
 
 from django_durable.db.connections import is_postgres, transaction
-from django_durable.db.dialects import Dialect, Statement
+from django_durable.db.dialects import Dialect, Statement, unindexed
 from django_durable.db.run_sql import any_buffered
 
 # In a subquery the key is opaque to the planner, so that one cached plan serves signals with and without one.
@@ -15,7 +15,7 @@ def _ready_run(sql: Dialect) -> str:
     """The run that can be handed this signal now, ahead of no other."""
     return f"""
         SELECT id FROM durable_runs run
-        WHERE status || '' = 'suspended' AND id = (
+        WHERE {unindexed("status")} = 'suspended' AND id = (
             SELECT run_id FROM durable_signal_waiters waiter
             WHERE token = %(token)s AND (deadline IS NULL OR deadline > {sql.now})
                 AND NOT {any_buffered("waiter.run_id")} AND {_NOT_A_REPEAT})

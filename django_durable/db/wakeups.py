@@ -1,6 +1,5 @@
 """Tells workers that there is work, ahead of their next poll. Nothing depends on the news arriving."""
 
-import logging
 import sqlite3
 import threading
 import time
@@ -9,10 +8,10 @@ from contextlib import closing
 
 from django.db import Error
 
-from django_durable import conf, simulation
+from django_durable import conf
+from django_durable.db import clock
 from django_durable.db.connections import connection, is_postgres
-
-logger = logging.getLogger("django_durable")
+from django_durable.log import logger
 
 _CHANNEL = "django_durable"
 _SQLITE_INTERVAL = 0.025
@@ -24,7 +23,7 @@ _quiet_until = 0.0
 def notify() -> None:
     """Once per transaction, and after it: NOTIFY holds a server-wide lock through the commit."""
     current = connection()
-    if current.vendor != "postgresql" or not conf.get().notify or simulation.active:
+    if current.vendor != "postgresql" or not conf.get().notify or clock.override:
         return
     if not current.in_atomic_block:
         _send()

@@ -1,27 +1,24 @@
 """The workflows that this process has code for."""
 
 import difflib
-from typing import TYPE_CHECKING, Any
 
 from django_durable.definition.cron import Cron
+from django_durable.definition.definitions import Definition
 from django_durable.errors import ConfigError, WorkflowNotFoundError
 
-if TYPE_CHECKING:
-    from django_durable.definition.workflows import Workflow
-
-workflows: dict[tuple[str, int], "Workflow[Any]"] = {}
+workflows: dict[tuple[str, int], Definition] = {}
 
 
-def register(workflow: "Workflow[Any]") -> None:
+def register(workflow: Definition) -> None:
     first = workflows.setdefault((workflow.name, workflow.version), workflow)
     if first is not workflow:
         raise ConfigError(
-            f"Workflow {workflow.name!r} version {workflow.version} is already defined in {first.__module__}. "
+            f"Workflow {workflow.name!r} version {workflow.version} is already defined in {first.module}. "
             "Give one of them another name= or version=."
         )
 
 
-def newest(name: str) -> "Workflow[Any]":
+def newest(name: str) -> Definition:
     versions = [workflow for (known, _), workflow in workflows.items() if known == name]
     if not versions:
         known = sorted({name for name, _ in workflows})
@@ -33,7 +30,7 @@ def newest(name: str) -> "Workflow[Any]":
     return max(versions, key=lambda workflow: workflow.version)
 
 
-def scheduled() -> list[tuple["Workflow[Any]", Cron]]:
+def scheduled() -> list[tuple[Definition, Cron]]:
     """The newest version of each workflow decides whether and when it is started."""
     names = {workflow.name for workflow in workflows.values() if workflow.cron}
     return [(workflow, workflow.cron) for workflow in map(newest, sorted(names)) if workflow.cron]

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django_durable import instants
-from django_durable.client import wording
-from django_durable.client.documents import checkpoint_document
-from django_durable.client.wording import length_of, relative
+from django_durable.describe import wording
+from django_durable.describe.documents import checkpoint_document
+from django_durable.describe.wording import length_of, relative
 from django_durable.errors import clipped, first_line
 from django_durable.management.terminal import brief, table, when
 from django_durable.models import Checkpoint, Run

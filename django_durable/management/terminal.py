@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from django_durable import instants
-from django_durable.client.wording import relative
+from django_durable.describe.wording import relative
 from django_durable.errors import clipped
 
 

@@ -10,6 +10,7 @@ from django.utils.translation import gettext_lazy as _
 from django_durable import conf, db, instants
 from django_durable.db import lookup_sql
 from django_durable.errors import ConfigError
+from django_durable.models.addresses import absolute_url
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField, JSONTextField
 from django_durable.names import ENGINE_PREFIX
@@ -21,7 +22,7 @@ def approval_token(approval_id: object) -> str:
 
 def approval_url(approval_id: object) -> str:
     try:
-        return conf.absolute_url(reverse("admin:django_durable_approval_change", args=[approval_id]))
+        return absolute_url(reverse("admin:django_durable_approval_change", args=[approval_id]))
     except NoReverseMatch:
         raise ConfigError("An approval's page is in the admin. Add admin.site.urls to urlpatterns.") from None
 

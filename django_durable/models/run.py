@@ -8,7 +8,8 @@ from django.db.models import Q
 from django.db.models.functions import Cast
 from django.utils.translation import gettext_lazy as _
 
-from django_durable import db, instants, simulation
+from django_durable import db, instants
+from django_durable.db import clock
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ConfigError, RunNotFoundError, RunTimeoutError
 from django_durable.models.base import PinnedModel, PinnedQuerySet
@@ -188,8 +189,8 @@ class Run(PinnedModel):
     def wait(self, timeout: Duration | None = None) -> "Run":
         """Return this run, fresh, once it has ended or is blocked."""
         span = timeout_span(timeout)
-        if simulation.active:
-            simulation.active.drain()
+        if clock.override:
+            clock.override.drain()
             span = 0
         elif db.in_transaction():
             raise ConfigError(
@@ -200,7 +201,7 @@ class Run(PinnedModel):
         pause = 0.005
         while (status := Run.objects.only("status").named(self.id).status) not in (*ENDED, "blocked"):
             if (left := give_up - time.monotonic()) <= 0:
-                remedy = "Advance the clock or send its signal." if simulation.active else "Is a worker running?"
+                remedy = "Advance the clock or send its signal." if clock.override else "Is a worker running?"
                 raise RunTimeoutError(f"Run {self.id!r} is still {status}. {remedy}")
             time.sleep(min(pause, left))
             pause = min(pause * 1.5, 0.25)

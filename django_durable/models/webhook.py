@@ -6,8 +6,9 @@ from django.http import HttpRequest
 from django.urls import NoReverseMatch, reverse
 from django.utils.translation import gettext_lazy as _
 
-from django_durable import conf, instants
+from django_durable import instants
 from django_durable.errors import ConfigError
+from django_durable.models.addresses import absolute_url
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField
 
@@ -55,7 +56,7 @@ class Webhook(PinnedModel):
     def url_for(self, request: HttpRequest | None) -> str:
         """Without DURABLE["BASE_URL"], a request tells the site's address."""
         try:
-            return conf.absolute_url(reverse("django_durable:webhook", args=[self.token]), request)
+            return absolute_url(reverse("django_durable:webhook", args=[self.token]), request)
         except NoReverseMatch:
             raise ConfigError(
                 'A webhook needs its route. Add path("durable/", include("django_durable.urls")) to urlpatterns.'

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from django.http import HttpRequest, JsonResponse
 
 from django_durable import instants, limits
-from django_durable.client import documents, runs, signals, updates
+from django_durable.client import runs, signals, updates
+from django_durable.describe import documents
 from django_durable.models import Run
 from django_durable.names import check_name, could_be_stored, update_token
 from django_durable.views import access, bodies

@@ -3,9 +3,10 @@
 from django.http import HttpRequest, JsonResponse
 
 from django_durable import conf, db
-from django_durable.client import documents, webhooks
-from django_durable.engine.log import logger
+from django_durable.client import webhooks
+from django_durable.describe import documents
 from django_durable.errors import ConfigError
+from django_durable.log import logger
 from django_durable.models import Webhook
 from django_durable.names import could_be_stored
 from django_durable.views import access, bodies

@@ -9,14 +9,14 @@ from math import inf
 
 from django_durable import instants
 from django_durable.db.run_sql import FencedWrite, Row, finish
-from django_durable.engine.claims import Claim
+from django_durable.store.claims import Claim, Lease
 
 
 class Write:
-    __slots__ = ("_answered", "_next", "claim", "made", "row", "statement")
+    __slots__ = ("_answered", "_next", "lease", "made", "row", "statement")
 
-    def __init__(self, claim: Claim, statement: FencedWrite, row: Row) -> None:
-        self.claim = claim
+    def __init__(self, lease: Lease, statement: FencedWrite, row: Row) -> None:
+        self.lease = lease
         self.statement = statement
         self.row = row
         self.made = False
@@ -37,18 +37,18 @@ def commit(writes: list[Write], current: Mapping[str, Claim]) -> None:
     by_statement: dict[FencedWrite, list[Write]] = defaultdict(list)
     for write in writes:
         # A pass whose run this worker has since claimed again must not be answered for the newer one.
-        if current.get(write.claim.run_id) is write.claim:
+        if (newest := current.get(write.lease.run_id)) and newest.lease is write.lease:
             by_statement[write.statement].append(write)
     try:
         for statement, batch in by_statement.items():
             asked_at = time.monotonic()
             made = statement([write.row for write in batch])
             for write in batch:
-                if write.claim.run_id in made:
-                    write.made, write.claim.confirmed_at = True, asked_at
+                if write.lease.run_id in made:
+                    write.made, write.lease.confirmed_at = True, asked_at
                     if statement is finish:
-                        due_in = made[write.claim.run_id]
-                        write.claim.due_again_at = inf if due_in is None else asked_at + due_in / instants.SECOND
+                        due_in = made[write.lease.run_id]
+                        write.lease.due_again_at = inf if due_in is None else asked_at + due_in / instants.SECOND
     finally:
         # Each thread wakes the next. Woken all at once, they would spend their time contending for the GIL.
         for write, following in pairwise(writes):

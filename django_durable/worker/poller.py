@@ -9,15 +9,17 @@ from queue import Empty, SimpleQueue
 
 from django.db import Error, connections, reset_queries
 
-from django_durable import conf, instants
+from django_durable import conf, instants, log
+from django_durable.calls.context import Context
 from django_durable.db import claim_sql, faults, run_sql, wakeups
 from django_durable.db.run_sql import FencedWrite, Row
-from django_durable.engine import claims, log, outcomes, schedules, signals
-from django_durable.engine.claims import Claim
-from django_durable.engine.execution import hand_back, run_pass
-from django_durable.engine.journal import Runner
-from django_durable.engine.log import logger
 from django_durable.errors import first_line, message_of
+from django_durable.log import logger
+from django_durable.replay import outcomes
+from django_durable.replay.execution import run_pass
+from django_durable.replay.runner import Runner
+from django_durable.store import claims, endings, schedules, signals
+from django_durable.store.claims import Claim, Lease
 from django_durable.worker import batches
 from django_durable.worker.batches import Write
 from django_durable.worker.pool import Pool
@@ -77,24 +79,24 @@ class Worker(Runner):
 
     # These are called by the pool's threads.
 
-    def submit(self, claim: Claim, write: FencedWrite, row: Row) -> bool:
-        request = Write(claim, write, row)
+    def submit(self, lease: Lease, write: FencedWrite, row: Row) -> bool:
+        request = Write(lease, write, row)
         faults.return_to_pool()
         self._inbox.put(request)
         return request.wait()
 
-    def vouches_for(self, claim: Claim) -> bool:
-        return time.monotonic() - claim.confirmed_at < _TRUST or self.submit(claim, run_sql.renew, claim.renewal())
+    def vouches_for(self, lease: Lease) -> bool:
+        return time.monotonic() - lease.confirmed_at < _TRUST or self.submit(lease, run_sql.renew, lease.renewal())
 
     def keeps_trying(self, failures: int) -> bool:
         return not self.stopping or super().keeps_trying(failures)
 
     def _run_pass(self, claim: Claim) -> None:
         try:
-            run_pass(claim, self)
+            run_pass(claim, self, Context)
         except BaseException as error:
             reason = f"{type(error).__name__}: {first_line(message_of(error))}"
-            log.event(claim, "was cut short, and will be taken over: %s", reason, level=logging.ERROR)
+            log.event(claim.run, "was cut short, and will be taken over: %s", reason, level=logging.ERROR)
 
     def _wake(self) -> None:
         self._inbox.put(None)
@@ -118,9 +120,9 @@ class Worker(Runner):
 
     def _forget(self, claim: Claim) -> None:
         self._passes.remove(claim)
-        if self._newest.get(claim.run_id) is claim:
-            del self._newest[claim.run_id]
-        self._look_at = 0 if self._saturated or self._once else min(self._look_at, claim.due_again_at)
+        if self._newest.get(claim.run.run_id) is claim:
+            del self._newest[claim.run.run_id]
+        self._look_at = 0 if self._saturated or self._once else min(self._look_at, claim.lease.due_again_at)
 
     def _turn(self, writes: list[Write]) -> None:
         batches.commit(writes, self._newest)
@@ -132,7 +134,7 @@ class Worker(Runner):
         # Before claiming, or a worker that was held up would take over its own runs.
         if now >= self._beat_at:
             if self._newest:
-                run_sql.renew([claim.renewal() for claim in self._newest.values()], aware=True)
+                claims.renew(claim.lease for claim in self._newest.values())
             self._beat_at = now + self._beat
             reset_queries()
         if now >= self._look_at and not self.stopping:
@@ -161,7 +163,7 @@ class Worker(Runner):
     def _room(self, now: float) -> int:
         room = self._concurrency - len(self._passes)
         if room <= 0:
-            stalled = sum(now - (claim.stalled_since or now) > _STALLED for claim in self._passes)
+            stalled = sum(now - (claim.lease.stalled_since or now) > _STALLED for claim in self._passes)
             room += min(stalled, self._concurrency)
         return max(room, 0)
 
@@ -169,7 +171,7 @@ class Worker(Runner):
         admitted = self._without_extra_suspects(claimed)
         for claim in admitted:
             self._passes.add(claim)
-            self._newest[claim.run_id] = claim
+            self._newest[claim.run.run_id] = claim
             self._pool.run(claim)
         return len(admitted)
 
@@ -178,10 +180,12 @@ class Worker(Runner):
         admitted: list[Claim] = []
         for claim in claimed:
             # The run's own earlier pass may have handed it back and not yet left.
-            if claim.crashes >= 2 and any(
-                other.crashes >= 2 and other.run_id != claim.run_id for other in (*self._passes, *admitted)
+            if claim.lease.crashes >= 2 and any(
+                other.lease.crashes >= 2 and other.lease.run_id != claim.lease.run_id
+                for other in (*self._passes, *admitted)
             ):
-                hand_back(claim, outcomes.QUARANTINED)
+                endings.finish(claim, outcomes.QUARANTINED)
+                log.event(claim.run, "%s", outcomes.QUARANTINED.note)
             else:
                 admitted.append(claim)
         return admitted

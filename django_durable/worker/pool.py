@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from django.db import connections, reset_queries
 
 from django_durable.db import faults
-from django_durable.engine.claims import Claim
+from django_durable.store.claims import Claim
 
 # After this long unused, a connection may have been dropped, and is tested before a step relies on it.
 _IDLE = 1.0

@@ -6,7 +6,8 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from django_durable import db
-from django_durable.client import documents, runs, signals, upkeep
+from django_durable.client import runs, signals, upkeep
+from django_durable.describe import documents
 from django_durable.durations import fixed_duration
 from django_durable.errors import DurableError, first_line, printable
 from django_durable.management import reports
@@ -15,6 +16,7 @@ from django_durable.models import Run
 from django_durable.models.run import OVERDUE
 from django_durable.names import check_name
 from django_durable.payloads import parse_json
+from django_durable.store import pruning
 
 
 class Command(BaseCommand):
@@ -124,21 +126,21 @@ class Command(BaseCommand):
 
     def _check(self, **options: Any) -> None:
         checked, blocked, problems = 0, 0, []
-        for claim, problem in upkeep.check():
+        for run, problem in upkeep.check():
             checked += 1
             if problem is None:
                 continue
             blocked += 1
             if self._json:
-                problems.append({"id": claim.run_id, "workflow": claim.workflow, "problem": problem})
+                problems.append({"id": run.run_id, "workflow": run.workflow, "problem": problem})
             else:
-                self._print(None, f"{claim.run_id} ({claim.workflow}): {first_line(problem)}")
+                self._print(None, f"{run.run_id} ({run.workflow}): {first_line(problem)}")
         self._print({"checked": checked, "blocked": problems}, f"{checked} checked, {blocked} would block.")
         if blocked:
             raise CommandError("Restore the code, or guard the change with ctx.patched() or a new version.")
 
     def _prune(self, older_than: str, signals: bool, dry_run: bool, **options: Any) -> None:
-        counts = upkeep.prune(fixed_duration(older_than), signals=signals, dry_run=dry_run)
+        counts = pruning.prune(fixed_duration(older_than), signals=signals, dry_run=dry_run)
         listed = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
         self._print({**counts, "dry_run": dry_run}, f"{'Would delete' if dry_run else 'Deleted'} {listed}.")
 

@@ -13,8 +13,8 @@ from django.db import Error
 from django_durable import conf, db
 from django_durable.db import claim_sql
 from django_durable.definition import registry
-from django_durable.engine.log import logger
 from django_durable.errors import DurableError, first_line
+from django_durable.log import logger
 from django_durable.worker.poller import Worker
 
 

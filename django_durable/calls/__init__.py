@@ -1,0 +1,1 @@
+"""What a workflow calls: `ctx` in `context.py`, and a file for each primitive behind it."""

@@ -1,0 +1,154 @@
+"""Approvals. The row is the record of a decision; a signal carries it to the run."""
+
+import json
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.db.models import Model
+from django.forms import BaseForm, BaseModelForm, FileField
+from django.utils.functional import Promise
+
+from django_durable import conf, instants
+from django_durable.calls import waits
+from django_durable.durations import Duration, timeout_span
+from django_durable.errors import ApprovalClosedError, ConfigError, clipped, dotted_name, printable
+from django_durable.models import Approval
+from django_durable.models.approval import approval_token, approval_url
+from django_durable.names import check_name
+from django_durable.payloads import UNTYPED, Codec, dumps
+from django_durable.replay.history import Entry
+from django_durable.replay.passes import Pass
+from django_durable.store import approvals
+
+
+@dataclass(frozen=True)
+class Decision:
+    approved: bool
+    user_id: Any
+    username: str
+    comment: str
+    # The form's cleaned data, in JSON form.
+    data: dict[str, Any]
+    decided_at: datetime
+
+
+def decision_from(payload: dict[str, Any]) -> Decision:
+    return Decision(**{**payload, "decided_at": instants.to_datetime(payload["decided_at"])})
+
+
+class _Verdict(waits.Source):
+    single = True
+    # decide() and the deadline are both judged under the run's lock, so a decision that was accepted is in time.
+    beats_deadline = True
+
+    def __init__(self, approval_id: str, expires_at: int | None) -> None:
+        super().__init__(approval_token(approval_id))
+        self.approval_id = approval_id
+        self.expires_at = expires_at
+
+    def expire(self) -> str:
+        return dumps(approvals.expire(self.approval_id))
+
+    def read(self, payload: str, codec: Codec) -> Decision:
+        ending = json.loads(payload)
+        if "closed" in ending:
+            how = "has expired" if ending["closed"] == "expired" else "was withdrawn"
+            raise ApprovalClosedError(f"The approval {how} with no decision. Catch ApprovalClosedError to go on.")
+        return decision_from(ending)
+
+
+class ApprovalRequest(waits.Handle):
+    """What `ctx.request_approval()` returns."""
+
+    def __init__(self, current: Pass, approval_id: str, expires_at: int | None) -> None:
+        super().__init__(current, _Verdict(approval_id, expires_at))
+        self.id = approval_id
+
+    @property
+    def url(self) -> str:
+        """The absolute URL of its page in the admin."""
+        return approval_url(self.id)
+
+    def wait(self, timeout: Duration | None = None) -> Decision:
+        """Raises SignalTimeoutError at this wait's `timeout`, and ApprovalClosedError once none can decide."""
+        self._pass.admit()
+        decision: Decision = waits.wait_for(self._pass, "decision", "approval", self._source, timeout_span(timeout))
+        return decision
+
+    def close(self) -> Decision | None:
+        """Withdraw the request. Returns the decision if one came first."""
+        current, source = self._pass.admit(), self._source
+        if source.known is None:
+            source.known = dumps(
+                current.once("withdrawal", "approval", lambda _, now: approvals.withdraw(self.id, now))
+            )
+        payload = json.loads(source.known)
+        return None if "closed" in payload else decision_from(payload)
+
+
+def request(
+    current: Pass,
+    title: str,
+    details: Any,
+    form: type[BaseForm] | None,
+    approvers: list[tuple[str, str]],
+    span: int | None,
+) -> ApprovalRequest:
+    if not isinstance(title, str | Promise) or not title.strip():
+        raise ConfigError(f"An approval's title must be some text, not {title!r}. Say what is to be decided.")
+    approval = Approval(
+        run_id=current.run.run_id,
+        title=clipped(printable(str(title)), 1000),
+        details=UNTYPED.encode(details, "The approval's details"),
+        form=_form_path(form),
+    )
+
+    def save(entry: Entry, now: int) -> list[Any]:
+        approvals.request(approval, approvers, now, span)
+        entry.detail = dumps({"title": approval.title})
+        return [str(approval.pk), approval.expires_at]
+
+    current.opened_approval = True
+    # The title is not the checkpoint's name, so that rewording it is safe for runs in flight.
+    return ApprovalRequest(current, *current.once("approval", "approval", save))
+
+
+def approvers_from(users: Any, groups: Any, permission: str | None) -> list[tuple[str, str]]:
+    named = [("user", _user_key(each)) for each in _several(users)]
+    named += [("group", check_name(each, "group's name")) for each in _several(groups)]
+    if permission is not None:
+        if "." not in check_name(permission, "permission"):
+            raise ConfigError(f'The permission {permission!r} has no app label. Use the form "shop.{permission}".')
+        named.append(("permission", permission))
+    return sorted(set(named)) or [("permission", "django_durable.decide_approval")]
+
+
+def _several(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _user_key(user: Any) -> str:
+    key = user.pk if isinstance(user, Model) else user
+    if isinstance(key, int | str | uuid.UUID) and not isinstance(key, bool):
+        with suppress(ValidationError):
+            return check_name(str(get_user_model()._meta.pk.to_python(key)), "user's primary key")
+    raise ConfigError(f"users= has {user!r}, which is not a primary key. Pass users' primary keys.")
+
+
+def _form_path(form: type[BaseForm] | None) -> str:
+    if form is None:
+        return ""
+    if not (isinstance(form, type) and issubclass(form, BaseForm)) or issubclass(form, BaseModelForm):
+        raise ConfigError(f"form={form!r} is not a form class. Pass a subclass of django.forms.Form.")
+    if any(isinstance(field, FileField) for field in getattr(form, "base_fields", {}).values()):
+        raise ConfigError(f"The form {form.__name__} has a file field, which cannot be stored. Ask for a link instead.")
+    path = dotted_name(form)
+    if "." in form.__qualname__ or conf.load_function(path, f"The form {path}") is not form:
+        raise ConfigError(f"The admin could not import the form {path}. Define it at the top of a module.")
+    return path

@@ -1,0 +1,77 @@
+"""Child runs. A child's end is a signal to its parent."""
+
+import json
+from typing import Any, Generic, TypeVar
+
+from django_durable.calls import waits
+from django_durable.definition.definitions import Definition
+from django_durable.durations import Duration, timeout_span
+from django_durable.errors import ChildError, PayloadError
+from django_durable.names import CHILD_PREFIX
+from django_durable.payloads import Codec, dumps
+from django_durable.replay.history import Entry
+from django_durable.replay.passes import Pass
+from django_durable.store import runs
+
+R = TypeVar("R", covariant=True)
+
+
+class _Ending(waits.Source):
+    single = True
+
+    def __init__(self, current: Pass, workflow: Definition, run_id: str) -> None:
+        super().__init__(CHILD_PREFIX + run_id)
+        self._pass = current
+        self._workflow = workflow
+
+    def read(self, payload: str, codec: Codec) -> Any:
+        report, result = json.loads(payload)
+        if report["status"] != "completed":
+            raise child_error(report, self._workflow)
+        return restore(self._pass, self._workflow, result)
+
+
+class Child(waits.Handle, Generic[R]):
+    """A run that `ctx.start_child()` started."""
+
+    def __init__(self, current: Pass, workflow: Definition, run_id: str) -> None:
+        super().__init__(current, _Ending(current, workflow, run_id))
+        self._name = workflow.name
+        self.run_id = run_id
+
+    def wait(self, timeout: Duration | None = None) -> R:
+        """The child's result. Raises ChildError if it failed or was cancelled."""
+        current, span = self._pass.admit(), timeout_span(timeout)
+        result: R = waits.wait_for(current, "join", self._name, self._source, span, label=self.run_id)
+        return result
+
+
+def start_child(current: Pass, workflow: Definition, input: Any) -> Child[Any]:
+    text = workflow.encode_input(input)
+
+    def start(entry: Entry, now: int) -> str:
+        run_id = child_id(current, entry, workflow)
+        runs.create(workflow, [runs.NewRun(run_id, text)], parent=(current.run.run_id, CHILD_PREFIX + run_id))
+        return run_id
+
+    return Child(current, workflow, current.once("child", workflow.name, start))
+
+
+def child_id(current: Pass, entry: Entry, workflow: Definition) -> str:
+    return f"{workflow.name[:100]}-{current.run.derive(entry.position)}"
+
+
+def restore(current: Pass, workflow: Definition, result: Any) -> Any:
+    try:
+        return workflow.result_codec.decode(dumps(result), workflow.about("stored result"))
+    except PayloadError as misfit:
+        current.block(str(misfit))
+
+
+def child_error(report: dict[str, Any], workflow: Definition, about: str = "", **which: Any) -> ChildError:
+    ending = f"failed: {report['error']}" if report["status"] == "failed" else "was cancelled."
+    message = (
+        f'Child run {report["run_id"]!r} of "{workflow.name}"{about} {ending}\n'
+        "Catch ChildError in the parent to handle this."
+    )
+    return ChildError(message, report["run_id"], report["status"], **which)

@@ -1,0 +1,158 @@
+"""`ctx`: the front of every durable primitive."""
+
+import logging
+import uuid
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, NoReturn, ParamSpec, TypeVar, overload
+
+from django.forms import BaseForm
+
+from django_durable import instants
+from django_durable.calls import approvals, children, events, fanout, steps, timers, waits, webhooks
+from django_durable.definition import registry
+from django_durable.definition.workflows import Workflow, resolve
+from django_durable.durations import Duration, sleep_span, timeout_span
+from django_durable.names import check_name, update_token
+from django_durable.replay.outcomes import Outcome
+from django_durable.replay.passes import Pass
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Context:
+    """A workflow's first argument. Each call takes the next position in the run's history."""
+
+    def __init__(self, current: Pass) -> None:
+        self._pass = current
+
+    @property
+    def run_id(self) -> str:
+        return self._pass.run.run_id
+
+    @cached_property
+    def logger(self) -> "logging.LoggerAdapter[logging.Logger]":
+        """Silent during replay, so that each line is written once."""
+        return _ReplayAwareLogger(self._pass)
+
+    @overload
+    def step(self, fn: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def step(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` and record its outcome. Replay returns the record, or raises the same StepError."""
+        return steps.run_step(self._pass.admit(), "step", steps.plan_for(fn), fn, args, kwargs)
+
+    def compensate(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Register an undo step. They run newest first if the run fails, or is cancelled with compensation."""
+        current = self._pass.admit()
+        plan = steps.plan_for(fn)
+        if plan.options.cluster:
+            steps.check_arguments(plan, args, kwargs)
+        current.undo_steps.append(partial(steps.run_step, current, "undo", plan, fn, args, kwargs))
+
+    def now(self) -> datetime:
+        """The time when the run first came here."""
+        return instants.to_datetime(self._pass.admit().once("now", "now", lambda entry, now: now))
+
+    def uuid(self) -> uuid.UUID:
+        """A random UUID that is the same on every replay."""
+        return uuid.UUID(self._pass.admit().once("uuid", "uuid", lambda entry, now: str(uuid.uuid4())))
+
+    def sleep(self, duration: Duration, *, name: str | None = None) -> None:
+        """Suspend for a duration. A number is milliseconds."""
+        timers.sleep(self._pass.admit(), _sleep_name(name), sleep_span(duration))
+
+    def sleep_until(self, when: datetime | float, *, name: str | None = None) -> None:
+        """Suspend until a datetime, or epoch milliseconds."""
+        timers.sleep_until(self._pass.admit(), _sleep_name(name), timers.moment_of(when))
+
+    @overload
+    def wait_for_signal(self, token: str, *, timeout: Duration | None = None, schema: type[R]) -> R: ...
+    @overload
+    def wait_for_signal(self, token: str, *, timeout: Duration | None = None, schema: Any = None) -> Any: ...
+    def wait_for_signal(self, token: str, *, timeout: Duration | None = None, schema: Any = None) -> Any:
+        """The payload of the next signal on `token`. Raises SignalTimeoutError at the deadline."""
+        return waits.wait_for_signal(self._pass.admit(), token, timeout, schema)
+
+    @overload
+    def on_update(self, name: str, *, timeout: Duration | None = None, schema: type[R]) -> R: ...
+    @overload
+    def on_update(self, name: str, *, timeout: Duration | None = None, schema: Any = None) -> Any: ...
+    def on_update(self, name: str, *, timeout: Duration | None = None, schema: Any = None) -> Any:
+        """The payload of the next accepted `update()` of this run under `name`."""
+        current, name = self._pass.admit(), check_name(name, "update name")
+        source = waits.Source(update_token(self.run_id, name))
+        return waits.wait_for(current, "update", name, source, timeout_span(timeout), waits.schema_codec(schema))
+
+    def wait_for_any(
+        self, sources: Mapping[str, str | waits.Handle], *, timeout: Duration | None = None
+    ) -> tuple[str, Any]:
+        """The key and value of whichever token, hook, approval or child is first. The others stay open."""
+        return waits.wait_for_any(self._pass.admit(), sources, timeout_span(timeout))
+
+    def set_event(self, key: str, value: Any) -> None:
+        """Publish a value for `get_event()`."""
+        events.set_event(self._pass.admit(), check_name(key, "event key"), value)
+
+    def webhook(self, verifier: str | None = None, *, dedupe: bool = True) -> webhooks.Hook:
+        """Mint a secret URL on which this run can be called back."""
+        return webhooks.mint(self._pass.admit(), verifier, dedupe)
+
+    def request_approval(
+        self,
+        title: str,
+        *,
+        details: Any = None,
+        form: type[BaseForm] | None = None,
+        users: Iterable[Any] = (),
+        groups: Iterable[str] = (),
+        permission: str | None = None,
+        timeout: Duration | None = None,
+    ) -> approvals.ApprovalRequest:
+        """Open a request in the admin's inbox."""
+        current = self._pass.admit()
+        approvers = approvals.approvers_from(users, groups, permission)
+        return approvals.request(current, title, details, form, approvers, timeout_span(timeout))
+
+    def start_child(self, workflow: Workflow[R] | str, input: Any = None) -> children.Child[R]:
+        """Start another run, exactly once. Cancelling this run cancels it."""
+        return children.start_child(self._pass.admit(), resolve(workflow), input)
+
+    def map(self, workflow: Workflow[R] | str, inputs: Iterable[Any], *, concurrency: int | None = None) -> list[R]:
+        """Run a child for each input, and return their results in input order."""
+        return fanout.run_map(self._pass.admit(), resolve(workflow), inputs, concurrency)
+
+    def patched(self, patch_id: str) -> bool:
+        """False for a run that had already passed this point before the call was added."""
+        return self._pass.admit().patched(check_name(patch_id, "patch id"))
+
+    def continue_as_new(self, input: Any = None) -> NoReturn:
+        """Start this run afresh, on the newest version, with a new input and an empty history."""
+        current = self._pass.admit()
+        workflow = registry.newest(current.run.workflow)
+        restart = (workflow, workflow.encode_input(input))
+        current.stop(Outcome("continues as new", status="pending", due_in=0, restart=restart))
+
+
+def admit(ctx: Context) -> Pass:
+    """For durable calls that are not methods of `ctx`, such as the builder's."""
+    return ctx._pass.admit()
+
+
+def _sleep_name(name: str | None) -> str:
+    return "sleep" if name is None else check_name(name, "sleep's name")
+
+
+class _ReplayAwareLogger(logging.LoggerAdapter):  # type: ignore[type-arg]
+    def __init__(self, current: Pass) -> None:
+        super().__init__(logging.getLogger("django_durable.workflow"))
+        self._pass = current
+
+    def isEnabledFor(self, level: int) -> bool:
+        return not self._pass.is_replaying and super().isEnabledFor(level)
+
+    def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
+        return msg, {**kwargs, "extra": {"run_id": self._pass.run.run_id, **(kwargs.get("extra") or {})}}

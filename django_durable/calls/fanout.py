@@ -1,0 +1,47 @@
+"""ctx.map(): many children under one checkpoint."""
+
+import json
+from collections.abc import Iterable, Mapping, Set
+from itertools import islice
+from typing import Any
+
+from django_durable import limits
+from django_durable.calls import children
+from django_durable.definition.definitions import Definition
+from django_durable.errors import ConfigError, PayloadError, clipped
+from django_durable.payloads import dumps
+from django_durable.replay import outcomes
+from django_durable.replay.history import NEW
+from django_durable.replay.passes import Pass
+from django_durable.store import fanouts
+
+
+def run_map(current: Pass, workflow: Definition, given: Iterable[Any], concurrency: int | None) -> list[Any]:
+    if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
+        raise ConfigError(f"concurrency={concurrency!r} is not a count. Use 1 or more, or None for no limit.")
+    if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
+        raise ConfigError(f"ctx.map() needs its inputs in a stable order, not a {type(given).__name__}. Pass a list.")
+    inputs = list(islice(given, limits.MAP_INPUTS + 1))
+    if len(inputs) > limits.MAP_INPUTS:
+        raise ConfigError(f"ctx.map() takes at most {limits.MAP_INPUTS:,} inputs. Give each child several.")
+    texts = [workflow.encode_input(each) for each in inputs]
+    entry = current.advance("map", workflow.name)
+    if entry.status == NEW:
+        prefix = children.child_id(current, entry, workflow)
+        with current.transaction():
+            fanout = fanouts.start(entry.run_id, entry.position, workflow, prefix, texts, concurrency or len(texts))
+            entry.detail, entry.result = dumps(fanout.progress), fanout.result
+            current.record(entry, fanout.status)
+    progress = json.loads(entry.detail or "")
+    if entry.status == "waiting":
+        current.stop(outcomes.fanned_out(progress))
+    if progress["total"] != len(inputs):
+        current.stop(current.mismatch(entry, f"maps {len(inputs)} inputs where there were {progress['total']}."))
+    if entry.status == "completed":
+        return [children.restore(current, workflow, each) for each in json.loads(entry.result or "")]
+    report = progress["failure"]
+    if report is None:
+        raise PayloadError(json.loads(entry.error or "")["message"])
+    index = int(report["run_id"].rpartition("-")[2])
+    about = f", for input {index} ({clipped(texts[index], 200)}),"
+    raise children.child_error(report, workflow, about, index=index, input=inputs[index])

@@ -1,0 +1,137 @@
+"""Steps: replay the record, or make attempts until there is one."""
+
+import json
+import logging
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from django_durable import db, log
+from django_durable.calls import dispatch
+from django_durable.calls.attempts import Attempt
+from django_durable.definition.steps import StepOptions, name_of, options_of
+from django_durable.definition.workflows import Workflow
+from django_durable.errors import (
+    FAILURES,
+    ConfigError,
+    PayloadError,
+    StepConfigError,
+    StepError,
+    StepPayloadError,
+    dotted_name,
+    first_line,
+    message_of,
+    traceback_of,
+)
+from django_durable.models.checkpoint import SETTLED
+from django_durable.payloads import UNTYPED, Codec, annotation_of, codec_for, dumps
+from django_durable.replay import outcomes
+from django_durable.replay.history import Entry
+from django_durable.replay.journal import LeaseLost
+from django_durable.replay.passes import Pass
+
+_ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
+
+
+class Plan(NamedTuple):
+    name: str
+    options: StepOptions
+    codec: Codec
+
+
+# Reading annotations would otherwise be most of the cost of replaying a step.
+_plans: weakref.WeakKeyDictionary[Callable[..., Any], Plan] = weakref.WeakKeyDictionary()
+
+
+def plan_for(fn: Callable[..., Any]) -> Plan:
+    if type(fn) is FunctionType and (known := _plans.get(fn)):
+        return known
+    if not callable(fn):
+        raise ConfigError(
+            f"A step must be a function, not {type(fn).__name__}. Write ctx.step(fn, x), not ctx.step(fn(x))."
+        )
+    name = name_of(fn)
+    if isinstance(fn, Workflow):
+        raise ConfigError(f"{name} is a workflow, not a step. Use ctx.start_child({name}), or call {name}(ctx).")
+    what = f'The result of step "{name}"'
+    plan = Plan(name, options_of(fn), codec_for(annotation_of(fn, "return", what), what))
+    if type(fn) is FunctionType:
+        _plans[fn] = plan
+    return plan
+
+
+def check_arguments(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for value in (*args, *kwargs.values()):
+        UNTYPED.encode(value, f'An argument of step "{plan.name}"')
+
+
+def run_step(
+    current: Pass,
+    kind: str,
+    plan: Plan,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if plan.options.cluster:
+        check_arguments(plan, args, kwargs)
+    entry = current.advance(kind, plan.name)
+    if entry.status not in SETTLED:
+        call = partial(current.runner.stand_in(fn), *args, **kwargs)
+        _settle(current, entry, plan, call)
+    if entry.status == "failed":
+        error = json.loads(entry.error or "")
+        raised = next((_ALSO[each] for each in error["types"] if each in _ALSO), StepError)
+        raise current.blame(raised(plan.name, error["message"], error["traceback"], error["types"]))
+    try:
+        return plan.codec.decode(entry.result or "null", "Its stored result")
+    except PayloadError as misfit:
+        current.block(f'Step "{plan.name}" at position {entry.position} cannot be replayed. {misfit}')
+
+
+def _settle(current: Pass, entry: Entry, plan: Plan, call: Callable[[], Any]) -> None:
+    ticket = current.runner.ticket
+    while entry.status not in SETTLED:
+        if entry.status == "retrying" and entry.wake_at and not current.has_come(entry.wake_at):
+            current.stop(outcomes.suspended(f"backs off from step {entry.name!r}", entry.wake_at))
+        was_sent_here = ticket is not None and entry.token == ticket
+        if plan.options.cluster and not (was_sent_here or current.runner.keeps_steps_here):
+            dispatch.send(current, entry, plan.options.cluster)
+        current.before_step()
+        _attempt(current, entry, plan, call)
+        if was_sent_here:
+            current.stop(outcomes.HANDED_BACK)
+
+
+def _attempt(current: Pass, entry: Entry, plan: Plan, call: Callable[[], Any]) -> None:
+    entry.attempts += 1
+    entry.wake_at = entry.token = None
+    attempt = Attempt(current, entry, plan.options, plan.codec, call)
+    try:
+        entry.result = attempt.run()
+    except LeaseLost:
+        current.stop(outcomes.LEASE_LOST)
+    except FAILURES as error:
+        if db.is_outage(error):
+            current.stop(outcomes.dropped(current.run, error))
+        _record_failure(current, entry, plan.options, error, attempt.took)
+        return
+    if plan.options.atomic:
+        entry.status, current.recorded = "completed", entry.position
+    else:
+        current.record(entry, "completed", attempt.took)
+    log.event(current.run, "%s %r completed in %.0f ms", entry.kind, entry.name, attempt.took / 1000)
+
+
+def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: BaseException, took: int) -> None:
+    types = [dotted_name(kind) for kind in type(error).__mro__]
+    message = message_of(error)
+    entry.error = dumps({"message": message, "traceback": traceback_of(error), "types": types})
+    again = options.may_retry(error, entry.attempts)
+    if again:
+        entry.wake_at = current.now_or_later() + options.delay_after(entry.attempts)
+    current.record(entry, "retrying" if again else "failed", took)
+    summary = f"attempt {entry.attempts} of {options.retries + 1}: {type(error).__name__}: {first_line(message)}"
+    log.event(current.run, "%s %r failed, %s", entry.kind, entry.name, summary, level=logging.WARNING)

@@ -1,0 +1,166 @@
+"""The workflow's side of a signal. Every kind of wait is this one, on one or more sources."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from django_durable import instants, limits, log
+from django_durable.durations import Duration, timeout_span
+from django_durable.errors import ConfigError, SignalTimeoutError
+from django_durable.models.checkpoint import SETTLED
+from django_durable.names import check_token
+from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
+from django_durable.replay import outcomes
+from django_durable.replay.history import NEW, Entry
+from django_durable.replay.outcomes import Outcome
+from django_durable.replay.passes import Pass
+from django_durable.store import waiters
+
+_NEVER = 2**62
+_AWAITED = {
+    "any": "one of {name}",
+    "callback": "a callback",
+    "decision": "a decision",
+    "join": "a result from {name!r}",
+}
+_TOKEN_BUSY = Outcome("waits for a sender's transaction to end", status="pending", due_in=instants.SECOND // 2)
+
+
+class Source:
+    """Something to wait for: a token, and how to read what arrives on it."""
+
+    # Only one signal ever arrives, and later waits return it again.
+    single: ClassVar[bool] = False
+    # A signal that was sent is taken, even if the deadline has passed.
+    beats_deadline: ClassVar[bool] = False
+    expires_at: int | None = None
+    # The payload of a `single` source, once this pass has seen it.
+    known: str | None = None
+
+    def __init__(self, token: str) -> None:
+        self.token = token
+
+    def read(self, payload: str, codec: Codec) -> Any:
+        return codec.decode(payload, "The payload")
+
+    def expire(self) -> str:
+        """The payload that stands for no signal having come by `expires_at`."""
+        raise NotImplementedError
+
+
+class Handle:
+    """What users hold of a source: a hook, an approval or a child."""
+
+    def __init__(self, current: Pass, source: Source) -> None:
+        self._pass = current
+        self._source = source
+
+
+def schema_codec(schema: Any) -> Codec:
+    return UNTYPED if schema is None else codec_for(schema, "The payload")
+
+
+def wait_for(
+    current: Pass,
+    kind: str,
+    name: str,
+    source: Source,
+    span: int | None,
+    codec: Codec = UNTYPED,
+    label: str = "",
+) -> Any:
+    payload = source.known or _wait(current, kind, name, [source], span, label or name, codec)[1]
+    return source.read(payload, codec)
+
+
+def wait_for_signal(current: Pass, token: str, timeout: Duration | None, schema: Any, name: str | None = None) -> Any:
+    token, span, codec = check_token(token), timeout_span(timeout), schema_codec(schema)
+    return wait_for(current, "signal", name or token, Source(token), span, codec, token)
+
+
+def wait_for_any(current: Pass, given: Mapping[str, str | Handle], span: int | None) -> tuple[str, Any]:
+    if not isinstance(given, Mapping) or not 0 < len(given) <= limits.WAIT_SOURCES:
+        raise ConfigError(f'wait_for_any takes a dict of 1 to {limits.WAIT_SOURCES} entries: {{"paid": token}}.')
+    # Sorted, so that reordering the dict is safe for runs in flight.
+    keys = sorted(given, key=str)
+    sources = [each._source if isinstance(each := given[key], Handle) else Source(check_token(each)) for key in keys]
+    if len({source.token for source in sources}) < len(sources):
+        raise ConfigError("wait_for_any was given the same token or handle twice. Remove one.")
+    for key, source in zip(keys, sources, strict=True):
+        if source.known:
+            return key, source.read(source.known, UNTYPED)
+    name = ", ".join(ascii(key).strip("'") for key in keys)
+    index, payload = _wait(current, "any", name, sources, span, name, UNTYPED)
+    return keys[index], sources[index].read(payload, UNTYPED)
+
+
+def _wait(
+    current: Pass, kind: str, name: str, sources: Sequence[Source], span: int | None, label: str, codec: Codec
+) -> tuple[int, str]:
+    """The index of the source that ended the wait, and its payload."""
+    entry = current.advance(kind, name)
+    if entry.status not in SETTLED:
+        with current.transaction() as now:
+            _look(current, entry, sources, span, now)
+        awaited = _AWAITED.get(kind, "{kind} {name!r}").format(kind=kind, name=name)
+        if entry.status == "waiting":
+            current.stop(outcomes.suspended(f"waits for {awaited}", entry.wake_at))
+        log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
+    if entry.status == "timed_out":
+        raise current.blame(SignalTimeoutError(label))
+    index = _tokens(entry).index(entry.token) if len(sources) > 1 else 0
+    payload = entry.result or "null"
+    # Once a later checkpoint exists, the run may have acted on what it read here.
+    is_latest = current.position >= len(current.history) and not current.replay_only
+    if is_latest and (filled := codec.with_defaults(payload)) != payload:
+        current.complete(entry, payload := filled)
+    if sources[index].single:
+        sources[index].known = payload
+    return index, payload
+
+
+def _tokens(entry: Entry) -> list[Any]:
+    return list(json.loads(entry.detail or "")["tokens"])
+
+
+def _look(current: Pass, entry: Entry, sources: Sequence[Source], span: int | None, now: int) -> None:
+    """With the run locked: park on the tokens, then take a signal, or time out, or leave the wait open."""
+    is_new = entry.status == NEW or "reopened" in json.loads(entry.detail or "")
+    if is_new:
+        entry.detail = dumps({"tokens": [source.token for source in sources]})
+        bounds = [None if span is None else now + span, *(source.expires_at for source in sources)]
+        entry.wake_at = min((each for each in bounds if each is not None), default=None)
+    # A wait keeps the tokens and the deadline that it began with, whatever the code says now.
+    by_token = dict(zip(_tokens(entry), sources, strict=False))
+    held = _park(current, entry, list(by_token))
+    deadline = _NEVER if entry.wake_at is None else entry.wake_at
+    cutoffs = {token: _NEVER if is_new or by_token[token].beats_deadline else deadline for token in held}
+    arrived = waiters.take_oldest(cutoffs)
+    if arrived is None and now >= deadline:
+        expired = [each for each in by_token.items() if (each[1].expires_at or _NEVER) <= now]
+        arrived = (expired[0][0], expired[0][1].expire()) if expired else None
+    elif arrived is None:
+        if is_new:
+            current.record(entry, "waiting")
+        return
+    waiters.unpark(entry.run_id)
+    entry.token, entry.result = arrived or (None, None)
+    current.record(entry, "completed" if arrived else "timed_out")
+
+
+def _park(current: Pass, entry: Entry, tokens: list[str]) -> list[str]:
+    """Become the waiter on each token, unless this wait has been replaced. Returns the tokens that it holds."""
+    held = []
+    if entry.status != NEW:
+        held = waiters.tokens_held(entry.run_id)
+        if len(held) == len(tokens) or waiters.was_replaced(entry.run_id, entry.position):
+            return held
+    try:
+        replaced = waiters.park(entry.run_id, entry.position, set(tokens) - set(held), entry.wake_at)
+    except waiters.TokenBusy:
+        current.stop(_TOKEN_BUSY)
+    for run_id, token in replaced:
+        message = "replaced run %r as the waiter on token %r; give each run its own token"
+        log.event(current.run, message, run_id, token, level=logging.WARNING)
+    return tokens

@@ -1,0 +1,40 @@
+"""A workflow's own webhook: a secret URL whose callbacks are signals on an engine token."""
+
+from typing import Any
+
+from django_durable import conf
+from django_durable.calls import waits
+from django_durable.durations import Duration, timeout_span
+from django_durable.models import Webhook
+from django_durable.names import ENGINE_PREFIX
+from django_durable.replay.history import Entry
+from django_durable.replay.passes import Pass
+from django_durable.store import webhooks
+
+
+class Hook(waits.Handle):
+    """What `ctx.webhook()` returns. Whoever has its `url` or `token` can call back."""
+
+    def __init__(self, current: Pass, signal_token: str, token: str, url: str) -> None:
+        super().__init__(current, waits.Source(signal_token))
+        self.token = token
+        self.url = url
+
+    def wait(self, timeout: Duration | None = None, schema: Any = None) -> Any:
+        """The next callback's body: JSON or a form as data, anything else as text."""
+        self._pass.admit()
+        codec = waits.schema_codec(schema)
+        return waits.wait_for(self._pass, "callback", "webhook", self._source, timeout_span(timeout), codec)
+
+
+def mint(current: Pass, verifier: str | None, dedupe: bool) -> Hook:
+    if verifier is not None:
+        conf.verifier(verifier)
+    hook = Webhook(run_id=current.run.run_id, verifier=verifier or "", dedupe=dedupe)
+    url = hook.url
+
+    def save(entry: Entry, now: int) -> list[str]:
+        webhooks.mint(hook, f"{ENGINE_PREFIX}webhook:{current.run.derive(entry.position)}", now)
+        return [hook.signal_token, hook.token, url]
+
+    return Hook(current, *current.once("webhook", "webhook", save))

@@ -1,0 +1,92 @@
+"""What the engine knows of a workflow. Users hold a `Workflow`, which shows little of it."""
+
+import inspect
+from collections.abc import Callable
+from datetime import tzinfo
+from functools import cached_property
+from typing import Any
+
+from django_durable.definition.cron import Cron
+from django_durable.errors import ConfigError, PayloadError
+from django_durable.names import check_name
+from django_durable.payloads import UNTYPED, Codec, Encoded, annotation_of, codec_for
+
+
+class Definition:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        name: str | None = None,
+        version: int = 1,
+        queue: str = "default",
+        cron: str | None = None,
+        timezone: str | tzinfo | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise ConfigError(f"@workflow takes its options by keyword. Write @workflow(name={fn!r}).")
+        self.name = check_name(getattr(fn, "__name__", None) if name is None else name, "workflow name")
+        if type(version) is not int or not 1 <= version < 2**31:
+            raise ConfigError(f"Workflow {self.name!r} has version={version!r}. Use a whole number from 1.")
+        if cron is None and timezone is not None:
+            raise ConfigError(f"Workflow {self.name!r} has a timezone but no schedule. Add cron=, or drop it.")
+        self.version = version
+        self.queue = check_name(queue, "queue name")
+        self.cron = None if cron is None else Cron(cron, timezone)
+        self.fn = fn
+        self.module: str | None = getattr(fn, "__module__", None)
+        self.validators: dict[str, Callable[[Any, Any], object]] = {}
+        self._parameter = _input_parameter(fn, self.name)
+
+    def annotation(self, parameter: str, what: str) -> Any:
+        return annotation_of(self.fn, parameter, what)
+
+    # Annotations are read on first use: at definition, the names in them may not exist yet.
+    @cached_property
+    def input_codec(self) -> Codec:
+        if self._parameter is None:
+            return UNTYPED
+        return codec_for(self.annotation(self._parameter.name, self.about("input")), self.about("input"))
+
+    @cached_property
+    def result_codec(self) -> Codec:
+        return codec_for(self.annotation("return", self.about("result")), self.about("result"))
+
+    def about(self, part: str) -> str:
+        return f'The {part} of workflow "{self.name}"'
+
+    @property
+    def needs_input(self) -> bool:
+        return self._parameter is not None and self._parameter.default is inspect.Parameter.empty
+
+    def encode_input(self, value: Any) -> Encoded:
+        _ = self.result_codec  # A result that could never be stored is refused before any step runs.
+        if value is None and not self.needs_input:
+            return Encoded("null")
+        if self._parameter is None:
+            raise PayloadError(f'Workflow "{self.name}" takes no input. Leave it out, or add a parameter.')
+        return self.input_codec.round_trip(value, self.about("input"))[0]
+
+    def arguments(self, text: str) -> tuple[Any, ...]:
+        """What follows `ctx` in the call, given the stored input."""
+        if self._parameter is None or (text == "null" and not self.needs_input):
+            return ()
+        return (self.input_codec.decode(text, self.about("stored input")),)
+
+
+def _input_parameter(fn: Callable[..., Any], name: str) -> inspect.Parameter | None:
+    inner = inspect.unwrap(fn)
+    if inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner):
+        raise ConfigError(f"Workflow {name!r} is async. Use a plain def; its steps may be async.")
+    if inspect.isgeneratorfunction(inner):
+        raise ConfigError(f"Workflow {name!r} is a generator. Return its result instead of yielding.")
+    signature = inspect.signature(fn)
+    for count in (2, 1):
+        try:
+            signature.bind(*range(count))
+        except TypeError:
+            continue
+        return list(signature.parameters.values())[:2][-1] if count == 2 else None
+    raise ConfigError(
+        f"Workflow {name!r} must take (ctx) or (ctx, input). Put several values in a dict or a dataclass."
+    )

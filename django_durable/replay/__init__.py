@@ -1,0 +1,1 @@
+"""One pass of one run. Start at `execution.py`."""

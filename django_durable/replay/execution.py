@@ -1,0 +1,182 @@
+"""Runs one pass, from its claim to its stored outcome."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from django.db import Error
+
+from django_durable import db, limits, log
+from django_durable.db import faults, run_sql
+from django_durable.definition import registry
+from django_durable.definition.definitions import Definition
+from django_durable.errors import FAILURES, PayloadError, StepError, first_line, message_of, printable, traceback_of
+from django_durable.models import Run
+from django_durable.models.run import ENDED
+from django_durable.payloads import dumps
+from django_durable.replay import history, outcomes
+from django_durable.replay.history import Entry
+from django_durable.replay.journal import LeaseLost
+from django_durable.replay.outcomes import Outcome, WorkflowSuspended
+from django_durable.replay.passes import Pass
+from django_durable.replay.runner import Runner
+from django_durable.store import claims, endings, fanouts
+from django_durable.store.claims import Claim, Lease, Snapshot
+
+# Makes the `ctx` that the workflow is called with.
+Front = Callable[[Pass], object]
+
+_LEVELS = {"failed": logging.ERROR, "blocked": logging.ERROR}
+
+
+def run_pass(claim: Claim, runner: Runner, front: Front) -> None:
+    run = claim.run
+    log.event(run, "taken over" if run.crashes else "resumed" if run.last else "started")
+    with runner.around_pass(claim):
+        current = Pass(claim, runner)
+        try:
+            outcome = _decide(current, front)
+        except BaseException:
+            _abandon(claim)
+            raise
+        try:
+            outcome = _store(current, outcome)
+        except LeaseLost:
+            outcome = outcomes.LEASE_LOST
+        level = _LEVELS.get(outcome.status or "", logging.WARNING if outcome.setbacks else logging.INFO)
+        log.event(run, "%s", outcome.note, level=level)
+        if outcome.after_commit:
+            outcome.after_commit()
+
+
+def replay(run: Snapshot, front: Front) -> Outcome:
+    """What the run's next pass would come to before any new work. Nothing is run or written."""
+    return _decide(Pass(Claim(run, Lease(run.run_id, "", 0, 0)), Runner(), replay_only=True), front)
+
+
+def _decide(current: Pass, front: Front) -> Outcome:
+    run = current.run
+    if run.crashes >= limits.CRASHES and not current.replay_only:
+        return outcomes.crashed_too_often(run)
+    tracer = sys.gettrace()
+    try:
+        with current.guarded():
+            if run.last and run.last[1:] == ("map", "waiting") and not (current.replay_only or run.cancelling):
+                _collect(current, run.last.position)
+            current.history = history.load(run, claimed=not current.replay_only)
+            text = run.input or Run.objects.encoded_input(run.run_id)
+        outcome = _forward(current, registry.workflows[run.workflow, run.version], front, text)
+        failed = outcome.status == "failed" and (current.undo_steps or current.unused)
+        # After a fault or a mismatch, the replay has not collected all of the undo steps.
+        if failed or (current.journal.cancelling and outcome.status in (*ENDED, "suspended")):
+            return _compensate(current, outcome)
+        return outcome
+    except WorkflowSuspended:
+        assert current.outcome
+        return current.outcome
+    finally:
+        # From here on, a context that the workflow leaked does no work.
+        current.outcome = current.outcome or outcomes.REPLAYED
+        if sys.gettrace() is not tracer:
+            sys.settrace(tracer)
+
+
+def _collect(current: Pass, position: int) -> None:
+    """Bring a fan-out up to date. While it goes on, the pass suspends here and spares itself the replay."""
+    with current.journal.fenced() as now:
+        if current.journal.cancelling:
+            return
+        fanout = fanouts.collect(current.run.run_id, position, now)
+        entry = Entry(current.run.run_id, position, "map", fanout.name, fanout.status, fanout.result, fanout.error)
+        entry.detail = dumps(fanout.progress)
+        current.journal.record(entry)
+    if fanout.status == "waiting":
+        current.stop(outcomes.fanned_out(fanout.progress))
+
+
+def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Outcome:
+    try:
+        arguments = workflow.arguments(text)
+    except PayloadError as misfit:
+        return outcomes.blocked(current.run, str(misfit))
+    result, error = _call(lambda: workflow.fn(front(current), *arguments))
+    if current.outcome and not current.outcome.restart:
+        return current.outcome
+    if error and db.is_outage(error):
+        return outcomes.dropped(current.run, error)
+    unused = current.unused
+    if unused and not (unused.kind == "undo" and (error or current.journal.cancelling)):
+        ending = f"raises {_describe(error)}" if error else "returns."
+        return current.mismatch(unused, "calls continue_as_new." if current.outcome else ending)
+    if current.outcome:
+        return outcomes.CANCELLED if current.journal.cancelling else current.outcome
+    if not error:
+        try:
+            encoded = workflow.result_codec.round_trip(result, workflow.about("result"))[0]
+            return Outcome("completed", status="completed", result=encoded)
+        except PayloadError as refusal:
+            error = refusal
+    error_text = _describe(error)
+    position = current.position_behind(error)
+    return Outcome(f"failed: {first_line(error_text)}", status="failed", error=error_text, failed_position=position)
+
+
+def _call(fn: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return fn(), None
+    except WorkflowSuspended:
+        return None, None
+    except FAILURES as error:
+        return None, error
+
+
+def _compensate(current: Pass, failure: Outcome) -> Outcome:
+    # A cancel stops the replay at a position that may or may not have a checkpoint.
+    current.position = max(current.recorded, sum(entry.kind != "undo" for entry in current.history))
+    current.outcome, current.undoing = None, True
+    for undo in reversed(current.undo_steps):
+        try:
+            undo()
+        except StepError as error:
+            reason = (
+                f"An undo step failed, so compensation is incomplete. {first_line(str(error))}\n"
+                f"Fix the cause and retry the run, or cancel it to skip the rest.\n\n{error.traceback}"
+            )
+            return outcomes.blocked(current.run, reason, heals=False, failed_position=current.position)
+    if unused := current.unused:
+        return current.mismatch(unused, "registers no such undo step.")
+    return outcomes.CANCELLED if current.journal.cancelling else failure
+
+
+def _describe(error: BaseException) -> str:
+    name = "PayloadError" if isinstance(error, PayloadError) else type(error).__name__
+    trace = error.traceback if isinstance(error, StepError) else traceback_of(error)
+    return printable(f"{name}: {message_of(error)}\n\n{trace}").rstrip()
+
+
+def _store(current: Pass, outcome: Outcome) -> Outcome:
+    """The one place where outcomes are stored. It returns the one that was."""
+    if outcome.status is None:
+        return outcome
+    claim, journal = current.claim, current.journal
+    knew = journal.cancelling
+
+    def store_locked() -> Outcome:
+        stored = outcome if journal.cancelling == knew else outcomes.HANDED_BACK
+        endings.finish(claim, stored, has_open=current.opened_approval or journal.cancelling)
+        return stored
+
+    quick = endings.is_one_row(claim, outcome, has_open=current.opened_approval)
+    if not (quick and journal.try_write(run_sql.finish, outcome.row(claim.lease))):
+        outcome = journal.persist(store_locked)
+    endings.after_finish(claim, outcome)
+    return outcome
+
+
+def _abandon(claim: Claim) -> None:
+    """Something that is not an error, such as Ctrl-C, cut the pass short. Treat it as a crash, without the wait."""
+    try:
+        claims.expire(claim.lease)
+    except Error:
+        faults.recover()

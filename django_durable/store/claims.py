@@ -1,0 +1,145 @@
+"""Taking leases on runs that are due."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from django_durable import conf, instants
+from django_durable.db import claim_sql, run_sql
+from django_durable.db.dialects import to_json
+from django_durable.definition import registry
+
+_BATCH = 200
+
+
+class LastCheckpoint(NamedTuple):
+    position: int
+    kind: str
+    status: str
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """A run as it stood when it was read."""
+
+    run_id: str
+    workflow: str
+    version: int
+    generation: str
+    # None if it was too large to come with the claim.
+    input: str | None
+    patches: str | None
+    crashes: int
+    setbacks: int
+    cancelling: bool
+    was_blocked: bool
+    parent_id: str | None
+    now: int
+    # As JSON, those of its checkpoints that were few and small enough to come with the claim.
+    checkpoints: str | None
+    last: LastCheckpoint | None
+
+    def derive(self, position: int) -> str:
+        """A name that is the same on every pass, and that no other run or generation will ever have."""
+        return f"{self.generation}-{position}"
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """The right to write to one run, and what its holder knows of it. Times are on the monotonic clock."""
+
+    run_id: str
+    token: str
+    asked_at: float
+    # When it was last known to be held.
+    confirmed_at: float
+    # The leases on this run that expired since its last new checkpoint.
+    crashes: int = 0
+    # Since when the pass has been waiting for the run's row.
+    stalled_since: float | None = None
+    # When the run is due again after this pass; 0 if that is not known.
+    due_again_at: float = 0
+
+    def fence(self) -> run_sql.Row:
+        """How every fenced write names this lease."""
+        return {"run_id": self.run_id, "lease": self.token}
+
+    def renewal(self) -> run_sql.Row:
+        return {**self.fence(), "span": instants.span(conf.get().lease)}
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    run: Snapshot
+    lease: Lease
+
+
+class Poll(NamedTuple):
+    claims: list[Claim]
+    now: int
+    next_due: int | None
+    has_unrouted: bool
+
+
+def poll(limit: int, queues: Sequence[str] = (), *, take_over: bool = True) -> Poll:
+    """Claim up to `limit` runs that are due and that this process has code for, and see what is coming."""
+    terms, asked_at = _terms(queues, take_over), time.monotonic()
+    outlook, rows = claim_sql.poll(limit=limit, **terms)
+    return Poll(_claims(rows, terms["lease"], asked_at), *outlook)
+
+
+def claim_dispatched(run_id: str, position: int, ticket: str) -> list[Claim]:
+    terms, asked_at = _terms((), False), time.monotonic()
+    rows = claim_sql.claim_dispatched(run_id=run_id, position=position, ticket=ticket, **terms)
+    return _claims(rows, terms["lease"], asked_at)
+
+
+def _terms(queues: Sequence[str], take_over: bool) -> dict[str, Any]:
+    return {
+        "lease": secrets.token_hex(16),
+        "span": instants.span(conf.get().lease),
+        "workflows": to_json([f"{name}:{version}" for name, version in registry.workflows]),
+        "any_queue": not queues,
+        "queues": to_json(list(queues)),
+        "take_over": take_over,
+    }
+
+
+def _claims(rows: list[Any], token: str, asked_at: float) -> list[Claim]:
+    runs = [_snapshot(row) for row in rows]
+    for run in runs:
+        if run.crashes:
+            # The last holder may have committed a checkpoint after the claim began, and before it had the row.
+            run.last = _last(claim_sql.last_checkpoint(run_id=run.run_id)[0][0])
+    return [Claim(run, Lease(run.run_id, token, asked_at, asked_at, run.crashes)) for run in runs]
+
+
+def _snapshot(row: Sequence[Any]) -> Snapshot:
+    columns: list[Any] = [*row[:-1], _last(row[-1])]
+    return Snapshot(*columns)
+
+
+def _last(text: str | None) -> LastCheckpoint | None:
+    return LastCheckpoint(*json.loads(text)) if text else None
+
+
+def renew(leases: Iterable[Lease]) -> Iterable[str]:
+    """Returns the ids of the runs whose lease was renewed."""
+    return run_sql.renew([lease.renewal() for lease in leases], aware=True)
+
+
+def expire(lease: Lease) -> None:
+    """Leave the run as a crash would, but with no wait for the takeover."""
+    run_sql.renew([{**lease.fence(), "span": 0}], aware=True)
+
+
+def unfinished() -> Iterator[Snapshot]:
+    """Every run that has not ended, with no lease taken."""
+    after = ""
+    while batch := claim_sql.unfinished(after=after, limit=_BATCH):
+        after = batch[-1][0]
+        while batch:
+            yield _snapshot(batch.pop(0))

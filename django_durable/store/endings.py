@@ -1,0 +1,166 @@
+"""How a run leaves a pass, ends, is cancelled or starts afresh."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from django.db.models import Case, F, TextField, Value, When
+from django.db.models.functions import Cast
+
+from django_durable import db, lifecycle
+from django_durable.db import run_sql
+from django_durable.definition.definitions import Definition
+from django_durable.errors import first_line
+from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter, Webhook
+from django_durable.models.fields import InstantField
+from django_durable.models.run import ENDED
+from django_durable.names import ENGINE_PREFIX, MAP_PREFIX
+from django_durable.payloads import Encoded, dumps
+from django_durable.store import runs, signals
+from django_durable.store.claims import Claim, Lease
+
+_BATCH = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class NextState:
+    """What a run becomes when its lease is given up."""
+
+    # None stores nothing.
+    status: str | None
+    result: Encoded | None = None
+    error: str = ""
+    due_at: int | None = None
+    due_in: int | None = None
+    setbacks: int = 0
+    failed_position: int | None = None
+    # The workflow and the input with which it starts afresh.
+    restart: tuple[Definition, Encoded] | None = None
+
+    def row(self, lease: Lease) -> run_sql.Row:
+        return {
+            **lease.fence(),
+            "status": self.status,
+            "result": self.result,
+            "error": self.error,
+            "wake_at": self.due_at,
+            "due_in": self.due_in,
+            "setbacks": self.setbacks,
+            "failed_position": self.failed_position,
+        }
+
+
+def is_one_row(claim: Claim, state: NextState, *, has_open: bool) -> bool:
+    """Whether `finish` would write the run's row alone, so that the write can share another's commit."""
+    return not (state.restart or (state.status in ENDED and (claim.run.parent_id or has_open)))
+
+
+def finish(claim: Claim, state: NextState, *, has_open: bool = False) -> None:
+    """Give up the lease. Unless `is_one_row`, the caller holds the run's row. `has_open`: it may have left a wait."""
+    run = claim.run
+    run_sql.finish([state.row(claim.lease)], aware=True)
+    if state.restart:
+        _restart(run.run_id, *state.restart)
+    elif state.status in ENDED:
+        if has_open:
+            _close_open([run.run_id], db.now())
+        if run.parent_id:
+            _tell_parent(run.run_id)
+
+
+def after_finish(claim: Claim, state: NextState) -> None:
+    """Once the state is committed, tell whoever listens."""
+    if state.status in ENDED or (state.status == "blocked" and not claim.run.was_blocked):
+        _announce([claim.run.run_id], blocked=state.status == "blocked")
+    elif state.status == "pending":
+        db.notify()
+
+
+def _close_open(run_ids: Sequence[str], now: int, *, undoing: bool = False) -> None:
+    checkpoints = Checkpoint.objects.filter(run__in=run_ids).open()
+    (checkpoints.exclude(kind="undo") if undoing else checkpoints).update(status="cancelled", ended_at=now)
+    SignalWaiter.objects.filter(run__in=run_ids).delete()
+    Approval.objects.filter(run__in=run_ids, status="open").update(status="closed")
+
+
+def _tell_parent(run_id: str) -> None:
+    text = Cast("result", TextField())
+    ended = Run.objects.filter(pk=run_id, parent__isnull=False)
+    for parent, token, status, error, result in ended.values_list("parent", "parent_token", "status", "error", text):
+        report = dumps({"run_id": run_id, "status": status, "error": first_line(error)})
+        if token.startswith(MAP_PREFIX):
+            # One of many reports: the parent collects them, and none ends its wait.
+            signals.buffer(token, report, owner=parent)
+        else:
+            signals.send(token, f"[{report},{result or 'null'}]", owner=parent)
+
+
+def cancel(run_id: str, *, compensate: bool) -> bool:
+    """False if the run had ended."""
+    with db.transaction():
+        run = Run.objects.locked().named(run_id)
+        if run.has_ended:
+            return False
+        cancel_families([run.pk], compensate=compensate)
+        if run.parent_id and not compensate:
+            _tell_parent(run.pk)
+    return True
+
+
+def cancel_families(run_ids: Sequence[str], *, compensate: bool) -> None:
+    """Cancel locked, unfinished runs and all their descendants."""
+    parents = run_ids
+    while parents:
+        for batch in _batches(run_ids):
+            _cancel_batch(batch, compensate)
+        children = [Run.objects.filter(parent__in=batch) for batch in _batches(parents)]
+        run_ids = [pk for each in children for pk in each.lock_unfinished()]
+        # A child that has ended may have left children of its own running.
+        parents = [pk for each in children for pk in each.values_list("pk", flat=True)]
+
+
+def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))
+
+
+def _cancel_batch(run_ids: Sequence[str], compensate: bool) -> None:
+    now = db.now()
+    selected = Run.objects.filter(pk__in=run_ids)
+    if compensate:
+        # A pass in flight keeps its lease, so that its step is recorded.
+        selected.update(
+            cancelling=True,
+            status=Case(When(status="running", then=F("status")), default=Value("pending")),
+            due_at=Case(When(status="running", then=F("due_at")), default=Value(now), output_field=InstantField()),
+        )
+        db.notify()
+    else:
+        selected.update(status="cancelled", lease=None, due_at=None, ended_at=now, error="")
+        _announce(run_ids)
+    _close_open(run_ids, now, undoing=compensate)
+
+
+def _restart(run_id: str, workflow: Definition, input: Encoded) -> None:
+    Run.objects.filter(pk=run_id).update(
+        version=workflow.version,
+        queue=workflow.queue,
+        input=input,
+        generation=runs.new_generation(),
+        patches=None,
+    )
+    Checkpoint.objects.filter(run=run_id).delete()
+    Approval.objects.filter(run=run_id, status="open").update(status="withdrawn")
+    Webhook.objects.filter(run=run_id, revoked_at=None).update(revoked_at=db.now())
+    Run.objects.filter(parent=run_id).update(parent=None, parent_token=None)
+    # Nothing can wait on the old generation's tokens again. Updates are addressed to the run, and stay.
+    BufferedSignal.objects.filter(run=run_id).exclude(token__startswith=f"{ENGINE_PREFIX}update:").delete()
+
+
+def _announce(run_ids: Sequence[str], *, blocked: bool = False) -> None:
+    signal = lifecycle.run_blocked if blocked else lifecycle.run_ended
+
+    def send() -> None:
+        for run in Run.objects.filter(pk__in=run_ids):
+            signal.send_robust(Run, run=run)
+
+    if signal.has_listeners(Run):
+        db.connection().on_commit(send, robust=True)

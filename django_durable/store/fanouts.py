@@ -1,0 +1,88 @@
+"""The children of one ctx.map(). The caller holds their parent's row.
+
+All are created at once; those beyond the map's width are held. Each child's end wakes the parent, which counts it
+and releases the next without replaying, so the whole costs in proportion to the number of inputs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.db.models import QuerySet, TextField
+from django.db.models.functions import Cast
+
+from django_durable import limits
+from django_durable.definition.definitions import Definition
+from django_durable.models import BufferedSignal, Checkpoint, Run
+from django_durable.names import MAP_PREFIX
+from django_durable.payloads import dumps
+from django_durable.store import endings, runs, waiters
+
+_BATCH = 500
+_BATCH_BYTES = 8 * 2**20
+
+
+@dataclass
+class Fanout:
+    """The columns of its checkpoint."""
+
+    name: str
+    # "prefix", "total", "released", "done", and at the end perhaps "failure".
+    progress: dict[str, Any]
+    status: str = "waiting"
+    result: str | None = None
+    error: str | None = None
+
+    def fail(self, report: dict[str, Any] | None, message: str) -> None:
+        self.progress["failure"] = report
+        self.status, self.error = "failed", dumps({"message": message, "traceback": "", "types": []})
+
+
+def start(run_id: str, position: int, workflow: Definition, prefix: str, inputs: Sequence[str], width: int) -> Fanout:
+    token, total = MAP_PREFIX + prefix, len(inputs)
+    fanout = Fanout(workflow.name, {"prefix": prefix, "total": total, "released": min(width, total), "done": 0})
+    if not inputs:
+        fanout.status, fanout.result = "completed", "[]"
+        return fanout
+    children = [runs.NewRun(f"{prefix}-{index}", text, index >= width) for index, text in enumerate(inputs)]
+    size = min(_BATCH, _BATCH_BYTES // max(map(len, inputs)))
+    for first in range(0, total, size):
+        runs.create(workflow, children[first : first + size], parent=(run_id, token))
+    waiters.park(run_id, position, [token], None)
+    return fanout
+
+
+def collect(run_id: str, position: int, now: int) -> Fanout:
+    """Count the children that have ended, and release as many, or end the fan-out."""
+    fanout = Fanout(*Checkpoint.objects.filter(run=run_id, position=position).values_list("name", "detail").get())
+    progress, token = fanout.progress, MAP_PREFIX + fanout.progress["prefix"]
+    reports = dict(BufferedSignal.objects.filter(token=token).values_list("pk", "payload")[:_BATCH])
+    BufferedSignal.objects.filter(pk__in=reports).delete()
+    failures = [report for report in reports.values() if report["status"] != "completed"]
+    progress["done"] += len(reports) - len(failures)
+    members = Run.objects.filter(parent=run_id, parent_token=token)
+    if failures:
+        endings.cancel_families(members.lock_unfinished(), compensate=False)
+        fanout.fail(failures[0], f"Child run {failures[0]['run_id']!r} {failures[0]['status']}.")
+    elif progress["done"] == progress["total"]:
+        _gather(fanout, members)
+    elif indexes := range(progress["released"], min(progress["released"] + len(reports), progress["total"])):
+        runs.release([f"{progress['prefix']}-{index}" for index in indexes], now)
+        progress["released"] = indexes.stop
+    if fanout.status != "waiting":
+        waiters.unpark(run_id)
+    return fanout
+
+
+def _gather(fanout: Fanout, members: QuerySet[Run]) -> None:
+    results, size = ["null"] * fanout.progress["total"], 0
+    for run_id, text in members.values_list("pk", Cast("result", TextField())).iterator(100):
+        results[int(run_id.rpartition("-")[2])] = text or "null"
+        if (size := size + len(text or "")) > limits.MAP_RESULT_BYTES:
+            message = (
+                f"The results of ctx.map() are over {limits.MAP_RESULT_BYTES // 2**20} MiB together. "
+                "Have each child save its result and return a reference."
+            )
+            fanout.fail(None, message)
+            return
+    fanout.status, fanout.result = "completed", f"[{','.join(results)}]"

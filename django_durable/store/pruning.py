@@ -1,0 +1,43 @@
+"""Deleting what is no longer needed, in short transactions beside live workers."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+
+from django_durable import db, instants
+from django_durable.models import BufferedSignal, Run, SignalReceipt, Webhook
+
+_BATCH = 200
+
+
+def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, int]:
+    cutoff = db.now() - instants.span(older_than)
+    # A fan-out reads its children's results when the last one ends.
+    parent_at_work = Exists(Run.objects.filter(pk=OuterRef("parent")).unfinished())
+    doomed: dict[str, QuerySet[Any]] = {
+        "runs": Run.objects.ended_before(cutoff).filter(~parent_at_work),
+        "webhooks": Webhook.objects.filter(Q(expires_at__lte=cutoff) | Q(revoked_at__lte=cutoff)),
+    }
+    if signals:
+        doomed["signals"] = BufferedSignal.objects.unclaimed().filter(sent_at__lte=cutoff)
+        doomed["idempotency_keys"] = SignalReceipt.objects.filter(created_at__lte=cutoff)
+    return {name: rows.count() if dry_run else _delete(rows) for name, rows in doomed.items()}
+
+
+def _delete(rows: QuerySet[Any]) -> int:
+    deleted = 0
+    while True:
+        with db.transaction():
+            # Locked, so that a run which is being retried is not deleted from under it.
+            batch = list(rows.order_by().select_for_update(skip_locked=True).values_list("pk", flat=True)[:_BATCH])
+            rows.model.objects.filter(pk__in=batch).only("pk").delete()
+        if not batch:
+            return deleted
+        deleted += len(batch)
+
+
+def discard_signals(signals: QuerySet[BufferedSignal]) -> None:
+    """Delete those of them that no run is about to take."""
+    with db.transaction():
+        BufferedSignal.objects.unclaimed().filter(pk__in=signals.values("pk")).delete()

@@ -1,0 +1,53 @@
+"""What an operator does to get a run going again."""
+
+from django_durable import db
+from django_durable.models import Approval, Checkpoint, Run
+
+
+def retry(run_id: str) -> bool:
+    """Make the run pending, and reopen the checkpoint that stopped it. False if there is nothing to retry."""
+    with db.transaction():
+        run = Run.objects.locked().named(run_id)
+        checkpoints = Checkpoint.objects.filter(run=run.pk)
+        if run.status == "running" or (run.status == "failed" and checkpoints.filter(kind="undo").exists()):
+            return False
+        if not checkpoints.replaced().update(replaced_by="") and run.status not in ("failed", "blocked"):
+            return False
+        if run.failed_position is not None:
+            _reopen(checkpoints.get(position=run.failed_position))
+        if run.status == "failed":
+            Approval.objects.filter(run=run.pk, status="closed").update(status="open")
+        Run.objects.filter(pk=run.pk).update(
+            status="pending",
+            due_at=db.now(),
+            ended_at=None,
+            error="",
+            failed_position=None,
+            setbacks=0,
+            crashes=0,
+        )
+        db.notify()
+    return True
+
+
+def _reopen(checkpoint: Checkpoint) -> None:
+    """It keeps its position, so that no other step can be given its idempotency key."""
+    row = Checkpoint.objects.filter(pk=checkpoint.pk)
+    if checkpoint.status == "failed":
+        row.update(status="retrying", attempts=0, error=None, wake_at=db.now(), ended_at=None)
+    else:
+        detail = {**checkpoint.detail, "reopened": True}
+        row.update(status="waiting", detail=detail, wake_at=None, replaced_by="", ended_at=None)
+
+
+def wake_now(run_id: str, position: int) -> bool:
+    """Cut short the sleep, or the step's backoff, at `position`. False if the run is no longer there."""
+    with db.transaction():
+        run = Run.objects.locked().named(run_id)
+        timers = Checkpoint.objects.filter(run=run.pk, position=position, status__in=["sleeping", "retrying"])
+        now = db.now()
+        if run.status != "suspended" or not timers.update(wake_at=now):
+            return False
+        Run.objects.filter(pk=run.pk).update(due_at=now)
+        db.notify()
+    return True

@@ -1,0 +1,52 @@
+"""Minting and revoking webhooks, and turning their callbacks into signals."""
+
+from datetime import timedelta
+from typing import Literal
+
+from django_durable import db, instants
+from django_durable.models import BufferedSignal, SignalReceipt, Webhook
+from django_durable.names import digest
+from django_durable.store.signals import send
+
+_REPEAT_WINDOW = instants.span(timedelta(days=1))
+
+
+def mint(hook: Webhook, signal_token: str, now: int, span: int | None = None) -> None:
+    hook.signal_token = signal_token
+    hook.created_at = instants.to_datetime(now)
+    hook.expires_at = None if span is None else instants.to_datetime(now + span)
+    hook.save()
+
+
+def revoke(token: str) -> bool:
+    with db.transaction():
+        return bool(Webhook.objects.filter(token=token, revoked_at=None).update(revoked_at=db.now()))
+
+
+def receive(hook: Webhook, text: str, key: str | None) -> Literal["accepted", "repeat", "gone"]:
+    # Of the parsed body: a multipart sender may draw a new boundary when it retries.
+    body = digest(text)
+    with db.transaction():
+        # Callbacks on one hook take turns, so that two copies arriving at once still see each other.
+        hook = Webhook.objects.with_run().select_for_update(of=["self"]).get(pk=hook.pk)
+        now = db.now()
+        # Before the look at the run: the first copy may have ended it, and the provider only wants to know it arrived.
+        if _was_sent(hook, key) if key else _was_last(hook, body, now):
+            return "repeat"
+        if hook.status_at(now) != "open":
+            return "gone"
+        send(hook.signal_token, text, key, owner=hook.run_id)
+        Webhook.objects.filter(pk=hook.pk).update(last_called_at=now, last_body_digest=body)
+    return "accepted"
+
+
+def _was_sent(hook: Webhook, key: str) -> bool:
+    same = {"token": hook.signal_token, "idempotency_key": key}
+    # In the order in which a signal moves, so that one which is being taken is not missed.
+    return BufferedSignal.objects.filter(**same).exists() or SignalReceipt.objects.filter(**same).exists()
+
+
+def _was_last(hook: Webhook, body: str, now: int) -> bool:
+    if not (hook.dedupe and hook.last_called_at and hook.last_body_digest == body):
+        return False
+    return now - instants.from_datetime(hook.last_called_at) < _REPEAT_WINDOW
