@@ -16,8 +16,6 @@ from django_durable.errors import DurableError
 from django_durable.store import schedules
 
 _OLDEST_SQLITE = (3, 35)
-# psycopg.IsolationLevel.READ_COMMITTED; psycopg is optional.
-_READ_COMMITTED = 2
 
 
 @register("durable")
@@ -46,9 +44,6 @@ def _database() -> Iterator[CheckMessage]:
     if connection.vendor != "postgresql" and not (sqlite and sqlite3.sqlite_version_info >= _OLDEST_SQLITE):
         hint = 'Point DURABLE["DATABASE"] at PostgreSQL, or at SQLite 3.35 or later.'
         yield Error(f"The database {alias!r} is not supported.", hint, id="django_durable.E002")
-    if connection.vendor == "postgresql" and connection.Database.__name__ != "psycopg":  # type: ignore[attr-defined]
-        hint = "Install this package's `postgres` extra. Django prefers psycopg 3 when both are there."
-        yield Error(f"The database {alias!r} uses psycopg2, which is not supported.", hint, id="django_durable.E002")
     if not connection.settings_dict["AUTOCOMMIT"]:
         hint = "Remove that setting, or give DURABLE a database alias of its own."
         yield Error(
@@ -59,7 +54,7 @@ def _database() -> Iterator[CheckMessage]:
     if not router.allow_migrate(alias, "django_durable", model_name="run"):
         hint = "Let the router's allow_migrate() return True or None for the app django_durable there."
         yield Error(f"A router keeps this app's tables off the database {alias!r}.", hint, id="django_durable.E004")
-    if options.get("isolation_level") not in (None, _READ_COMMITTED) and not sqlite:
+    if connection.vendor == "postgresql" and not _reads_committed(options.get("isolation_level")):
         message = (
             f"The database {alias!r} has an isolation level at which signal() can fail with a serialization error."
         )
@@ -72,6 +67,13 @@ def _database() -> Iterator[CheckMessage]:
             '{"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode=WAL"}.',
             id="django_durable.W001",
         )
+
+
+def _reads_committed(level: Any) -> bool:
+    # It needs a driver, and each driver numbers the levels in its own way.
+    from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+    return level in (None, IsolationLevel.READ_COMMITTED)
 
 
 def _workflows() -> Iterator[CheckMessage]:

@@ -4,6 +4,7 @@ PAYLOAD_BYTES = 2 * 1024 * 1024
 PAYLOAD_DEPTH = 100
 NAME_LENGTH = 255
 HISTORY_LENGTH = 50_000
+HISTORY_BYTES = 128 * 1024 * 1024
 DURATION_YEARS = 100
 ERROR_LENGTH = 20_000
 COMMENT_LENGTH = 10_000
@@ -12,3 +13,7 @@ MAP_INPUTS = 100_000
 MAP_RESULT_BYTES = 64 * 1024 * 1024
 # A run whose worker dies this many times in a row, with no new checkpoint, is blocked.
 CRASHES = 5
+# A run whose passes are put back this many times in a row, with no new checkpoint, is blocked. It is still tried.
+SETBACKS = 5
+# In one process, of one step: attempts that overran their timeout, and whose threads have not ended.
+ABANDONED_ATTEMPTS = 32

@@ -8,6 +8,7 @@ import pytest
 from django.db import OperationalError, connection, connections, transaction
 
 from django_durable import (
+    SignalTimeoutError,
     cancel,
     decide,
     get_event,
@@ -142,17 +143,19 @@ def test_error_that_only_looks_like_the_databases_fails_the_step():
 
 
 def test_workflow_cannot_catch_a_fault_of_the_engines_own_query():
-    caught, faults = [], [OperationalError("disk on fire")] * 2
+    caught, faults = [], [OperationalError("disk on fire")] * 3
 
     def fail_to_record(execute, sql, params, many, context):
-        if faults and "INSERT INTO durable_checkpoints" in sql:
+        if faults and ("INSERT INTO durable_checkpoints" if len(faults) > 1 else "INTO durable_signal_waiters") in sql:
             raise faults.pop()
         return execute(sql, params, many, context)
 
     @workflow
     def careful(ctx):
         try:
-            return ctx.step(int, "7")
+            return ctx.step(int, "7"), ctx.wait_for_signal("t", timeout=0)
+        except SignalTimeoutError:
+            return 7
         except Exception as error:
             caught.append(error)
 

@@ -8,7 +8,7 @@ from django.core.management import call_command
 
 from django_durable import get_run, retry, start, tick, workflow
 from django_durable.models import Run
-from django_durable.worker import poller
+from django_durable.worker import overseer
 from tests.app.models import Mark
 from tests.processes import PATIENCE, eventually, in_thread
 
@@ -145,14 +145,14 @@ def test_worker_outlives_a_step_that_raises_a_base_exception():
 
 
 def test_run_that_crashes_does_not_wait_for_its_own_earlier_pass(monkeypatch, caplog):
-    run, run_pass = start("raises_base_exception"), poller.run_pass
+    run, run_pass = start("raises_base_exception"), overseer.run_pass
 
     def slow_to_leave(*arguments):
         try:
-            run_pass(*arguments)
+            return run_pass(*arguments)
         finally:
             eventually(lambda: get_run(run.id).status == "blocked" or "waits its turn" in caplog.text)
 
-    monkeypatch.setattr(poller, "run_pass", slow_to_leave)
+    monkeypatch.setattr(overseer, "run_pass", slow_to_leave)
     call_command("durable_worker", "--once", "--poll-interval", "10ms")
     assert get_run(run.id).status == "blocked"

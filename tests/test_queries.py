@@ -7,13 +7,13 @@ import pytest
 from django.db import connection, transaction
 
 from django_durable import Context, signal, start, tick, workflow
-from django_durable.db import signal_sql
+from django_durable.db import run_sql, signal_sql
 from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
 from django_durable.replay.execution import run_pass
 from django_durable.replay.runner import Runner
 from django_durable.store import claims
 from django_durable.store.repairs import wake_now
-from django_durable.worker.poller import Worker
+from django_durable.worker.overseer import Worker
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -77,7 +77,7 @@ def test_a_claim_ends_the_sleep_that_made_the_run_due():
     assert [each.status for each in run.checkpoints.all()] == ["completed", "completed"]
 
 
-def test_worker_commits_many_runs_writes_together():
+def test_worker_commits_many_runs_writes_together(monkeypatch):
     @workflow
     def three_steps(ctx):
         for number in range(3):
@@ -85,10 +85,11 @@ def test_worker_commits_many_runs_writes_together():
 
     for _ in range(200):
         start(three_steps)
-    with statements() as seen:
-        Worker(concurrency=50, poll_interval=1, once=True).run()
+    seen, statement = [], run_sql.record.statement
+    monkeypatch.setattr(run_sql.record, "statement", lambda **given: seen.append(1) or statement(**given))
+    Worker(concurrency=50, poll_interval=1, once=True).run()
     assert Run.objects.filter(status="completed").count() == 200
-    assert 0 < sum("INSERT INTO durable_checkpoints" in sql for sql, _ in seen) < Checkpoint.objects.count() == 600
+    assert 0 < len(seen) < Checkpoint.objects.count() == 600
 
 
 def test_hot_statements_scan_no_table(stepper):

@@ -1,5 +1,7 @@
 """Nothing in a handler or a `finally` can change that a run suspends."""
 
+import gc
+
 import pytest
 
 from django_durable import cancel, signal, start, workflow
@@ -53,7 +55,6 @@ def swallowing_in_a_loop(ctx, wait):
         guarded_by_bare_except,
         raising_another_error,
         calling_a_step_in_the_handler,
-        swallowing_in_a_loop,
     ],
 )
 def test_no_handler_can_stop_a_suspension(durable, body):
@@ -63,6 +64,24 @@ def test_no_handler_can_stop_a_suspension(durable, body):
     assert (run.status, history(run)) == ("suspended", [("sleep", "sleeping")])
     durable.advance("1h")
     assert (run.wait().result, Mark.objects.count()) == ("woke", 0)
+
+
+def test_a_workflow_that_swallows_suspension_in_a_loop_is_blocked_until_it_is_mended(durable, redeploy):
+    stubborn = workflow(name="job")(lambda ctx: swallowing_in_a_loop(ctx, lambda: ctx.sleep("1h")))
+    run = start(stubborn).wait()
+    assert (run.status, "catches WorkflowSuspended in a loop" in run.error) == ("blocked", True)
+    gc.collect()
+    redeploy(stubborn)
+    workflow(name="job")(lambda ctx: ctx.sleep("1h") or "woke")
+    durable.advance("1h")
+    assert run.wait().result == "woke"
+
+
+def test_a_worker_outlives_a_workflow_that_swallows_suspension_in_a_loop(worker):
+    process = worker("--concurrency", "1")
+    assert [start(name).wait("45s").status for name in ("swallows", "quick")] == ["blocked", "completed"]
+    process.popen.terminate()
+    assert process.wait() == 0
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def test_parked_runs_cost_the_worker_no_thread_and_no_memory(worker):
     threads, memory = park(range(300))
     more_threads, more_memory = park(range(300, 2300))
     assert SignalWaiter.objects.count() == 2300
-    assert more_threads == threads <= 4
+    assert more_threads == threads <= 5
     # SQLite's page cache fills to 2 MiB a connection.
     assert more_memory - memory < 8 * 2**20
 

@@ -4,12 +4,11 @@ import json
 import logging
 import weakref
 from collections.abc import Callable
-from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from django_durable import db, log
-from django_durable.calls import dispatch
+from django_durable import limits, log
+from django_durable.calls import dispatch, overruns
 from django_durable.calls.attempts import Attempt
 from django_durable.definition.steps import StepOptions, name_of, options_of
 from django_durable.definition.workflows import Workflow
@@ -29,8 +28,9 @@ from django_durable.models.checkpoint import SETTLED
 from django_durable.payloads import UNTYPED, Codec, annotation_of, codec_for, dumps
 from django_durable.replay import outcomes
 from django_durable.replay.history import Entry
-from django_durable.replay.journal import LeaseLost
+from django_durable.replay.journal import GaveWay, LeaseLost
 from django_durable.replay.passes import Pass
+from django_durable.replay.runner import StepCall
 
 _ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
 
@@ -78,9 +78,10 @@ def run_step(
     if plan.options.cluster:
         check_arguments(plan, args, kwargs)
     entry = current.advance(kind, plan.name)
+    number = current.count(entry)
     if entry.status not in SETTLED:
-        call = partial(current.runner.stand_in(fn), *args, **kwargs)
-        _settle(current, entry, plan, call)
+        call = StepCall(plan.name, current.runner.stand_in(fn), args, kwargs)
+        _settle(current, entry, plan, call, number)
     if entry.status == "failed":
         error = json.loads(entry.error or "")
         raised = next((_ALSO[each] for each in error["types"] if each in _ALSO), StepError)
@@ -91,7 +92,7 @@ def run_step(
         current.block(f'Step "{plan.name}" at position {entry.position} cannot be replayed. {misfit}')
 
 
-def _settle(current: Pass, entry: Entry, plan: Plan, call: Callable[[], Any]) -> None:
+def _settle(current: Pass, entry: Entry, plan: Plan, call: StepCall, number: int) -> None:
     ticket = current.runner.ticket
     while entry.status not in SETTLED:
         if entry.status == "retrying" and entry.wake_at and not current.has_come(entry.wake_at):
@@ -100,26 +101,43 @@ def _settle(current: Pass, entry: Entry, plan: Plan, call: Callable[[], Any]) ->
         if plan.options.cluster and not (was_sent_here or current.runner.keeps_steps_here):
             dispatch.send(current, entry, plan.options.cluster)
         current.before_step()
-        _attempt(current, entry, plan, call)
+        _attempt(current, entry, plan, call, number)
         if was_sent_here:
             current.stop(outcomes.HANDED_BACK)
 
 
-def _attempt(current: Pass, entry: Entry, plan: Plan, call: Callable[[], Any]) -> None:
+def _attempt(current: Pass, entry: Entry, plan: Plan, call: StepCall, number: int) -> None:
+    if plan.options.timeout and overruns.still_running()[plan.name] >= limits.ABANDONED_ATTEMPTS:
+        reason = (
+            f'{limits.ABANDONED_ATTEMPTS} attempts of step "{plan.name}" overran their timeout and still hold a thread '
+            "in this process. Give the step's own calls a timeout, and restart the worker."
+        )
+        current.stop(current.put_back(reason))
     entry.attempts += 1
     entry.wake_at = entry.token = None
-    attempt = Attempt(current, entry, plan.options, plan.codec, call)
+    attempt = Attempt(current, entry, number, plan.options, plan.codec, call)
     try:
         entry.result = attempt.run()
     except LeaseLost:
         current.stop(outcomes.LEASE_LOST)
+    except GaveWay:
+        current.stop(current.put_back(f'step "{plan.name}" gave way to a transaction that holds its run.'))
+    except current.runner.interruptions:
+        raise
     except FAILURES as error:
-        if db.is_outage(error):
-            current.stop(outcomes.dropped(current.run, error))
+        if not attempt.overran and current.is_databases_fault(error):
+            current.stop(current.dropped(error))
+        # A signal to the worker's process group also ends the step's own processes, which is no fault of the step.
+        if not attempt.overran and current.runner.was_told_to_stop():
+            current.stop(outcomes.HANDED_BACK)
         _record_failure(current, entry, plan.options, error, attempt.took)
+        if attempt.abandoned:
+            # What the workflow had set on its connections went with them, and a new pass sets it again.
+            current.stop(outcomes.HANDED_BACK)
         return
     if plan.options.atomic:
-        entry.status, current.recorded = "completed", entry.position
+        entry.status = "completed"
+        current.note_recorded(entry)
     else:
         current.record(entry, "completed", attempt.took)
     log.event(current.run, "%s %r completed in %.0f ms", entry.kind, entry.name, attempt.took / 1000)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from django_durable import instants, limits, log
 from django_durable.durations import Duration, timeout_span
-from django_durable.errors import ConfigError, SignalTimeoutError
+from django_durable.errors import ConfigError, PayloadError, SignalTimeoutError
 from django_durable.models.checkpoint import SETTLED
 from django_durable.names import check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
@@ -18,6 +18,8 @@ from django_durable.replay.passes import Pass
 from django_durable.store import waiters
 
 _NEVER = 2**62
+# In a checkpoint's detail, which a replay would otherwise have to parse for every wait.
+_REFUSED = '"refused":true'
 _AWAITED = {
     "any": "one of {name}",
     "callback": "a callback",
@@ -70,8 +72,9 @@ def wait_for(
     codec: Codec = UNTYPED,
     label: str = "",
 ) -> Any:
-    payload = source.known or _wait(current, kind, name, [source], span, label or name, codec)[1]
-    return source.read(payload, codec)
+    if source.known:
+        return source.read(source.known, codec)
+    return _read(current, _wait(current, kind, name, [source], span, label or name), source, codec)
 
 
 def wait_for_signal(current: Pass, token: str, timeout: Duration | None, schema: Any, name: str | None = None) -> Any:
@@ -91,14 +94,13 @@ def wait_for_any(current: Pass, given: Mapping[str, str | Handle], span: int | N
         if source.known:
             return key, source.read(source.known, UNTYPED)
     name = ", ".join(ascii(key).strip("'") for key in keys)
-    index, payload = _wait(current, "any", name, sources, span, name, UNTYPED)
-    return keys[index], sources[index].read(payload, UNTYPED)
+    entry = _wait(current, "any", name, sources, span, name)
+    index = _tokens(entry).index(entry.token)
+    return keys[index], _read(current, entry, sources[index], UNTYPED)
 
 
-def _wait(
-    current: Pass, kind: str, name: str, sources: Sequence[Source], span: int | None, label: str, codec: Codec
-) -> tuple[int, str]:
-    """The index of the source that ended the wait, and its payload."""
+def _wait(current: Pass, kind: str, name: str, sources: Sequence[Source], span: int | None, label: str) -> Entry:
+    """The checkpoint of a wait that a signal has ended."""
     entry = current.advance(kind, name)
     if entry.status not in SETTLED:
         with current.transaction() as now:
@@ -109,15 +111,37 @@ def _wait(
         log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
     if entry.status == "timed_out":
         raise current.blame(SignalTimeoutError(label))
-    index = _tokens(entry).index(entry.token) if len(sources) > 1 else 0
+    return entry
+
+
+def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
+    """The payload through its schema. Whether it fitted is an outcome like any other, and must not change."""
     payload = entry.result or "null"
     # Once a later checkpoint exists, the run may have acted on what it read here.
-    is_latest = current.position >= len(current.history) and not current.replay_only
-    if is_latest and (filled := codec.with_defaults(payload)) != payload:
+    is_latest = current.position >= len(current.history)
+    if is_latest and not current.replay_only and (filled := codec.with_defaults(payload)) != payload:
         current.complete(entry, payload := filled)
-    if sources[index].single:
-        sources[index].known = payload
-    return index, payload
+    if source.single:
+        source.known = payload
+    was_refused = _REFUSED in (entry.detail or "")
+    try:
+        value = source.read(payload, codec)
+    except PayloadError as misfit:
+        # Format 1 did not record refusals, so there the workflow may well have met this one before.
+        if not was_refused and (is_latest or current.run.format > 1):
+            _revise(current, entry, is_latest, True, str(misfit))
+        raise
+    if was_refused:
+        _revise(current, entry, is_latest, False, "The payload was refused then, and fits the schema now.")
+    return value
+
+
+def _revise(current: Pass, entry: Entry, is_latest: bool, refused: bool, change: str) -> None:
+    if not is_latest:
+        current.block(f'The wait for "{entry.name}" at position {entry.position} cannot be replayed. {change}')
+    if not current.replay_only:
+        entry.detail = dumps({**json.loads(entry.detail or ""), "refused": refused})
+        current.complete(entry, entry.result)
 
 
 def _tokens(entry: Entry) -> list[Any]:

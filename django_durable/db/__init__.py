@@ -6,21 +6,23 @@ The lock order, for every transaction in this package:
    holds that row, so it is the only lock there is to think about. A parent comes before its children.
 2. Buffered signals.
 
-Whoever would go against this order, or must not wait at all, uses SKIP LOCKED and has a way to come back:
+An atomic step comes to its run's row last, after whatever its code has locked, so it never waits there: it looks
+again and again, and rolls back if it is in someone's way.
+
+Whoever else would go against this order, or must not wait at all, uses SKIP LOCKED and has a way to come back:
 a sender buffers its signal, the router leaves it unrouted, a run that wants another run's waiter tries
-again, and the poller passes the row by.
+again, and the worker passes the row by.
 """
 
 from django_durable.db.clock import now
 from django_durable.db.connections import alias, connection, in_transaction, transaction
-from django_durable.db.faults import is_outage, needs_tables
+from django_durable.db.faults import needs_tables
 from django_durable.db.wakeups import notify
 
 __all__ = [
     "alias",
     "connection",
     "in_transaction",
-    "is_outage",
     "needs_tables",
     "notify",
     "now",

@@ -15,7 +15,8 @@ def _claimable(sql: Dialect) -> str:
     return f"""
         CASE WHEN workflow || ':' || version IN ({sql.texts("workflows")})
             AND (%(any_queue)s OR queue IN ({sql.texts("queues")}))
-            AND (%(take_over)s OR status <> 'running')
+            AND (status <> 'running' OR (%(take_over)s AND id NOT IN ({sql.texts("spared")})))
+            AND format <= %(format)s
         THEN true ELSE false END"""
 
 
@@ -25,7 +26,7 @@ def _due(sql: Dialect) -> str:
 
 def _columns(sql: Dialect) -> str:
     return f"""
-        id, workflow, version, generation, CASE WHEN {sql.size("input")} <= {_SMALL} THEN input END,
+        id, workflow, version, format, generation, CASE WHEN {sql.size("input")} <= {_SMALL} THEN input END,
         patches, crashes, setbacks, cancelling, error <> '', parent_id, {sql.now},
         (SELECT {sql.as_json(ENTRY_COLUMNS)} FROM durable_checkpoints
          WHERE run_id = durable_runs.id AND position <= {_SHORT} AND COALESCE({sql.size("result")}, 0) <= {_SMALL}),

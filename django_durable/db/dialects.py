@@ -3,11 +3,9 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
 from typing import Any
 
-from django_durable.db import clock
+from django_durable.db import clock, prepared
 from django_durable.db.connections import connection, transaction
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -88,15 +86,17 @@ class Statement:
             with transaction():
                 return self(**parameters)
         parameters["now"] = clock.local_reading(current)
+        text = self.text[current.vendor]
         with current.cursor() as cursor, current.wrap_database_errors:
-            if current.vendor == "postgresql":
-                _prepared().prefer_prepared(current, cursor, self)
-            cursor.execute(self.text[current.vendor], parameters)
-            rows: list[Any] = cursor.cursor.fetchall()
-        return rows
-
-
-@cache
-def _prepared() -> Any:
-    """Imported on first use, since psycopg is optional."""
-    return import_module("django_durable.db.prepared")
+            kept = prepared.cursor_for(current, text)
+            if kept is None:
+                cursor.execute(text, parameters)
+                return list(cursor.cursor.fetchall())
+            # Django's wrappers and its log of queries still see the statement.
+            (current.make_debug_cursor if current.queries_logged else current.make_cursor)(kept).execute(
+                text, parameters
+            )
+            rows: list[Any] = kept.fetchall()
+            # The cursor is kept, and its result may be a whole history.
+            kept.pgresult.clear()
+            return rows

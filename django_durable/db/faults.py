@@ -1,54 +1,99 @@
-"""Tells the database's faults from the workflow's, and puts connections right after either."""
+"""Tells the database's faults from those of users' code, and puts connections right after them."""
 
 import functools
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import ParamSpec, TypeVar
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any, ParamSpec, TypeVar
 
-from django.db import Error, InterfaceError, OperationalError, connections
+from django.db import Error, OperationalError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
+from django.db.utils import DatabaseErrorWrapper
+from django.dispatch import receiver
 
-from django_durable.db.connections import alias, connection, sqlite_code
+from django_durable.db import drivers
+from django_durable.db.connections import alias, sqlite_code
 from django_durable.errors import ConfigError
-from django_durable.log import logger
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SQLITE_OUTAGES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_CANTOPEN)
-# Connection lost, deadlock or serialization, out of resources, shutdown, I/O, read-only after a failover.
-_POSTGRES_OUTAGES = ("08", "40", "53", "57P", "58", "25006")
-# libpq's PQTRANS_INTRANS and PQTRANS_INERROR.
-_OPEN, _FAILED = 2, 3
+_READ_ONLY = "25006"
+# A serialization failure, a deadlock, a full disk, no memory, an I/O error.
+_POSTGRES_DOUBTFUL = ("40001", "40P01", "53100", "53200", "58030")
+_SQLITE_DOUBTFUL = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL)
+_NO_ROOM = ("too many connections", "too many clients", "remaining connection slots")
 
 
-def is_outage(error: BaseException) -> bool:
-    """Whether our database was down, busy or cut off, so that the same work may succeed later."""
-    if any(each.errors_occurred and each.alias != alias() for each in connections.all(initialized_only=True)):
-        return _is_passing(error) and connection().errors_occurred
-    return _is_passing(error)
+class Blame(IntEnum):
+    CODE = 0
+    # A sick server raises it, but so can a query that would fail on any server.
+    DOUBTFUL = 1
+    # The connection was lost, refused or busy. The same work may well succeed later.
+    DATABASE = 2
 
 
-def _is_passing(error: BaseException) -> bool:
-    link: BaseException | None = error
-    for _ in range(10):
-        if link is None:
-            break
-        if isinstance(link, Error) and (driver := link.__cause__):
-            if sqlite_code(link) in _SQLITE_OUTAGES:
-                return True
-            state = getattr(driver, "sqlstate", "")
-            if state is None and isinstance(link, OperationalError | InterfaceError):
-                return True
-            if state and state.startswith(_POSTGRES_OUTAGES):
-                return True
-        link = link.__cause__ or link.__context__
-    return False
+def blame_for(error: BaseException) -> Blame:
+    """Only what was raised on a connection to our own database can be that database's fault."""
+    return max((vars(each).get("durable_blame", Blame.CODE) for each in _causes(error, set())), default=Blame.CODE)
+
+
+def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+            yield from _causes(member, seen)
+        error = error.__cause__ or error.__context__
+
+
+class _Witness(DatabaseErrorWrapper):
+    """Judges each error as it is raised. By the time that it is caught, Django may have reconnected."""
+
+    wrapper: BaseDatabaseWrapper
+
+    def __exit__(self, *raised: Any) -> None:
+        try:
+            super().__exit__(*raised)
+        except Error as error:
+            if self.wrapper.alias == alias():
+                vars(error)["durable_blame"] = _judge(self.wrapper, error)
+            raise
+
+
+@receiver(connection_created)
+def witness(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+    """Let `blame_for` know about this connection's errors. As a receiver, it reaches the threads that steps start."""
+    if not isinstance(vars(connection).get("wrap_database_errors"), _Witness):
+        vars(connection)["wrap_database_errors"] = _Witness(connection)
+
+
+def _judge(wrapper: BaseDatabaseWrapper, error: Error) -> Blame:
+    raw = wrapper.connection
+    if raw is None:
+        # It could not connect, unless this is a cursor that outlived connection.close().
+        refused = isinstance(error, OperationalError) and "the connection is closed" not in str(error)
+        return Blame.DATABASE if refused else Blame.CODE
+    if wrapper.vendor == "sqlite":
+        code = sqlite_code(error)
+        return Blame.DATABASE if code == sqlite3.SQLITE_BUSY else Blame(code in _SQLITE_DOUBTFUL)
+    if raw.closed:
+        return Blame.DATABASE
+    if drivers.sqlstate(error) == _READ_ONLY:
+        # Unless one of these is on, it was the code's own SET TRANSACTION READ ONLY.
+        return Blame("on" in map(raw.info.parameter_status, ("default_transaction_read_only", "in_hot_standby")))
+    return Blame(drivers.sqlstate(error) in _POSTGRES_DOUBTFUL)
+
+
+def is_refusal_for_room(error: BaseException) -> bool:
+    """An error while connecting has no SQLSTATE, so only its words tell."""
+    return any(words in str(error) for words in _NO_ROOM)
 
 
 def lacks_tables(error: BaseException) -> bool:
-    missing = getattr(error.__cause__, "sqlstate", None) == "42P01" or "no such table" in str(error)
+    missing = drivers.sqlstate(error) == "42P01" or "no such table" in str(error)
     return missing and "durable_" in str(error)
 
 
@@ -70,55 +115,13 @@ def needs_tables(fn: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def recover(*, suspect_all: bool = False) -> None:
-    """Close this thread's broken connections, so that the next query opens new ones."""
+def recover(error: BaseException) -> None:
+    """Close this thread's connections that are of no more use, so that the next query opens new ones."""
+    # After a failover a session can answer, and yet be read-only for ever.
+    read_only = any(drivers.sqlstate(each) == _READ_ONLY for each in _causes(error, set()))
     for each in connections.all(initialized_only=True):
-        if each.in_atomic_block or not (suspect_all or each.errors_occurred):
+        if each.in_atomic_block or each.connection is None:
             continue
-        if each.connection is not None and not each.is_usable():
+        if (read_only and each.alias == alias()) or not each.is_usable():
             with suppress(Error):
                 each.close()
-        each.errors_occurred = False
-
-
-def return_to_pool() -> None:
-    """A pool is usually smaller than a worker's number of threads, so only the poller keeps its connection."""
-    for each in connections.all(initialized_only=True):
-        if each.settings_dict["OPTIONS"].get("pool") and not each.in_atomic_block:
-            with suppress(Error):
-                each.close()
-
-
-@contextmanager
-def contained(watched: list[BaseDatabaseWrapper]) -> Iterator[None]:
-    """Keep a step from leaving a transaction open, or from breaking the test's."""
-    savepoints = [(each, each.savepoint() if each.in_atomic_block else None) for each in watched]
-    try:
-        yield
-    finally:
-        for each, savepoint in savepoints:
-            if savepoint:
-                if each.needs_rollback or _state(each) == _FAILED:
-                    each.needs_rollback = False
-                    each.savepoint_rollback(savepoint)
-                each.savepoint_commit(savepoint)
-            elif each.connection is not None and (not each.autocommit or _state(each) in (_OPEN, _FAILED)):
-                _abandon_transaction(each)
-
-
-def _state(each: BaseDatabaseWrapper) -> int:
-    if each.vendor == "postgresql":
-        return int(each.connection.info.transaction_status)
-    return _OPEN if each.vendor == "sqlite" and each.connection.in_transaction else 0
-
-
-def _abandon_transaction(each: BaseDatabaseWrapper) -> None:
-    logger.warning("A step left a transaction open on %r. It was rolled back; use `with atomic():`.", each.alias)
-    each.in_atomic_block = each.needs_rollback = False
-    each.savepoint_ids.clear()
-    each.atomic_blocks.clear()
-    try:
-        each.rollback()
-        each.set_autocommit(True)
-    except Error:
-        each.close()

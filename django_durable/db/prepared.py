@@ -1,10 +1,11 @@
 """Prepared statements on PostgreSQL, where planning the hot statements costs more than running them."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.utils import CursorWrapper
-from psycopg import Cursor
+
+from django_durable.db import drivers
 
 # A connection that lasts for one request would not earn back the cost of preparing.
 _WARM_AFTER = 12
@@ -12,35 +13,32 @@ _WARM_AFTER = 12
 _REPLAN_AFTER = 4000
 
 
-class _StatementCursor(Cursor[Any]):
-    """Kept for one statement: given the very same text again, psycopg reuses its adapters."""
-
-    text = ""
-
-    def execute(self, query: Any, params: Any = None, **options: Any) -> Any:
-        text = f"{query} -- {vars(self.connection)['durable_statements'] // _REPLAN_AFTER}"
-        if text != self.text:
-            self.text = text
-        return super().execute(self.text, params, prepare=True)
-
-    def close(self) -> None:
-        """Free only the result, which may be a whole history."""
-        if self.pgresult:
-            self.pgresult.clear()
+@dataclass
+class _Usage:
+    count: int = 0
+    prepares: bool = False
+    # One for each statement: given the very same text again, a cursor reuses its adapters.
+    cursors: dict[str, Any] = field(default_factory=dict)
 
 
-def prefer_prepared(current: BaseDatabaseWrapper, cursor: CursorWrapper, statement: object) -> None:
-    """Make `cursor` prepare `statement`, if that is safe and worth it. Django's wrappers still see each query."""
+def cursor_for(current: BaseDatabaseWrapper, text: str) -> Any:
+    """psycopg's own cursor, which prepares what it runs, or None where that is not safe or not worth it."""
     raw = current.connection
-    state = vars(raw)
-    state["durable_statements"] = state.get("durable_statements", 0) + 1
-    warm = state["durable_statements"] == _WARM_AFTER and "prepare_threshold" not in current.settings_dict["OPTIONS"]
-    # A pooler such as pgbouncer gives a process id of its own, and may send each transaction elsewhere.
-    if warm and raw.info.backend_pid == cursor.cursor.execute("SELECT pg_backend_pid()").fetchone()[0]:
-        # Allows preparing on request. No other query ever reaches this count.
-        raw.prepare_threshold = 2**62
-        state["durable_cursors"] = {}
-    if (cursors := state.get("durable_cursors")) is not None:
-        if statement not in cursors:
-            cursors[statement] = _StatementCursor(raw)
-        cursor.cursor = cursors[statement]
+    if raw is None or not drivers.is_psycopg3(raw):
+        return None
+    usage: _Usage = vars(raw).get("durable_usage") or vars(raw).setdefault("durable_usage", _Usage())
+    usage.count += 1
+    if usage.count == _WARM_AFTER and _is_ours_to_decide(current) and drivers.is_direct(raw):
+        # Django's own cursors bind on the client, and so never prepare, whatever this says.
+        raw.prepare_threshold, usage.prepares = 0, True
+    if not usage.prepares:
+        return None
+    if usage.count % _REPLAN_AFTER == 0:
+        drivers.run(raw, "DISCARD PLANS")
+    if text not in usage.cursors:
+        usage.cursors[text] = current.Database.Cursor(raw)  # type: ignore[attr-defined]
+    return usage.cursors[text]
+
+
+def _is_ours_to_decide(current: BaseDatabaseWrapper) -> bool:
+    return not {"prepare_threshold", "server_side_binding", "cursor_factory"} & current.settings_dict["OPTIONS"].keys()

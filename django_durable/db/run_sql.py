@@ -22,10 +22,10 @@ def insert(sql: Dialect) -> str:
     return f"""
         INSERT INTO durable_runs (
             id, workflow, version, queue, status, input, error, generation, subject_type, subject_id,
-            parent_id, parent_token, due_at, created_at, woken, cancelling, crashes, setbacks)
+            parent_id, parent_token, due_at, created_at, woken, cancelling, crashes, setbacks, format)
         SELECT run_id, %(workflow)s, %(version)s, %(queue)s, 'pending', input, '', generation,
             %(subject_type)s, %(subject_id)s, %(parent_id)s, %(parent_token)s,
-            CASE WHEN NOT held THEN moment END, moment, false, false, 0, 0
+            CASE WHEN NOT held THEN moment END, moment, false, false, 0, 0, %(format)s
         FROM ({sql.rows(run_id="text", input="text", generation="text", held="boolean")}) given,
             (SELECT {sql.now} AS moment) clock
         WHERE (SELECT 1 FROM durable_runs WHERE id = given.run_id) IS NULL
@@ -76,6 +76,7 @@ class FencedWrite:
 
 
 def _record(sql: Dialect) -> str:
+    # A checkpoint only moves on. A write that was given up for lost can still reach the server, after later ones.
     return f"""
         INSERT INTO durable_checkpoints (
             run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at,
@@ -87,6 +88,8 @@ def _record(sql: Dialect) -> str:
             status = excluded.status, result = excluded.result, error = excluded.error, token = excluded.token,
             detail = excluded.detail, attempts = excluded.attempts, wake_at = excluded.wake_at,
             ended_at = excluded.ended_at
+        WHERE durable_checkpoints.attempts <= excluded.attempts
+            AND (durable_checkpoints.ended_at IS NULL OR excluded.ended_at IS NOT NULL)
         RETURNING run_id, NULL"""
 
 

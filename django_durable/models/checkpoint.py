@@ -63,7 +63,7 @@ class Checkpoint(PinnedModel):
     error = JSONTextField(_("error"), null=True)
     # The token that ended a wait, or the ticket of a step that was sent to a cluster.
     token = models.CharField(max_length=255, null=True)
-    # A wait's "tokens" and "reopened"; a fan-out's "total", "released" and "done"; a dispatched step's "cluster".
+    # A wait's "tokens", "reopened" and "refused"; a fan-out's progress; a dispatched step's "cluster".
     detail = JSONTextField(null=True)
     attempts = models.IntegerField(_("attempts"), default=0)
     # A sleep's end, a wait's deadline, or a step's next attempt.

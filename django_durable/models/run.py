@@ -21,6 +21,10 @@ ENDED = ("completed", "failed", "cancelled")
 UNFINISHED = ("pending", "running", "suspended", "blocked")
 # A run that has been due for this long has no worker.
 OVERDUE = timedelta(minutes=1)
+# The rules that new runs begin under. A run keeps its own, and a worker claims none of a later format.
+# 1: idempotency keys follow positions.
+# 2: they follow names; a payload that did not fit its schema is recorded as such; a history's bytes are limited.
+FORMAT = 2
 
 
 def subject_key(subject: object) -> tuple[str, str]:
@@ -117,6 +121,7 @@ class Run(PinnedModel):
     due_at = InstantField(_("due"), null=True)
 
     # The rest is the engine's own.
+    format = models.SmallIntegerField(db_default=1)
     lease = models.CharField(max_length=32, null=True)
     # Drawn at each start and continue_as_new; idempotency keys, child ids and engine tokens derive from it.
     generation = models.CharField(max_length=32)

@@ -1,21 +1,21 @@
 """Runs one pass, from its claim to its stored outcome."""
 
 import logging
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from django.db import Error
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, limits, log
-from django_durable.db import faults, run_sql
+from django_durable.db import faults, run_sql, sessions
 from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
 from django_durable.errors import FAILURES, PayloadError, StepError, first_line, message_of, printable, traceback_of
 from django_durable.models import Run
 from django_durable.models.run import ENDED
 from django_durable.payloads import dumps
-from django_durable.replay import history, outcomes
+from django_durable.replay import history, outcomes, stacks
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import LeaseLost
 from django_durable.replay.outcomes import Outcome, WorkflowSuspended
@@ -30,13 +30,15 @@ Front = Callable[[Pass], object]
 _LEVELS = {"failed": logging.ERROR, "blocked": logging.ERROR}
 
 
-def run_pass(claim: Claim, runner: Runner, front: Front) -> None:
-    run = claim.run
+def run_pass(claim: Claim, runner: Runner, front: Front, wrappers: Sequence[BaseDatabaseWrapper] = ()) -> int:
+    """Returns about how many bytes of history it held. `wrappers` are this thread's connections, if known."""
+    run, wrappers = claim.run, wrappers or connections.all()
     log.event(run, "taken over" if run.crashes else "resumed" if run.last else "started")
     with runner.around_pass(claim):
-        current = Pass(claim, runner)
         try:
-            outcome = _decide(current, front)
+            with runner.around_workflow(wrappers):
+                current = Pass(claim, runner, wrappers)
+                outcome = _decide(current, front)
         except BaseException:
             _abandon(claim)
             raise
@@ -48,18 +50,31 @@ def run_pass(claim: Claim, runner: Runner, front: Front) -> None:
         log.event(run, "%s", outcome.note, level=level)
         if outcome.after_commit:
             outcome.after_commit()
+    return current.size
 
 
 def replay(run: Snapshot, front: Front) -> Outcome:
     """What the run's next pass would come to before any new work. Nothing is run or written."""
-    return _decide(Pass(Claim(run, Lease(run.run_id, "", 0, 0)), Runner(), replay_only=True), front)
+    return _decide(
+        Pass(Claim(run, Lease(run.run_id, "", 0, 0, 0)), Runner(), connections.all(), replay_only=True), front
+    )
 
 
 def _decide(current: Pass, front: Front) -> Outcome:
     run = current.run
     if run.crashes >= limits.CRASHES and not current.replay_only:
         return outcomes.crashed_too_often(run)
-    tracer = sys.gettrace()
+    try:
+        outcome = stacks.call(lambda: _run(current, front)) or current.outcome
+        assert outcome
+        return outcome
+    finally:
+        # From here on, a context that the workflow leaked does no work.
+        current.outcome = outcomes.REPLAYED
+
+
+def _run(current: Pass, front: Front) -> Outcome | None:
+    run = current.run
     try:
         with current.guarded():
             if run.last and run.last[1:] == ("map", "waiting") and not (current.replay_only or run.cancelling):
@@ -73,13 +88,7 @@ def _decide(current: Pass, front: Front) -> Outcome:
             return _compensate(current, outcome)
         return outcome
     except WorkflowSuspended:
-        assert current.outcome
         return current.outcome
-    finally:
-        # From here on, a context that the workflow leaked does no work.
-        current.outcome = current.outcome or outcomes.REPLAYED
-        if sys.gettrace() is not tracer:
-            sys.settrace(tracer)
 
 
 def _collect(current: Pass, position: int) -> None:
@@ -100,11 +109,11 @@ def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Ou
         arguments = workflow.arguments(text)
     except PayloadError as misfit:
         return outcomes.blocked(current.run, str(misfit))
-    result, error = _call(lambda: workflow.fn(front(current), *arguments))
+    result, error = _call(current, lambda: workflow.fn(front(current), *arguments))
     if current.outcome and not current.outcome.restart:
         return current.outcome
-    if error and db.is_outage(error):
-        return outcomes.dropped(current.run, error)
+    if error and current.is_databases_fault(error):
+        return current.dropped(error)
     unused = current.unused
     if unused and not (unused.kind == "undo" and (error or current.journal.cancelling)):
         ending = f"raises {_describe(error)}" if error else "returns."
@@ -122,11 +131,13 @@ def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Ou
     return Outcome(f"failed: {first_line(error_text)}", status="failed", error=error_text, failed_position=position)
 
 
-def _call(fn: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+def _call(current: Pass, fn: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     try:
         return fn(), None
     except WorkflowSuspended:
         return None, None
+    except current.runner.interruptions:
+        raise
     except FAILURES as error:
         return None, error
 
@@ -169,7 +180,8 @@ def _store(current: Pass, outcome: Outcome) -> Outcome:
 
     quick = endings.is_one_row(claim, outcome, has_open=current.opened_approval)
     if not (quick and journal.try_write(run_sql.finish, outcome.row(claim.lease))):
-        outcome = journal.persist(store_locked)
+        with sessions.for_engine(db.connection()):
+            outcome = journal.persist(store_locked)
     endings.after_finish(claim, outcome)
     return outcome
 
@@ -178,5 +190,5 @@ def _abandon(claim: Claim) -> None:
     """Something that is not an error, such as Ctrl-C, cut the pass short. Treat it as a crash, without the wait."""
     try:
         claims.expire(claim.lease)
-    except Error:
-        faults.recover()
+    except Error as error:
+        faults.recover(error)

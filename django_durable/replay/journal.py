@@ -1,15 +1,18 @@
 """A pass's writes. Every one is fenced by the claim's lease token."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from django.db import Error
+from django.db import DataError, Error, IntegrityError
+from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_durable import db
-from django_durable.db import faults, run_sql
+from django_durable import db, log
+from django_durable.db import faults, locking, run_sql
 from django_durable.db.run_sql import FencedWrite, Row
+from django_durable.errors import first_line, message_of
 from django_durable.replay.history import Entry
 from django_durable.replay.runner import Runner
 from django_durable.store import runs
@@ -17,22 +20,55 @@ from django_durable.store.claims import Claim
 
 T = TypeVar("T")
 
+# The engine holds a run's row for far less than this. Whoever holds it for longer is in a user's transaction.
+_BRIEF = 0.5
+
 
 class LeaseLost(BaseException):
     """The run was cancelled, or another worker has it."""
 
 
+class GaveWay(BaseException):
+    """An atomic step and the holder of its run's row may be waiting for each other, so the step rolls back."""
+
+
 class Journal:
-    def __init__(self, claim: Claim, runner: Runner) -> None:
+    def __init__(self, claim: Claim, runner: Runner, connection: BaseDatabaseWrapper) -> None:
+        self._connection = connection
         self.lease = claim.lease
         # As of the latest look at the run's row.
         self.cancelling = claim.run.cancelling
-        self.runner = runner
+        self._run = claim.run
+        self._runner = runner
 
     def record(self, entry: Entry, took: int = 0) -> None:
-        lease = self.lease
-        row = {
-            **lease.fence(),
+        row = self._row(entry, took)
+        if not self.try_write(run_sql.record, row):
+            self.persist(lambda: run_sql.record([row], aware=True))
+        if self.lease.crashes:
+            self._forgive_crashes()
+
+    def record_last(self, entry: Entry, took: int) -> None:
+        """At the end of an atomic step's transaction. That is against the lock order, so it waits on no lock."""
+        row, since = self._row(entry, took), time.monotonic()
+        aware = self.cancelling
+        try:
+            while not run_sql.record([row], aware=aware):
+                self._held(run_sql.holds(**self.lease.fence()))
+                if aware == self.cancelling:
+                    self.lease.stalled_since = since
+                    if time.monotonic() - since > _BRIEF and locking.is_in_the_way():
+                        raise GaveWay
+                    time.sleep(min(0.001 + time.monotonic() - since, 0.05))
+                aware = self.cancelling
+        finally:
+            self.lease.stalled_since = None
+        if self.lease.crashes:
+            self._forgive_crashes()
+
+    def _row(self, entry: Entry, took: int) -> Row:
+        return {
+            **self.lease.fence(),
             "position": entry.position,
             "kind": entry.kind,
             "name": entry.name,
@@ -45,41 +81,44 @@ class Journal:
             "wake_at": entry.wake_at,
             "took": took,
         }
-        if not self.try_write(run_sql.record, row):
-            self.persist(lambda: run_sql.record([row], aware=True))
-        if lease.crashes:
-            self.persist(lambda: runs.forgive_crashes(lease.run_id))
-            lease.crashes = 0
+
+    def _forgive_crashes(self) -> None:
+        self.persist(lambda: runs.forgive_crashes(self.lease.run_id))
+        self.lease.crashes = 0
 
     def try_write(self, write: FencedWrite, row: Row) -> bool:
         """The quick way, in one statement. False means that `persist` has to find out why not."""
-        if db.in_transaction():
+        if self._connection.in_atomic_block:
             return bool(write([row]))
         try:
-            return self.runner.submit(self.lease, write, row)
-        except Error:
-            faults.recover()
+            return self._runner.submit(self.lease, write, row)
+        except Error as error:
+            faults.recover(error)
             return False
 
     def persist(self, work: Callable[[], T]) -> T:
-        """Do `work` with the run locked. It outlasts an outage, so that a finished step need not run again."""
-        failures = 0
+        """Do `work` with the run locked. It outlasts any fault, so that a finished step need not run again."""
+        since, failures = time.monotonic(), 0
         while True:
             try:
                 with self.fenced():
                     return work()
             except Error as error:
                 failures += 1
-                if db.in_transaction() or not (db.is_outage(error) and self.runner.keeps_trying(failures)):
+                hopeless = db.in_transaction() or isinstance(error, DataError | IntegrityError)
+                if hopeless or not self._runner.keeps_trying(time.monotonic() - since):
                     raise
-                faults.recover(suspect_all=True)
+                if failures == 10:
+                    reason = first_line(message_of(error))
+                    log.event(self._run, "cannot be recorded yet, and keeps trying: %s", reason, level=logging.WARNING)
+                faults.recover(error)
                 time.sleep(min(0.02 * 2 ** min(failures, 8), 2))
 
     @contextmanager
     def fenced(self) -> Iterator[int]:
         """A transaction that holds the run's row. It yields the time."""
         lease = self.lease
-        with db.transaction():
+        with locking.engine_transaction():
             lease.stalled_since = time.monotonic()
             try:
                 rows = run_sql.lock(**lease.fence())
@@ -87,13 +126,15 @@ class Journal:
                 lease.stalled_since = None
             yield self._held(rows)
 
+    def is_vouched_for(self) -> bool:
+        return not self._connection.in_atomic_block and self._runner.vouches_for(self.lease)
+
     def confirm(self) -> None:
         """A worker that was paused, or whose run was cancelled meanwhile, must start no step."""
-        if db.in_transaction() or not self.runner.vouches_for(self.lease):
-            self._held(run_sql.holds(**self.lease.fence()))
+        self._held(run_sql.holds(**self.lease.fence()))
 
     def _held(self, rows: list[tuple[bool, int]]) -> int:
         if not rows:
             raise LeaseLost
-        self.cancelling, now = rows[0]
+        self.cancelling, now = bool(rows[0][0]), rows[0][1]
         return now

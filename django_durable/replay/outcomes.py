@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from django_durable import instants, limits
-from django_durable.errors import first_line, message_of, printable
+from django_durable.errors import first_line, printable
 from django_durable.store.claims import Snapshot
 from django_durable.store.endings import NextState
 
@@ -14,7 +14,7 @@ class WorkflowSuspended(BaseException):
     """Unwinds a pass. It is not an Exception, so that `except Exception` lets it through."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Outcome(NextState):
     # For the log.
     note: str
@@ -22,7 +22,7 @@ class Outcome(NextState):
 
 
 HANDED_BACK = Outcome("handed back", status="pending", due_in=0)
-QUARANTINED = Outcome("waits its turn to be tried alone", status="pending", due_in=instants.SECOND)
+QUARANTINED = Outcome("waits its turn, among runs that were in crashes", status="pending", due_in=instants.SECOND // 2)
 LEASE_LOST = Outcome("was cancelled or taken over; this pass is discarded", status=None)
 REPLAYED = Outcome("replayed", status=None)
 CANCELLED = Outcome("cancelled", status="cancelled")
@@ -52,14 +52,21 @@ def blocked(run: Snapshot, error: str, *, heals: bool = True, failed_position: i
 
 def crashed_too_often(run: Snapshot) -> Outcome:
     error = (
-        f"The process running this run died {limits.CRASHES} times in a row at the same point. "
-        "Look for a step that exhausts memory, exits or raises a BaseException, fix it, then retry the run."
+        f"The process running this run died {limits.CRASHES} times in a row at the same point, or froze for longer "
+        "than its lease.\n"
+        "If the workers' log tells of a late heartbeat, the step that it names holds Python's GIL, as a long call into "
+        'C can: run that work in a subprocess, or raise DURABLE["LEASE"] above its length. Otherwise look for a step '
+        'that exhausts memory, exits, raises a BaseException, or outlasts Q_CLUSTER["timeout"]. Then retry the run.'
     )
     return blocked(run, error, heals=False)
 
 
-def dropped(run: Snapshot, fault: BaseException) -> Outcome:
-    """The database's fault, and so nothing is held against the workflow. The first new try is at once."""
-    delay = min((1 << min(run.setbacks, 8)) - 1, 240) * instants.SECOND // 4
-    note = f"will be taken again after a database fault: {first_line(message_of(fault))}"
-    return Outcome(note, status="pending", due_in=delay, setbacks=run.setbacks + 1)
+def put_back(setbacks: int, reason: str) -> Outcome:
+    """Nothing is held against the workflow, and the first new try is at once. If it goes on, a person is told."""
+    delay = min((1 << min(setbacks, 8)) - 1, 240) * instants.SECOND // 4
+    if setbacks + 1 < limits.SETBACKS:
+        return Outcome(f"will be taken again: {reason}", status="pending", due_in=delay, setbacks=setbacks + 1)
+    error = (
+        f"Its last {setbacks + 1} passes were dropped: {reason}\nIt is tried again by itself, at least once a minute."
+    )
+    return Outcome(f"blocked: {first_line(error)}", status="blocked", error=error, due_in=delay, setbacks=setbacks + 1)

@@ -2,23 +2,24 @@
 
 import json
 import math
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
-from django.db import Error, connections
+from django.db import Error
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, instants, limits
-from django_durable.db import clock
-from django_durable.errors import ConfigError
+from django_durable.db import clock, faults, sessions
+from django_durable.db.faults import Blame
+from django_durable.errors import ConfigError, first_line, message_of
 from django_durable.models.checkpoint import SETTLED
+from django_durable.names import digest
 from django_durable.payloads import dumps
-from django_durable.replay import outcomes
+from django_durable.replay import outcomes, stacks
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import Journal, LeaseLost
 from django_durable.replay.outcomes import Outcome, WorkflowSuspended
@@ -31,14 +32,20 @@ E = TypeVar("E", bound=BaseException)
 # A workflow that has swallowed this many suspensions is doing so in a loop.
 _SWALLOWED = 100
 _FRESH_CLAIM = 0.1
+# How often in a row an error that may be either's is put down to the database, before it is put down to the code.
+_DOUBTS = 3
 
 
 class Pass:
-    def __init__(self, claim: Claim, runner: Runner, *, replay_only: bool = False) -> None:
+    def __init__(
+        self, claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrapper], *, replay_only: bool = False
+    ) -> None:
         self.claim = claim
         self.run = claim.run
         self.runner = runner
-        self.journal = Journal(claim, runner)
+        alias = db.alias()
+        self._connection = next(each for each in wrappers if each.alias == alias)
+        self.journal = Journal(claim, runner, self._connection)
         self.replay_only = replay_only
         self.history: list[Entry] = []
         # How many checkpoints have been used, and so the position of the latest.
@@ -50,10 +57,14 @@ class Pass:
         self.in_step = False
         self.undoing = False
         self.undo_steps: list[Callable[[], object]] = []
-        self.connections = list(connections.all())
+        self.connections = wrappers
         self._depths = [(each, len(each.atomic_blocks)) for each in self.connections]
         self._thread = threading.get_ident()
         self._swallowed = 0
+        self._calls: dict[tuple[str, str], int] = {}
+        self._bytes_read: int | None = None
+        self._bytes_written = 0
+        self._session = sessions.of(self._connection)
         self._raised: tuple[BaseException, int] | None = None
 
     @property
@@ -73,7 +84,7 @@ class Pass:
         if self.outcome:
             self._swallowed += 1
             if self._swallowed > _SWALLOWED:
-                _escape_handlers(sys._getframe(1))
+                self._strand()
             raise WorkflowSuspended
         for each, depth in self._depths:
             if len(each.atomic_blocks) > depth:
@@ -82,6 +93,16 @@ class Pass:
                     "Move the transaction into a step, with @step(atomic=True)."
                 )
         return self
+
+    def _strand(self) -> NoReturn:
+        """Leave `while True: try: ctx.sleep(...) except: pass`, which nothing that is raised can, never to return."""
+        self.outcome = outcomes.blocked(
+            self.run,
+            "The workflow catches WorkflowSuspended in a loop, so it can never wait.\n"
+            "Write `except Exception:` where it has a bare `except:` or `except BaseException:`.",
+        )
+        self.history = []
+        stacks.strand()
 
     def advance(self, kind: str, name: str) -> Entry:
         """Take the next position. Whatever can refuse the call must do so first, or replay would differ."""
@@ -98,12 +119,39 @@ class Pass:
         self._stop_if_cancelling()
         if self.replay_only:
             self.stop(outcomes.REPLAYED)
-        if self.position > limits.HISTORY_LENGTH and not self.undoing:
+        if not self.undoing:
+            self._check_limits()
+        return entry
+
+    def _check_limits(self) -> None:
+        if self.position > limits.HISTORY_LENGTH:
             self.block(
                 f"The history has reached its limit of {limits.HISTORY_LENGTH:,} checkpoints. "
                 "Call ctx.continue_as_new(...) in the workflow's loop to start a new one."
             )
-        return entry
+        if self.size > limits.HISTORY_BYTES and self.run.format > 1:
+            self.block(
+                f"The history has reached its limit of {limits.HISTORY_BYTES // 2**20} MiB. Have steps save large "
+                "values and return a reference, or call ctx.continue_as_new(...) to start a new history."
+            )
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the history has by now."""
+        if self._bytes_read is None:
+            self._bytes_read = sum([len(each.result or "") + len(each.error or "") for each in self.history])
+        return self._bytes_read + self._bytes_written
+
+    def count(self, entry: Entry) -> int:
+        """Which call this is, from 1, among those of its kind and name."""
+        number = self._calls[entry.kind, entry.name] = self._calls.get((entry.kind, entry.name), 0) + 1
+        return number
+
+    def idempotency_key(self, entry: Entry, number: int) -> str:
+        """It follows the call, not its position, which a patch or an undo step can give to another."""
+        if self.run.format == 1:
+            return self.run.derive(entry.position)
+        return digest(self.run.generation, entry.kind, entry.name, str(number))
 
     def mismatch(self, entry: Entry, found: str) -> Outcome:
         return outcomes.blocked(
@@ -133,15 +181,25 @@ class Pass:
             return self.position
         return None
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def guarded(self) -> "_Guard":
         """Around the engine's own queries: the workflow must never see, and so never catch, their faults."""
-        try:
-            yield
-        except LeaseLost:
-            self.stop(outcomes.LEASE_LOST)
-        except Error as error:
-            self.stop(outcomes.dropped(self.run, error))
+        return _Guard(self, self._session)
+
+    @property
+    def _setbacks(self) -> int:
+        return 0 if self.recorded else self.run.setbacks
+
+    def put_back(self, reason: str) -> Outcome:
+        return outcomes.put_back(self._setbacks, reason)
+
+    def dropped(self, fault: BaseException) -> Outcome:
+        faults.recover(fault)
+        return self.put_back(f"a database fault: {first_line(message_of(fault))}")
+
+    def is_databases_fault(self, error: BaseException) -> bool:
+        """For an error out of users' code. Since a drop is counted in the database, a sick one keeps the doubt."""
+        blame = faults.blame_for(error)
+        return blame is Blame.DATABASE or (blame is Blame.DOUBTFUL and self._setbacks < _DOUBTS)
 
     @contextmanager
     def transaction(self) -> Iterator[int]:
@@ -154,7 +212,11 @@ class Pass:
         entry.status = status
         with self.guarded():
             self.journal.record(entry, took)
+        self.note_recorded(entry)
+
+    def note_recorded(self, entry: Entry) -> None:
         self.recorded = entry.position
+        self._bytes_written += len(entry.result or "") + len(entry.error or "")
 
     def complete(self, entry: Entry, result: str | None = None) -> None:
         entry.result = result
@@ -175,7 +237,7 @@ class Pass:
     def now_or_later(self) -> int:
         """For starting a timer, which must only never be early. Just after the claim, it needs no query."""
         elapsed = time.monotonic() - self.claim.lease.asked_at
-        if elapsed > _FRESH_CLAIM or clock.local_reading(db.connection()) is not None:
+        if elapsed > _FRESH_CLAIM or clock.local_reading(self._connection) is not None:
             return self.now()
         return self.run.now + math.ceil(elapsed * instants.SECOND)
 
@@ -185,8 +247,9 @@ class Pass:
     def before_step(self) -> None:
         if self.runner.stopping:
             self.stop(outcomes.HANDED_BACK)
-        with self.guarded():
-            self.journal.confirm()
+        if not self.journal.is_vouched_for():
+            with self.guarded():
+                self.journal.confirm()
         self._stop_if_cancelling()
 
     @cached_property
@@ -202,15 +265,23 @@ class Pass:
         return self._patches[patch_id]
 
 
-def _escape_handlers(frame: FrameType | None) -> None:
-    """Leave `while True: try: ctx.sleep(...) except: pass`, by raising again on the handler's first line."""
+class _Guard:
+    """A class, since it is entered twice for each step, and a generator costs several times as much."""
 
-    def raise_again(frame: FrameType, event: str, argument: object) -> Any:
-        if event == "line":
-            raise WorkflowSuspended
-        return raise_again
+    __slots__ = ("_pass", "_session", "_was_for_engine")
 
-    while frame and frame.f_globals.get("__name__") != "django_durable.replay.execution":
-        frame.f_trace = raise_again
-        frame = frame.f_back
-    sys.settrace(lambda *arguments: None)
+    def __init__(self, current: Pass, session: sessions.Session | None) -> None:
+        self._pass = current
+        self._session = session
+
+    def __enter__(self) -> None:
+        if self._session:
+            self._was_for_engine, self._session.for_engine = self._session.for_engine, True
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._session:
+            self._session.for_engine = self._was_for_engine
+        if isinstance(error, LeaseLost):
+            self._pass.stop(outcomes.LEASE_LOST)
+        if isinstance(error, Error):
+            self._pass.stop(self._pass.dropped(error))

@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from django_durable import conf, instants
 from django_durable.db import claim_sql, run_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition import registry
+from django_durable.models.run import FORMAT
 
 _BATCH = 200
 
@@ -28,6 +29,7 @@ class Snapshot:
     run_id: str
     workflow: str
     version: int
+    format: int
     generation: str
     # None if it was too large to come with the claim.
     input: str | None
@@ -56,6 +58,7 @@ class Lease:
     asked_at: float
     # When it was last known to be held.
     confirmed_at: float
+    renewed_at: float
     # The leases on this run that expired since its last new checkpoint.
     crashes: int = 0
     # Since when the pass has been waiting for the run's row.
@@ -84,20 +87,23 @@ class Poll(NamedTuple):
     has_unrouted: bool
 
 
-def poll(limit: int, queues: Sequence[str] = (), *, take_over: bool = True) -> Poll:
-    """Claim up to `limit` runs that are due and that this process has code for, and see what is coming."""
-    terms, asked_at = _terms(queues, take_over), time.monotonic()
+def poll(limit: int, queues: Sequence[str] = (), *, take_over: bool = True, spared: Sequence[str] = ()) -> Poll:
+    """Claim up to `limit` runs that are due and that this process has code for, and see what is coming.
+
+    With `take_over` that includes runs whose lease has expired, apart from the `spared`.
+    """
+    terms, asked_at = _terms(queues, take_over, spared), time.monotonic()
     outlook, rows = claim_sql.poll(limit=limit, **terms)
     return Poll(_claims(rows, terms["lease"], asked_at), *outlook)
 
 
 def claim_dispatched(run_id: str, position: int, ticket: str) -> list[Claim]:
-    terms, asked_at = _terms((), False), time.monotonic()
+    terms, asked_at = _terms((), False, ()), time.monotonic()
     rows = claim_sql.claim_dispatched(run_id=run_id, position=position, ticket=ticket, **terms)
     return _claims(rows, terms["lease"], asked_at)
 
 
-def _terms(queues: Sequence[str], take_over: bool) -> dict[str, Any]:
+def _terms(queues: Sequence[str], take_over: bool, spared: Sequence[str]) -> dict[str, Any]:
     return {
         "lease": secrets.token_hex(16),
         "span": instants.span(conf.get().lease),
@@ -105,6 +111,8 @@ def _terms(queues: Sequence[str], take_over: bool) -> dict[str, Any]:
         "any_queue": not queues,
         "queues": to_json(list(queues)),
         "take_over": take_over,
+        "spared": to_json(list(spared)),
+        "format": FORMAT,
     }
 
 
@@ -114,7 +122,7 @@ def _claims(rows: list[Any], token: str, asked_at: float) -> list[Claim]:
         if run.crashes:
             # The last holder may have committed a checkpoint after the claim began, and before it had the row.
             run.last = _last(claim_sql.last_checkpoint(run_id=run.run_id)[0][0])
-    return [Claim(run, Lease(run.run_id, token, asked_at, asked_at, run.crashes)) for run in runs]
+    return [Claim(run, Lease(run.run_id, token, asked_at, asked_at, asked_at, run.crashes)) for run in runs]
 
 
 def _snapshot(row: Sequence[Any]) -> Snapshot:
@@ -126,9 +134,12 @@ def _last(text: str | None) -> LastCheckpoint | None:
     return LastCheckpoint(*json.loads(text)) if text else None
 
 
-def renew(leases: Iterable[Lease]) -> Iterable[str]:
-    """Returns the ids of the runs whose lease was renewed."""
-    return run_sql.renew([lease.renewal() for lease in leases], aware=True)
+def renew(leases: Sequence[Lease]) -> None:
+    asked_at = time.monotonic()
+    renewed = run_sql.renew([lease.renewal() for lease in leases], aware=True)
+    for lease in leases:
+        if lease.run_id in renewed:
+            lease.renewed_at = asked_at
 
 
 def expire(lease: Lease) -> None:

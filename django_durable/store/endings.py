@@ -3,25 +3,27 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from django.db import OperationalError
 from django.db.models import Case, F, TextField, Value, When
 from django.db.models.functions import Cast
 
 from django_durable import db, lifecycle
-from django_durable.db import run_sql
+from django_durable.db import drivers, run_sql
 from django_durable.definition.definitions import Definition
 from django_durable.errors import first_line
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter, Webhook
 from django_durable.models.fields import InstantField
-from django_durable.models.run import ENDED
+from django_durable.models.run import ENDED, FORMAT
 from django_durable.names import ENGINE_PREFIX, MAP_PREFIX
 from django_durable.payloads import Encoded, dumps
 from django_durable.store import runs, signals
 from django_durable.store.claims import Claim, Lease
 
 _BATCH = 500
+_DEADLOCK, _DEADLOCKS = "40P01", 4
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class NextState:
     """What a run becomes when its lease is given up."""
 
@@ -64,7 +66,7 @@ def finish(claim: Claim, state: NextState, *, has_open: bool = False) -> None:
         if has_open:
             _close_open([run.run_id], db.now())
         if run.parent_id:
-            _tell_parent(run.run_id)
+            tell_parent(run.run_id)
 
 
 def after_finish(claim: Claim, state: NextState) -> None:
@@ -82,7 +84,7 @@ def _close_open(run_ids: Sequence[str], now: int, *, undoing: bool = False) -> N
     Approval.objects.filter(run__in=run_ids, status="open").update(status="closed")
 
 
-def _tell_parent(run_id: str) -> None:
+def tell_parent(run_id: str) -> None:
     text = Cast("result", TextField())
     ended = Run.objects.filter(pk=run_id, parent__isnull=False)
     for parent, token, status, error, result in ended.values_list("parent", "parent_token", "status", "error", text):
@@ -96,22 +98,38 @@ def _tell_parent(run_id: str) -> None:
 
 def cancel(run_id: str, *, compensate: bool) -> bool:
     """False if the run had ended."""
+    for _ in range(_DEADLOCKS):
+        try:
+            return _cancel(run_id, compensate)
+        except OperationalError as error:
+            # Users' transactions lock the runs of a family in any order. Rolling back has let that one go on.
+            if drivers.sqlstate(error) != _DEADLOCK:
+                raise
+    return _cancel(run_id, compensate)
+
+
+def _cancel(run_id: str, compensate: bool) -> bool:
     with db.transaction():
         run = Run.objects.locked().named(run_id)
         if run.has_ended:
             return False
         cancel_families([run.pk], compensate=compensate)
         if run.parent_id and not compensate:
-            _tell_parent(run.pk)
+            tell_parent(run.pk)
     return True
 
 
 def cancel_families(run_ids: Sequence[str], *, compensate: bool) -> None:
     """Cancel locked, unfinished runs and all their descendants."""
-    parents = run_ids
+    parents, are_descendants = run_ids, False
     while parents:
         for batch in _batches(run_ids):
             _cancel_batch(batch, compensate)
+            if are_descendants and not compensate:
+                # A parent that has failed can be retried, and would then wait for ever.
+                for orphan in Run.objects.filter(pk__in=batch, parent__status="failed").values_list("pk", flat=True):
+                    tell_parent(orphan)
+        are_descendants = True
         children = [Run.objects.filter(parent__in=batch) for batch in _batches(parents)]
         run_ids = [pk for each in children for pk in each.lock_unfinished()]
         # A child that has ended may have left children of its own running.
@@ -146,6 +164,7 @@ def _restart(run_id: str, workflow: Definition, input: Encoded) -> None:
         input=input,
         generation=runs.new_generation(),
         patches=None,
+        format=FORMAT,
     )
     Checkpoint.objects.filter(run=run_id).delete()
     Approval.objects.filter(run=run_id, status="open").update(status="withdrawn")

@@ -1,7 +1,9 @@
 """What an operator does to get a run going again."""
 
 from django_durable import db
-from django_durable.models import Approval, Checkpoint, Run
+from django_durable.models import Approval, BufferedSignal, Checkpoint, Run
+from django_durable.names import CHILD_PREFIX
+from django_durable.store import endings
 
 
 def retry(run_id: str) -> bool:
@@ -17,6 +19,7 @@ def retry(run_id: str) -> bool:
             _reopen(checkpoints.get(position=run.failed_position))
         if run.status == "failed":
             Approval.objects.filter(run=run.pk, status="closed").update(status="open")
+            _report_cancelled_children(run)
         Run.objects.filter(pk=run.pk).update(
             status="pending",
             due_at=db.now(),
@@ -28,6 +31,16 @@ def retry(run_id: str) -> bool:
         )
         db.notify()
     return True
+
+
+def _report_cancelled_children(run: Run) -> None:
+    """Rows that a format 1 process cancelled along with an ancestor never told their own parent."""
+    children = Run.objects.filter(parent=run.pk, status="cancelled", parent_token__startswith=CHILD_PREFIX)
+    unheard = children.exclude(parent_token__in=BufferedSignal.objects.filter(run=run.pk).values("token")).exclude(
+        parent_token__in=Checkpoint.objects.filter(run=run.pk, token__isnull=False).values("token")
+    )
+    for child_id in unheard.values_list("pk", flat=True):
+        endings.tell_parent(child_id)
 
 
 def _reopen(checkpoint: Checkpoint) -> None:

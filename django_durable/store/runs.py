@@ -9,6 +9,7 @@ from django_durable.db import run_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition.definitions import Definition
 from django_durable.models import Run
+from django_durable.models.run import FORMAT
 
 Pair = tuple[str, str] | tuple[None, None]
 
@@ -32,6 +33,7 @@ def create(
         "workflow": workflow.name,
         "version": workflow.version,
         "queue": workflow.queue,
+        "format": FORMAT,
         "subject_type": subject[0],
         "subject_id": subject[1],
         "parent_id": parent[0],

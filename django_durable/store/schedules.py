@@ -1,6 +1,7 @@
 """Starts the runs of cron workflows."""
 
-from django_durable import db, instants
+from django_durable import instants
+from django_durable.db import locking
 from django_durable.definition import registry
 from django_durable.definition.cron import Cron
 from django_durable.definition.definitions import Definition
@@ -35,7 +36,7 @@ def _serve(workflow: Definition, cron: Cron, now: int) -> None:
     served = Schedule.objects.filter(**key).values_list("served_until", flat=True).first()
     if served is not None and instants.from_datetime(served) >= occurrence:
         return
-    with db.transaction():
+    with locking.engine_transaction():
         # A new schedule has missed nothing.
         Schedule.objects.bulk_create([Schedule(**key, served_until=now)], ignore_conflicts=True)
         if Schedule.objects.filter(**key, served_until__lt=occurrence).update(served_until=occurrence):

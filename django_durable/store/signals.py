@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from django_durable import db
-from django_durable.db import signal_sql
+from django_durable.db import locking, signal_sql
 from django_durable.db.dialects import to_json
 from django_durable.models import BufferedSignal, SignalWaiter
 
@@ -47,7 +47,7 @@ def route(after: int = 0) -> tuple[int, int]:
     Returns how many runs were woken, and where to go on from (0 at the end). A signal whose run is locked
     stays unrouted, for the next round.
     """
-    with db.transaction():
+    with locking.engine_transaction():
         signals = signal_sql.unrouted(after=after, limit=_BATCH)
         if keyed := [pk for pk, _, has_key in signals if has_key]:
             BufferedSignal.objects.filter(pk__in=keyed).repeats().delete()

@@ -11,6 +11,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_exempt
 
 from django_durable import db, errors
+from django_durable.db import faults
 
 View = Callable[..., JsonResponse]
 
@@ -45,6 +46,7 @@ def route(**handlers: View) -> View:
             response["Allow"] = ", ".join(handlers)
             return response
         try:
+            faults.witness(db.connection())
             return db.needs_tables(handlers[method])(request, **arguments)
         except Refusal as refused:
             return refused.response
@@ -56,7 +58,7 @@ def route(**handlers: View) -> View:
                     return refusal(status, code, str(error))
             raise
         except Error as error:
-            if not db.is_outage(error):
+            if not faults.blame_for(error):
                 raise
             return refusal(503, "unavailable", "The database is unavailable. Send the request again.")
 

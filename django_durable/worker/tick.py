@@ -50,8 +50,8 @@ def _heartbeat(claim: Claim) -> Iterator[None]:
         while not done.wait(conf.get().lease.total_seconds() / 3):
             try:
                 claims.renew([claim.lease])
-            except Error:
-                faults.recover(suspect_all=True)
+            except Error as error:
+                faults.recover(error)
         connections.close_all()
 
     thread = threading.Thread(target=beat, name="durable-heartbeat", daemon=True)

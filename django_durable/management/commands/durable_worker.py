@@ -1,7 +1,5 @@
 import logging
 import os
-import signal
-import threading
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +13,8 @@ from django_durable.db import claim_sql
 from django_durable.definition import registry
 from django_durable.errors import DurableError, first_line
 from django_durable.log import logger
-from django_durable.worker.poller import Worker
+from django_durable.worker import process
+from django_durable.worker.overseer import Worker
 
 
 class Command(BaseCommand):
@@ -32,6 +31,10 @@ class Command(BaseCommand):
         )
         parser.add_argument("--poll-interval", metavar="D", help='Such as "500ms" (DURABLE["POLL_INTERVAL"]).')
         parser.add_argument("--once", action="store_true", help="Exit when nothing is due.")
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        super().run_from_argv(argv)
+        process.exit_past_abandoned_threads()
 
     def handle(self, *args: Any, **options: Any) -> None:
         concurrency, given = options["concurrency"], options["poll_interval"]
@@ -51,7 +54,7 @@ class Command(BaseCommand):
             poll_interval=interval.total_seconds(),
             once=options["once"],
         )
-        with self._logging(options["verbosity"]), _stopped_by_signals(worker):
+        with self._logging(options["verbosity"]), process.stopped_by_signals(worker.stop):
             for queue in set(queues) - {each.queue for each in registry.workflows.values()}:
                 logger.warning("No workflow here uses the queue %r. Check its spelling.", queue)
             logger.info(
@@ -79,20 +82,3 @@ class Command(BaseCommand):
         finally:
             logger.removeHandler(handler)
             logger.setLevel(level)
-
-
-@contextmanager
-def _stopped_by_signals(worker: Worker) -> Iterator[None]:
-    def stop(number: int, frame: object) -> None:
-        # Only a second Ctrl-C ends it at once: supervisors may well send SIGTERM twice.
-        if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)
-        worker.stop()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, stop) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -146,3 +146,12 @@ def fails_at_first(ctx):
             raise ConnectionError("the first try")
 
     ctx.step(flaky)
+
+
+@workflow
+def swallows(ctx):
+    while True:
+        try:
+            return ctx.sleep("1h")
+        except:  # noqa: E722
+            pass

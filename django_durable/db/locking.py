@@ -1,0 +1,65 @@
+"""Transactions in which the engine holds a run's row, and how it gets out of others' way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django_durable import conf
+from django_durable.db import drivers, sessions
+from django_durable.db.connections import connection, transaction
+from django_durable.names import digest
+
+
+@contextmanager
+def engine_transaction() -> Iterator[None]:
+    """One of the engine's own, which runs no code of users and so is never idle for long."""
+    outermost = not connection().in_atomic_block
+    with transaction():
+        if outermost:
+            brace()
+        yield
+
+
+def brace() -> None:
+    """For the rest of this transaction: wait for any lock, and let the server end the session if we vanish.
+
+    A host that dies before its COMMIT arrives leaves its session open, and the run's row locked, for hours.
+    """
+    current = connection()
+    if current.vendor == "postgresql":
+        patience = min(round(conf.get().lease.total_seconds() * 1000), 2**31 - 1)
+        settings = {"statement_timeout": "0", "lock_timeout": "0", "idle_in_transaction_session_timeout": str(patience)}
+        if (session := sessions.of(current)) and session.durability:
+            settings["synchronous_commit"] = session.durability
+        _command(";".join(f"SET LOCAL {name} = '{value}'" for name, value in settings.items()))
+
+
+def sign_for(run_id: str) -> None:
+    """Mark this transaction as an atomic step of the run. Users' code may idle for any time, so it is not braced."""
+    _command(f"SET LOCAL application_name = '{_signature(run_id)}'")
+
+
+def evict_earlier_steps(run_id: str) -> None:
+    """End what an earlier holder of the run left of an atomic step. It can never commit, but its locks would stay."""
+    # A role may end only its own sessions.
+    _command(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+        f"WHERE application_name = '{_signature(run_id)}' AND datname = current_database() AND usename = current_user"
+    )
+
+
+def is_in_the_way() -> bool:
+    """Whether another transaction is waiting for this one."""
+    return _command("SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))") > 0
+
+
+def _signature(run_id: str) -> str:
+    return f"django_durable step {digest(run_id)}"
+
+
+def _command(sql: str) -> int:
+    current = connection()
+    if current.vendor != "postgresql":
+        return 0
+    current.ensure_connection()
+    with current.wrap_database_errors:
+        return drivers.command(current.connection, sql)

@@ -1,0 +1,11 @@
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    dependencies = [("django_durable", "0001_initial")]
+
+    operations = [
+        # With a default in the database, PostgreSQL rewrites nothing, and processes that do not know the column
+        # go on starting runs of format 1.
+        migrations.AddField(model_name="run", name="format", field=models.SmallIntegerField(db_default=1)),
+    ]

@@ -1,0 +1,163 @@
+"""The worker. Its main thread waits for nothing but signals, and keeps an eye on the others.
+
+The claimer finds work and gives it to the slots, which run each pass in a thread. The writer commits for them.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_durable import conf
+from django_durable.calls.context import Context
+from django_durable.db import run_sql
+from django_durable.db.run_sql import FencedWrite, Row
+from django_durable.log import logger
+from django_durable.replay.execution import run_pass
+from django_durable.replay.runner import Runner, StepCall
+from django_durable.store.claims import Claim, Lease
+from django_durable.worker.claimer import Claimer
+from django_durable.worker.links import Outage
+from django_durable.worker.reservoir import Lent, Reservoir
+from django_durable.worker.silence import Silence
+from django_durable.worker.slots import Slots, give_back
+from django_durable.worker.threads import Threads
+from django_durable.worker.writer import Writer
+
+# For this long, a fenced write vouches for the lease, and a step may start without asking again.
+_TRUST = 0.05
+_LONGEST_ROUND = 3.0
+
+
+class Worker(Runner):
+    def __init__(
+        self, *, concurrency: int, queues: Sequence[str] = (), poll_interval: float, once: bool = False
+    ) -> None:
+        self._reservoir = Reservoir()
+        outage = Outage(self._reservoir)
+        self._slots = Slots(concurrency, self._reservoir, self._run_pass, self._pass_ended)
+        self._writer = Writer(self._slots, outage)
+        self._claimer = Claimer(self._slots, outage, queues, poll_interval, once)
+        self._round = min(conf.get().lease.total_seconds() / 10, _LONGEST_ROUND)
+        self._silence = Silence(self._reservoir, self._round)
+        self._attempts = Threads("durable-attempt")
+        self._round_at = 0.0
+        self._claiming = True
+        self._pooled = [alias for alias in connections if connections.settings[alias]["OPTIONS"].get("pool")]
+        # A thread's fatal error, an event to set, or None for "look around". Safe to use in a signal handler.
+        self._inbox: SimpleQueue[BaseException | threading.Event | None] = SimpleQueue()
+
+    def stop(self) -> None:
+        """Let the steps in flight finish, hand the runs back, and return from `run()`."""
+        self.stopping = True
+        self._inbox.put(None)
+
+    def run(self) -> None:
+        connections.close_all()
+        threads = [self._spawn("writer", self._writer.run), self._spawn("claimer", self._claim)]
+        try:
+            self._oversee(until=lambda: self.stopping)
+            self._claimer.stop()
+            if self._slots:
+                logger.info("Worker is stopping once the steps in flight have finished (%d).", len(self._slots))
+            self._oversee(until=lambda: not (self._claiming or self._slots))
+        finally:
+            self._claimer.stop()
+            self._writer.stop()
+        for thread in threads:
+            thread.join(self._round)
+        self._slots.close()
+        self._attempts.close()
+        self._reservoir.drain()
+
+    def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self._inbox.put(error)
+
+        thread = threading.Thread(target=run, name=f"durable-{name}", daemon=True)
+        thread.start()
+        return thread
+
+    def _claim(self) -> None:
+        self._claimer.run()
+        self._claiming = False
+        self.stop()
+
+    def _oversee(self, until: Callable[[], bool]) -> None:
+        while not until():
+            if (now := time.monotonic()) >= self._round_at:
+                self._round_at = now + self._round
+                self._silence.look()
+                self._slots.report_long_steps(now)
+            with suppress(Empty):
+                message = self._inbox.get(timeout=self._round_at - now)
+                if isinstance(message, BaseException):
+                    raise message
+                if message:
+                    message.set()
+
+    # The rest is called by the passes' threads.
+
+    def _run_pass(self, claim: Claim, wrappers: Sequence[Lent]) -> int:
+        return run_pass(claim, self, Context, wrappers)
+
+    def _pass_ended(self, lease: Lease) -> None:
+        self._claimer.pass_ended(lease.due_again_at)
+        if self.stopping:
+            self._inbox.put(None)
+
+    def around_workflow(self, wrappers: Sequence[Any]) -> AbstractContextManager[object]:
+        return _GivingBack(wrappers)
+
+    def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
+        return self._slots.attempting(claim, call.name)
+
+    def connections_to_lend(self, wrappers: Sequence[BaseDatabaseWrapper]) -> Sequence[BaseDatabaseWrapper]:
+        return wrappers
+
+    def after_losing_connections(self) -> None:
+        give_back()
+        self._slots.connect()
+
+    def in_thread(self, work: Callable[[], object], then: Callable[[], object]) -> None:
+        self._attempts.run(work, then)
+
+    def submit(self, lease: Lease, write: FencedWrite, row: Row) -> bool:
+        # Django's pool is usually smaller than the number of passes, so none holds on between its steps.
+        for alias in self._pooled:
+            if not connections[alias].in_atomic_block:
+                with suppress(Error):
+                    connections[alias].close()
+        return self._writer.submit(lease, write, row)
+
+    def vouches_for(self, lease: Lease) -> bool:
+        return time.monotonic() - lease.confirmed_at < _TRUST or self.submit(lease, run_sql.renew, lease.renewal())
+
+    def keeps_trying(self, seconds: float) -> bool:
+        return not self.stopping or super().keeps_trying(seconds)
+
+    def was_told_to_stop(self) -> bool:
+        # The main thread runs the handlers of pending signals before it answers.
+        self._inbox.put(answered := threading.Event())
+        answered.wait(self._round)
+        return self.stopping
+
+
+class _GivingBack(NamedTuple):
+    wrappers: Sequence[Lent]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *raised: object) -> None:
+        for each in self.wrappers:
+            if each.connection is not None:
+                each.give_back()

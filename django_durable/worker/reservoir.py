@@ -1,0 +1,220 @@
+"""The worker's connections for passes. Each pass gets them as if they were new, and gives them back clean."""
+
+import os
+import random
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
+from django.db.utils import load_backend
+
+from django_durable import conf
+from django_durable.db import drivers, faults, sessions
+from django_durable.errors import first_line
+from django_durable.log import logger
+
+# After this long unused, a connection may have been dropped, and is tested before a step relies on it.
+_STALE = 1.0
+# For this long after the server has refused a connection, the worker does not ask for as many again.
+_RATIONED = 60.0
+
+
+class _Idle(NamedTuple):
+    raw: Any
+    habits: list[Any]
+    since: float
+
+
+class Reservoir:
+    def __init__(self) -> None:
+        # The wrappers that hold a connection now, for `silence` to watch.
+        self.lent: set[Lent] = set()
+        # Connections that were opened before the latest outage are not used again.
+        self.epoch = 0
+        self._idle: dict[str, list[_Idle]] = {alias: [] for alias in connections}
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._ration, self._rationed_until = 0, 0.0
+
+    def wrapper(self, alias: str, *, own: bool = False) -> "Lent":
+        """Django's connection object, new. It draws on the reservoir, or on Django's pool, when it is first used.
+
+        One of the worker's `own` draws on neither.
+        """
+        settings = connections.settings[alias]
+        if own:
+            settings = {**settings, "OPTIONS": dict(settings["OPTIONS"])}
+            settings["OPTIONS"].pop("pool", None)
+        made: Lent = _lent_class(settings["ENGINE"])(settings, alias)
+        made.reservoir, made.is_own = self, own
+        if not own:
+            sessions.Session(made, restores=False).begin()
+        made.as_made = dict(vars(made)), list(made.execute_wrappers)
+        return made
+
+    def ration(self, wanted: int) -> int:
+        """How many passes to run at once."""
+        return min(wanted, self._ration) if time.monotonic() < self._rationed_until else wanted
+
+    def take(self, alias: str) -> _Idle | None:
+        # A forked child must not speak on its parent's connections.
+        with suppress(IndexError, KeyError):
+            return self._idle[alias].pop() if os.getpid() == self._pid else None
+        return None
+
+    def put(self, alias: str, raw: Any, habits: list[Any]) -> bool:
+        idle = self._idle.setdefault(alias, [])
+        held = len(idle) + self._held(alias) + 1
+        if self.ration(held) < held:
+            return False
+        idle.append(_Idle(raw, habits, time.monotonic()))
+        return True
+
+    def drain(self) -> None:
+        self.epoch += 1
+        for alias in list(self._idle):
+            while idle := self.take(alias):
+                idle.raw.close()
+
+    def note_refusal(self, alias: str, error: BaseException) -> None:
+        with self._lock:
+            if time.monotonic() < self._rationed_until:
+                return
+            # Fewer than it has, which leaves some for the site.
+            self._ration, self._rationed_until = max(self._held(alias) * 3 // 4, 1), time.monotonic() + _RATIONED
+        logger.warning(
+            "The database %r has no more connections to give, so this worker runs %d passes at a time for now. "
+            "Lower --concurrency, or raise the limit: %s",
+            alias,
+            self._ration,
+            first_line(str(error)),
+        )
+
+    def _held(self, alias: str) -> int:
+        return sum(each.alias == alias and each.connection is not None and not each.is_own for each in list(self.lent))
+
+
+class Lent(BaseDatabaseWrapper):
+    """Mixed into the backend's own class."""
+
+    # A slot, so that it is not among the attributes that it records.
+    __slots__ = ("as_made",)
+    as_made: tuple[dict[str, Any], list[Any]]
+    # None on the copies that Django makes.
+    reservoir: Reservoir | None = None
+    is_own = False
+    # It grows with every query.
+    uses = 0
+    _touched = False
+    _epoch = 0
+    _habits: list[Any] = []
+
+    @property
+    def is_as_new(self) -> bool:
+        """Libraries for tenants keep their state in its attributes."""
+        return (vars(self), self.execute_wrappers) == self.as_made
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.connection is not None and self.reservoir is not None and self._epoch != self.reservoir.epoch
+
+    def get_connection_params(self) -> dict[str, Any]:
+        given: dict[str, Any] = super().get_connection_params()
+        patience = min(max(round(conf.get().lease.total_seconds() / 3), 2), 10)
+        return {"connect_timeout": patience, **given} if self.vendor == "postgresql" else given
+
+    def get_new_connection(self, conn_params: Any) -> Any:
+        reservoir = self.reservoir
+        if reservoir is None:
+            return super().get_new_connection(conn_params)
+        reservoir.lent.add(self)
+        self._epoch = reservoir.epoch
+        if self.is_own:
+            return super().get_new_connection(conn_params)
+        give_up, pause = time.monotonic() + conf.get().lease.total_seconds(), 0.02
+        while (raw := self._reuse(reservoir)) is None:
+            try:
+                raw, self._habits = super().get_new_connection(conn_params), []
+                break
+            except self.Database.OperationalError as error:  # type: ignore[attr-defined]
+                # The step may have acted already. Waiting for another pass's connection spares it a second run.
+                if not faults.is_refusal_for_room(error) or time.monotonic() > give_up:
+                    raise
+                reservoir.note_refusal(self.alias, error)
+            time.sleep(random.uniform(0, pause := min(pause * 2, 1)))
+        return raw
+
+    def _reuse(self, reservoir: Reservoir) -> Any:
+        while idle := reservoir.take(self.alias):
+            self.connection, self._habits = idle.raw, idle.habits
+            if time.monotonic() - idle.since < _STALE or self.is_usable():
+                return idle.raw
+            self.connection = None
+            idle.raw.close()
+        return None
+
+    def init_connection_state(self) -> None:
+        super().init_connection_state()
+        self._habits = self._habits or drivers.habits(self.connection)
+        # The project's receivers, those besides `faults.witness`, are called for each pass. They expect a new session.
+        self._touched |= len(connection_created.receivers) > 1
+
+    def ensure_connection(self) -> None:
+        super().ensure_connection()
+        self.uses += 1
+        self._touched |= (session := sessions.of(self)) is not None and not session.for_engine
+
+    def give_back(self) -> None:
+        """Let go of the connection. The wrapper takes another if it is used again."""
+        reservoir = self.reservoir
+        assert reservoir
+        if self.connection is not None and not sessions.is_revoked(self):
+            if not (self._is_pooled or self.is_outdated) and self._clean():
+                raw, self.connection = self.connection, None
+                if not reservoir.put(self.alias, raw, self._habits):
+                    raw.close()
+            else:
+                self.in_atomic_block = self.closed_in_transaction = False
+                with suppress(Error):
+                    self.close()
+        reservoir.lent.discard(self)
+
+    def _close(self) -> None:
+        # Django's pool hands a session on as it is, and throws away one that is closed.
+        if self._is_pooled and self.connection is not None and not self._clean():
+            self.connection.close()
+        super()._close()  # type: ignore[misc]
+
+    @property
+    def _is_pooled(self) -> bool:
+        return bool(self.settings_dict["OPTIONS"].get("pool"))
+
+    def _clean(self) -> bool:
+        """Whether the connection is, or has been made, fit for another run."""
+        raw, touched, self._touched = self.connection, self._touched, False
+        if self.vendor != "postgresql":
+            return not touched
+        if drivers.state_of(raw) != drivers.IDLE or drivers.habits(raw) != self._habits:
+            return False
+        if not touched:
+            return True
+        try:
+            if not sessions.reset(self):
+                return False
+            # Django sets the time zone and the role itself whenever it connects, unless it has a pool do so.
+            if self._is_pooled:
+                self._configure_connection(raw)  # type: ignore[attr-defined]
+        except self.Database.Error:  # type: ignore[attr-defined]
+            return False
+        return True
+
+
+@cache
+def _lent_class(engine: str) -> Callable[..., Lent]:
+    return type("DatabaseWrapper", (Lent, load_backend(engine).DatabaseWrapper), {})

@@ -1,0 +1,184 @@
+"""The passes in flight. Each finds its thread, its context and its connections as if no other had been there."""
+
+import contextvars
+import ctypes
+import gc
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+
+from django.db import Error, connections
+
+from django_durable import conf, limits, log
+from django_durable.errors import first_line, message_of
+from django_durable.store.claims import Claim, Lease
+from django_durable.worker.reservoir import Lent, Reservoir
+from django_durable.worker.threads import Threads
+
+# A pass that has waited this long for its run's row, which a user's transaction holds, gives up its slot.
+_STALLED = 0.5
+# After a pass with a history of this size, memory is handed back to the system.
+_LARGE = 16 * 2**20
+
+
+@dataclass(slots=True, eq=False)
+class Activity:
+    """An attempt of a step. Times are on the monotonic clock."""
+
+    step: str
+    began: float
+    # When it is next logged as a long one.
+    report_after: float
+    ended: float = inf
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *raised: object) -> None:
+        self.ended = time.monotonic()
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    claim: Claim
+    # Those under way, and the one that ended last.
+    activities: list[Activity] = field(default_factory=list)
+
+
+class Slots:
+    def __init__(
+        self,
+        concurrency: int,
+        reservoir: Reservoir,
+        work: Callable[[Claim, list[Lent]], int],
+        done: Callable[[Lease], None],
+    ) -> None:
+        self._concurrency = concurrency
+        self._reservoir = reservoir
+        self._work = work
+        self._done = done
+        self._lease = conf.get().lease.total_seconds()
+        self._context = contextvars.copy_context()
+        self._lock = threading.Lock()
+        # Set while no pass is in flight.
+        self.emptied = threading.Event()
+        self._threads = Threads("durable-pass")
+        # A run's pass can linger after it has handed the run back, and this worker has claimed it again.
+        self._slots: dict[Claim, Slot] = {}
+        self._newest: dict[str, Lease] = {}
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def leases(self) -> list[Lease]:
+        return list(self._newest.values())
+
+    def holds(self, lease: Lease) -> bool:
+        return self._newest.get(lease.run_id) is lease
+
+    def room(self, now: float) -> int:
+        width = self._reservoir.ration(self._concurrency)
+        room = width - len(self._slots)
+        if room <= 0:
+            stalled = sum(now - (claim.lease.stalled_since or now) > _STALLED for claim in list(self._slots))
+            room += min(stalled, width)
+        return max(room, 0)
+
+    def admits(self, lease: Lease) -> bool:
+        """Narrows down the runs that were in crashes, so that only the culprit is in the one that blocks it.
+
+        Two crashes may be chance. After three, they run in smaller groups, and after four with no other suspect.
+        """
+        if lease.crashes < limits.CRASHES - 3:
+            return True
+        others = [each.crashes for each in self.leases() if each.run_id != lease.run_id]
+        suspects = [crashes for crashes in others if crashes >= limits.CRASHES - 3]
+        if suspects and max(lease.crashes, *suspects) >= limits.CRASHES - 1:
+            return False
+        group = sum(crashes >= limits.CRASHES - 2 for crashes in suspects)
+        return lease.crashes < limits.CRASHES - 2 or group < max(self._concurrency // 2, 1)
+
+    def start(self, claim: Claim) -> None:
+        with self._lock:
+            self.emptied.clear()
+            self._slots[claim] = Slot(claim)
+            self._newest[claim.lease.run_id] = claim.lease
+        self._threads.run(partial(self._context.copy().run, self._run, claim), partial(self._leave, claim))
+
+    def close(self) -> None:
+        self._threads.close()
+
+    def _run(self, claim: Claim) -> None:
+        try:
+            if self._work(claim, self.connect()) > _LARGE:
+                _return_memory()
+        except BaseException as error:
+            reason = f"{type(error).__name__}: {first_line(message_of(error))}"
+            log.event(claim.run, "was cut short, and will be taken over: %s", reason, level=logging.ERROR)
+        finally:
+            give_back()
+
+    def _leave(self, claim: Claim) -> None:
+        with self._lock:
+            del self._slots[claim]
+            if self.holds(claim.lease):
+                del self._newest[claim.lease.run_id]
+            if not self._slots:
+                self.emptied.set()
+        self._done(claim.lease)
+
+    def connect(self) -> list[Lent]:
+        """Give this thread wrappers that nothing has used."""
+        wrappers = []
+        for alias in connections.settings:
+            found = connections[alias]
+            if not (isinstance(found, Lent) and found.is_as_new):
+                connections[alias] = found = self._reservoir.wrapper(alias)
+            wrappers.append(found)
+        return wrappers
+
+    def attempting(self, claim: Claim, step: str) -> Activity:
+        slot, activity = self._slots[claim], Activity(step, time.monotonic(), self._lease)
+        slot.activities = [each for each in slot.activities if each.ended == inf] + [activity]
+        return activity
+
+    def steps_since(self, moment: float) -> list[str]:
+        """The names of the steps that have been running at any time since then."""
+        slots = list(self._slots.values())
+        return sorted({each.step for slot in slots for each in slot.activities if each.ended > moment})
+
+    def report_long_steps(self, now: float) -> None:
+        """After one lease, then each time that its length has doubled."""
+        for slot in list(self._slots.values()):
+            for each in slot.activities:
+                if each.ended == inf and (took := now - each.began) > each.report_after:
+                    each.report_after = 2 * took
+                    log.event(
+                        slot.claim.run,
+                        "has been in step %r for %.0f s, with %d of %d slots in use. If it hangs, give it a timeout.",
+                        each.step,
+                        took,
+                        len(self._slots),
+                        self._concurrency,
+                        level=logging.WARNING,
+                    )
+
+
+def give_back() -> None:
+    """Let go of this thread's connections."""
+    for alias in connections.settings:
+        with suppress(Error):
+            each = connections[alias]
+            each.give_back() if isinstance(each, Lent) else each.close()
+
+
+def _return_memory() -> None:
+    gc.collect()
+    # glibc keeps what each thread has freed, for good. Other allocators have no such call, and need none.
+    with suppress(AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,45 @@
+"""Threads for users' code. They are made as needed, and used again only if that code has left nothing in them."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from django.db import connections
+
+from django_durable.replay import stacks
+from django_durable.worker.residue import Residue
+
+# The work, and what to do once its thread is free again.
+_Job = tuple[Callable[[], object], Callable[[], object]]
+
+
+class Threads:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._idle: list[SimpleQueue[_Job | None]] = []
+
+    def run(self, work: Callable[[], object], then: Callable[[], object]) -> None:
+        """Neither may raise."""
+        try:
+            self._idle.pop().put((work, then))
+        except IndexError:
+            inbox: SimpleQueue[_Job | None] = SimpleQueue()
+            inbox.put((work, then))
+            threading.Thread(target=self._serve, args=[inbox], name=self._name, daemon=True).start()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().put(None)
+
+    def _serve(self, inbox: "SimpleQueue[_Job | None]") -> None:
+        # Django's connections are the one thread-local that the jobs put right themselves.
+        connections.all(initialized_only=True)
+        residue, is_clean = Residue(), True
+        with stacks.reused():
+            while is_clean and (job := inbox.get()):
+                job[0]()
+                if is_clean := not residue.is_found():
+                    self._idle.append(inbox)
+                job[1]()
+                # Or the thread would keep the last run's history alive for as long as it is idle.
+                del job

@@ -1,0 +1,134 @@
+"""The thread that renews the worker's leases, and commits the writes of many passes in one statement."""
+
+import threading
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+from itertools import pairwise
+from math import inf
+from queue import Empty, SimpleQueue
+
+from django_durable import conf, instants
+from django_durable.db.run_sql import FencedWrite, Row, finish
+from django_durable.log import logger
+from django_durable.store import claims
+from django_durable.store.claims import Lease
+from django_durable.worker.gathering import ENOUGH, gather
+from django_durable.worker.links import Link, Outage
+from django_durable.worker.slots import Slots
+
+
+class Write:
+    __slots__ = ("answered", "lease", "made", "next", "row", "statement")
+
+    def __init__(self, lease: Lease, statement: FencedWrite, row: Row) -> None:
+        self.lease = lease
+        self.statement = statement
+        self.row = row
+        self.made = False
+        self.next: Write | None = None
+        self.answered = threading.Lock()
+        self.answered.acquire()
+
+
+class Writer:
+    def __init__(self, slots: Slots, outage: Outage) -> None:
+        self._slots = slots
+        self._outage = outage
+        self._link = Link(outage)
+        self._beat = conf.get().lease.total_seconds() / 3
+        self._beat_at = 0.0
+        self._waiting: deque[Write] = deque()
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._stopping = self._gathering = False
+
+    def submit(self, lease: Lease, statement: FencedWrite, row: Row) -> bool:
+        """From a pass's thread. Returns whether the write has been committed; if not, the pass finds out why."""
+        write = Write(lease, statement, row)
+        self._waiting.append(write)
+        if not self._gathering or self._missing() == 0:
+            self._gathering = True
+            self._bell.put(None)
+        write.answered.acquire()
+        if write.next:
+            write.next.answered.release()
+        return write.made
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._bell.put(None)
+
+    def run(self) -> None:
+        with self._link.installed():
+            while not self._stopping:
+                writes = self._receive()
+                if time.monotonic() >= self._link.retry_at:
+                    with self._link.use(), self._outage.turn:
+                        self._keep_leases()
+                        self._commit(writes)
+                _answer(writes)
+
+    def _receive(self) -> list[Write]:
+        wake_at = self._link.retry_at if self._link.failures else self._beat_at
+        with suppress(Empty):
+            self._bell.get(timeout=max(wake_at - time.monotonic(), 0))
+            gather(self._missing, self._pause)
+        while not self._bell.empty():
+            self._bell.get()
+        # In this order, or a write could come too late for this batch and yet not ring for the next.
+        self._gathering = False
+        return [self._waiting.popleft() for _ in range(len(self._waiting))]
+
+    def _missing(self) -> int:
+        return min(len(self._slots), ENOUGH) - len(self._waiting)
+
+    def _pause(self, seconds: float) -> None:
+        with suppress(Empty):
+            self._bell.get(timeout=seconds)
+
+    def _keep_leases(self) -> None:
+        now = time.monotonic()
+        if now < self._beat_at and not self._link.failures:
+            return
+        # Even with no lease, so that it has its connection before the passes take what the server has left.
+        self._link.wrapper.ensure_connection()
+        leases = self._slots.leases()
+        if leases and now > self._beat_at + self._beat and not self._link.failures:
+            self._report_lateness(now)
+        self._beat_at = now + self._beat
+        if leases or self._link.failures:
+            claims.renew(leases)
+            self._link.has_written()
+
+    def _report_lateness(self, now: float) -> None:
+        logger.warning(
+            "The heartbeat is %.1f s late, so other workers may take over this one's runs. Steps under way: %s. "
+            "Unless the host or the database stalled, one of them holds Python's GIL, as a long call into C can. "
+            'Run that work in a subprocess, or raise DURABLE["LEASE"].',
+            now - self._beat_at,
+            ", ".join(map(repr, self._slots.steps_since(self._beat_at))) or "none",
+        )
+
+    def _commit(self, writes: list[Write]) -> None:
+        by_statement: dict[FencedWrite, list[Write]] = defaultdict(list)
+        for write in writes:
+            # Answers come by run. A pass whose run this worker has since claimed again must not get the newer one's.
+            if self._slots.holds(write.lease):
+                by_statement[write.statement].append(write)
+        for statement, batch in by_statement.items():
+            asked_at = time.monotonic()
+            made = statement([write.row for write in batch])
+            for write in batch:
+                if (lease := write.lease).run_id in made:
+                    write.made, lease.confirmed_at = True, asked_at
+                    if statement is finish:
+                        due_in = made[lease.run_id]
+                        lease.due_again_at = inf if due_in is None else asked_at + due_in / instants.SECOND
+
+
+def _answer(writes: list[Write]) -> None:
+    # Each thread wakes the next. Woken all at once, they would spend their time contending for the GIL.
+    for write, following in pairwise(writes):
+        write.next = following
+    if writes:
+        writes[0].answered.release()
