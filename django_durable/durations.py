@@ -7,6 +7,8 @@ from fractions import Fraction
 from functools import lru_cache
 from math import inf
 
+from django.utils import dateparse
+
 from django_durable import instants, limits
 from django_durable.errors import ConfigError
 
@@ -26,13 +28,15 @@ _UNITS = {
 }
 _PART = re.compile(r"(?P<number>[0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(?P<unit>[A-Za-z]+)\s*(?:,\s*)?(?:(?i:and)\s+)?")
 _SECONDS = re.compile(r"(?i)[0-9.]+\s*s")
+_ISO = re.compile(r"(?i)\+?P(?:(?P<weeks>[0-9]+(?:[.,][0-9]+)?)W|(?=T?[0-9]))(?P<rest>.*)")
 _LONGEST = timedelta(days=365.25 * limits.DURATION_YEARS)
 _LONGEST_TEXT = 200
 _ZERO = timedelta()
+_VARIES = "uses months or years, whose length varies (use days, or sleep_until)"
 
 
 def parse_duration(value: Duration) -> timedelta:
-    """Read a timedelta, a string such as "1h 30m", or a number of milliseconds."""
+    """Read a timedelta, a string such as "1h 30m", "PT90M" or "01:30:00", or a number of milliseconds."""
     return _parse(value, milliseconds=True, may_have_elapsed=False)
 
 
@@ -77,6 +81,46 @@ def _parse_text(value: str) -> timedelta:
         raise _refuse(value, "is negative")
     if len(text) > _LONGEST_TEXT:
         raise _refuse(value, "is not a duration")
+    if iso := _ISO.fullmatch(text):
+        return _parse_iso(value, iso["weeks"] or "0", iso["rest"].upper())
+    return _parse_clock(value, text) if ":" in text else _parse_units(value, text)
+
+
+def _parse_iso(value: str, weeks: str, rest: str) -> timedelta:
+    if re.match(r"[^T]*[YM]", rest):
+        raise _refuse(value, _VARIES)
+    # Django 5.2 does not read ISO 8601's weeks.
+    duration = _parse_units(value, f"{weeks.replace(',', '.')}w") + _parse_as_django(value, f"P{rest}")
+    _check_length(value, duration.total_seconds())
+    return duration
+
+
+def _parse_clock(value: str, text: str) -> timedelta:
+    """Django's, Python's and PostgreSQL's own forms: "1 02:00:00", "1 day, 2:00:00" and "1 day 02:00:00"."""
+    duration = _parse_as_django(value, " ".join(text.lower().split()))
+    if "-" in text:
+        raise _refuse(value, "has a negative part")
+    if text.count(":") == 1:
+        raise _refuse(
+            value,
+            "is not a duration: it is ambiguous, and could mean hours and minutes or minutes and seconds "
+            '(write all three, as in "01:30:00" or "00:01:30")',
+        )
+    return duration
+
+
+def _parse_as_django(value: str, text: str) -> timedelta:
+    try:
+        duration = dateparse.parse_duration(text)
+    except OverflowError:
+        duration = timedelta.max
+    if duration is None:
+        raise _refuse(value, "is not a duration")
+    _check_length(value, duration.total_seconds())
+    return duration
+
+
+def _parse_units(value: str, text: str) -> timedelta:
     milliseconds, at = Fraction(), 0
     seen: list[int] = []
     while at < len(text):
@@ -88,7 +132,7 @@ def _parse_text(value: str) -> timedelta:
         if part["unit"] == "M" and not (max(seen, default=0) > _UNITS["m"] or _SECONDS.match(text, at)):
             raise _refuse(value, 'could mean minutes or months (write "m" or "min" for minutes)')
         if unit.startswith(("mo", "mth", "y")):
-            raise _refuse(value, "uses months or years, whose length varies (use days, or sleep_until)")
+            raise _refuse(value, _VARIES)
         if unit not in _UNITS:
             raise _refuse(value, f"has the unknown unit {reprlib.repr(part['unit'])}")
         if _UNITS[unit] in seen:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 import pytest
+from django.utils.duration import duration_iso_string, duration_string
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -40,6 +41,19 @@ SPELLINGS = {
         ("1 Hour AND 30 Mins", 5400),
         ("  2 \t HOURS\n", 7200),
         ("2\N{NO-BREAK SPACE}h", 7200),
+        ("PT30M", 1800),
+        (" pt1h30m ", 5400),
+        ("P1DT2H", 93_600),
+        ("PT0,5S", 0.5),
+        ("PT0S", 0),
+        ("P2W", 1_209_600),
+        ("P1W1DT1S", 691_201),
+        ("01:30:00", 5400),
+        ("0:00:01.5", 1.5),
+        ("36:00:00", 129_600),
+        ("1 02:00:00", 93_600),
+        ("1 day, 2:00:00", 93_600),
+        ("2  Days 02:00:00", 180_000),
         ("0s", 0),
         ("36525d", 3_155_760_000),
         (timedelta(minutes=5), 300),
@@ -69,6 +83,11 @@ def test_a_duration_is_read_as_written(written, seconds):
         ("3mo", "months or years"),
         ("1y", "months or years"),
         ("2 Years", "months or years"),
+        *[(text, "months or years") for text in ("P1M", "P1Y", "p1y2m3dt4h", "P1MT1M")],
+        *[(text, "is ambiguous") for text in ("01:30", "1:30", "1 02:00", "1 day, 2:00", "01:30.5")],
+        *[(text, "negative") for text in ("-PT1H", "-01:30:00", "-1 day, 23:00:00", "1 -02:00:00")],
+        *[(text, "over 100 years") for text in ("P36526D", "P5000W5000D", f"P{'9' * 99}W", f"{'9' * 99}:00:00")],
+        *[(text, "is not a duration") for text in ("P", "PT", "P1", "P1H", "PT-1H", "1 30", "1:2:3:4", "1h 2:00:00")],
         ("1 fortnight", "unknown unit 'fortnight'"),
         ("2 business days", "unknown unit 'business'"),
         ("1h 2h", "same unit twice"),
@@ -79,7 +98,7 @@ def test_a_duration_is_read_as_written(written, seconds):
         ("9" * 150 + "w", "over 100 years"),
         (timedelta.max, "over 100 years"),
         (10**400, "over 100 years"),
-        *[(text, "is not a duration") for text in ("1:30", "h", "1h -30m", "2d ago", "1.5.5h", "inf", "nan s")],
+        *[(text, "is not a duration") for text in ("h", "1h -30m", "2d ago", "1.5.5h", "inf", "nan s")],
         *[(value, "is not a duration") for value in (float("nan"), float("inf"), True, False, None, b"1h", [1])],
         ("9" * 5000 + "s", "is not a duration"),
     ],
@@ -106,7 +125,12 @@ def test_a_fraction_is_exact_to_the_microsecond(microseconds):
     assert parse_duration(f"{whole}.{fraction:06}s") == timedelta(microseconds=microseconds)
 
 
-@given(st.text() | st.text("0123456789.,- hmsMdwe") | st.floats() | st.integers() | st.timedeltas())
+@given(st.timedeltas(timedelta(), timedelta(days=36525)), st.sampled_from([str, duration_string, duration_iso_string]))
+def test_what_python_and_django_write_is_read_back_exactly(duration, write):
+    assert parse_duration(write(duration)) == duration
+
+
+@given(st.text() | st.text("0123456789.,-: hmsMdwePTDW") | st.floats() | st.integers() | st.timedeltas())
 def test_anything_is_either_a_duration_within_the_limits_or_a_config_error(value):
     with suppress(ConfigError):
         assert timedelta() <= parse_duration(value) <= timedelta(days=36525)
