@@ -30,12 +30,24 @@ class StepOptions:
     cluster: str | None = None
 
     def may_retry(self, error: BaseException, attempt: int) -> bool:
-        hopeless = isinstance(error, PayloadError | ConfigError)
-        return attempt <= self.retries and isinstance(error, self.retry_on) and not hopeless
+        return attempt <= self.retries and _matches(error, self.retry_on) and not _is_hopeless(error)
 
     def delay_after(self, attempt: int) -> int:
         doubled = self.backoff << min(attempt - 1, 40)
         return min(round(doubled * random.uniform(1, 1.25)), max(_LONGEST_BACKOFF, self.backoff))
+
+
+def _matches(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
+    """A group, such as a TaskGroup raises, also matches if every member does."""
+    if isinstance(error, kinds):
+        return True
+    return isinstance(error, BaseExceptionGroup) and all(_matches(member, kinds) for member in error.exceptions)
+
+
+def _is_hopeless(error: BaseException) -> bool:
+    if isinstance(error, PayloadError | ConfigError):
+        return True
+    return isinstance(error, BaseExceptionGroup) and any(map(_is_hopeless, error.exceptions))
 
 
 _DEFAULTS = StepOptions()
