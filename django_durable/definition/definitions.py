@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from django_durable.definition.cron import Cron
+from django_durable.definition.steps import unwrapped
 from django_durable.errors import ConfigError, PayloadError
 from django_durable.names import check_name
-from django_durable.payloads import UNTYPED, Codec, Encoded, annotation_of, codec_for
+from django_durable.payloads import UNTYPED, Codec, Encoded, annotation_of, codec_for, signature_of
 
 
 class Definition:
@@ -25,7 +26,8 @@ class Definition:
     ) -> None:
         if not callable(fn):
             raise ConfigError(f"@workflow takes its options by keyword. Write @workflow(name={fn!r}).")
-        self.name = check_name(getattr(fn, "__name__", None) if name is None else name, "workflow name")
+        named = fn if hasattr(fn, "__name__") else unwrapped(fn)
+        self.name = check_name(getattr(named, "__name__", None) if name is None else name, "workflow name")
         if type(version) is not int or not 1 <= version < 2**31:
             raise ConfigError(f"Workflow {self.name!r} has version={version!r}. Use a whole number from 1.")
         if cron is None and timezone is not None:
@@ -34,7 +36,7 @@ class Definition:
         self.queue = check_name(queue, "queue name")
         self.cron = None if cron is None else Cron(cron, timezone)
         self.fn = fn
-        self.module: str | None = getattr(fn, "__module__", None)
+        self.module: str | None = getattr(named, "__module__", None)
         self.validators: dict[str, Callable[[Any, Any], object]] = {}
         self._parameter = _input_parameter(fn, self.name)
 
@@ -80,7 +82,7 @@ def _input_parameter(fn: Callable[..., Any], name: str) -> inspect.Parameter | N
         raise ConfigError(f"Workflow {name!r} is async. Use a plain def; its steps may be async.")
     if inspect.isgeneratorfunction(inner):
         raise ConfigError(f"Workflow {name!r} is a generator. Return its result instead of yielding.")
-    signature = inspect.signature(fn)
+    signature = signature_of(fn)
     for count in (2, 1):
         try:
             signature.bind(*range(count))

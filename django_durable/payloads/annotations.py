@@ -17,6 +17,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from django_durable.errors import PayloadError, first_line
 from django_durable.payloads.codec import UNTYPED, Codec, unstorable
+from django_durable.payloads.signatures import declaration, written_annotations
 from django_durable.payloads.storable import Unstorable, refusal
 
 _NO_TYPE = (Any, object, NoReturn, typing.Never)
@@ -24,8 +25,7 @@ _NO_TYPE = (Any, object, NoReturn, typing.Never)
 
 def annotation_of(fn: Callable[..., Any], parameter: str, what: str) -> Any:
     """One annotation of `fn`, resolved. The others may name what is only imported for type checkers."""
-    fn = _annotated(fn)
-    written = Any if inspect.isclass(fn) else getattr(fn, "__annotations__", {}).get(parameter, Any)
+    fn, written = declaration(fn, parameter)
     if type(written) is type or written is Any:
         return written
     try:
@@ -33,24 +33,11 @@ def annotation_of(fn: Callable[..., Any], parameter: str, what: str) -> Any:
             return _resolve(written, fn.__module__, nearby)
         return _cached(_resolve, written, fn.__module__)
     except Exception as error:
+        shown = written.__forward_arg__ if isinstance(written, typing.ForwardRef) else written
         raise PayloadError(
-            f"{what} is annotated {written!r}, which cannot be resolved: {error}. "
+            f"{what} is annotated {shown!r}, which cannot be resolved: {error}. "
             "Define or import that type at the top of the module, outside `if TYPE_CHECKING`."
         ) from None
-
-
-def _annotated(fn: Any) -> Any:
-    """The function behind partials, decorators and callable objects."""
-    while not inspect.isclass(fn):
-        if isinstance(fn, functools.partial):
-            fn = fn.func
-        elif hasattr(fn, "__wrapped__") and not getattr(fn, "__annotations__", None):
-            fn = fn.__wrapped__
-        elif inspect.isroutine(fn) or hasattr(fn, "__wrapped__"):
-            break
-        else:
-            fn = type(fn).__call__
-    return fn
 
 
 def _local_types(fn: Any) -> dict[str, Any]:
@@ -145,9 +132,25 @@ def _parts(kind: Any) -> list[Any]:
         return []
     if issubclass(kind, BaseModel):
         return [field.annotation for field in kind.model_fields.values() if not field.exclude]
-    if dataclasses.is_dataclass(kind) or typing_extensions.is_typeddict(kind) or issubclass(kind, tuple):
+    if dataclasses.is_dataclass(kind):
+        return _field_hints(kind)
+    if typing_extensions.is_typeddict(kind) or issubclass(kind, tuple):
         return [hint for hint in _hints(kind).values() if get_origin(hint) is not typing.ClassVar]
     return []
+
+
+def _field_hints(kind: Any) -> list[Any]:
+    """Of a dataclass's fields alone: a ClassVar or a mixin may name what is only imported for type checkers."""
+    hints = []
+    for field in dataclasses.fields(kind):
+        owner = next((base for base in kind.__mro__ if field.name in written_annotations(base)), kind)
+        parameters = {each.__name__: each for each in getattr(owner, "__type_params__", ())}
+        module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        # The module's names come before the class's, or in `date: date = None` the type would be the default.
+        names = {**vars(owner), kind.__name__: kind, **module, **parameters}
+        holder = type(owner.__name__, (), {"__annotations__": {field.name: field.type}})
+        hints.append(get_type_hints(holder, names, {}, include_extras=True)[field.name])
+    return hints
 
 
 def _hints(kind: type) -> dict[str, Any]:
