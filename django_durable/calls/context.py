@@ -57,7 +57,7 @@ class Context:
         """The time when the run first came here."""
         return instants.to_datetime(self._pass.admit().once("now", "now", lambda entry, now: now))
 
-    def uuid(self) -> uuid.UUID:
+    def uuid(self) -> "uuid.UUID":  # Unquoted, Python 3.14 would look for UUID on this method.
         """A random UUID that is the same on every replay."""
         return uuid.UUID(self._pass.admit().once("uuid", "uuid", lambda entry, now: str(uuid.uuid4())))
 
