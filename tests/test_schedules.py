@@ -40,8 +40,10 @@ def test_the_default_zone_is_the_projects(db, settings):
         ("30 2 * * *", "2030-03-30T00:00Z", "3d", ["30 01:30", "31 01:00", "01 00:30"]),
         ("30 2 * * *", "2030-10-26T00:00Z", "3d", ["26 00:30", "27 00:30", "28 01:30"]),
         ("30 * * * *", "2030-10-26T23:00Z", "4h", ["26 23:30", "27 00:30", "27 01:30", "27 02:30"]),
+        ("0 30 2 * * *", "2027-03-27T00:00Z", "3d", ["27 01:30", "28 01:00", "29 00:30"]),
+        ("0 30 2 * * *", "2027-10-30T00:00Z", "3d", ["30 00:30", "31 00:30", "01 01:30"]),
     ],
-    ids=["skipped hour", "repeated hour", "hourly through the repeated hour"],
+    ids=["skipped hour", "repeated hour", "hourly through the repeated hour", "skipped, of six", "repeated, of six"],
 )
 def test_a_daylight_saving_change_neither_drops_nor_doubles_a_run(db, cron, since, duration, times):
     assert fired(cron, since, duration, "Europe/Paris") == times
