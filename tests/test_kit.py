@@ -1,16 +1,21 @@
 """The test kit."""
 
 import threading
-from datetime import timedelta
+import time
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import partial
+from zoneinfo import ZoneInfo
 
 import pytest
 from django.db import transaction
 from django.utils import timezone
+from time_machine import travel
 
 from django_durable import ConfigError, start, step, workflow
 from django_durable.testing import Harness
+
+NEW_YEAR = datetime(2031, 1, 1, tzinfo=UTC)
 
 
 @step(retries=2)
@@ -71,3 +76,83 @@ def test_leaving_the_harness_restores_the_clock(db):
     assert moved - timezone.now() > timedelta(days=999)
     with pytest.raises(ConfigError, match="not active"):
         durable.drain()
+
+
+def naps_twice():
+    @workflow
+    def dozes(ctx):
+        ctx.sleep("1h"), ctx.sleep("1h")
+        return ctx.now()
+
+    return start(dozes)
+
+
+@pytest.mark.parametrize("tick", [False, True])
+def test_advance_goes_on_from_where_the_time_machine_fixture_moved(durable, time_machine, tick):
+    for year in (2041, 2031):
+        time_machine.move_to(NEW_YEAR.replace(year=year), tick=tick)
+        durable.advance("1d")
+        assert timezone.now().date() == date(year, 1, 2)
+    run = naps_twice()
+    durable.advance("2h")
+    assert run.wait().result.startswith("2031-01-02T02:0")
+
+
+def test_a_travel_inside_the_kit_is_advanced_and_then_undone(durable):
+    before = timezone.now()
+    with travel(NEW_YEAR, tick=False):
+        run = naps_twice()
+        durable.advance("2h")
+        assert (run.wait().result, timezone.now()) == ("2031-01-01T02:00:00Z", NEW_YEAR + timedelta(hours=2))
+    assert timezone.now() == before
+
+
+def test_a_travel_that_began_inside_the_kit_outlives_it(db, time_machine):
+    with Harness():
+        time_machine.move_to(NEW_YEAR, tick=False)
+    time_machine.shift(60)
+    assert timezone.now() == NEW_YEAR + timedelta(minutes=1)
+
+
+@pytest.mark.time_machine(NEW_YEAR)
+def test_a_traveller_around_the_kit_sets_the_date_and_moving_it_is_explained(durable, time_machine):
+    durable.advance("1d")
+    assert timezone.now().date() == date(2031, 1, 2)
+    time_machine.shift(timedelta(days=1))
+    with pytest.raises(ConfigError, match=r"hides it.*Harness\(at="):
+        durable.advance("1d")
+
+
+def test_advance_explains_a_clock_that_something_else_holds(durable, monkeypatch):
+    held = time.time_ns()
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match=r"cannot move the clock.*Harness\(at="):
+        patch.setattr(time, "time_ns", lambda: held)
+        durable.advance("1h")
+
+
+@pytest.mark.parametrize(
+    ("at", "utc"),
+    [
+        (datetime(2031, 1, 1, 9, 0, 0, 123457, UTC), "2031-01-01T09:00:00.123457Z"),
+        (datetime(2031, 1, 1, 9, tzinfo=ZoneInfo("Europe/Paris")), "2031-01-01T08:00Z"),
+        (datetime(2031, 1, 1, 9), "2031-01-01T00:00Z"),
+        (date(2001, 1, 2), "2001-01-01T15:00Z"),
+        (" 2031-01-02 ", "2031-01-01T15:00Z"),
+        ("2031-01-01 09:00", "2031-01-01T00:00Z"),
+        ("2031-01-01T09:00Z", "2031-01-01T09:00Z"),
+    ],
+    ids=str,
+)
+def test_at_pins_the_date_and_leaves_the_time_zone_alone(db, settings, at, utc):
+    settings.TIME_ZONE = "Asia/Tokyo"
+    with Harness(at=at) as durable:
+        assert (timezone.now(), time.tzname[0]) == (datetime.fromisoformat(utc), "JST")
+        run = naps_twice()
+        durable.advance("2h")
+        assert datetime.fromisoformat(run.wait().result) == datetime.fromisoformat(utc) + timedelta(hours=2)
+
+
+@pytest.mark.parametrize("at", ["tomorrow", "", "2031-02-30", 1_900_000_000, True, timedelta(1), date.min, date.max])
+def test_a_bad_at_is_refused_with_the_valid_forms(at):
+    with pytest.raises(ConfigError, match="Use a datetime, a date, or ISO 8601"):
+        Harness(at=at)

@@ -1,8 +1,8 @@
 """Runs workflows in the test's own thread and transaction, on a clock that the test moves."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from datetime import timedelta
+from contextlib import ExitStack, suppress
+from datetime import date, datetime, time
 from typing import Any, Self
 from unittest.mock import Mock
 
@@ -17,21 +17,25 @@ from django_durable.worker import tick
 
 # More passes than this without the clock moving is a workflow that never waits.
 _ENDLESS = 100_000
+# From the epoch, and with room for the longest duration before datetime's own limit.
+_YEARS = range(1970, 9800)
 
 
 class Harness:
-    """Time stands still inside `with Harness() as durable:`, except as `advance()` moves it."""
+    """Time stands still inside `with Harness() as durable:`, at `at` or else now, except as `advance()` moves it."""
 
-    def __init__(self) -> None:
+    def __init__(self, at: datetime | date | str | None = None) -> None:
+        self._at = None if at is None else _moment(at)
         self._runner = KitRunner()
         self._exit = ExitStack()
 
     def __enter__(self) -> Self:
         try:
-            import time_machine
+            from django_durable.testing.kit_clock import KitClock
         except ImportError:
             raise ConfigError("The test kit needs time-machine. Install this package's `testing` extra.") from None
-        self._clock = self._exit.enter_context(time_machine.travel(timedelta(), tick=False))
+        self._clock = KitClock(None if self._at is None else instants.from_datetime(self._at))
+        self._exit.callback(self._clock.stop)
         self._exit.callback(setattr, clock, "override", clock.override)
         clock.override = self
         return self
@@ -41,8 +45,7 @@ class Harness:
 
     def drain(self) -> int:
         """Run until nothing is due. Returns the number of passes."""
-        if clock.override is not self:
-            raise ConfigError("This Harness is not active. Use it inside `with Harness() as durable:`.")
+        self._check_active()
         count = 0
         for count, claim in enumerate(tick.passes(self._runner), 1):
             if count > _ENDLESS:
@@ -53,12 +56,19 @@ class Harness:
     def advance(self, duration: Duration) -> int:
         """Move time on, firing each timer and schedule at its own moment. Returns the number of passes."""
         span = instants.span(fixed_duration(duration))
-        count = self.drain()
-        target = db.now() + span
-        while (now := db.now()) < target:
-            moments = (claim_sql.outlook()[0][1], schedules.upcoming(now), target)
-            self._clock.shift(timedelta(microseconds=min(each for each in moments if each is not None) - now))
-            count += self.drain()
+        self._check_active()
+        with self._clock.standing_still():
+            count = self.drain()
+            target = db.now() + span
+            while (now := db.now()) < target:
+                moments = (claim_sql.outlook()[0][1], schedules.upcoming(now), target)
+                self._clock.move_to(min(each for each in moments if each is not None and each > now))
+                count += self.drain()
+                if db.now() <= now:
+                    raise ConfigError(
+                        "advance() cannot move the clock: a step turns it back, or another library holds it. "
+                        "Pin the date with Harness(at=...), and move it with advance() alone."
+                    )
         return count
 
     def stub(self, fn: Callable[..., Any], *, returns: Any = None, raises: Any = None) -> Mock:
@@ -72,3 +82,23 @@ class Harness:
         stub = Mock(return_value=returns, side_effect=raises)
         self._runner.stubs.insert(0, (unwrapped(fn), stub))
         return stub
+
+    def _check_active(self) -> None:
+        if clock.override is not self:
+            raise ConfigError("This Harness is not active. Use it inside `with Harness() as durable:`.")
+        self._clock.check_hidden_travellers()
+
+
+def _moment(at: object) -> datetime:
+    moment = at
+    if isinstance(at, str):
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(at.strip())
+    elif isinstance(at, date) and not isinstance(at, datetime):
+        moment = datetime.combine(at, time())
+    if not isinstance(moment, datetime) or moment.year not in _YEARS:
+        raise ConfigError(
+            f"at={at!r} is not a moment in the years {_YEARS[0]} to {_YEARS[-1]}. "
+            'Use a datetime, a date, or ISO 8601 text such as "2030-01-31" or "2030-01-31T09:00Z".'
+        )
+    return moment
