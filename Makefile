@@ -3,6 +3,7 @@ PORT ?= 8000
 VENV ?= .venv
 
 .PHONY: demo test lint chaos bench
+.DELETE_ON_ERROR:
 
 demo: .venv-demo/installed
 	@PORT=$(PORT) exec .venv-demo/bin/python -m tools.demo
@@ -23,8 +24,15 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 $(VENV)/installed: INSTALL = -e ".[postgres,q2,testing]" --group test --group lint $(PINS)
+.venv-lowest/installed: INSTALL = -e ".[postgres,q2,testing]" --group suite "psycopg[pool]" -c .venv-lowest/floors.txt
+.venv-psycopg2/installed: INSTALL = -e ".[q2,testing]" --group suite playwright psycopg2-binary
 .venv-demo/installed: INSTALL = -e ".[postgres,q2]" --group demo
 .venv-bench/installed: INSTALL = -e ".[postgres]" --group bench
+
+.venv-lowest/installed: .venv-lowest/floors.txt
+.venv-lowest/floors.txt: pyproject.toml tools/floors.py
+	mkdir -p $(@D)
+	$(PYTHON) -m tools.floors >$@
 
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*

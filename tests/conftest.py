@@ -48,6 +48,12 @@ def postgres_only():
 
 
 @pytest.fixture
+def psycopg3_only(postgres_only):
+    if connection.Database.__name__ != "psycopg":
+        pytest.skip("Django has this with psycopg 3 alone")
+
+
+@pytest.fixture
 def sqlite_only():
     if connection.vendor != "sqlite":
         pytest.skip("about SQLite alone")

@@ -4,7 +4,7 @@ import pytest
 from django.core.checks import run_checks
 from django.core.management import call_command
 from django.db import connection
-from psycopg import IsolationLevel
+from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
 from django_durable import ConfigError, mint_webhook, step, workflow
 

@@ -2,8 +2,8 @@
 
 import os
 import sqlite3
+from contextlib import closing
 
-import psycopg
 import pytest
 from django.db import OperationalError, connection, connections, transaction
 
@@ -187,8 +187,9 @@ def test_worker_outlives_a_restart_of_the_server(cluster, spawn, worker, gate):
     cluster.start()
 
     def status():
-        with psycopg.connect(cluster.url()) as direct:
-            return direct.execute("SELECT status FROM durable_runs").fetchone()[0]
+        with closing(connection.Database.connect(cluster.url())) as direct, direct.cursor() as cursor:
+            cursor.execute("SELECT status FROM durable_runs")
+            return cursor.fetchone()[0]
 
     eventually(lambda: status() == "completed")
     process.says("The database is back")

@@ -159,7 +159,7 @@ def test_cancel_during_a_step_starts_no_further_step(worker, gate):
     assert (get_run(run.id).status, marks()) == ("cancelled", ["before"])
 
 
-def test_threads_share_a_connection_pool_smaller_than_their_number(postgres_only, worker):
+def test_threads_share_a_connection_pool_smaller_than_their_number(psycopg3_only, worker):
     pooled = {"CONN_MAX_AGE": 0, "OPTIONS": {"pool": {"min_size": 1, "max_size": 3}}}
     # That check is about the shop's django-q2 step.
     worker(database=pooled, settings={"SILENCED_SYSTEM_CHECKS": ["django_durable.E008"]})
@@ -168,7 +168,7 @@ def test_threads_share_a_connection_pool_smaller_than_their_number(postgres_only
     assert {run.wait(SOON).status for run in runs} == {"completed"}
 
 
-def test_server_side_binding_works(postgres_only, spawn, worker):
+def test_server_side_binding_works(psycopg3_only, spawn, worker):
     binding = {"database": {"OPTIONS": {"server_side_binding": True}}}
     worker(**binding)
     run = suspended(start("collects", "t"))
