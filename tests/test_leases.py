@@ -104,7 +104,7 @@ def test_run_that_kills_its_worker_is_blocked_and_its_neighbours_finish(spawn, g
 
     eventually(restart_the_worker, patience=150)
     assert [get_run(run.id).status for run in (poison, *neighbours)] == ["blocked", "completed", "completed"]
-    assert "died 5 times" in get_run(poison.id).error
+    assert "died 5 times" in get_run(poison.id).error and "GIL" in get_run(poison.id).error
     gate.open()
     assert retry(poison.id)
     tick()
@@ -156,3 +156,16 @@ def test_run_that_crashes_does_not_wait_for_its_own_earlier_pass(monkeypatch, ca
     monkeypatch.setattr(overseer, "run_pass", slow_to_leave)
     call_command("durable_worker", "--once", "--poll-interval", "10ms")
     assert get_run(run.id).status == "blocked"
+
+
+@pytest.mark.parametrize(("crashes", "together"), [(2, 8), (3, 4), (4, 1)])
+def test_runs_that_were_in_crashes_are_narrowed_down_by_halves(worker, gate, crashes, together):
+    runs = [start("acts_then_queries", gate.path) for _ in range(8)]
+    Run.objects.update(crashes=crashes)
+    process = worker()
+    gate.reached(together)
+    # Each of the others has been looked at twice.
+    eventually(lambda: process.output.count("waits its turn") >= 2 * (8 - together))
+    assert len(gate.arrivals) == together
+    gate.open()
+    assert {run.wait(SOON).status for run in runs} == {"completed"}

@@ -83,6 +83,13 @@ def test_a_timeout_holds_on_the_cluster(worker, qcluster, gate):
     assert "TimeoutError" in start("delegates_briefly", gate.path).wait(SOON).error
 
 
+def test_the_clusters_own_timeout_counts_as_a_death_and_five_block_the_run(worker, qcluster, gate):
+    worker(), qcluster(config={**settings.Q_CLUSTER, "timeout": 1, "guard_cycle": 0.1})
+    run = start("delegates", {"gate": gate.path}).wait("90s")
+    assert (run.status, len(gate.arrivals), 'Q_CLUSTER["timeout"]' in run.error) == ("blocked", 5, True)
+    assert run.checkpoints.get().attempts == 0
+
+
 def test_the_test_kit_and_check_need_no_cluster(durable):
     run = start("delegates", {"failures": 1})
     durable.drain()
