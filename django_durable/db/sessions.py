@@ -188,6 +188,10 @@ def _abandon_transaction(each: BaseDatabaseWrapper) -> None:
     try:
         each.rollback()
         each.set_autocommit(True)
+        # psycopg2 rolls back only a transaction that it began itself.
+        if _state(each) != drivers.IDLE:
+            with each.wrap_database_errors:
+                drivers.run(each.connection, "ROLLBACK")
     except Error:
         each.close()
 
