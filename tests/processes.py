@@ -67,16 +67,17 @@ def open_transaction(fn):
 class Process:
     """`manage.py <arguments>` on the test database. It knows the workflows of the installed apps only.
 
-    `durable`, `database` and `settings` change DURABLE, DATABASES["default"] and other settings.
+    `durable`, `database` and `settings` change DURABLE, DATABASES["default"] and other settings. `cwd` is the
+    checkout whose code it runs.
     """
 
-    def __init__(self, *arguments, durable=None, database=None, settings=None, env=None):
+    def __init__(self, *arguments, durable=None, database=None, settings=None, env=None, cwd=ROOT):
         databases = {each.alias: {"NAME": each.settings_dict["NAME"]} for each in connections.all()}
         databases["default"].update(database or {})
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.popen = subprocess.Popen(
             [sys.executable, "manage.py", *arguments],
-            cwd=ROOT,
+            cwd=cwd,
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -33,13 +33,20 @@ def load(stored):
 def test_a_stored_run_resumes_from_every_kind_of_wait(transactional_db, admin_client, staff, file):
     stored = json.loads(file.read_text())
     load(stored)
+    check_that_stored_runs_resume(stored["now"], admin_client, staff)
+
+
+def check_that_stored_runs_resume(now, admin_client, staff):
+    """Finish the runs that `write_runs` in tests.stored.make left waiting, shortly before `now`."""
     approver = staff("approver")
     approver.groups.create(name="finance")
-    with time_machine.travel(stored["now"], tick=False), Harness() as durable:
+    with time_machine.travel(now, tick=False), Harness() as durable:
         call_command("durable", "check")
         for run in Run.objects.all():
             assert admin_client.get(f"/admin/django_durable/run/{run.id}/change/").status_code == 200
-        key = get_run("backoff").checkpoints.last().error["message"]
+        backing_off = get_run("backoff").checkpoints.last()
+        key = backing_off.error["message"]
+        assert key == f"{backing_off.run.generation}-{backing_off.position}"
 
         assert signal("delivered", "again", idempotency_key="once").duplicate
         for token in ("chain", "replaced"):

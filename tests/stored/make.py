@@ -17,10 +17,8 @@ import django_durable as durable
 KINDS = "sleep signal delivered replaced cancelled bounded update webhook approval any backoff cluster child map undo"
 
 
-def main(name):
-    os.environ.update(DJANGO_SETTINGS_MODULE="tests.settings", DATABASE_URL="sqlite://:memory:")
-    django.setup()
-    call_command("migrate", verbosity=0)
+def write_runs():
+    """tests/test_upgrade.py calls this in the released code too, so it may use only what that has."""
     for kind in KINDS.split():
         durable.start("stored", kind, run_id=kind)
     durable.start("stored_chain", run_id="chain")
@@ -33,6 +31,13 @@ def main(name):
     durable.update("bounded", "early", "kept")
     durable.cancel("cancelled", compensate=True)
     durable.mint_webhook("signal")
+
+
+def main(name):
+    os.environ.update(DJANGO_SETTINGS_MODULE="tests.settings", DATABASE_URL="sqlite://:memory:")
+    django.setup()
+    call_command("migrate", verbosity=0)
+    write_runs()
 
     tables = {}
     with connection.cursor() as cursor:
