@@ -25,7 +25,7 @@ def trial(database: str, seed: int, runs: int, sabotage: str | None = None) -> b
         campaign = Campaign(folder, cluster, seed, runs, sabotage)
         campaign.run()
         checker = Checker(campaign.url, folder, seed, runs)
-    violations = list(checker.violations())
+    violations = [*campaign.violations, *checker.violations()]
     kinds = Counter(kind for kind, _ in violations)
     figures = {"seconds": round(time.monotonic() - began), **campaign.counts, **dict(sorted(checker.figures.items()))}
     for name, count in {**({} if sabotage else figures), "violations": len(violations), **kinds}.items():

@@ -8,17 +8,21 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from chaos import database, ledger, plans
 from tools.postgres import Cluster
+from tools.relay import Relay
 
 WORKERS, SENDERS = 3, 2
 # Longer than the lease of one second, and than the poll that follows it.
 PAUSE = 2.5
-# For each 10,000 runs. The last two need a server.
-FAULTS = {"kill worker": 200, "kill sender": 30, "pause worker": 50, "drop connections": 25, "restart server": 10}
+# How long workers and server have to get over a fault of the network. They should need about two leases.
+RECOVERY = 10
+# For each 10,000 runs.
+FAULTS = {"kill worker": 200, "kill sender": 30, "pause worker": 50}
+SERVER_FAULTS = {"drop connections": 25, "restart server": 10, "silence connections": 25, "lose a COMMIT": 25}
 
 
 class Process:
@@ -47,6 +51,7 @@ class Campaign:
     def __init__(self, folder: Path, cluster: Cluster | None, seed: int, runs: int, sabotage: str | None) -> None:
         self.folder, self.cluster, self.seed, self.runs, self.sabotage = folder, cluster, seed, runs, sabotage
         self.url = cluster.url() if cluster else f"sqlite:///{folder}/db.sqlite3"
+        self.relay = Relay(self.url) if cluster else None
         self.environment = {
             **os.environ,
             "DJANGO_SETTINGS_MODULE": "chaos.project.settings",
@@ -57,17 +62,24 @@ class Campaign:
         }
         self.draw = random.Random(seed)
         self.counts: Counter[str] = Counter()
+        # What the tables cannot show afterwards, since later faults clear it away.
+        self.violations: list[tuple[str, str]] = []
         self.workers: list[Process] = []
         self.senders: list[Process] = []
 
     def run(self) -> None:
+        with self.relay or nullcontext():
+            self._run(self.relay.url if self.relay else self.url)
+
+    def _run(self, workers_url: str) -> None:
         self._django("migrate", "--run-syncdb")
         self._release(0)
         try:
             for index in range(WORKERS):
-                self.workers.append(self._process(f"worker-{index}", "django", "durable_worker"))
+                self.workers.append(self._process(f"worker-{index}", workers_url, "django", "durable_worker"))
             for index in range(SENDERS):
-                self.senders.append(self._process(f"sender-{index}", "chaos.sender", self.seed, index, SENDERS))
+                arguments = "chaos.sender", self.seed, index, SENDERS
+                self.senders.append(self._process(f"sender-{index}", self.url, *arguments))
             faults = self._faults()
             for index, fault in enumerate(faults):
                 self._strike(fault, self.runs * index // len(faults), self.runs * (index + 1) // len(faults))
@@ -79,8 +91,8 @@ class Campaign:
                 process.kill()
 
     def _faults(self) -> list[str]:
-        kinds = list(FAULTS) if self.cluster else list(FAULTS)[:3]
-        faults = [kind for kind in kinds for _ in range(-(-FAULTS[kind] * self.runs // 10_000))]
+        rates = FAULTS | SERVER_FAULTS if self.cluster else FAULTS
+        faults = [kind for kind, rate in rates.items() for _ in range(-(-rate * self.runs // 10_000))]
         self.draw.shuffle(faults)
         # A missing fence shows only when a paused worker comes back.
         return ["pause worker"] * len(faults) if self.sabotage == "fence" else faults
@@ -89,6 +101,9 @@ class Campaign:
         self._wait(lambda: self._count("project_action WHERE turn = 0") >= released, 60)
         group = self.senders if fault == "kill sender" else self.workers
         self._wait(lambda: all(each.is_up() for each in self.senders) and sum(each.is_up() for each in group) > 1, 60)
+        if fault == "silence connections":
+            # Nothing watches the query with which a worker tests the database at its start.
+            self._wait(lambda: all(each.is_up() for each in self.workers), 60)
         self._release(release)
         time.sleep(self.draw.uniform(0.1, 0.5))
         victim = self.draw.choice([each for each in group if each.is_up()])
@@ -104,10 +119,38 @@ class Campaign:
             assert self.cluster
             self.cluster.stop("immediate")
             self.cluster.start()
+        elif fault == "silence connections":
+            self._silence()
+        elif fault == "lose a COMMIT":
+            self._lose_commit()
         else:
             victim.kill()
             victim.start()
         self.counts[fault] += 1
+
+    def _silence(self) -> None:
+        assert self.relay
+        links = self.relay.silence()
+        self._expect(lambda: all(each.client_has_left for each in links), "a worker kept a silent connection")
+        # These would use up max_connections. One in a transaction stays, or its locks would be freed for the engine.
+        ports = [each.port for each in links]
+        idle = f"FROM pg_stat_activity WHERE state = 'idle' AND client_port = ANY(ARRAY{ports}::int[])"
+        database.query(self.url, f"SELECT pg_terminate_backend(pid) {idle}")
+
+    def _lose_commit(self) -> None:
+        assert self.relay
+        lost, before = self.relay.lost, self.relay.lost_commits
+        self.relay.lose_commit()
+        if self._expect(lambda: len(lost) > before, "no worker sent a COMMIT to lose"):
+            # Had the COMMIT arrived, the session would be idle, and nothing would end it.
+            self._expect(lambda: lost[-1].server_has_left, "the transaction whose COMMIT was lost stayed open")
+            self._expect(lambda: lost[-1].client_has_left, "a worker went on waiting for its lost COMMIT")
+
+    def _expect(self, condition: Callable[[], bool], otherwise: str) -> bool:
+        """No other fault strikes meanwhile: a kill or a restart would do the recovering for the engine."""
+        if not (met := self._wait(condition, RECOVERY)):
+            self.violations.append(("recovery", f"{otherwise} for {RECOVERY} s, until {time.strftime('%X')}"))
+        return met
 
     def _settle(self) -> None:
         """Wait for every run to end, for as long as the number that are left keeps falling."""
@@ -155,8 +198,9 @@ class Campaign:
         (self.folder / "releasing").write_text(str(count))
         (self.folder / "releasing").replace(self.folder / "released")
 
-    def _process(self, name: str, *arguments: object) -> Process:
-        return Process(list(map(str, arguments)), self.folder / f"{name}.log", self.environment)
+    def _process(self, name: str, url: str, *arguments: object) -> Process:
+        environment = {**self.environment, "DATABASE_URL": url}
+        return Process(list(map(str, arguments)), self.folder / f"{name}.log", environment)
 
     def _django(self, *arguments: str) -> None:
         command = [sys.executable, "-m", "django", *arguments]

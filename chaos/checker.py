@@ -54,6 +54,7 @@ class Checker:
             for kind, case in self._run(number):
                 yield kind, f"{plans.run_id(number)}: {case}"
         yield from self._executions()
+        yield from self._keys()
         yield from self._effects()
         yield from self._others()
 
@@ -144,17 +145,22 @@ class Checker:
         if undone != owed:
             yield "undo", f"it undid {undone}, not {owed}"
 
+    def _recorded_calls(self) -> Iterator[tuple[Any, int | str]]:
+        """Each completed step's checkpoint, and what the workflow named that call in the ledger."""
+        for history in self.histories.values():
+            steps = [each for each in history if each.kind == "step"]
+            yield from ((each, number) for number, each in enumerate(steps) if each.status == "completed")
+            yield from ((each, each.result[1]) for each in history if (each.kind, each.status) == ("undo", "completed"))
+
     def _executions(self) -> Iterator[Violation]:
         """No execution of a step may begin after another has been recorded."""
-        executions = _grouped(self.ledger["step"], "key")
+        by_run = _grouped(self.ledger["step"], "run")
         pauses, excused = _grouped(self.ledger["pause"], "paused"), set()
-        for checkpoint in self.checkpoints:
-            if checkpoint.kind not in ("step", "undo") or checkpoint.status != "completed":
-                continue
-            key = f"{self.runs[checkpoint.run_id].generation}-{checkpoint.position}"
-            others = [each for each in executions[key] if each["nonce"] != _nonce(checkpoint)]
+        for checkpoint, call in self._recorded_calls():
+            executions = [each for each in by_run[checkpoint.run_id] if each["call"] == call]
+            others = [each for each in executions if each["nonce"] != _nonce(checkpoint)]
             self.figures.update({"steps recorded": 1, "executions cut short and repeated": len(others)})
-            if len(others) != len(executions[key]) - 1:
+            if len(others) != len(executions) - 1:
                 yield "record", f"{checkpoint.run_id}: no execution gave position {checkpoint.position} its result"
             for late in (each for each in others if each["at"] > checkpoint.ended_at):
                 # A worker can be frozen between the check of its lease and the step's first line, once for each run.
@@ -165,6 +171,16 @@ class Checker:
                     self.figures["steps that were just beginning at a pause"] += 1
                 else:
                     yield "rerun", f"{checkpoint.run_id}: position {checkpoint.position} ran again"
+
+    def _keys(self) -> Iterator[Violation]:
+        """Every execution of a call, recorded or not, has the same idempotency key, and no other call has it."""
+        uses = {(each["run"], each["call"], each["key"]) for each in (*self.ledger["step"], *self.ledger["failure"])}
+        for (run_id, call), keys in Counter(use[:2] for use in uses).items():
+            if keys > 1:
+                yield "key", f"{run_id}: call {call} had {keys} idempotency keys"
+        for key, calls in Counter(use[2] for use in uses).items():
+            if calls > 1:
+                yield "key", f"{calls} calls had the idempotency key {key}"
 
     def _effects(self) -> Iterator[Violation]:
         atomic = [each for each in self.checkpoints if each.name in ("atomic", "undo") and each.status == "completed"]

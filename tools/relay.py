@@ -7,13 +7,25 @@ from typing import Self
 from urllib.parse import urlsplit
 
 
-class _Link:
+class Link:
     def __init__(self, client: socket.socket, server: socket.socket) -> None:
         self.client, self.server = client, server
+        # Its client_port in pg_stat_activity.
+        self.port = server.getsockname()[1]
+        # The ends that have hung up.
+        self.left: set[socket.socket] = set()
         # Nothing more is forwarded, not even the news that one side has closed.
         self.silent = False
         # The client has sent this text since its last COMMIT.
         self.marked = False
+
+    @property
+    def client_has_left(self) -> bool:
+        return self.client in self.left
+
+    @property
+    def server_has_left(self) -> bool:
+        return self.server in self.left
 
 
 class Relay:
@@ -25,8 +37,9 @@ class Relay:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.url = parts._replace(netloc=f"{parts.netloc.rpartition('@')[0]}@127.0.0.1:{self.port}").geturl()
-        self.lost_commits = 0
-        self._links: list[_Link] = []
+        # The connections on which a COMMIT was lost.
+        self.lost: list[Link] = []
+        self._links: list[Link] = []
         self._commit_after: bytes | None = None
         self._lock = threading.Lock()
 
@@ -38,16 +51,21 @@ class Relay:
         for each in (self._listener, *(end for link in list(self._links) for end in (link.client, link.server))):
             _close(each)
 
-    def silence(self) -> None:
-        """Stop forwarding on the connections that are open, and keep them open. New ones work."""
-        for link in list(self._links):
+    @property
+    def lost_commits(self) -> int:
+        return len(self.lost)
+
+    def silence(self) -> list[Link]:
+        """Stop forwarding on the connections that are open, keep them open, and return them. New ones work."""
+        links = list(self._links)
+        for link in links:
             link.silent = True
+        return links
 
     def forget_silent(self) -> None:
         """Close the silent connections, as a server's keepalives would after some hours."""
-        for link in [each for each in self._links if each.silent]:
-            self._links.remove(link)
-            _close(link.client), _close(link.server)
+        for link in [each for each in list(self._links) if each.silent]:
+            self._drop(link)
 
     def lose_commit(self, after: bytes = b"") -> None:
         """Silence the next connection that sends `after` and then COMMIT, before that COMMIT reaches the server."""
@@ -58,7 +76,7 @@ class Relay:
             while True:
                 client, _ = self._listener.accept()
                 try:
-                    link = _Link(client, socket.create_connection(self._target))
+                    link = Link(client, socket.create_connection(self._target))
                 except OSError:
                     client.close()
                     continue
@@ -67,26 +85,30 @@ class Relay:
                     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._forward, args=[link, source, sink], daemon=True).start()
 
-    def _forward(self, link: _Link, source: socket.socket, sink: socket.socket) -> None:
+    def _forward(self, link: Link, source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
             while data := source.recv(65536):
                 if source is link.client and not link.silent:
                     self._inspect(link, data)
                 if not link.silent:
                     sink.sendall(data)
-        if not link.silent:
-            _close(source), _close(sink)
-            with suppress(ValueError):
-                self._links.remove(link)
+        link.left.add(source)
+        if not link.silent or sink in link.left:
+            self._drop(link)
 
-    def _inspect(self, link: _Link, data: bytes) -> None:
+    def _drop(self, link: Link) -> None:
+        _close(link.client), _close(link.server)
+        with suppress(ValueError):
+            self._links.remove(link)
+
+    def _inspect(self, link: Link, data: bytes) -> None:
         with self._lock:
             if self._commit_after is None:
                 return
             link.marked |= self._commit_after in data
             if b"COMMIT\0" in data and link.marked:
                 link.silent, self._commit_after = True, None
-                self.lost_commits += 1
+                self.lost.append(link)
                 for each in list(self._links):
                     each.marked = False
 

@@ -1,5 +1,7 @@
 import secrets
 import time
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from django.conf import settings
@@ -12,59 +14,67 @@ from django_durable import Context, SignalTimeoutError, current_step, step, work
 sabotage.apply()
 
 
-def plain(pause: float = 0) -> str:
+def _note(what: str, call: int | str, **facts: str) -> None:
+    """`call` tells a run's calls apart without the engine's help: a step's number, or the nonce that is undone."""
+    info = current_step()
+    ledger.note(settings.FOLDER, what, run=info.run_id, call=call, key=info.idempotency_key, **facts)
+
+
+def plain(call: int | str, pause: float = 0) -> str:
     """Each execution has a nonce of its own, so the checker can tell which one was recorded."""
     nonce = secrets.token_hex(8)
-    ledger.note(settings.FOLDER, "step", nonce=nonce, key=current_step().idempotency_key, run=current_step().run_id)
+    _note("step", call, nonce=nonce)
     time.sleep(pause)
     return nonce
 
 
 @step(retries=1, backoff="20ms", retry_on=(ConnectionError,))
-def flaky() -> str:
+def flaky(call: int) -> str:
     if current_step().attempt == 1:
+        _note("failure", call)
         raise ConnectionError
-    return plain()
+    return plain(call)
 
 
 @step(atomic=True)
-def atomic() -> str:
-    return Effect.objects.create(run=current_step().run_id, nonce=plain()).nonce
+def atomic(call: int | str) -> str:
+    return Effect.objects.create(run=current_step().run_id, nonce=plain(call)).nonce
 
 
 @step(atomic=True)
 def undo(nonce: str) -> list[str]:
-    return [atomic(), nonce]
+    return [atomic(nonce), nonce]
 
 
 @workflow
 def leaf(ctx: Context, value: int) -> int:
-    ctx.step(atomic)
+    ctx.step(atomic, 0)
     return 2 * value
 
 
 @workflow(cron="* * * * * *")
 def every_second(ctx: Context, occurrence: str) -> str:
-    ctx.step(atomic)
+    ctx.step(atomic, 0)
     return occurrence
 
 
 @workflow
 def planned(ctx: Context, plan: dict[str, Any]) -> list[Any]:
-    outputs = [_perform(ctx, kind, milliseconds) for kind, milliseconds in plan["operations"]]
+    calls = count()
+    outputs = [_perform(ctx, calls, kind, milliseconds) for kind, milliseconds in plan["operations"]]
     if plan["fails"]:
         raise ValueError("as planned")
     return outputs
 
 
-def _perform(ctx: Context, kind: str, milliseconds: int) -> Any:
+def _perform(ctx: Context, calls: Iterator[int], kind: str, milliseconds: int) -> Any:
     match kind:
         case "step":
-            return ctx.step(plain, milliseconds / 4000)
+            return ctx.step(plain, next(calls), milliseconds / 4000)
         case "flaky":
-            return ctx.step(flaky)
+            return ctx.step(flaky, next(calls))
         case "atomic":
-            ctx.compensate(undo, nonce := ctx.step(atomic))
+            ctx.compensate(undo, nonce := ctx.step(atomic, next(calls)))
             return nonce
         case "sleep":
             return ctx.sleep(milliseconds)
