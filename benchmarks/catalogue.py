@@ -9,7 +9,7 @@ from benchmarks.systems.absurd import Absurd
 from benchmarks.systems.base import System
 from benchmarks.systems.dbos import Dbos
 from benchmarks.systems.durable import Durable, DurableOnDefaults, DurableWithAdmin
-from benchmarks.workloads import admin, bulk, footprint, growth, history, latency, throughput
+from benchmarks.workloads import admin, bulk, footprint, growth, history, latency, throughput, timeouts
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ WORKLOADS = {
         Workload("idle", footprint.idle, COMPARED),
         Workload("parked", footprint.parked, COMPARED, repeated=False),
         Workload("replay", history.replay, (DURABLE,)),
+        Workload("timeouts", timeouts.timeouts, (DEFAULTS,)),
         Workload("continue", history.continue_as_new, (DURABLE,), repeated=False),
         Workload("timers", bulk.timers, (DURABLE,), repeated=False),
         Workload("check", bulk.check, (DURABLE,), repeated=False),

@@ -50,7 +50,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Bound:
-    """One figure of this project. The ratio is to its own figure under a small load."""
+    """One figure of this project. The ratio is to its own figure under a small load, or without a feature."""
 
     label: str
     workload: str
@@ -99,6 +99,14 @@ BOUNDS = (
     _growth("– idle poll, PostgreSQL's CPU in µs", "poll_us", 1.5),
     _growth("– worker's memory, MB", "memory_mb", 1.1),
     Bound("Replay, µs per checkpoint", "replay", "checkpoint_us", None, under(10)),
+    Bound(
+        "Steps with `timeout=` and one insert, against the same without",
+        "timeouts",
+        "steps_per_s",
+        "untimed_steps_per_s",
+        at_least(0.7),
+        "durable-default",
+    ),
     Bound("`continue_as_new`: 10,010th signal against 10th, ms", "continue", "late_ms", "early_ms", at_most(1.5)),
     Bound("50,000 timers due at once against 1,000: peak MB", "timers", "peak_mb", "small_peak_mb", at_most(1.5)),
     Bound("– seconds until all have fired", "timers", "seconds", "small_seconds"),

@@ -3,6 +3,7 @@
 import dj_database_url
 
 SECRET_KEY = "benchmark"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = [
     "django.contrib.auth",
     "django.contrib.contenttypes",

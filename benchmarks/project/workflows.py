@@ -1,8 +1,9 @@
 """This project's workflows: the three that every system has, then those of its own workloads."""
 
 from benchmarks.probe import Kind, mark
+from benchmarks.project.models import Row
 from benchmarks.steps import LAST, SIGNALS_PER_GENERATION, SLEEP_SECONDS, advance, receive, wake
-from django_durable import Context, workflow
+from django_durable import Context, step, workflow
 
 
 def add_up_signals(ctx: Context) -> int:
@@ -65,3 +66,27 @@ def one_step(ctx: Context, value: int) -> int:
 @workflow
 def fan_out(ctx: Context, count: int) -> list[int]:
     return ctx.map(one_step, list(range(count)))
+
+
+def insert(value: int) -> int:
+    Row.objects.create(value=value)
+    return advance(value)
+
+
+@step(timeout="30s")
+def timed_insert(value: int) -> int:
+    return insert(value)
+
+
+@workflow
+def three_inserts(ctx: Context, value: int) -> int:
+    for _ in range(3):
+        value = ctx.step(insert, value)
+    return value
+
+
+@workflow
+def three_timed_inserts(ctx: Context, value: int) -> int:
+    for _ in range(3):
+        value = ctx.step(timed_insert, value)
+    return value

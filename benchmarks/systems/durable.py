@@ -25,7 +25,7 @@ class Durable(System):
 
     def install(self) -> None:
         self.connect()
-        call_command("migrate", verbosity=0)
+        call_command("migrate", run_syncdb=True, verbosity=0)
         connection.close()
 
     def connect(self) -> None:

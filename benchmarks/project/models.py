@@ -1,0 +1,10 @@
+from django.db import models
+
+
+class Row(models.Model):
+    """What a step of the `timeouts` workload inserts."""
+
+    value = models.IntegerField()
+
+    def __str__(self) -> str:
+        return str(self.value)
