@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from django_durable.calls.approvals import ApprovalRequest, Decision
+    from django_durable.calls.async_context import AsyncContext
     from django_durable.calls.attempts import current_step
     from django_durable.calls.builder import State, WorkflowBuilder, create_workflow
     from django_durable.calls.children import Child
     from django_durable.calls.context import Context
+    from django_durable.calls.entry import current_context
     from django_durable.calls.webhooks import Hook
     from django_durable.client.approvals import decide
     from django_durable.client.runs import cancel, get_run, retry, start
@@ -48,7 +50,7 @@ if TYPE_CHECKING:
         StepError,
         WorkflowNotFoundError,
     )
-    from django_durable.replay.outcomes import WorkflowSuspended
+    from django_durable.replay.outcomes import BranchCancelled, WorkflowSuspended
     from django_durable.store.signals import SignalResult
     from django_durable.worker.tick import tick
 
@@ -56,6 +58,8 @@ __all__ = [
     "ApprovalClosedError",
     "ApprovalNotFoundError",
     "ApprovalRequest",
+    "AsyncContext",
+    "BranchCancelled",
     "Child",
     "ChildError",
     "ConfigError",
@@ -88,6 +92,7 @@ __all__ = [
     "aupdate",
     "cancel",
     "create_workflow",
+    "current_context",
     "current_step",
     "decide",
     "get_event",
@@ -121,10 +126,12 @@ _HOMES = {
     "definition.workflows": "Workflow workflow",
     "durations": "parse_duration",
     "calls.approvals": "ApprovalRequest Decision",
+    "calls.async_context": "AsyncContext",
+    "calls.entry": "current_context",
     "calls.attempts": "current_step",
     "calls.children": "Child",
     "calls.context": "Context",
-    "replay.outcomes": "WorkflowSuspended",
+    "replay.outcomes": "BranchCancelled WorkflowSuspended",
     "store.signals": "SignalResult",
     "calls.webhooks": "Hook",
     "errors": (

@@ -121,6 +121,14 @@ def test_a_write_that_arrives_late_does_not_undo_a_later_one():
     assert run.checkpoints.get().status == "completed"
 
 
+def test_a_write_of_several_rows_is_not_reported_as_made_unless_all_were():
+    start("quick")
+    (claim,) = claims.poll(1).claims
+    row = {**claim.lease.fence(), "kind": "step", "name": "s", "status": "completed", "took": 0, "attempts": 1}
+    assert run_sql.record([{**row, "position": 1}])
+    assert not run_sql.record([{**row, "position": 1, "attempts": 0}, {**row, "position": 2}])
+
+
 def test_a_slow_claim_holds_up_neither_commits_nor_heartbeats(postgres_only, worker, gate):
     worker(durable=SHORT)
     run = start("gated", gate.path)

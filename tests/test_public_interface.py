@@ -1,6 +1,7 @@
 """What users may depend on. A line of public_interface.txt may gain optional arguments, and must never go."""
 
 import inspect
+import re
 import subprocess
 import sys
 from importlib import import_module
@@ -13,7 +14,7 @@ from tests.processes import ROOT
 
 MODULES = ["", ".admin", ".lifecycle", ".models", ".testing", ".verifiers"]
 # Users are given these, and never make one.
-HANDLES = {"ApprovalRequest", "Child", "Context", "Hook", "Workflow", "WorkflowBuilder"}
+HANDLES = {"ApprovalRequest", "AsyncContext", "Child", "Context", "Hook", "Workflow", "WorkflowBuilder"}
 
 
 def signature(fn):
@@ -84,15 +85,55 @@ def job(ctx: Context) -> int:
 """
 
 
-def test_a_type_checker_sees_a_steps_parameters_and_result(sqlite_only):
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--config-file=",
-        "--follow-imports=silent",
-        "--cache-dir=.mypy_cache/user",
+BRANCHED = """
+import asyncio
+from decimal import Decimal
+from functools import partial
+from django_durable import AsyncContext, Context, workflow
+
+def charge(order_id: int) -> Decimal: return Decimal(order_id)
+async def fetch() -> bytes: return b""
+
+@workflow
+def plain(ctx: Context) -> None:
+    reveal_type(ctx.parallel([lambda: ctx.step(charge, 1)]))
+    reveal_type(ctx.parallel({"a": lambda: ctx.step(fetch)}))
+    reveal_type(ctx.parallel([partial(charge, 1)], return_exceptions=True))
+    reveal_type(ctx.race({"a": lambda: ctx.step(charge, 1)}))
+
+@workflow(version=2)
+async def awaiting(ctx: AsyncContext) -> int:
+    reveal_type(await asyncio.gather(ctx.step(charge, 1), ctx.step(fetch)))
+    reveal_type(await ctx.race({"a": lambda: ctx.step(charge, 1)}))
+    reveal_type(await (await ctx.start_child(awaiting)).wait())
+    await ctx.step(charge, "one")
+    return 1
+"""
+
+
+def type_check(source):
+    options = ["--config-file=", "--follow-imports=silent", "--cache-dir=.mypy_cache/user"]
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", *options, "-c", source], cwd=ROOT, capture_output=True, text=True
+    )
+    return done.stdout.replace("builtins.", "").replace("decimal.", "")
+
+
+def test_a_type_checker_sees_the_results_of_branches_and_awaited_steps(sqlite_only):
+    report = type_check(BRANCHED)
+    assert re.findall('Revealed type is "(.*)"', report) == [
+        "list[Decimal]",
+        "dict[str, bytes]",
+        "list[Decimal | Exception]",
+        "tuple[str, Decimal]",
+        "tuple[Decimal, bytes]",
+        "tuple[str, Decimal]",
+        "int",
     ]
-    report = subprocess.run([*command, "-c", TYPED], cwd=ROOT, capture_output=True, text=True).stdout
-    assert "tuple[decimal.Decimal, bytes, int]" in report.replace("builtins.", "")
+    assert report.count("error:") == 1 and "<string>:22: error" in report, report
+
+
+def test_a_type_checker_sees_a_steps_parameters_and_result(sqlite_only):
+    report = type_check(TYPED)
+    assert "tuple[Decimal, bytes, int]" in report
     assert report.count("error:") == 1 and "<string>:12: error" in report, report

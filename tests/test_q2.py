@@ -90,6 +90,14 @@ def test_the_clusters_own_timeout_counts_as_a_death_and_five_block_the_run(worke
     assert run.checkpoints.get().attempts == 0
 
 
+def test_cluster_steps_work_in_branches(worker, qcluster):
+    process = worker()
+    qcluster()
+    first, second, here = start("delegates_abreast").wait(SOON).result
+    assert (first["attempt"], second["attempt"], here, Mark.objects.count()) == (1, 2, process.pid, 2)
+    assert process.pid not in (first["pid"], second["pid"])
+
+
 def test_the_test_kit_and_check_need_no_cluster(durable):
     run = start("delegates", {"failures": 1})
     durable.drain()

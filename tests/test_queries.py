@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import pytest
 from django.db import connection, transaction
 
-from django_durable import Context, signal, start, tick, workflow
+from django_durable import signal, start, tick, workflow
+from django_durable.calls.entry import call_workflow
 from django_durable.db import run_sql, signal_sql
 from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
 from django_durable.replay.execution import run_pass
@@ -38,7 +39,7 @@ def one_pass():
     runner.vouches_for = lambda claim: True
     (claim,) = claims.poll(1).claims
     with statements() as seen:
-        run_pass(claim, runner, Context)
+        run_pass(claim, runner, call_workflow)
     return len(seen)
 
 

@@ -57,7 +57,8 @@ def test_a_name_and_version_can_be_defined_once():
         workflow(name="twice")(lambda ctx: 3)
 
 
-async def coroutine(ctx): ...
+async def async_generator(ctx):
+    yield
 
 
 def generator(ctx):
@@ -67,7 +68,7 @@ def generator(ctx):
 @pytest.mark.parametrize(
     ("define", "message"),
     [
-        (lambda: workflow(coroutine), "is async. Use a plain def"),
+        (lambda: workflow(async_generator), "is a generator"),
         (lambda: workflow(generator), "is a generator"),
         (lambda: workflow(lambda: 1), r"must take \(ctx\) or \(ctx, input\)"),
         (lambda: workflow(lambda ctx, a, b: 1), "Put several values in a dict"),

@@ -110,6 +110,23 @@ def test_a_finally_step_runs_once_when_the_block_really_ends(durable, holder):
     assert (run.wait().status, Mark.objects.count()) == ("completed", 1)
 
 
+def test_a_finally_step_does_not_run_when_ctrl_c_cuts_the_pass_short(durable):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    @workflow
+    def careful(ctx):
+        try:
+            ctx.step(interrupted)
+        finally:
+            ctx.step(int)
+
+    run = start(careful)
+    with pytest.raises(KeyboardInterrupt):
+        durable.drain()
+    assert history(run) == []
+
+
 def test_a_finally_step_does_not_run_on_cancel(durable, holder):
     run = start(holder, False)
     durable.drain()

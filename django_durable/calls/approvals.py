@@ -84,10 +84,12 @@ class ApprovalRequest(waits.Handle):
     def close(self) -> Decision | None:
         """Withdraw the request. Returns the decision if one came first."""
         current, source = self._pass.admit(), self._source
+
+        def withdraw(entry: Entry, now: int) -> Any:
+            return approvals.withdraw(self.id, now, is_awaited=current.pace.listens_on(source.token))
+
         if source.known is None:
-            source.known = dumps(
-                current.once("withdrawal", "approval", lambda _, now: approvals.withdraw(self.id, now))
-            )
+            source.known = dumps(current.once("withdrawal", "approval", withdraw))
         payload = json.loads(source.known)
         return None if "closed" in payload else decision_from(payload)
 
@@ -114,7 +116,7 @@ def request(
         entry.detail = dumps({"title": approval.title})
         return [str(approval.pk), approval.expires_at]
 
-    current.opened_approval = True
+    current.leaves_open = True
     # The title is not the checkpoint's name, so that rewording it is safe for runs in flight.
     return ApprovalRequest(current, *current.once("approval", "approval", save))
 

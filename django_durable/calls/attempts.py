@@ -6,29 +6,32 @@ import inspect
 import logging
 import threading
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from asgiref.sync import _restore_context, async_to_sync
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, instants, log
-from django_durable.calls import overruns
+from django_durable.calls import overruns, step_loop
 from django_durable.db import locking, run_sql, sessions
 from django_durable.definition.steps import StepOptions
 from django_durable.errors import FAILURES, ConfigError, first_line, message_of
+from django_durable.names import digest
 from django_durable.payloads import Codec
+from django_durable.replay import stacks
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import LeaseLost
-from django_durable.replay.passes import Pass
+from django_durable.replay.passes import Pass, step_at_work
 from django_durable.replay.runner import StepCall
 
 # How long a coroutine has to unwind once it is cancelled, before its thread is given up.
 _UNWINDING = 1.0
+# How often a cancellable step's run is asked about.
+_LOOK = 0.4
 
 
 @dataclass(frozen=True)
@@ -37,91 +40,106 @@ class StepInfo:
     name: str
     attempt: int
     idempotency_key: str
+    _is_cancelled: Callable[[], bool] = field(default=bool, repr=False, compare=False)
 
-
-_current: contextvars.ContextVar["Attempt"] = contextvars.ContextVar("django_durable.step")
+    @property
+    def cancelled(self) -> bool:
+        """With `cancellable=True`: whether the step's run or branch has been cancelled. It makes no query."""
+        return self._is_cancelled()
 
 
 def current_step() -> StepInfo:
     """The running step's run, attempt (from 1), and a key that is the same on every attempt."""
-    attempt = _current.get(None)
-    if attempt is None:
+    attempt = step_at_work.get(None)
+    if not isinstance(attempt, Attempt):
         raise ConfigError("current_step() was called outside a step. Call the function through ctx.step().")
-    return attempt.info
+    entry, run = attempt.entry, attempt.current.run
+    # The key follows the call and not its position, which a patch or an undo step can give to another.
+    key = (
+        run.derive(entry.position) if run.format == 1 and entry.seen is None else digest(run.generation, *attempt.names)
+    )
+    return StepInfo(entry.run_id, entry.name, entry.attempts, key, lambda: attempt.is_cancelled)
 
 
 class Attempt:
+    """When it has run, it has an `error`, or else its `entry` has the result. An atomic step has recorded that."""
+
     def __init__(
-        self, current: Pass, entry: Entry, number: int, options: StepOptions, codec: Codec, call: StepCall
+        self, current: Pass, entry: Entry, names: tuple[str, ...], options: StepOptions, codec: Codec, call: StepCall
     ) -> None:
-        self._pass = current
+        self.current = current
+        self.names = names
         # A copy: an attempt that has overrun may still be writing to it when the next begins.
-        self._entry = Entry(entry.run_id, entry.position, entry.kind, entry.name, "completed", None, entry.error)
-        self._entry.detail, self._entry.attempts = entry.detail, entry.attempts
-        self._number = number
+        self.entry = Entry(
+            *(entry.run_id, entry.position, entry.kind, entry.name, "completed", None, entry.error, None, entry.detail),
+            *(entry.attempts + 1, None, entry.path, entry.seen),
+        )
+        self.error: BaseException | None = None
+        self.took = 0
+        self.overran = self.is_cancelled = self.lost_passes_connections = False
         self._options = options
         self._codec = codec
         self._call = call
-        self._started = time.monotonic()
+        self._started = 0.0
         # Taken by whichever is first: the attempt with its result, or the time limit.
         self._verdict = threading.Lock()
         self._committed = self._awaits = False
-        self._error: BaseException | None = None
-        self.overran = self.abandoned = False
+        self._task: asyncio.Task[Any] | None = None
+        self._error_in_thread: BaseException | None = None
 
     @property
-    def took(self) -> int:
-        return round((time.monotonic() - self._started) * instants.SECOND)
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._started
 
-    @property
-    def info(self) -> StepInfo:
-        entry = self._entry
-        return StepInfo(entry.run_id, entry.name, entry.attempts, self._pass.idempotency_key(entry, self._number))
-
-    def run(self) -> str | None:
-        """Return the encoded result, which an atomic step has recorded already, or raise the step's error."""
-        current, entry, runner = self._pass, self._entry, self._pass.runner
-        token = _current.set(self)
-        current.in_step = True
+    def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        current, runner, options = self.current, self.current.runner, self._options
+        token, self._started = step_at_work.set(self), time.monotonic()
         try:
             with runner.around_attempt(current.claim, self._call):
                 # Another thread could not work in the caller's transaction.
-                if self._options.timeout is None or runner.keeps_steps_here or db.in_transaction():
-                    self._perform(current.connections)
+                if not (options.timeout or options.cancellable) or runner.keeps_steps_here or db.in_transaction():
+                    self._perform(wrappers)
                 else:
-                    self._perform_in_thread()
-        except runner.interruptions:
-            raise
-        except FAILURES as error:
-            if not self._committed:
-                raise
-            reason = first_line(message_of(error))
-            log.event(current.run, "step %r: an on_commit callback raised: %s", entry.name, reason, level=logging.ERROR)
+                    self._perform_in_thread(wrappers)
+        except BaseException as error:
+            if self._committed and isinstance(error, FAILURES) and not isinstance(error, runner.interruptions):
+                message, reason = "step %r: an on_commit callback raised: %s", first_line(message_of(error))
+                log.event(current.run, message, self.entry.name, reason, level=logging.ERROR)
+            else:
+                self.error = error
         finally:
-            current.in_step = False
-            _current.reset(token)
-        return entry.result
+            step_at_work.reset(token)
+            self.took = round(self._elapsed * instants.SECOND)
+
+    def cancel(self) -> None:
+        """From any thread."""
+        if self._options.cancellable and not self.is_cancelled:
+            self.is_cancelled = True
+            if task := self._task:
+                task.get_loop().call_soon_threadsafe(task.cancel)
 
     def _perform(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         sessions.contained(wrappers, self._perform_atomically if self._options.atomic else self._produce)
 
     def _perform_atomically(self) -> None:
-        run, journal, outermost = self._pass.run, self._pass.journal, not db.in_transaction()
+        run, journal, outermost = self.current.run, self.current.journal, not db.in_transaction()
+        token = self.current.claim.lease.token
         if outermost and (run.crashes or run.setbacks):
-            locking.evict_earlier_steps(run.run_id)
+            locking.evict_earlier_steps(run.run_id, token)
         with run_sql.long_transaction() as waited:
             if waited:
                 journal.confirm()
             if outermost:
-                locking.sign_for(run.run_id)
+                locking.sign_for(run.run_id, token)
             db.connection().on_commit(self._note_commit)
             self._produce()
             # The fence comes last: taken first, it deadlocks with a view that saves a row and then cancels.
             if outermost:
                 locking.brace()
+            self.current.history.place(self.entry)
             try:
                 with sessions.for_engine(db.connection()):
-                    journal.record_last(self._entry, self.took)
+                    journal.record_last(self.entry, round(self._elapsed * instants.SECOND))
             except LeaseLost:
                 # If it was someone else who ended the lease, this error is fenced off in its turn.
                 raise ConfigError(
@@ -132,75 +150,89 @@ class Attempt:
         self._committed = True
 
     def _produce(self) -> None:
-        _, fn, args, kwargs = self._call
+        name, fn, args, kwargs = self._call
         value = fn(*args, **kwargs)
         if inspect.isawaitable(value):
             self._awaits = True
-            value = async_to_sync(self._await)(value)
-        self._entry.result = self._codec.round_trip(value, f'The result of step "{self._entry.name}"')[0]
+            value = step_loop.run(name, partial(self._await, value))
+        self.entry.result = self._codec.round_trip(value, f'The result of step "{name}"')[0]
         limit = self._options.timeout
-        if limit is not None and (self.took > limit * instants.SECOND or not self._verdict.acquire(False)):
+        if limit is not None and (self._elapsed > limit or not self._verdict.acquire(False)):
             raise self._overrun()
 
     async def _await(self, value: Awaitable[Any]) -> Any:
-        limit = self._options.timeout
+        limit, self._task = self._options.timeout, asyncio.current_task()
+        if self.is_cancelled and self._task:
+            self._task.cancel()
         try:
-            async with asyncio.timeout(limit and limit - self.took / instants.SECOND) as deadline:
+            async with asyncio.timeout(limit and limit - self._elapsed) as deadline:
                 return await value
         except TimeoutError:
             if deadline.expired():
                 raise self._overrun() from None
             raise
 
-    def _perform_in_thread(self) -> None:
-        runner, context, running = self._pass.runner, contextvars.copy_context(), threading.Lock()
-        lent = runner.connections_to_lend(self._pass.connections)
+    def _perform_in_thread(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        """This thread stays free to keep the time, and to look out for a cancel."""
+        runner, context, running = self.current.runner, contextvars.copy_context(), threading.Lock()
+        lent = runner.connections_to_lend(wrappers)
         for each in lent:
             each.inc_thread_sharing()
         running.acquire()
-        runner.in_thread(partial(context.run, self._serve, context, lent), running.release)
+        runner.in_thread(partial(context.run, self._serve, context, lent, wrappers), running.release)
         ended = False
         try:
-            ended = running.acquire(timeout=self._options.timeout or -1)
-            ended = ended or (self._awaits and running.acquire(timeout=_UNWINDING))
+            ended = self._wait(running) or (self._awaits and running.acquire(timeout=_UNWINDING))
         finally:
-            self.abandoned = not ended and self._verdict.acquire(False)
-            if self.abandoned:
+            if abandoned := not ended and self._verdict.acquire(False):
                 self._abandon(running, lent)
-        if self.abandoned:
+        if abandoned:
             raise self._overrun()
         if not ended:
             running.acquire()
         for each in lent:
             each.dec_thread_sharing()
-        _restore_context(context)
-        if self._error:
-            raise self._error
+        stacks.adopt(context)
+        if self._error_in_thread is not None:
+            raise self._error_in_thread
 
-    def _serve(self, context: contextvars.Context, lent: Sequence[BaseDatabaseWrapper]) -> None:
-        # asgiref shows a Local, such as Django's language, only in the thread that set it, unless it is told so.
-        _restore_context(context)
+    def _wait(self, running: "threading.Lock") -> bool:
+        """False if the time is up."""
+        limit = self._options.timeout or threading.TIMEOUT_MAX
+        while (left := limit - self._elapsed) > 0:
+            looks = self._options.cancellable and not self.is_cancelled
+            if running.acquire(timeout=min(left, _LOOK) if looks else left):
+                return True
+            if looks and self.current.journal.is_cancelled(undoing=self.current.undoing):
+                self.cancel()
+        return False
+
+    def _serve(
+        self, context: contextvars.Context, lent: Sequence[BaseDatabaseWrapper], kept: Sequence[BaseDatabaseWrapper]
+    ) -> None:
+        stacks.adopt(context)
         for each in lent:
             connections[each.alias] = each
         try:
             with sessions.watched(lent, restores=False):
                 self._perform(lent)
         except BaseException as error:
-            self._error = error
+            self._error_in_thread = error
         for each in connections.all(initialized_only=True):
             del connections[each.alias]
-            if each not in self._pass.connections or sessions.is_revoked(each):
+            if each not in kept or sessions.is_revoked(each):
                 with suppress(Error):
                     each.close()
 
     def _abandon(self, running: "threading.Lock", lent: Sequence[BaseDatabaseWrapper]) -> None:
-        name = self._entry.name
+        name = self.entry.name
         for each in lent:
             sessions.revoke(each)
-        self._pass.runner.after_losing_connections()
+        self.lost_passes_connections = lent is self.current.connections
+        self.current.runner.after_losing_connections()
         overruns.add(name, running)
         message = "step %r ran past its timeout, and its thread is abandoned (%d of this step are still running)"
-        log.event(self._pass.run, message, name, overruns.still_running()[name], level=logging.WARNING)
+        log.event(self.current.run, message, name, overruns.still_running()[name], level=logging.WARNING)
 
     def _overrun(self) -> TimeoutError:
         self.overran = True

@@ -5,12 +5,13 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any, NoReturn, ParamSpec, TypeVar, overload
+from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 
 from django.forms import BaseForm
 
 from django_durable import instants
 from django_durable.calls import approvals, children, events, fanout, steps, timers, waits, webhooks
+from django_durable.calls import branches as _branches
 from django_durable.definition import registry
 from django_durable.definition.workflows import Workflow, resolve
 from django_durable.durations import Duration, sleep_span, timeout_span
@@ -20,6 +21,7 @@ from django_durable.replay.passes import Pass
 
 P = ParamSpec("P")
 R = TypeVar("R")
+K = TypeVar("K")
 
 
 class Context:
@@ -124,6 +126,38 @@ class Context:
     def map(self, workflow: Workflow[R] | str, inputs: Iterable[Any], *, concurrency: int | None = None) -> list[R]:
         """Run a child for each input, and return their results in input order."""
         return fanout.run_map(self._pass.admit(), resolve(workflow), inputs, concurrency)
+
+    @overload
+    def parallel(  # type: ignore[overload-overlap]
+        self,
+        branches: Mapping[K, Callable[[], R]],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> dict[K, R]: ...
+    @overload
+    def parallel(  # type: ignore[overload-overlap]
+        self,
+        branches: Iterable[Callable[[], R]],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[R]: ...
+    @overload
+    def parallel(  # type: ignore[overload-overlap]
+        self, branches: Mapping[K, Callable[[], R]], *, concurrency: int | None = None, return_exceptions: bool
+    ) -> dict[K, R | Exception]: ...
+    @overload
+    def parallel(
+        self, branches: Iterable[Callable[[], R]], *, concurrency: int | None = None, return_exceptions: bool
+    ) -> list[R | Exception]: ...
+    def parallel(self, branches: Any, *, concurrency: int | None = None, return_exceptions: bool = False) -> Any:
+        """Run functions side by side, and return their results in the same shape. The first error cancels the rest."""
+        return _branches.parallel(self._pass.admit(), branches, concurrency, return_exceptions, _branches.call_plainly)
+
+    def race(self, branches: Mapping[K, Callable[[], R]]) -> tuple[K, R]:
+        """The key and the result of the first function to end. The others are cancelled."""
+        return _branches.race(self._pass.admit(), branches, _branches.call_plainly)
 
     def patched(self, patch_id: str) -> bool:
         """False for a run that had already passed this point before the call was added."""

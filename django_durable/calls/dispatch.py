@@ -8,9 +8,7 @@ task again until one copy has been claimed; later copies find nothing to claim.
 import json
 import logging
 import secrets
-from dataclasses import replace
 from functools import partial
-from typing import NoReturn
 
 from django_durable import conf, instants, limits, log
 from django_durable.errors import first_line, message_of
@@ -23,7 +21,7 @@ from django_durable.store.claims import Snapshot
 _LONGEST_WAIT = 3600 * instants.SECOND
 
 
-def send(current: Pass, entry: Entry, cluster: str) -> NoReturn:
+def send(current: Pass, entry: Entry, cluster: str) -> None:
     run = current.run
     sent, died = 0, 0
     if entry.status == "waiting":
@@ -38,9 +36,9 @@ def send(current: Pass, entry: Entry, cluster: str) -> NoReturn:
     current.record(entry, "waiting")
     if poisoned:
         current.stop(outcomes.crashed_too_often(run))
-    outcome = outcomes.suspended(f"sends step {entry.name!r} to cluster {cluster!r} and waits", entry.wake_at)
     # After the commit, or a quick cluster would find the run still leased.
-    current.stop(replace(outcome, after_commit=partial(_enqueue, run, entry, cluster)))
+    note = f"sends step {entry.name!r} to cluster {cluster!r} and waits"
+    current.pace.pause(entry, note, partial(_enqueue, run, entry, cluster))
 
 
 def _enqueue(run: Snapshot, entry: Entry, cluster: str) -> None:

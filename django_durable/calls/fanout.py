@@ -9,8 +9,9 @@ from django_durable import limits
 from django_durable.calls import children
 from django_durable.definition.definitions import Definition
 from django_durable.errors import ConfigError, PayloadError, clipped
+from django_durable.models.checkpoint import SETTLED
 from django_durable.payloads import dumps
-from django_durable.replay import outcomes
+from django_durable.replay.fanouts import collect
 from django_durable.replay.history import NEW
 from django_durable.replay.passes import Pass
 from django_durable.store import fanouts
@@ -26,15 +27,20 @@ def run_map(current: Pass, workflow: Definition, given: Iterable[Any], concurren
         raise ConfigError(f"ctx.map() takes at most {limits.MAP_INPUTS:,} inputs. Give each child several.")
     texts = [workflow.encode_input(each) for each in inputs]
     entry = current.advance("map", workflow.name)
+    was_open = entry.status not in SETTLED
     if entry.status == NEW:
-        prefix = children.child_id(current, entry, workflow)
-        with current.transaction():
+        with current.transaction(entry):
+            prefix = children.child_id(current, entry, workflow)
             fanout = fanouts.start(entry.run_id, entry.position, workflow, prefix, texts, concurrency or len(texts))
             entry.detail, entry.result = dumps(fanout.progress), fanout.result
             current.record(entry, fanout.status)
+    if was_open:
+        while entry.status == "waiting":
+            current.pace.pause(entry, fanouts.Fanout(entry.name, json.loads(entry.detail or "")).note)
+            with current.transaction(entry) as now:
+                collect(current, entry, now)
+        current.pace.see(entry)
     progress = json.loads(entry.detail or "")
-    if entry.status == "waiting":
-        current.stop(outcomes.fanned_out(progress))
     if progress["total"] != len(inputs):
         current.stop(current.mismatch(entry, f"maps {len(inputs)} inputs where there were {progress['total']}."))
     if entry.status == "completed":

@@ -29,7 +29,7 @@ from django_durable.payloads import UNTYPED, Codec, annotation_of, codec_for, du
 from django_durable.replay import outcomes
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import GaveWay, LeaseLost
-from django_durable.replay.passes import Pass
+from django_durable.replay.passes import Pass, place_of
 from django_durable.replay.runner import StepCall
 
 _ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
@@ -77,70 +77,80 @@ def run_step(
 ) -> Any:
     if plan.options.cluster:
         check_arguments(plan, args, kwargs)
+    branch = current.branch
+    number = branch.count(kind, plan.name)
     entry = current.advance(kind, plan.name)
-    number = current.count(entry)
     if entry.status not in SETTLED:
         call = StepCall(plan.name, current.runner.stand_in(fn), args, kwargs)
-        _settle(current, entry, plan, call, number)
+        _settle(current, entry, plan, call, (*branch.lineage, kind, plan.name, str(number)))
+        current.pace.see(entry)
     if entry.status == "failed":
         error = json.loads(entry.error or "")
         raised = next((_ALSO[each] for each in error["types"] if each in _ALSO), StepError)
-        raise current.blame(raised(plan.name, error["message"], error["traceback"], error["types"]))
+        raise current.blame(raised(plan.name, error["message"], error["traceback"], error["types"]), entry)
     try:
         return plan.codec.decode(entry.result or "null", "Its stored result")
     except PayloadError as misfit:
-        current.block(f'Step "{plan.name}" at position {entry.position} cannot be replayed. {misfit}')
+        current.block(f'Step "{plan.name}" at {place_of(entry)} cannot be replayed. {misfit}')
 
 
-def _settle(current: Pass, entry: Entry, plan: Plan, call: StepCall, number: int) -> None:
+def _settle(current: Pass, entry: Entry, plan: Plan, call: StepCall, names: tuple[str, ...]) -> None:
     ticket = current.runner.ticket
     while entry.status not in SETTLED:
-        if entry.status == "retrying" and entry.wake_at and not current.has_come(entry.wake_at):
-            current.stop(outcomes.suspended(f"backs off from step {entry.name!r}", entry.wake_at))
+        if entry.status == "retrying" and not current.pace.is_due(entry):
+            current.pace.pause(entry, f"backs off from step {entry.name!r}")
         was_sent_here = ticket is not None and entry.token == ticket
         if plan.options.cluster and not (was_sent_here or current.runner.keeps_steps_here):
             dispatch.send(current, entry, plan.options.cluster)
-        current.before_step()
-        _attempt(current, entry, plan, call, number)
+            continue
+        _attempt(current, entry, plan, Attempt(current, entry, names, plan.options, plan.codec, call))
         if was_sent_here:
             current.stop(outcomes.HANDED_BACK)
 
 
-def _attempt(current: Pass, entry: Entry, plan: Plan, call: StepCall, number: int) -> None:
+def _attempt(current: Pass, entry: Entry, plan: Plan, attempt: Attempt) -> None:
     if plan.options.timeout and overruns.still_running()[plan.name] >= limits.ABANDONED_ATTEMPTS:
         reason = (
             f'{limits.ABANDONED_ATTEMPTS} attempts of step "{plan.name}" overran their timeout and still hold a thread '
             "in this process. Give the step's own calls a timeout, and restart the worker."
         )
         current.stop(current.put_back(reason))
+    current.pace.perform(entry, attempt)
     entry.attempts += 1
     entry.wake_at = entry.token = None
-    attempt = Attempt(current, entry, number, plan.options, plan.codec, call)
-    try:
-        entry.result = attempt.run()
-    except LeaseLost:
-        current.stop(outcomes.LEASE_LOST)
-    except GaveWay:
-        current.stop(current.put_back(f'step "{plan.name}" gave way to a transaction that holds its run.'))
-    except current.runner.interruptions:
-        raise
-    except FAILURES as error:
-        if not attempt.overran and current.is_databases_fault(error):
-            current.stop(current.dropped(error))
-        # A signal to the worker's process group also ends the step's own processes, which is no fault of the step.
-        if not attempt.overran and current.runner.was_told_to_stop():
-            current.stop(outcomes.HANDED_BACK)
-        _record_failure(current, entry, plan.options, error, attempt.took)
-        if attempt.abandoned:
-            # What the workflow had set on its connections went with them, and a new pass sets it again.
-            current.stop(outcomes.HANDED_BACK)
+    if attempt.error is not None:
+        _judge_failure(current, entry, plan, attempt, attempt.error)
         return
+    entry.result = attempt.entry.result
     if plan.options.atomic:
-        entry.status = "completed"
-        current.note_recorded(entry)
+        entry.status, entry.position = "completed", attempt.entry.position
+        current.note_written(entry)
+        current.claim.lease.crashes = 0
     else:
         current.record(entry, "completed", attempt.took)
     log.event(current.run, "%s %r completed in %.0f ms", entry.kind, entry.name, attempt.took / 1000)
+
+
+def _judge_failure(current: Pass, entry: Entry, plan: Plan, attempt: Attempt, error: BaseException) -> None:
+    if isinstance(error, LeaseLost):
+        current.stop(outcomes.LEASE_LOST)
+    if isinstance(error, GaveWay):
+        current.stop(current.put_back(f'step "{plan.name}" gave way to a transaction that holds its run.'))
+    if isinstance(error, current.runner.interruptions) or not isinstance(error, FAILURES):
+        current.interrupt(error)
+        raise error
+    if not attempt.overran:
+        if attempt.is_cancelled:
+            current.pace.give_up(entry)
+        if current.is_databases_fault(error):
+            current.stop(current.dropped(error))
+        # A signal to the worker's process group also ends the step's own processes, which is no fault of the step.
+        if current.runner.was_told_to_stop():
+            current.stop(outcomes.HANDED_BACK)
+    _record_failure(current, entry, plan.options, error, attempt.took)
+    if attempt.lost_passes_connections:
+        # What the workflow had set on them went with them, and a new pass sets it again.
+        current.stop(outcomes.HANDED_BACK)
 
 
 def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: BaseException, took: int) -> None:

@@ -1,10 +1,10 @@
 """Sleep: a checkpoint whose wake time is fixed once."""
 
+from collections.abc import Callable
 from datetime import datetime
 
 from django_durable import instants
 from django_durable.errors import ConfigError
-from django_durable.replay import outcomes
 from django_durable.replay.history import NEW, Entry
 from django_durable.replay.passes import Pass
 
@@ -15,34 +15,29 @@ _LAST_YEAR = 5000
 
 def sleep(current: Pass, name: str, span: int) -> None:
     entry = current.advance("sleep", name)
-    if entry.status == NEW:
-        now = current.now_or_later()
-        _begin(current, entry, now + span, now)
-    elif entry.status == "sleeping":
-        _resume(current, entry)
+    if entry.status != "completed":
+        _sleep(current, entry, lambda: (now := current.now_or_later(), now + span))
 
 
 def sleep_until(current: Pass, name: str, moment: int) -> None:
     entry = current.advance("sleep", name)
+    if entry.status != "completed":
+        _sleep(current, entry, lambda: (current.now(), moment))
+
+
+def _sleep(current: Pass, entry: Entry, interval: Callable[[], tuple[int, int]]) -> None:
     if entry.status == NEW:
-        _begin(current, entry, moment, current.now())
-    elif entry.status == "sleeping":
-        _resume(current, entry)
-
-
-def _begin(current: Pass, entry: Entry, moment: int, now: int) -> None:
-    entry.wake_at = moment
-    if moment <= now:
-        current.complete(entry)
+        now, entry.wake_at = interval()
+        # Among branches even one that is over takes its turn, behind signals that were sent before it.
+        is_over = entry.wake_at <= now and not current.pace.is_shared
+        if not is_over:
+            current.record(entry, "sleeping")
     else:
-        current.record(entry, "sleeping")
-        current.stop(outcomes.suspended("sleeps", moment))
-
-
-def _resume(current: Pass, entry: Entry) -> None:
-    if entry.wake_at and not current.has_come(entry.wake_at):
-        current.stop(outcomes.suspended("sleeps", entry.wake_at))
+        is_over = current.pace.is_due(entry)
+    if not is_over:
+        current.pace.pause(entry, "sleeps")
     current.complete(entry)
+    current.pace.see(entry)
 
 
 def moment_of(when: object) -> int:

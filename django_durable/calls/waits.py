@@ -11,10 +11,9 @@ from django_durable.errors import ConfigError, PayloadError, SignalTimeoutError
 from django_durable.models.checkpoint import SETTLED
 from django_durable.names import check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
-from django_durable.replay import outcomes
 from django_durable.replay.history import NEW, Entry
 from django_durable.replay.outcomes import Outcome
-from django_durable.replay.passes import Pass
+from django_durable.replay.passes import Pass, place_of
 from django_durable.store import waiters
 
 _NEVER = 2**62
@@ -57,6 +56,9 @@ class Handle:
     def __init__(self, current: Pass, source: Source) -> None:
         self._pass = current
         self._source = source
+
+    def _stand_for(self, other: "Handle") -> None:
+        self._pass, self._source = other._pass, other._source
 
 
 def schema_codec(schema: Any) -> Codec:
@@ -101,16 +103,21 @@ def wait_for_any(current: Pass, given: Mapping[str, str | Handle], span: int | N
 
 def _wait(current: Pass, kind: str, name: str, sources: Sequence[Source], span: int | None, label: str) -> Entry:
     """The checkpoint of a wait that a signal has ended."""
-    entry = current.advance(kind, name)
-    if entry.status not in SETTLED:
-        with current.transaction() as now:
-            _look(current, entry, sources, span, now)
-        awaited = _AWAITED.get(kind, "{kind} {name!r}").format(kind=kind, name=name)
-        if entry.status == "waiting":
-            current.stop(outcomes.suspended(f"waits for {awaited}", entry.wake_at))
-        log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
+    pace = current.pace
+    with pace.listening([source.token for source in sources]):
+        entry = current.advance(kind, name)
+        if entry.status not in SETTLED:
+            awaited = _AWAITED.get(kind, "{kind} {name!r}").format(kind=kind, name=name)
+            # Among branches it takes a signal only once the pause has found that to be the run's earliest.
+            if pace.must_look(entry, len(sources)):
+                _look(current, entry, sources, span, takes=not pace.is_shared)
+            while entry.status == "waiting":
+                pace.pause(entry, f"waits for {awaited}")
+                _look(current, entry, sources, span, takes=True)
+            log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
+            pace.see(entry)
     if entry.status == "timed_out":
-        raise current.blame(SignalTimeoutError(label))
+        raise current.blame(SignalTimeoutError(label), entry)
     return entry
 
 
@@ -118,9 +125,10 @@ def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
     """The payload through its schema. Whether it fitted is an outcome like any other, and must not change."""
     payload = entry.result or "null"
     # Once a later checkpoint exists, the run may have acted on what it read here.
-    is_latest = current.position >= len(current.history)
+    is_latest = not current.pace.has_followers
     if is_latest and not current.replay_only and (filled := codec.with_defaults(payload)) != payload:
-        current.complete(entry, payload := filled)
+        entry.result = payload = filled
+        current.write([(entry, 0)])
     if source.single:
         source.known = payload
     was_refused = _REFUSED in (entry.detail or "")
@@ -138,50 +146,52 @@ def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
 
 def _revise(current: Pass, entry: Entry, is_latest: bool, refused: bool, change: str) -> None:
     if not is_latest:
-        current.block(f'The wait for "{entry.name}" at position {entry.position} cannot be replayed. {change}')
+        current.block(f'The wait for "{entry.name}" at {place_of(entry)} cannot be replayed. {change}')
     if not current.replay_only:
         entry.detail = dumps({**json.loads(entry.detail or ""), "refused": refused})
-        current.complete(entry, entry.result)
+        current.write([(entry, 0)])
 
 
 def _tokens(entry: Entry) -> list[Any]:
     return list(json.loads(entry.detail or "")["tokens"])
 
 
-def _look(current: Pass, entry: Entry, sources: Sequence[Source], span: int | None, now: int) -> None:
+def _look(current: Pass, entry: Entry, sources: Sequence[Source], span: int | None, *, takes: bool) -> None:
     """With the run locked: park on the tokens, then take a signal, or time out, or leave the wait open."""
-    is_new = entry.status == NEW or "reopened" in json.loads(entry.detail or "")
-    if is_new:
-        entry.detail = dumps({"tokens": [source.token for source in sources]})
-        bounds = [None if span is None else now + span, *(source.expires_at for source in sources)]
-        entry.wake_at = min((each for each in bounds if each is not None), default=None)
-    # A wait keeps the tokens and the deadline that it began with, whatever the code says now.
-    by_token = dict(zip(_tokens(entry), sources, strict=False))
-    held = _park(current, entry, list(by_token))
-    deadline = _NEVER if entry.wake_at is None else entry.wake_at
-    cutoffs = {token: _NEVER if is_new or by_token[token].beats_deadline else deadline for token in held}
-    arrived = waiters.take_oldest(cutoffs)
-    if arrived is None and now >= deadline:
-        expired = [each for each in by_token.items() if (each[1].expires_at or _NEVER) <= now]
-        arrived = (expired[0][0], expired[0][1].expire()) if expired else None
-    elif arrived is None:
+    with current.transaction(entry) as now:
+        is_new = entry.status == NEW or "reopened" in json.loads(entry.detail or "")
         if is_new:
-            current.record(entry, "waiting")
-        return
-    waiters.unpark(entry.run_id)
-    entry.token, entry.result = arrived or (None, None)
-    current.record(entry, "completed" if arrived else "timed_out")
+            entry.detail = dumps({"tokens": [source.token for source in sources]})
+            bounds = [None if span is None else now + span, *(source.expires_at for source in sources)]
+            entry.wake_at = min((each for each in bounds if each is not None), default=None)
+        # A wait keeps the tokens and the deadline that it began with, whatever the code says now.
+        by_token = dict(zip(_tokens(entry), sources, strict=False))
+        held = _park(current, entry, list(by_token))
+        deadline = _NEVER if entry.wake_at is None else entry.wake_at
+        cutoffs = {token: _NEVER if is_new or by_token[token].beats_deadline else deadline for token in held}
+        arrived = waiters.take_oldest(cutoffs) if takes else None
+        if arrived is None and takes and now >= deadline:
+            expired = [each for each in by_token.items() if (each[1].expires_at or _NEVER) <= now]
+            arrived = (expired[0][0], expired[0][1].expire()) if expired else None
+        elif arrived is None:
+            if is_new:
+                current.record(entry, "waiting")
+            return
+        waiters.unpark(entry.run_id, entry.position)
+        entry.token, entry.result = arrived or (None, None)
+        current.record(entry, "completed" if arrived else "timed_out")
 
 
 def _park(current: Pass, entry: Entry, tokens: list[str]) -> list[str]:
     """Become the waiter on each token, unless this wait has been replaced. Returns the tokens that it holds."""
     held = []
     if entry.status != NEW:
-        held = waiters.tokens_held(entry.run_id)
+        held = waiters.tokens_held(entry.run_id, entry.position)
         if len(held) == len(tokens) or waiters.was_replaced(entry.run_id, entry.position):
             return held
     try:
-        replaced = waiters.park(entry.run_id, entry.position, set(tokens) - set(held), entry.wake_at)
+        wanted = set(tokens) - set(held)
+        replaced = waiters.park(entry.run_id, entry.position, wanted, entry.wake_at, current.pace.is_shared)
     except waiters.TokenBusy:
         current.stop(_TOKEN_BUSY)
     for run_id, token in replaced:

@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models import Count
 
 from django_durable import db, instants
-from django_durable.calls.context import Context
+from django_durable.calls.entry import call_workflow
 from django_durable.definition import registry
 from django_durable.models import Approval, BufferedSignal, Run, SignalWaiter
 from django_durable.replay import execution
@@ -43,7 +43,7 @@ def check() -> Iterator[tuple[Snapshot, str | None]]:
 def _problem(run: Snapshot) -> str | None:
     if (run.workflow, run.version) not in registry.workflows:
         return f"There is no code for version {run.version} of this workflow. Keep it until its runs have ended."
-    outcome = execution.replay(run, Context)
+    outcome = execution.replay(run, call_workflow)
     if outcome.status == "pending" and not outcome.restart:
         return f"It could not be replayed: {outcome.note}"
     return outcome.error if outcome.status == "blocked" else None

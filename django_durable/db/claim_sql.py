@@ -38,7 +38,7 @@ def _last(column: str, run_id: str) -> str:
 
 
 def _summary_of_last(sql: Dialect, run_id: str) -> str:
-    return _last(sql.json_list("position, kind, status"), run_id)
+    return _last(sql.json_list("position, kind, status, seen"), run_id)
 
 
 @Statement
@@ -47,11 +47,11 @@ def last_checkpoint(sql: Dialect) -> str:
 
 
 def _end_sleeps(sql: Dialect, claimed: str) -> str:
-    """Made with the claim, this is one commit fewer between a timer and the next step."""
+    """Made with the claim, this is one commit fewer between a timer and the next step. Branches end their own."""
     latest = sql.among(f"SELECT {_last('id', 'claimed.run')} FROM {claimed}")
     return f"""
         UPDATE durable_checkpoints SET status = 'completed', ended_at = {sql.now}
-        WHERE id {latest} AND {unindexed("status")} = 'sleeping' AND wake_at <= {sql.now}"""
+        WHERE id {latest} AND {unindexed("status")} = 'sleeping' AND seen IS NULL AND wake_at <= {sql.now}"""
 
 
 def _claim(sql: Dialect, which: str) -> str:

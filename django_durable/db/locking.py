@@ -33,17 +33,18 @@ def brace() -> None:
         _command(";".join(f"SET LOCAL {name} = '{value}'" for name, value in settings.items()))
 
 
-def sign_for(run_id: str) -> None:
+def sign_for(run_id: str, lease: str) -> None:
     """Mark this transaction as an atomic step of the run. Users' code may idle for any time, so it is not braced."""
-    _command(f"SET LOCAL application_name = '{_signature(run_id)}'")
+    _command(f"SET LOCAL application_name = '{_signature(run_id)}{lease[:8]}'")
 
 
-def evict_earlier_steps(run_id: str) -> None:
+def evict_earlier_steps(run_id: str, lease: str) -> None:
     """End what an earlier holder of the run left of an atomic step. It can never commit, but its locks would stay."""
     # A role may end only its own sessions.
     _command(
         "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-        f"WHERE application_name = '{_signature(run_id)}' AND datname = current_database() AND usename = current_user"
+        f"WHERE starts_with(application_name, '{_signature(run_id)}') AND right(application_name, 8) <> '{lease[:8]}' "
+        "AND datname = current_database() AND usename = current_user"
     )
 
 
@@ -53,7 +54,7 @@ def is_in_the_way() -> bool:
 
 
 def _signature(run_id: str) -> str:
-    return f"django_durable step {digest(run_id)}"
+    return f"django_durable step {digest(run_id)} "
 
 
 def _command(sql: str) -> int:

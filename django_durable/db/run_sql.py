@@ -1,5 +1,6 @@
 """The hot statements about runs: insert, record, renew, finish. Each is one round trip."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
 
 Row = dict[str, Any]
 
-ENTRY_COLUMNS = "position, kind, name, status, result, error, token, detail, attempts, wake_at"
+ENTRY_COLUMNS = "position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen"
 
 
 @Statement
@@ -72,22 +73,27 @@ class FencedWrite:
         )
 
     def __call__(self, rows: list[Row], *, aware: bool = False) -> dict[str, int | None]:
-        return dict(self.statement(rows=to_json(rows), aware=aware))
+        made = self.statement(rows=to_json(rows), aware=aware)
+        if len(made) == len(rows):
+            return dict(made)
+        # A lock can be let go between one of a run's rows and the next, and then only the later ones are written.
+        missing = Counter(row["run_id"] for row in rows) - Counter(run_id for run_id, _ in made)
+        return {run_id: answer for run_id, answer in made if run_id not in missing}
 
 
 def _record(sql: Dialect) -> str:
     # A checkpoint only moves on. A write that was given up for lost can still reach the server, after later ones.
     return f"""
         INSERT INTO durable_checkpoints (
-            run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at,
+            run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen,
             replaced_by, created_at, ended_at)
-        SELECT run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at,
-            '', {sql.now} - took, CASE WHEN status IN ('completed', 'failed', 'timed_out') THEN {sql.now} END
+        SELECT run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen,
+            '', {sql.now} - took, CASE WHEN status NOT IN ('sleeping', 'waiting', 'retrying') THEN {sql.now} END
         FROM fenced WHERE true
         ON CONFLICT (run_id, position) DO UPDATE SET
             status = excluded.status, result = excluded.result, error = excluded.error, token = excluded.token,
             detail = excluded.detail, attempts = excluded.attempts, wake_at = excluded.wake_at,
-            ended_at = excluded.ended_at
+            seen = excluded.seen, ended_at = excluded.ended_at
         WHERE durable_checkpoints.attempts <= excluded.attempts
             AND (durable_checkpoints.ended_at IS NULL OR excluded.ended_at IS NOT NULL)
         RETURNING run_id, NULL"""
@@ -126,8 +132,8 @@ def _renew(sql: Dialect) -> str:
 
 record = FencedWrite(
     _record,
-    **dict.fromkeys(("kind", "name", "status", "result", "error", "token", "detail"), "text"),
-    **dict.fromkeys(("position", "attempts", "wake_at", "took"), "bigint"),
+    **dict.fromkeys(("kind", "name", "status", "result", "error", "token", "detail", "path"), "text"),
+    **dict.fromkeys(("position", "attempts", "wake_at", "seen", "took"), "bigint"),
 )
 finish = FencedWrite(
     _finish,
@@ -135,6 +141,23 @@ finish = FencedWrite(
     **dict.fromkeys(("wake_at", "due_in", "setbacks", "failed_position"), "bigint"),
 )
 renew = FencedWrite(_renew, span="bigint")
+
+
+class _Lost(FencedWrite):
+    """No write, but asked in the same way. It returns the runs that a write would be refused for, and takes no lock."""
+
+    def __init__(self) -> None:
+        self.statement = Statement(
+            lambda sql: (
+                f"""
+                SELECT run_id, NULL FROM ({sql.rows(run_id="text", lease="text", aware="boolean")}) given WHERE (
+                    SELECT 1 FROM durable_runs
+                    WHERE id = given.run_id AND lease = given.lease AND (given.aware OR NOT cancelling)) IS NULL"""
+            )
+        )
+
+
+lost = _Lost()
 
 
 @Statement

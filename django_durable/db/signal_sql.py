@@ -12,12 +12,12 @@ _NOT_A_REPEAT = f"""
 
 
 def _ready_run(sql: Dialect) -> str:
-    """The run that can be handed this signal now, ahead of no other."""
+    """The run that can be handed this signal now, ahead of no other. A branch's might be a race's loser."""
     return f"""
         SELECT id FROM durable_runs run
         WHERE {unindexed("status")} = 'suspended' AND id = (
             SELECT run_id FROM durable_signal_waiters waiter
-            WHERE token = %(token)s AND (deadline IS NULL OR deadline > {sql.now})
+            WHERE token = %(token)s AND NOT in_branch AND (deadline IS NULL OR deadline > {sql.now})
                 AND NOT {any_buffered("waiter.run_id")} AND {_NOT_A_REPEAT})
         {sql.lock("run", skip=True)}"""
 
@@ -62,7 +62,7 @@ def deliver(**signal: str | None) -> str | None:
     # SQLite changes one table per statement, and has one writer at a time.
     with transaction(savepoint=False):
         for (run_id,) in _make_due(**signal):
-            _complete(run_id=run_id, position=unpark(run_id=run_id)[0][0], **signal)
+            _complete(run_id=run_id, position=unpark(run_id=run_id, position=None)[0][0], **signal)
             if signal["key"] is not None:
                 keep_receipt(**signal)
             return str(run_id)
@@ -108,15 +108,28 @@ def wake(sql: Dialect) -> str:
 def park(sql: Dialect) -> str:
     # ON CONFLICT alone would wait for a sender that has deleted the waiter and not yet committed.
     return f"""
-        INSERT INTO durable_signal_waiters (token, run_id, position, deadline, created_at)
-        SELECT CAST(%(token)s AS text), %(run_id)s, %(position)s, CAST(%(deadline)s AS bigint), {sql.now}
+        INSERT INTO durable_signal_waiters (token, run_id, position, deadline, in_branch, created_at)
+        SELECT CAST(%(token)s AS text), %(run_id)s, %(position)s, CAST(%(deadline)s AS bigint), %(in_branch)s,
+            {sql.now}
         WHERE NOT EXISTS (SELECT 1 FROM durable_signal_waiters WHERE token = %(token)s)
         ON CONFLICT DO NOTHING RETURNING token"""
 
 
 @Statement
 def unpark(sql: Dialect) -> str:
-    return "DELETE FROM durable_signal_waiters WHERE run_id = %(run_id)s RETURNING position"
+    return """
+        DELETE FROM durable_signal_waiters
+        WHERE run_id = %(run_id)s AND position = COALESCE(CAST(%(position)s AS integer), position) RETURNING position"""
+
+
+@Statement
+def first_signals(sql: Dialect) -> str:
+    # As in `oldest`, an open range, whose first row may be another token's.
+    return f"""
+        SELECT own.position, first.sent_at FROM durable_signal_waiters own
+        JOIN durable_buffered_signals first ON first.id = (
+            SELECT id FROM durable_buffered_signals WHERE token >= own.token ORDER BY token, id LIMIT 1)
+        WHERE own.run_id = %(run_id)s AND {unindexed("first.token")} = {unindexed("own.token")} ORDER BY first.id"""
 
 
 @Statement

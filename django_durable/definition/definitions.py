@@ -36,6 +36,8 @@ class Definition:
         self.queue = check_name(queue, "queue name")
         self.cron = None if cron is None else Cron(cron, timezone)
         self.fn = fn
+        # Behind a decorator, or as the __call__ of an object.
+        self.is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
         self.module: str | None = getattr(named, "__module__", None)
         self.validators: dict[str, Callable[[Any, Any], object]] = {}
         self._parameter = _input_parameter(fn, self.name)
@@ -78,9 +80,7 @@ class Definition:
 
 def _input_parameter(fn: Callable[..., Any], name: str) -> inspect.Parameter | None:
     inner = inspect.unwrap(fn)
-    if inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner):
-        raise ConfigError(f"Workflow {name!r} is async. Use a plain def; its steps may be async.")
-    if inspect.isgeneratorfunction(inner):
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
         raise ConfigError(f"Workflow {name!r} is a generator. Return its result instead of yielding.")
     signature = signature_of(fn)
     for count in (2, 1):

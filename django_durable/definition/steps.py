@@ -28,6 +28,7 @@ class StepOptions:
     atomic: bool = False
     timeout: float | None = None
     cluster: str | None = None
+    cancellable: bool = False
 
     def may_retry(self, error: BaseException, attempt: int) -> bool:
         return attempt <= self.retries and _matches(error, self.retry_on) and not _is_hopeless(error)
@@ -84,6 +85,7 @@ def step(
     atomic: bool = False,
     timeout: Duration | None = None,
     cluster: str | None = None,
+    cancellable: bool = False,
 ) -> Callable[[F], F]: ...
 def step(
     fn: Callable[..., Any] | None = None,
@@ -96,12 +98,14 @@ def step(
     atomic: bool = False,
     timeout: Duration | None = None,
     cluster: str | None = None,
+    cancellable: bool = False,
 ) -> Any:
     """Give a function the options that `ctx.step()` runs it with. It stays directly callable."""
     if type(retries) is not int or retries < 0:
         raise ConfigError(f"retries={retries!r} is not a count. Use 0 or a positive whole number.")
-    if not isinstance(atomic, bool):
-        raise ConfigError(f"atomic={atomic!r} is not a boolean. Use True or False.")
+    for option, value in (("atomic", atomic), ("cancellable", cancellable)):
+        if not isinstance(value, bool):
+            raise ConfigError(f"{option}={value!r} is not a boolean. Use True or False.")
     kinds = tuple(retry_on) if isinstance(retry_on, Sequence) else (retry_on,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise ConfigError(f"retry_on={retry_on!r} is not made of exception classes. Use (ConnectionError,).")
@@ -114,6 +118,7 @@ def step(
         backoff=instants.span(fixed_duration(backoff)),
         retry_on=kinds,
         atomic=atomic,
+        cancellable=cancellable,
         timeout=seconds,
         cluster=None if cluster is None else check_name(cluster, "cluster name"),
     )

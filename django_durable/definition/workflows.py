@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from datetime import tzinfo
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, Protocol, TypeVar, overload
 
 from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
@@ -53,6 +53,20 @@ class Workflow(Generic[R]):
         return register
 
 
+class AsyncWorkflow(Workflow[R]):
+    """For type checkers: its result is an `R`, but a call of it is awaited."""
+
+    def __call__(self, ctx: Any, *input: Any) -> Coroutine[Any, Any, R]:  # type: ignore[override]
+        return self._definition.fn(ctx, *input)  # type: ignore[no-any-return]
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[..., Coroutine[Any, Any, T]], /) -> AsyncWorkflow[T]: ...
+    @overload
+    def __call__(self, fn: Callable[..., T], /) -> Workflow[T]: ...
+
+
 def resolve(workflow: Workflow[Any] | str) -> Definition:
     if isinstance(workflow, Workflow):
         return workflow._definition
@@ -61,6 +75,8 @@ def resolve(workflow: Workflow[Any] | str) -> Definition:
     raise ConfigError(f"{workflow!r} is not a workflow. Decorate it with @workflow, or pass a workflow's name.")
 
 
+@overload
+def workflow(fn: Callable[..., Coroutine[Any, Any, T]], /) -> AsyncWorkflow[T]: ...
 @overload
 def workflow(fn: Callable[..., T], /) -> Workflow[T]: ...
 @overload
@@ -71,7 +87,7 @@ def workflow(
     queue: str = "default",
     cron: str | None = None,
     timezone: str | tzinfo | None = None,
-) -> Callable[[Callable[..., T]], Workflow[T]]: ...
+) -> _Decorator: ...
 def workflow(
     fn: Callable[..., Any] | None = None,
     /,
@@ -82,9 +98,10 @@ def workflow(
     cron: str | None = None,
     timezone: str | tzinfo | None = None,
 ) -> Any:
-    """Register `def f(ctx)` or `def f(ctx, input)` as a workflow."""
+    """Register `def f(ctx)` or `def f(ctx, input)` as a workflow. It may be async."""
 
     def define(fn: Callable[..., Any]) -> Workflow[Any]:
-        return Workflow(Definition(fn, name=name, version=version, queue=queue, cron=cron, timezone=timezone))
+        definition = Definition(fn, name=name, version=version, queue=queue, cron=cron, timezone=timezone)
+        return AsyncWorkflow(definition) if definition.is_async else Workflow(definition)
 
     return define if fn is None else define(fn)

@@ -1,4 +1,5 @@
 from typing import Self
+from urllib.parse import unquote
 
 from django.db import models
 from django.db.models import Q
@@ -10,6 +11,17 @@ from django_durable.models.fields import InstantField, JSONTextField
 OPEN = ("sleeping", "waiting", "retrying")
 SETTLED = ("completed", "failed", "timed_out")
 _REPLACED = Q(status="waiting", replaced_by__gt="")
+
+
+def branches_of(path: str | None) -> list[tuple[str, str]]:
+    """The branches that a call is in, outermost first: each one's own path, and its key or else its task's number."""
+    parts = (path or "").split(".")[:-1]
+    labels = [unquote(part.partition(":")[2]) or f"task {part}" for part in parts]
+    return [(".".join(parts[: depth + 1]), label) for depth, label in enumerate(labels)]
+
+
+def branch_in_words(path: str | None) -> str:
+    return " / ".join(f'"{label}"' for _, label in branches_of(path))
 
 
 class CheckpointQuerySet(PinnedQuerySet["Checkpoint"]):
@@ -55,6 +67,10 @@ class Checkpoint(PinnedModel):
     run = models.ForeignKey("Run", models.CASCADE, related_name="checkpoints", db_index=False)
     # From 1.
     position = models.IntegerField(_("position"))
+    # Its branch and its count within that, as in "3:paid.2". NULL if it is the same as the position.
+    path = models.TextField(null=True)
+    # NULL outside branches. Otherwise the order in which the workflow saw outcomes, or 0 until it has seen this one.
+    seen = models.BigIntegerField(null=True)
     kind = models.CharField(_("kind"), max_length=16, choices=Kind)
     name = models.TextField(_("name"))
     status = models.CharField(_("status"), max_length=16, choices=Status)
@@ -95,3 +111,8 @@ class Checkpoint(PinnedModel):
 
     def __str__(self) -> str:
         return f"{self.position}. {self.kind} {self.name}"
+
+    @property
+    def branch(self) -> list[str]:
+        """The keys of the branches that the call was made in, outermost first. A task is "task 3"."""
+        return [label for _, label in branches_of(self.path)]

@@ -12,6 +12,8 @@ class SignalWaiter(PinnedModel):
     run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), related_name="waiters", db_index=False)
     position = models.IntegerField(_("position"))
     deadline = InstantField(_("deadline"), null=True)
+    # The run decides which of its waits ends first, so no sender may end this one.
+    in_branch = models.BooleanField(db_default=False)
     created_at = InstantField(_("since"))
 
     objects = PinnedQuerySet.as_manager()

@@ -14,18 +14,17 @@ from django_durable.definition.definitions import Definition
 from django_durable.errors import FAILURES, PayloadError, StepError, first_line, message_of, printable, traceback_of
 from django_durable.models import Run
 from django_durable.models.run import ENDED
-from django_durable.payloads import dumps
-from django_durable.replay import history, outcomes, stacks
+from django_durable.replay import fanouts, history, outcomes, stacks
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import LeaseLost
-from django_durable.replay.outcomes import Outcome, WorkflowSuspended
+from django_durable.replay.outcomes import BranchCancelled, Outcome, WorkflowSuspended
 from django_durable.replay.passes import Pass
 from django_durable.replay.runner import Runner
-from django_durable.store import claims, endings, fanouts
+from django_durable.store import claims, endings
 from django_durable.store.claims import Claim, Lease, Snapshot
 
-# Makes the `ctx` that the workflow is called with.
-Front = Callable[[Pass], object]
+# Calls a workflow's function with its `ctx` and its arguments.
+Front = Callable[[Pass, Definition, tuple[Any, ...]], Any]
 
 _LEVELS = {"failed": logging.ERROR, "blocked": logging.ERROR}
 
@@ -50,7 +49,7 @@ def run_pass(claim: Claim, runner: Runner, front: Front, wrappers: Sequence[Base
         log.event(run, "%s", outcome.note, level=level)
         if outcome.after_commit:
             outcome.after_commit()
-    return current.size
+    return current.history.size
 
 
 def replay(run: Snapshot, front: Front) -> Outcome:
@@ -64,8 +63,13 @@ def _decide(current: Pass, front: Front) -> Outcome:
     run = current.run
     if run.crashes >= limits.CRASHES and not current.replay_only:
         return outcomes.crashed_too_often(run)
+    decided: list[Outcome | None] = []
     try:
-        outcome = stacks.call(lambda: _run(current, front)) or current.outcome
+        stacks.Stack(lambda: decided.append(_run(current, front))).resume()
+        if current.interruption is not None:
+            raise current.interruption
+        # A workflow that was stranded has left its outcome with the pass.
+        outcome = decided[0] if decided else current.outcome
         assert outcome
         return outcome
     finally:
@@ -77,12 +81,12 @@ def _run(current: Pass, front: Front) -> Outcome | None:
     run = current.run
     try:
         with current.guarded():
-            if run.last and run.last[1:] == ("map", "waiting") and not (current.replay_only or run.cancelling):
+            if run.last and run.last[1:] == ("map", "waiting", None) and not (current.replay_only or run.cancelling):
                 _collect(current, run.last.position)
             current.history = history.load(run, claimed=not current.replay_only)
             text = run.input or Run.objects.encoded_input(run.run_id)
         outcome = _forward(current, registry.workflows[run.workflow, run.version], front, text)
-        failed = outcome.status == "failed" and (current.undo_steps or current.unused)
+        failed = outcome.status == "failed" and (current.undo_steps or current.history.unused)
         # After a fault or a mismatch, the replay has not collected all of the undo steps.
         if failed or (current.journal.cancelling and outcome.status in (*ENDED, "suspended")):
             return _compensate(current, outcome)
@@ -92,16 +96,13 @@ def _run(current: Pass, front: Front) -> Outcome | None:
 
 
 def _collect(current: Pass, position: int) -> None:
-    """Bring a fan-out up to date. While it goes on, the pass suspends here and spares itself the replay."""
+    """While a fan-out is all that the run is doing, the pass suspends here and spares itself the replay."""
     with current.journal.fenced() as now:
         if current.journal.cancelling:
             return
-        fanout = fanouts.collect(current.run.run_id, position, now)
-        entry = Entry(current.run.run_id, position, "map", fanout.name, fanout.status, fanout.result, fanout.error)
-        entry.detail = dumps(fanout.progress)
-        current.journal.record(entry)
+        fanout = fanouts.collect(current, Entry(current.run.run_id, position, "map", ""), now)
     if fanout.status == "waiting":
-        current.stop(outcomes.fanned_out(fanout.progress))
+        current.stop(outcomes.suspended(fanout.note, None))
 
 
 def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Outcome:
@@ -109,12 +110,12 @@ def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Ou
         arguments = workflow.arguments(text)
     except PayloadError as misfit:
         return outcomes.blocked(current.run, str(misfit))
-    result, error = _call(current, lambda: workflow.fn(front(current), *arguments))
+    result, error = _call(current, lambda: front(current, workflow, arguments))
     if current.outcome and not current.outcome.restart:
         return current.outcome
     if error and current.is_databases_fault(error):
         return current.dropped(error)
-    unused = current.unused
+    unused = current.history.unused
     if unused and not (unused.kind == "undo" and (error or current.journal.cancelling)):
         ending = f"raises {_describe(error)}" if error else "returns."
         return current.mismatch(unused, "calls continue_as_new." if current.outcome else ending)
@@ -138,13 +139,12 @@ def _call(current: Pass, fn: Callable[[], Any]) -> tuple[Any, BaseException | No
         return None, None
     except current.runner.interruptions:
         raise
-    except FAILURES as error:
+    except (*FAILURES, BranchCancelled) as error:
         return None, error
 
 
 def _compensate(current: Pass, failure: Outcome) -> Outcome:
-    # A cancel stops the replay at a position that may or may not have a checkpoint.
-    current.position = max(current.recorded, sum(entry.kind != "undo" for entry in current.history))
+    current.history.skip_to_undo()
     current.outcome, current.undoing = None, True
     for undo in reversed(current.undo_steps):
         try:
@@ -154,8 +154,8 @@ def _compensate(current: Pass, failure: Outcome) -> Outcome:
                 f"An undo step failed, so compensation is incomplete. {first_line(str(error))}\n"
                 f"Fix the cause and retry the run, or cancel it to skip the rest.\n\n{error.traceback}"
             )
-            return outcomes.blocked(current.run, reason, heals=False, failed_position=current.position)
-    if unused := current.unused:
+            return outcomes.blocked(current.run, reason, heals=False, failed_position=current.position_behind(error))
+    if unused := current.history.unused:
         return current.mismatch(unused, "registers no such undo step.")
     return outcomes.CANCELLED if current.journal.cancelling else failure
 
@@ -175,11 +175,11 @@ def _store(current: Pass, outcome: Outcome) -> Outcome:
 
     def store_locked() -> Outcome:
         stored = outcome if journal.cancelling == knew else outcomes.HANDED_BACK
-        endings.finish(claim, stored, has_open=current.opened_approval or journal.cancelling)
+        endings.finish(claim, stored, has_open=current.leaves_open or journal.cancelling)
         return stored
 
-    quick = endings.is_one_row(claim, outcome, has_open=current.opened_approval)
-    if not (quick and journal.try_write(run_sql.finish, outcome.row(claim.lease))):
+    quick = endings.is_one_row(claim, outcome, has_open=current.leaves_open)
+    if not (quick and journal.try_write(run_sql.finish, [outcome.row(claim.lease)])):
         with sessions.for_engine(db.connection()):
             outcome = journal.persist(store_locked)
     endings.after_finish(claim, outcome)

@@ -1,12 +1,14 @@
 """A run's checkpoints, as a pass holds them."""
 
 import json
+import threading
+from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
 
 from django_durable.db import run_sql
-from django_durable.models.checkpoint import SETTLED
+from django_durable.models.checkpoint import OPEN, SETTLED
 from django_durable.store.claims import Snapshot
 
 NEW = "new"
@@ -17,6 +19,7 @@ class Entry:
     """A checkpoint whose values are still JSON text: replay decodes only what it returns."""
 
     run_id: str
+    # 0 for a branch's call until it is first written.
     position: int
     kind: str
     name: str
@@ -27,19 +30,94 @@ class Entry:
     detail: str | None = None
     attempts: int = 0
     wake_at: int | None = None
+    path: str | None = None
+    seen: int | None = None
 
 
-def load(run: Snapshot, *, claimed: bool) -> list[Entry]:
+class History:
+    """The checkpoints that the replay has not asked for yet, and where new ones go."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self._entries = entries
+        # By path, in the order of their positions.
+        self._unused = {each.path or str(each.position): each for each in entries if each.kind != "undo"}
+        self._undo = deque(each for each in entries[len(self._unused) :] if each.kind == "undo")
+        self._in_order: deque[Entry] | None = None
+        self._last_seen: int | None = None
+        self._bytes_read: int | None = None
+        self._bytes_written = 0
+        self._lock = threading.Lock()
+        self.length = entries[-1].position if entries else 0
+
+    def take(self, path: str) -> Entry | None:
+        return self._unused.pop(path, None)
+
+    def take_undo(self) -> Entry | None:
+        return self._undo.popleft() if self._undo else None
+
+    def skip_to_undo(self) -> None:
+        """A cancel stops the replay short of the checkpoints that it closed."""
+        self._unused.clear()
+
+    @property
+    def is_spent(self) -> bool:
+        return not (self._unused or self._undo)
+
+    @property
+    def unused(self) -> Entry | None:
+        return next(iter(self._unused.values() or self._undo), None)
+
+    def next_seen(self) -> Entry | None:
+        """Of the unused outcomes of branches, the one that the workflow saw first."""
+        if self._in_order is None:
+            self._in_order = deque(sorted((each for each in self._entries if each.seen), key=lambda e: e.seen or 0))
+        while self._in_order and ((first := self._in_order[0]).path or str(first.position)) not in self._unused:
+            self._in_order.popleft()
+        return self._in_order[0] if self._in_order else None
+
+    def next_in_order(self, at_least: int) -> int:
+        """The `seen` of a new outcome."""
+        if self._last_seen is None:
+            self._last_seen = max((each.seen or 0 for each in self._entries), default=0)
+        self._last_seen = max(self._last_seen + 1, at_least)
+        return self._last_seen
+
+    def place(self, entry: Entry) -> None:
+        """Give a checkpoint its position, just before its first write. An atomic step's own thread may ask."""
+        if not entry.position:
+            with self._lock:
+                entry.position = self.length = self.length + 1
+
+    def note_written(self, entry: Entry) -> None:
+        self._bytes_written += len(entry.result or "") + len(entry.error or "")
+        # Only for a call outside branches, whose position is known before it has anything to write.
+        if entry.position > self.length:
+            self.length = entry.position
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it has by now."""
+        if self._bytes_read is None:
+            self._bytes_read = sum([len(each.result or "") + len(each.error or "") for each in self._entries])
+        return self._bytes_read + self._bytes_written
+
+
+def load(run: Snapshot, *, claimed: bool) -> History:
     """The checkpoints that came with the snapshot if they can be trusted, or else those in the table."""
     if not run.last:
-        return []
+        return History([])
     entries = [Entry(run.run_id, *row) for row in sorted(json.loads(run.checkpoints or "[]"))]
     # A claim reads these before it has the run's row. A sender, a cancel or the last holder may have written since.
     if len(entries) == run.last.position and not (claimed and (run.crashes or run.cancelling)):
         last = entries[-1]
-        if claimed and last.status == "sleeping" and last.wake_at is not None and last.wake_at <= run.now:
-            # As the claim has recorded.
-            last.status = "completed"
-        if last.status in SETTLED or not claimed:
-            return entries
-    return list(starmap(partial(Entry, run.run_id), run_sql.history(run_id=run.run_id)))
+        if last.seen is not None:
+            # With branches, any of them may be open.
+            is_trusted = not any(each.status in OPEN for each in entries)
+        else:
+            if claimed and last.status == "sleeping" and last.wake_at is not None and last.wake_at <= run.now:
+                # As the claim has recorded.
+                last.status = "completed"
+            is_trusted = last.status in SETTLED
+        if is_trusted or not claimed:
+            return History(entries)
+    return History(list(starmap(partial(Entry, run.run_id), run_sql.history(run_id=run.run_id))))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -38,13 +38,15 @@ class Journal:
         self.lease = claim.lease
         # As of the latest look at the run's row.
         self.cancelling = claim.run.cancelling
+        # The pass's own thread is in a transaction that holds the run's row.
+        self.is_locked = False
         self._run = claim.run
         self._runner = runner
 
-    def record(self, entry: Entry, took: int = 0) -> None:
-        row = self._row(entry, took)
-        if not self.try_write(run_sql.record, row):
-            self.persist(lambda: run_sql.record([row], aware=True))
+    def record(self, writes: Sequence[tuple[Entry, int]]) -> None:
+        rows = [self._row(entry, took) for entry, took in writes]
+        if not self.try_write(run_sql.record, rows):
+            self.persist(lambda: run_sql.record(rows, aware=True))
         if self.lease.crashes:
             self._forgive_crashes()
 
@@ -64,7 +66,7 @@ class Journal:
         finally:
             self.lease.stalled_since = None
         if self.lease.crashes:
-            self._forgive_crashes()
+            runs.forgive_crashes(self.lease.run_id)
 
     def _row(self, entry: Entry, took: int) -> Row:
         return {
@@ -79,6 +81,8 @@ class Journal:
             "detail": entry.detail,
             "attempts": entry.attempts,
             "wake_at": entry.wake_at,
+            "path": None if entry.path == str(entry.position) else entry.path,
+            "seen": entry.seen,
             "took": took,
         }
 
@@ -86,12 +90,12 @@ class Journal:
         self.persist(lambda: runs.forgive_crashes(self.lease.run_id))
         self.lease.crashes = 0
 
-    def try_write(self, write: FencedWrite, row: Row) -> bool:
+    def try_write(self, write: FencedWrite, rows: list[Row]) -> bool:
         """The quick way, in one statement. False means that `persist` has to find out why not."""
         if self._connection.in_atomic_block:
-            return bool(write([row]))
+            return bool(write(rows))
         try:
-            return self._runner.submit(self.lease, write, row)
+            return self._runner.submit(self.lease, write, rows)
         except Error as error:
             faults.recover(error)
             return False
@@ -124,7 +128,19 @@ class Journal:
                 rows = run_sql.lock(**lease.fence())
             finally:
                 lease.stalled_since = None
-            yield self._held(rows)
+            was_locked, self.is_locked = self.is_locked, True
+            try:
+                yield self._held(rows)
+            finally:
+                self.is_locked = was_locked
+
+    def is_cancelled(self, *, undoing: bool) -> bool:
+        """Whether the run is known to be cancelled or lost. Any thread may ask."""
+        try:
+            return self._runner.submit(self.lease, run_sql.lost, [{**self.lease.fence(), "aware": undoing}])
+        except Error as error:
+            faults.recover(error)
+            return False
 
     def is_vouched_for(self) -> bool:
         return not self._connection.in_atomic_block and self._runner.vouches_for(self.lease)

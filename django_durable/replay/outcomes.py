@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from django_durable import instants, limits
 from django_durable.errors import first_line, printable
@@ -12,6 +11,10 @@ from django_durable.store.endings import NextState
 
 class WorkflowSuspended(BaseException):
     """Unwinds a pass. It is not an Exception, so that `except Exception` lets it through."""
+
+
+class BranchCancelled(BaseException):
+    """Unwinds a branch whose sibling has failed, or has won the race. `except Exception` lets it through."""
 
 
 @dataclass(slots=True)
@@ -28,13 +31,9 @@ REPLAYED = Outcome("replayed", status=None)
 CANCELLED = Outcome("cancelled", status="cancelled")
 
 
-def suspended(note: str, due_at: int | None) -> Outcome:
+def suspended(note: str, due_at: int | None, after_commit: Callable[[], None] | None = None) -> Outcome:
     until = "" if due_at is None else f" until {instants.in_words(due_at)}"
-    return Outcome(note + until, status="suspended", due_at=due_at)
-
-
-def fanned_out(progress: dict[str, Any]) -> Outcome:
-    return suspended(f"waits for its children, {progress['done']} of {progress['total']} done", None)
+    return Outcome(note + until, status="suspended", due_at=due_at, after_commit=after_commit)
 
 
 def blocked(run: Snapshot, error: str, *, heals: bool = True, failed_position: int | None = None) -> Outcome:

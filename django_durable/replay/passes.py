@@ -1,29 +1,29 @@
 """The state of one pass: where it is in the history, and whether it has begun to unwind."""
 
 import json
-import math
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_durable import db, instants, limits
-from django_durable.db import clock, faults, sessions
+from django_durable import db, limits
+from django_durable.db import faults, sessions
 from django_durable.db.faults import Blame
 from django_durable.errors import ConfigError, first_line, message_of
-from django_durable.models.checkpoint import SETTLED
-from django_durable.names import digest
+from django_durable.models.checkpoint import SETTLED, branch_in_words
 from django_durable.payloads import dumps
 from django_durable.replay import outcomes, stacks
-from django_durable.replay.history import Entry
+from django_durable.replay.history import NEW, Entry, History
 from django_durable.replay.journal import Journal, LeaseLost
+from django_durable.replay.naming import Branch
 from django_durable.replay.outcomes import Outcome, WorkflowSuspended
 from django_durable.replay.runner import Runner
+from django_durable.replay.timekeeping import Clock
 from django_durable.store import runs
 from django_durable.store.claims import Claim
 
@@ -31,60 +31,70 @@ E = TypeVar("E", bound=BaseException)
 
 # A workflow that has swallowed this many suspensions is doing so in a loop.
 _SWALLOWED = 100
-_FRESH_CLAIM = 0.1
 # How often in a row an error that may be either's is put down to the database, before it is put down to the code.
 _DOUBTS = 3
+
+
+class Work(Protocol):
+    """An attempt of a step, as the pass sees it."""
+
+    current: "Pass"
+
+    def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        """In any thread, whose connections those are. It keeps its outcome, and raises nothing."""
+
+    def cancel(self) -> None: ...
+
+
+# Set for as long as a step's own code runs.
+step_at_work: ContextVar[Work] = ContextVar("django_durable.step")
 
 
 class Pass:
     def __init__(
         self, claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrapper], *, replay_only: bool = False
     ) -> None:
+        alias = db.alias()
+        connection = next(each for each in wrappers if each.alias == alias)
         self.claim = claim
         self.run = claim.run
         self.runner = runner
-        alias = db.alias()
-        self._connection = next(each for each in wrappers if each.alias == alias)
-        self.journal = Journal(claim, runner, self._connection)
+        self.connections = wrappers
         self.replay_only = replay_only
-        self.history: list[Entry] = []
-        # How many checkpoints have been used, and so the position of the latest.
-        self.position = 0
-        # The last position that this pass wrote.
-        self.recorded = 0
+        self.journal = Journal(claim, runner, connection)
+        self.clock = Clock(claim, connection)
+        self.history = History([])
+        self.pace = Pace(self)
+        # Whose turn it is.
+        self.branch = Branch()
         self.outcome: Outcome | None = None
-        self.opened_approval = False
-        self.in_step = False
+        self.interruption: BaseException | None = None
+        self.has_written = False
+        # The run's end has to close approvals or waits.
+        self.leaves_open = False
         self.undoing = False
         self.undo_steps: list[Callable[[], object]] = []
-        self.connections = wrappers
-        self._depths = [(each, len(each.atomic_blocks)) for each in self.connections]
+        self._depths = [(each, len(each.atomic_blocks)) for each in wrappers]
         self._thread = threading.get_ident()
-        self._swallowed = 0
-        self._calls: dict[tuple[str, str], int] = {}
-        self._bytes_read: int | None = None
-        self._bytes_written = 0
-        self._session = sessions.of(self._connection)
-        self._raised: tuple[BaseException, int] | None = None
+        self._session = sessions.of(connection)
+        self._calls = self._swallowed = 0
+        # The errors that checkpoints have raised since the latest call.
+        self._raised: list[tuple[BaseException, int]] = []
 
     @property
     def is_replaying(self) -> bool:
-        return self.replay_only or self.outcome is not None or self.position < len(self.history)
-
-    @property
-    def unused(self) -> Entry | None:
-        return self.history[self.position] if self.position < len(self.history) else None
+        return self.replay_only or self.outcome is not None or self.pace.is_behind
 
     def admit(self) -> "Pass":
         """Every durable call starts here."""
-        if self.in_step:
+        if (step := step_at_work.get(None)) and step.current is self:
             raise ConfigError("A durable call was made inside a step. Move it to the workflow's own function.")
         if threading.get_ident() != self._thread:
             raise ConfigError("A durable call was made from another thread. Make it in the workflow's own.")
         if self.outcome:
-            self._swallowed += 1
-            if self._swallowed > _SWALLOWED:
-                self._strand()
+            if self.will_not_unwind():
+                # Nothing that is raised can leave `while True: try: ctx.sleep(...) except: pass`.
+                stacks.strand()
             raise WorkflowSuspended
         for each, depth in self._depths:
             if len(each.atomic_blocks) > depth:
@@ -94,92 +104,79 @@ class Pass:
                 )
         return self
 
-    def _strand(self) -> NoReturn:
-        """Leave `while True: try: ctx.sleep(...) except: pass`, which nothing that is raised can, never to return."""
+    def will_not_unwind(self) -> bool:
+        """Count a call that is made while the pass unwinds. After too many, the run is blocked."""
+        self._swallowed += 1
+        if self._swallowed <= _SWALLOWED + self.pace.unwinding_calls:
+            return False
         self.outcome = outcomes.blocked(
             self.run,
             "The workflow catches WorkflowSuspended in a loop, so it can never wait.\n"
             "Write `except Exception:` where it has a bare `except:` or `except BaseException:`.",
         )
-        self.history = []
-        stacks.strand()
+        return True
 
     def advance(self, kind: str, name: str) -> Entry:
-        """Take the next position. Whatever can refuse the call must do so first, or replay would differ."""
-        self.position += 1
-        if self.position > len(self.history):
-            entry = Entry(self.run.run_id, self.position, kind, name)
-        else:
-            entry = self.history[self.position - 1]
-            if entry.kind == kind and entry.name == name:
-                if entry.status in SETTLED:
-                    return entry
-            elif not (entry.kind == "undo" and self.journal.cancelling and not self.undoing):
-                self.stop(self.mismatch(entry, f'asks for {kind} "{name}"'))
-        self._stop_if_cancelling()
-        if self.replay_only:
-            self.stop(outcomes.REPLAYED)
-        if not self.undoing:
-            self._check_limits()
+        """Take the branch's next checkpoint. Whatever can refuse the call must do so first, or replay would differ.
+
+        If it is not settled, the caller settles it, and then calls `pace.see()`.
+        """
+        self.pace.begin_call()
+        self._calls += 1
+        if self._raised:
+            self._raised = []
+        path = None if self.undoing else self.branch.next_path()
+        entry = self.history.take_undo() if path is None else self.history.take(path)
+        if entry is None:
+            entry = Entry(self.run.run_id, 0, kind, name, path=path)
+        elif entry.kind != kind or entry.name != name:
+            self.stop(self.mismatch(entry, f'asks for {kind} "{name}"'))
+        self.pace.enter(entry)
         return entry
 
-    def _check_limits(self) -> None:
-        if self.position > limits.HISTORY_LENGTH:
+    def check_limits(self) -> None:
+        if self._calls > limits.HISTORY_LENGTH:
             self.block(
                 f"The history has reached its limit of {limits.HISTORY_LENGTH:,} checkpoints. "
                 "Call ctx.continue_as_new(...) in the workflow's loop to start a new one."
             )
-        if self.size > limits.HISTORY_BYTES and self.run.format > 1:
+        if self.history.size > limits.HISTORY_BYTES and self.run.format > 1:
             self.block(
                 f"The history has reached its limit of {limits.HISTORY_BYTES // 2**20} MiB. Have steps save large "
                 "values and return a reference, or call ctx.continue_as_new(...) to start a new history."
             )
 
-    @property
-    def size(self) -> int:
-        """About how many bytes the history has by now."""
-        if self._bytes_read is None:
-            self._bytes_read = sum([len(each.result or "") + len(each.error or "") for each in self.history])
-        return self._bytes_read + self._bytes_written
-
-    def count(self, entry: Entry) -> int:
-        """Which call this is, from 1, among those of its kind and name."""
-        number = self._calls[entry.kind, entry.name] = self._calls.get((entry.kind, entry.name), 0) + 1
-        return number
-
-    def idempotency_key(self, entry: Entry, number: int) -> str:
-        """It follows the call, not its position, which a patch or an undo step can give to another."""
-        if self.run.format == 1:
-            return self.run.derive(entry.position)
-        return digest(self.run.generation, entry.kind, entry.name, str(number))
-
     def mismatch(self, entry: Entry, found: str) -> Outcome:
         return outcomes.blocked(
             self.run,
-            f'Replay does not match the history at position {entry.position}: it recorded {entry.kind} "{entry.name}", '
+            f'Replay does not match the history at {place_of(entry)}: it recorded {entry.kind} "{entry.name}", '
             f"but the code {found}\nRestore the code, or guard the change with ctx.patched() or a new version.",
         )
 
     def stop(self, outcome: Outcome) -> NoReturn:
-        self.outcome = outcome
+        self.outcome = self.outcome or outcome
         raise WorkflowSuspended
+
+    def interrupt(self, error: BaseException) -> None:
+        """Something such as Ctrl-C is cutting the pass short. A `finally` step must not take that for its turn."""
+        if not isinstance(error, WorkflowSuspended):
+            self.interruption = self.interruption or error
+        self.outcome = self.outcome or outcomes.REPLAYED
 
     def block(self, error: str) -> NoReturn:
         self.stop(outcomes.blocked(self.run, error))
 
-    def _stop_if_cancelling(self) -> None:
-        if self.journal.cancelling and not self.undoing:
-            self.stop(outcomes.CANCELLED)
-
-    def blame(self, error: E) -> E:
-        """Remember that `error` comes from the latest checkpoint, for retry() to reopen."""
-        self._raised = (error, self.position)
+    def blame(self, error: E, entry: Entry) -> E:
+        """Remember which checkpoint `error` comes from, for retry() to reopen."""
+        self._raised.append((error, entry.position))
         return error
 
     def position_behind(self, error: BaseException) -> int | None:
-        if self._raised and self._raised[0] in (error, error.__cause__) and self._raised[1] == self.position:
-            return self.position
-        return None
+        """None if any call has been made since, which the failure may have brought about."""
+        causes = [error, error.__cause__]
+        for cause in causes:
+            causes += cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()
+        return next((position for raised, position in self._raised if any(raised is each for each in causes)), None)
 
     def guarded(self) -> "_Guard":
         """Around the engine's own queries: the workflow must never see, and so never catch, their faults."""
@@ -187,7 +184,7 @@ class Pass:
 
     @property
     def _setbacks(self) -> int:
-        return 0 if self.recorded else self.run.setbacks
+        return 0 if self.has_written else self.run.setbacks
 
     def put_back(self, reason: str) -> Outcome:
         return outcomes.put_back(self._setbacks, reason)
@@ -202,47 +199,48 @@ class Pass:
         return blame is Blame.DATABASE or (blame is Blame.DOUBTFUL and self._setbacks < _DOUBTS)
 
     @contextmanager
-    def transaction(self) -> Iterator[int]:
+    def transaction(self, entry: Entry) -> Iterator[int]:
         """For a checkpoint that commits together with other rows. It yields the time."""
+        self.history.place(entry)
         with self.guarded(), self.journal.fenced() as now:
-            self._stop_if_cancelling()
+            self.pace.stop_if_cancelling()
             yield now
 
     def record(self, entry: Entry, status: str, took: int = 0) -> None:
         entry.status = status
-        with self.guarded():
-            self.journal.record(entry, took)
-        self.note_recorded(entry)
-
-    def note_recorded(self, entry: Entry) -> None:
-        self.recorded = entry.position
-        self._bytes_written += len(entry.result or "") + len(entry.error or "")
+        self.pace.write(entry, took)
 
     def complete(self, entry: Entry, result: str | None = None) -> None:
         entry.result = result
         self.record(entry, "completed")
 
+    def write(self, writes: Sequence[tuple[Entry, int]]) -> None:
+        """Commit checkpoints here and now, each with how long it took."""
+        with self.guarded():
+            self.journal.record(writes)
+        for entry, _ in writes:
+            self.note_written(entry)
+
+    def note_written(self, entry: Entry) -> None:
+        self.has_written = True
+        self.history.note_written(entry)
+
     def once(self, kind: str, name: str, work: Callable[[Entry, int], Any]) -> Any:
         """Do `work(entry, now)` in the transaction of its checkpoint, and return its result on every pass."""
         entry = self.advance(kind, name)
         if entry.status != "completed":
-            with self.transaction() as now:
+            with self.transaction(entry) as now:
                 self.complete(entry, dumps(work(entry, now)))
+            self.pace.see(entry)
         return json.loads(entry.result or "null")
 
     def now(self) -> int:
         with self.guarded():
-            return db.now()
+            return self.clock.now()
 
     def now_or_later(self) -> int:
-        """For starting a timer, which must only never be early. Just after the claim, it needs no query."""
-        elapsed = time.monotonic() - self.claim.lease.asked_at
-        if elapsed > _FRESH_CLAIM or clock.local_reading(self._connection) is not None:
-            return self.now()
-        return self.run.now + math.ceil(elapsed * instants.SECOND)
-
-    def has_come(self, moment: int) -> bool:
-        return moment <= self.run.now or moment <= self.now()
+        with self.guarded():
+            return self.clock.now_or_later()
 
     def before_step(self) -> None:
         if self.runner.stopping:
@@ -250,7 +248,7 @@ class Pass:
         if not self.journal.is_vouched_for():
             with self.guarded():
                 self.journal.confirm()
-        self._stop_if_cancelling()
+        self.pace.stop_if_cancelling()
 
     @cached_property
     def _patches(self) -> dict[str, bool]:
@@ -258,15 +256,109 @@ class Pass:
 
     def patched(self, patch_id: str) -> bool:
         if patch_id not in self._patches:
-            self._patches[patch_id] = self.position >= len(self.history)
+            self._patches[patch_id] = not self.pace.is_behind
             if not self.replay_only:
                 with self.guarded(), self.journal.fenced():
                     runs.keep_patches(self.run.run_id, self._patches)
         return self._patches[patch_id]
 
 
+def place_of(entry: Entry) -> str:
+    branch = branch_in_words(entry.path)
+    return f"position {entry.position}, in branch {branch}" if branch else f"position {entry.position}"
+
+
+class Pace:
+    """When a call may do its work, and how it waits. Primitives are written against this, and so only once.
+
+    This one is for a workflow that is doing one thing at a time. `scheduler.py` has the one for branches.
+    """
+
+    is_shared = False
+    # How many calls `finally` blocks may fairly make on the way out, beyond those of one branch.
+    unwinding_calls = 0
+
+    def __init__(self, current: Pass) -> None:
+        self.current = current
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether an earlier pass has been past this point."""
+        return not self.current.history.is_spent
+
+    @property
+    def has_followers(self) -> bool:
+        """Whether checkpoints exist that may rest on what the workflow makes of the latest outcome."""
+        return not self.current.history.is_spent
+
+    def begin_call(self) -> None:
+        """Raises if the caller's branch has been cancelled."""
+
+    def enter(self, entry: Entry) -> None:
+        """Returns when the workflow is to see the recorded outcome, or the call is to do its work."""
+        if entry.status in SETTLED:
+            return
+        current = self.current
+        if entry.status == NEW:
+            entry.position = current.history.length + 1
+            if (unused := current.history.unused) and not (unused.kind == "undo" and current.journal.cancelling):
+                current.stop(current.mismatch(unused, f'asks for {entry.kind} "{entry.name}"'))
+        self.stop_if_cancelling()
+        if current.replay_only:
+            current.stop(outcomes.REPLAYED)
+        if not current.undoing:
+            current.check_limits()
+
+    def stop_if_cancelling(self) -> None:
+        if self.current.journal.cancelling and not self.current.undoing:
+            self.current.stop(outcomes.CANCELLED)
+
+    def write(self, entry: Entry, took: int) -> None:
+        """Returns once the checkpoint is committed, unless it is part of a transaction."""
+        self.current.write([(entry, took)])
+
+    def see(self, entry: Entry) -> None:
+        """Returns when the workflow is to see the outcome that has just been recorded."""
+
+    def is_due(self, entry: Entry) -> bool:
+        """Whether a checkpoint that waits for a time may go on without a `pause`."""
+        with self.current.guarded():
+            return self.current.clock.has_come(entry.wake_at or 0)
+
+    def pause(self, entry: Entry, note: str, after_commit: Callable[[], None] | None = None) -> None:
+        """Returns once its wake time has come or it has a signal, if that is in this pass."""
+        self.current.stop(outcomes.suspended(note, entry.wake_at, after_commit))
+
+    def perform(self, entry: Entry, work: Work) -> None:
+        self.current.before_step()
+        work.run(self.current.connections)
+
+    def listening(self, tokens: Sequence[str]) -> AbstractContextManager[object]:
+        """Around a whole wait."""
+        return nullcontext()
+
+    def listens_on(self, token: str) -> bool:
+        return False
+
+    def must_look(self, entry: Entry, tokens: int) -> bool:
+        """Whether a wait has to go to the database before its `pause`."""
+        return True
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether the caller's branch is."""
+        return False
+
+    def give_up(self, entry: Entry) -> NoReturn:
+        """End a call because its branch, or else its run, has been cancelled."""
+        with self.current.guarded():
+            self.current.journal.confirm()
+        self.stop_if_cancelling()
+        self.current.stop(outcomes.HANDED_BACK)
+
+
 class _Guard:
-    """A class, since it is entered twice for each step, and a generator costs several times as much."""
+    """A class, since it is entered for each step, and a generator costs several times as much."""
 
     __slots__ = ("_pass", "_session", "_was_for_engine")
 
@@ -285,3 +377,5 @@ class _Guard:
             self._pass.stop(outcomes.LEASE_LOST)
         if isinstance(error, Error):
             self._pass.stop(self._pass.dropped(error))
+        if error is not None and not isinstance(error, Exception):
+            self._pass.interrupt(error)

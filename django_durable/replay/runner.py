@@ -29,6 +29,8 @@ class Runner:
     ticket: str | None = None
     # Every step runs in the pass's own thread, whatever its `timeout=` and `cluster=`.
     keeps_steps_here = False
+    # The steps of different branches run at the same time, in threads. Otherwise they take turns in the pass's own.
+    overlaps_steps = False
     # What the runner's host raises in users' code to end the process. It is no failure of that code.
     interruptions: tuple[type[BaseException], ...] = ()
 
@@ -50,6 +52,14 @@ class Runner:
         """Call both, one after the other, in another thread. Neither may raise."""
         threading.Thread(target=lambda: (work(), then()), daemon=True).start()
 
+    def slots_for(self, claim: Claim, wanted: int, wake: Callable[[], object]) -> int:
+        """How many of its steps the pass may run at once, from 1. It is woken when there may be room for more."""
+        return 1
+
+    def with_connections(self, work: Callable[[Sequence[BaseDatabaseWrapper]], object]) -> None:
+        """Call `work` with this thread's connections, and let go of them afterwards. For `overlaps_steps`."""
+        raise NotImplementedError
+
     def connections_to_lend(self, wrappers: Sequence[BaseDatabaseWrapper]) -> Sequence[BaseDatabaseWrapper]:
         """For an attempt in a thread of its own. They are lost if it overruns, so the caller's will not do."""
         return [connections.create_connection(each.alias) for each in wrappers]
@@ -57,9 +67,9 @@ class Runner:
     def after_losing_connections(self) -> None:
         """Those that were lent have been revoked."""
 
-    def submit(self, lease: Lease, write: FencedWrite, row: Row) -> bool:
+    def submit(self, lease: Lease, write: FencedWrite, rows: list[Row]) -> bool:
         """Make a write outside any transaction. True once it is committed."""
-        return bool(write([row]))
+        return bool(write(rows))
 
     def vouches_for(self, lease: Lease) -> bool:
         """Whether the lease is known to be held, so that the pass need not ask."""

@@ -24,13 +24,15 @@ def decide(approval: Approval, now: int, **decision: Any) -> dict[str, Any]:
     return payload
 
 
-def withdraw(approval_id: str, now: int) -> dict[str, Any]:
-    """A decision that came first stands, and is returned here instead of as a signal."""
+def withdraw(approval_id: str, now: int, *, is_awaited: bool) -> dict[str, Any]:
+    """A decision that came first stands, and is returned here instead of as a signal. Another branch may await it."""
     approval = Approval.objects.get(pk=approval_id)
     if approval.status == "open":
         approval.status = "withdrawn" if approval.status_at(now) == "open" else "expired"
         approval.save(update_fields=["status"])
     BufferedSignal.objects.filter(token=approval_token(approval_id)).delete()
+    if is_awaited:
+        signals.buffer(approval_token(approval_id), dumps(_report(approval)), owner=approval.run_id)
     return _report(approval)
 
 

@@ -20,6 +20,7 @@ class LastCheckpoint(NamedTuple):
     position: int
     kind: str
     status: str
+    seen: int | None
 
 
 @dataclass(slots=True)

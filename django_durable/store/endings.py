@@ -167,6 +167,9 @@ def _restart(run_id: str, workflow: Definition, input: Encoded) -> None:
         format=FORMAT,
     )
     Checkpoint.objects.filter(run=run_id).delete()
+    SignalWaiter.objects.filter(run=run_id).delete()
+    # Another branch's fan-out will release no more of its children.
+    Run.objects.filter(parent=run_id, status="pending", due_at=None).update(due_at=db.now())
     Approval.objects.filter(run=run_id, status="open").update(status="withdrawn")
     Webhook.objects.filter(run=run_id, revoked_at=None).update(revoked_at=db.now())
     Run.objects.filter(parent=run_id).update(parent=None, parent_token=None)

@@ -4,6 +4,7 @@ All are created at once; those beyond the map's width are held. Each child's end
 and releases the next without replaying, so the whole costs in proportion to the number of inputs.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,10 @@ class Fanout:
     result: str | None = None
     error: str | None = None
 
+    @property
+    def note(self) -> str:
+        return f"waits for its children, {self.progress['done']} of {self.progress['total']} done"
+
     def fail(self, report: dict[str, Any] | None, message: str) -> None:
         self.progress["failure"] = report
         self.status, self.error = "failed", dumps({"message": message, "traceback": "", "types": []})
@@ -48,7 +53,8 @@ def start(run_id: str, position: int, workflow: Definition, prefix: str, inputs:
     size = min(_BATCH, _BATCH_BYTES // max(map(len, inputs)))
     for first in range(0, total, size):
         runs.create(workflow, children[first : first + size], parent=(run_id, token))
-    waiters.park(run_id, position, [token], None)
+    # Its reports are collected, and never delivered.
+    waiters.park(run_id, position, [token], None, in_branch=True)
     return fanout
 
 
@@ -70,8 +76,14 @@ def collect(run_id: str, position: int, now: int) -> Fanout:
         runs.release([f"{progress['prefix']}-{index}" for index in indexes], now)
         progress["released"] = indexes.stop
     if fanout.status != "waiting":
-        waiters.unpark(run_id)
+        waiters.unpark(run_id, position)
     return fanout
+
+
+def abandon(run_id: str, progress: str | None) -> None:
+    """Cancel the children that have not ended."""
+    token = MAP_PREFIX + json.loads(progress or "")["prefix"]
+    endings.cancel_families(Run.objects.filter(parent=run_id, parent_token=token).lock_unfinished(), compensate=False)
 
 
 def _gather(fanout: Fanout, members: QuerySet[Run]) -> None:

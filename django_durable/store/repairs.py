@@ -5,6 +5,8 @@ from django_durable.models import Approval, BufferedSignal, Checkpoint, Run
 from django_durable.names import CHILD_PREFIX
 from django_durable.store import endings
 
+_NEVER = 2**62
+
 
 def retry(run_id: str) -> bool:
     """Make the run pending, and reopen the checkpoint that stopped it. False if there is nothing to retry."""
@@ -16,7 +18,7 @@ def retry(run_id: str) -> bool:
         if not checkpoints.replaced().update(replaced_by="") and run.status not in ("failed", "blocked"):
             return False
         if run.failed_position is not None:
-            _reopen(checkpoints.get(position=run.failed_position))
+            _reopen_from(checkpoints.get(position=run.failed_position))
         if run.status == "failed":
             Approval.objects.filter(run=run.pk, status="closed").update(status="open")
             _report_cancelled_children(run)
@@ -43,9 +45,23 @@ def _report_cancelled_children(run: Run) -> None:
         endings.tell_parent(child_id)
 
 
+def _reopen_from(failure: Checkpoint) -> None:
+    """In a branch, the failure also cancelled the calls of other branches, and steps in flight may have failed too."""
+    later = Checkpoint.objects.filter(run=failure.run_id, seen__gt=failure.seen or _NEVER)
+    cancelled = later.filter(status="cancelled")
+    # Its children have been cancelled, and new ones would do again what they had done.
+    if cancelled.filter(kind="map", detail__isnull=False).exists():
+        return
+    cancelled.filter(kind="sleep", wake_at__isnull=False).update(status="sleeping", seen=0, ended_at=None)
+    cancelled.delete()
+    for each in (failure, *later.filter(kind="step", status="failed")):
+        _reopen(each)
+
+
 def _reopen(checkpoint: Checkpoint) -> None:
     """It keeps its position, so that no other step can be given its idempotency key."""
     row = Checkpoint.objects.filter(pk=checkpoint.pk)
+    row.filter(seen__gt=0).update(seen=0)
     if checkpoint.status == "failed":
         row.update(status="retrying", attempts=0, error=None, wake_at=db.now(), ended_at=None)
     else:

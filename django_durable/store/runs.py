@@ -4,11 +4,11 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from django_durable import db
+from django_durable import db, instants
 from django_durable.db import run_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition.definitions import Definition
-from django_durable.models import Run
+from django_durable.models import Checkpoint, Run
 from django_durable.models.run import FORMAT
 
 Pair = tuple[str, str] | tuple[None, None]
@@ -57,3 +57,8 @@ def keep_patches(run_id: str, answers: dict[str, bool]) -> None:
 
 def forgive_crashes(run_id: str) -> None:
     Run.objects.filter(pk=run_id).update(crashes=0)
+
+
+def first_checkpoint_at(run_id: str) -> int:
+    moments = Checkpoint.objects.filter(run=run_id).order_by("position").values_list("created_at", flat=True)
+    return instants.from_datetime(moments[0])

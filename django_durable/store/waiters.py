@@ -10,20 +10,34 @@ class TokenBusy(Exception):
     """The token's present waiter is locked by another transaction, which this one must not wait for."""
 
 
-def tokens_held(run_id: str) -> list[str]:
-    return list(SignalWaiter.objects.filter(run=run_id).values_list("token", flat=True))
+def tokens_held(run_id: str, position: int) -> list[str]:
+    return list(SignalWaiter.objects.filter(run=run_id, position=position).values_list("token", flat=True))
+
+
+def positions_parked(run_id: str) -> list[int]:
+    """Each once for every token that it holds."""
+    return list(SignalWaiter.objects.filter(run=run_id).values_list("position", flat=True))
+
+
+def first_signals(run_id: str) -> list[tuple[int, int]]:
+    """For each token of the run's that has a signal, oldest first: its wait's position, and when it was sent."""
+    return signal_sql.first_signals(run_id=run_id)
 
 
 def was_replaced(run_id: str, position: int) -> bool:
     return Checkpoint.objects.filter(run=run_id, position=position).replaced().exists()
 
 
-def park(run_id: str, position: int, tokens: Iterable[str], deadline: int | None) -> list[tuple[str, str]]:
+def park(
+    run_id: str, position: int, tokens: Iterable[str], deadline: int | None, in_branch: bool
+) -> list[tuple[str, str]]:
     """Become the waiter on each token. Returns each run that was replaced, with the token that it lost."""
     replaced: list[tuple[str, str]] = []
     # In one order, so that two runs that want the same tokens cannot deadlock.
     for token in sorted(tokens):
-        while not signal_sql.park(token=token, run_id=run_id, position=position, deadline=deadline):
+        while not signal_sql.park(
+            token=token, run_id=run_id, position=position, deadline=deadline, in_branch=in_branch
+        ):
             replaced += _replace(token, run_id)
     return replaced
 
@@ -33,12 +47,12 @@ def _replace(token: str, by: str) -> Iterator[tuple[str, str]]:
         if not Run.objects.filter(pk=waiter.run_id).locked(skip=True):
             raise TokenBusy
         if SignalWaiter.objects.filter(token=token, run=waiter.run_id).delete()[0]:
-            Checkpoint.objects.filter(run=waiter.run_id).open().update(replaced_by=by)
+            Checkpoint.objects.filter(run=waiter.run_id, position=waiter.position).open().update(replaced_by=by)
             yield waiter.run_id, token
 
 
-def unpark(run_id: str) -> None:
-    signal_sql.unpark(run_id=run_id)
+def unpark(run_id: str, position: int) -> None:
+    signal_sql.unpark(run_id=run_id, position=position)
 
 
 def take_oldest(cutoffs: Mapping[str, int]) -> tuple[str, str] | None:

@@ -2,7 +2,7 @@
 
 from django_q.exceptions import TimeoutException
 
-from django_durable.calls.context import Context
+from django_durable.calls.entry import call_workflow
 from django_durable.replay.execution import run_pass
 from django_durable.store import claims
 from django_durable.worker.tick import InlineRunner
@@ -18,4 +18,4 @@ class ClusterRunner(InlineRunner):
 
 def run_step(run_id: str, position: int, ticket: str) -> None:
     for claim in claims.claim_dispatched(run_id, position, ticket):
-        run_pass(claim, ClusterRunner(ticket), Context)
+        run_pass(claim, ClusterRunner(ticket), call_workflow)

@@ -14,7 +14,7 @@ from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import conf
-from django_durable.calls.context import Context
+from django_durable.calls.entry import call_workflow
 from django_durable.db import run_sql
 from django_durable.db.run_sql import FencedWrite, Row
 from django_durable.log import logger
@@ -35,6 +35,8 @@ _LONGEST_ROUND = 3.0
 
 
 class Worker(Runner):
+    overlaps_steps = True
+
     def __init__(
         self, *, concurrency: int, queues: Sequence[str] = (), poll_interval: float, once: bool = False
     ) -> None:
@@ -107,10 +109,10 @@ class Worker(Runner):
     # The rest is called by the passes' threads.
 
     def _run_pass(self, claim: Claim, wrappers: Sequence[Lent]) -> int:
-        return run_pass(claim, self, Context, wrappers)
+        return run_pass(claim, self, call_workflow, wrappers)
 
-    def _pass_ended(self, lease: Lease) -> None:
-        self._claimer.pass_ended(lease.due_again_at)
+    def _pass_ended(self, due_again_at: float) -> None:
+        self._claimer.pass_ended(due_again_at)
         if self.stopping:
             self._inbox.put(None)
 
@@ -119,6 +121,15 @@ class Worker(Runner):
 
     def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
         return self._slots.attempting(claim, call.name)
+
+    def slots_for(self, claim: Claim, wanted: int, wake: Callable[[], object]) -> int:
+        return self._slots.grant(claim, wanted, wake)
+
+    def with_connections(self, work: Callable[[Sequence[BaseDatabaseWrapper]], object]) -> None:
+        try:
+            work(self._slots.connect())
+        finally:
+            give_back()
 
     def connections_to_lend(self, wrappers: Sequence[BaseDatabaseWrapper]) -> Sequence[BaseDatabaseWrapper]:
         return wrappers
@@ -130,16 +141,16 @@ class Worker(Runner):
     def in_thread(self, work: Callable[[], object], then: Callable[[], object]) -> None:
         self._attempts.run(work, then)
 
-    def submit(self, lease: Lease, write: FencedWrite, row: Row) -> bool:
+    def submit(self, lease: Lease, write: FencedWrite, rows: list[Row]) -> bool:
         # Django's pool is usually smaller than the number of passes, so none holds on between its steps.
-        for alias in self._pooled:
+        for alias in self._pooled if write is not run_sql.lost else ():
             if not connections[alias].in_atomic_block:
                 with suppress(Error):
                     connections[alias].close()
-        return self._writer.submit(lease, write, row)
+        return self._writer.submit(lease, write, rows)
 
     def vouches_for(self, lease: Lease) -> bool:
-        return time.monotonic() - lease.confirmed_at < _TRUST or self.submit(lease, run_sql.renew, lease.renewal())
+        return time.monotonic() - lease.confirmed_at < _TRUST or self.submit(lease, run_sql.renew, [lease.renewal()])
 
     def keeps_trying(self, seconds: float) -> bool:
         return not self.stopping or super().keeps_trying(seconds)

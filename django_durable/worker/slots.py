@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
+from typing import NamedTuple
 
 from django.db import Error, connections
 
@@ -50,13 +51,19 @@ class Slot:
     activities: list[Activity] = field(default_factory=list)
 
 
+class Grant(NamedTuple):
+    wanted: int
+    given: int
+    wake: Callable[[], object]
+
+
 class Slots:
     def __init__(
         self,
         concurrency: int,
         reservoir: Reservoir,
         work: Callable[[Claim, list[Lent]], int],
-        done: Callable[[Lease], None],
+        done: Callable[[float], None],
     ) -> None:
         self._concurrency = concurrency
         self._reservoir = reservoir
@@ -71,6 +78,8 @@ class Slots:
         # A run's pass can linger after it has handed the run back, and this worker has claimed it again.
         self._slots: dict[Claim, Slot] = {}
         self._newest: dict[str, Lease] = {}
+        # Of the passes whose branches have several steps to run.
+        self._grants: dict[Claim, Grant] = {}
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -83,11 +92,31 @@ class Slots:
 
     def room(self, now: float) -> int:
         width = self._reservoir.ration(self._concurrency)
-        room = width - len(self._slots)
+        # Runs that have begun go before those that have not.
+        room = width - len(self._slots) - sum(each.wanted - 1 for each in list(self._grants.values()))
         if room <= 0:
             stalled = sum(now - (claim.lease.stalled_since or now) > _STALLED for claim in list(self._slots))
             room += min(stalled, width)
         return max(room, 0)
+
+    def grant(self, claim: Claim, wanted: int, wake: Callable[[], object]) -> int:
+        """A pass has one slot of its own, and is given free ones for as long as it wants them."""
+        with self._lock:
+            had = self._grants.pop(claim, Grant(1, 1, wake))
+            taken = len(self._slots) + sum(each.given - 1 for each in self._grants.values())
+            given = min(wanted, max(had.given, self._reservoir.ration(self._concurrency) - taken + 1))
+            if wanted > 1:
+                self._grants[claim] = Grant(wanted, given, wake)
+        if given < had.given:
+            self._wake_those_who_want()
+        if wanted < min(had.wanted, self._concurrency):
+            self._done(inf)
+        return given
+
+    def _wake_those_who_want(self) -> None:
+        for each in list(self._grants.values()):
+            if each.given < each.wanted:
+                each.wake()
 
     def admits(self, lease: Lease) -> bool:
         """Narrows down the runs that were in crashes, so that only the culprit is in the one that blocks it.
@@ -126,11 +155,13 @@ class Slots:
     def _leave(self, claim: Claim) -> None:
         with self._lock:
             del self._slots[claim]
+            self._grants.pop(claim, None)
             if self.holds(claim.lease):
                 del self._newest[claim.lease.run_id]
             if not self._slots:
                 self.emptied.set()
-        self._done(claim.lease)
+        self._wake_those_who_want()
+        self._done(claim.lease.due_again_at)
 
     def connect(self) -> list[Lent]:
         """Give this thread wrappers that nothing has used."""
@@ -144,7 +175,8 @@ class Slots:
 
     def attempting(self, claim: Claim, step: str) -> Activity:
         slot, activity = self._slots[claim], Activity(step, time.monotonic(), self._lease)
-        slot.activities = [each for each in slot.activities if each.ended == inf] + [activity]
+        with self._lock:
+            slot.activities = [each for each in slot.activities if each.ended == inf] + [activity]
         return activity
 
     def steps_since(self, moment: float) -> list[str]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from asgiref.sync import SyncToAsync
 from django.db import connections
 
 from django_durable.replay import stacks
@@ -32,8 +33,8 @@ class Threads:
             self._idle.pop().put(None)
 
     def _serve(self, inbox: "SimpleQueue[_Job | None]") -> None:
-        # Django's connections are the one thread-local that the jobs put right themselves.
-        connections.all(initialized_only=True)
+        # These are the two thread-locals that the jobs put right themselves.
+        connections.all(initialized_only=True), vars(SyncToAsync.threadlocal)
         residue, is_clean = Residue(), True
         with stacks.reused():
             while is_clean and (job := inbox.get()):

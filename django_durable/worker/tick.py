@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from django.db import Error, connections
 
 from django_durable import conf, db
-from django_durable.calls.context import Context
+from django_durable.calls.entry import call_workflow
 from django_durable.db import clock, faults
 from django_durable.replay.execution import run_pass
 from django_durable.replay.runner import Runner
@@ -30,7 +30,7 @@ def tick() -> int:
 def passes(runner: Runner) -> Iterator[Claim]:
     schedules.fire(db.now())
     while due := _next_due():
-        run_pass(due[0], runner, Context)
+        run_pass(due[0], runner, call_workflow)
         yield due[0]
 
 

@@ -9,7 +9,7 @@ from math import inf
 from queue import Empty, SimpleQueue
 
 from django_durable import conf, instants
-from django_durable.db.run_sql import FencedWrite, Row, finish
+from django_durable.db.run_sql import FencedWrite, Row, finish, lost
 from django_durable.log import logger
 from django_durable.store import claims
 from django_durable.store.claims import Lease
@@ -19,12 +19,12 @@ from django_durable.worker.slots import Slots
 
 
 class Write:
-    __slots__ = ("answered", "lease", "made", "next", "row", "statement")
+    __slots__ = ("answered", "lease", "made", "next", "rows", "statement")
 
-    def __init__(self, lease: Lease, statement: FencedWrite, row: Row) -> None:
+    def __init__(self, lease: Lease, statement: FencedWrite, rows: list[Row]) -> None:
         self.lease = lease
         self.statement = statement
-        self.row = row
+        self.rows = rows
         self.made = False
         self.next: Write | None = None
         self.answered = threading.Lock()
@@ -42,9 +42,9 @@ class Writer:
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._stopping = self._gathering = False
 
-    def submit(self, lease: Lease, statement: FencedWrite, row: Row) -> bool:
+    def submit(self, lease: Lease, statement: FencedWrite, rows: list[Row]) -> bool:
         """From a pass's thread. Returns whether the write has been committed; if not, the pass finds out why."""
-        write = Write(lease, statement, row)
+        write = Write(lease, statement, rows)
         self._waiting.append(write)
         if not self._gathering or self._missing() == 0:
             self._gathering = True
@@ -117,10 +117,12 @@ class Writer:
                 by_statement[write.statement].append(write)
         for statement, batch in by_statement.items():
             asked_at = time.monotonic()
-            made = statement([write.row for write in batch])
+            made = statement([row for write in batch for row in write.rows])
             for write in batch:
                 if (lease := write.lease).run_id in made:
-                    write.made, lease.confirmed_at = True, asked_at
+                    write.made = True
+                    if statement is not lost:
+                        lease.confirmed_at = asked_at
                     if statement is finish:
                         due_in = made[lease.run_id]
                         lease.due_again_at = inf if due_in is None else asked_at + due_in / instants.SECOND

@@ -1,0 +1,43 @@
+"""Calls a workflow's function with the `ctx` of its kind."""
+
+import contextvars
+from collections.abc import Coroutine
+from typing import Any
+
+from django_durable.calls.async_context import AsyncContext
+from django_durable.calls.context import Context
+from django_durable.definition.definitions import Definition
+from django_durable.errors import ConfigError
+from django_durable.replay.loop import Loop
+from django_durable.replay.passes import Pass, step_at_work
+from django_durable.replay.scheduler import Scheduler
+from django_durable.store import runs
+
+_context: contextvars.ContextVar[tuple[Pass, Context | AsyncContext]] = contextvars.ContextVar("django_durable.ctx")
+
+
+def current_context() -> Context | AsyncContext | None:
+    """The `ctx` of the workflow whose code is running. None in a step, and outside a run."""
+    current, ctx = _context.get((None, None))
+    return None if (step := step_at_work.get(None)) and step.current is current else ctx
+
+
+def call_workflow(current: Pass, workflow: Definition, arguments: tuple[Any, ...]) -> Any:
+    ctx = Context(current)
+    if not workflow.is_async:
+        _context.set((current, ctx))
+        return workflow.fn(ctx, *arguments)
+    with current.guarded():
+        began_at = runs.first_checkpoint_at(current.run.run_id) if current.history.length else current.run.now
+    scheduler = Scheduler(current, origin=began_at)
+    loop = Loop(scheduler, lambda seconds: ctx.sleep(seconds * 1000))  # type: ignore[abstract]
+    _context.set((current, async_ctx := AsyncContext(ctx, loop)))
+
+    async def main() -> Any:
+        result = await workflow.fn(async_ctx, *arguments)
+        if isinstance(result, Coroutine):
+            result.close()
+            raise ConfigError("The workflow returned a call that it never awaited. Write `return await ...`.")
+        return result
+
+    return loop.run(main())

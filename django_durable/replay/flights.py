@@ -1,0 +1,75 @@
+"""The steps of a pass's branches: those that wait for a slot, and those under way in other threads."""
+
+import contextvars
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from django_durable.replay import stacks
+from django_durable.replay.fibers import Fiber
+from django_durable.replay.passes import Pass, Work
+
+
+class Flights:
+    def __init__(self, current: Pass) -> None:
+        self._pass = current
+        self.queued: dict[Fiber, tuple[Work, contextvars.Context]] = {}
+        self.flying: set[Fiber] = set()
+        # Those whose step has been started, until they have gone on to record it.
+        self.unrecorded: set[Fiber] = set()
+        # A fiber whose step has ended, or None when a slot may have come free.
+        self._inbox: SimpleQueue[Fiber | None] = SimpleQueue()
+        self._landed: list[Fiber] = []
+        self._slots = 1
+
+    def __bool__(self) -> bool:
+        return bool(self.queued or self.flying)
+
+    def take_off(self) -> list[Fiber]:
+        """Start the steps that there is room for. Returns those that are to run theirs in the pass's own thread."""
+        current, runner = self._pass, self._pass.runner
+        room = self._claim_slots() - len(self.flying)
+        if room <= 0 or not self.queued:
+            return []
+        current.before_step()
+        if not runner.overlaps_steps:
+            first = next(iter(self.queued))
+            del self.queued[first]
+            first.on_cancel = None
+            return [first]
+        for fiber in list(self.queued)[:room]:
+            work, context = self.queued.pop(fiber)
+            self.flying.add(fiber)
+            self.unrecorded.add(fiber)
+            fiber.on_cancel = work.cancel
+            runner.in_thread(partial(context.run, self._fly, context, work), partial(self._inbox.put, fiber))
+        return []
+
+    def _fly(self, context: contextvars.Context, work: Work) -> None:
+        stacks.adopt(context)
+        self._pass.runner.with_connections(work.run)
+
+    def _claim_slots(self) -> int:
+        wanted = max(len(self.flying) + len(self.queued), 1)
+        if wanted > 1 or self._slots > 1:
+            self._slots = wanted
+            return self._pass.runner.slots_for(self._pass.claim, wanted, partial(self._inbox.put, None))
+        return 1
+
+    def wait(self, seconds: float) -> None:
+        with suppress(Empty):
+            if fiber := self._inbox.get(timeout=min(seconds, 1)):
+                self._landed.append(fiber)
+
+    def land(self) -> list[Fiber]:
+        """Those whose step has ended, in that order."""
+        while not self._inbox.empty():
+            self.wait(0)
+        landed, self._landed = self._landed, []
+        self.flying.difference_update(landed)
+        return landed
+
+    def close(self) -> None:
+        """Start no more, and give back the slots that are not in use."""
+        self.queued.clear()
+        self._claim_slots()

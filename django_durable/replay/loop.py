@@ -1,0 +1,247 @@
+"""The event loop of an async workflow. It has no I/O, its clock moves with outcomes, and its timers are durable."""
+
+import asyncio
+import contextvars
+import sys
+from asyncio import events
+from collections.abc import Callable, Coroutine
+from functools import partial, partialmethod
+from typing import Any, NoReturn, TypeVar
+
+from django_durable import instants
+from django_durable.errors import ConfigError
+from django_durable.replay import stacks
+from django_durable.replay.fibers import Fiber
+from django_durable.replay.naming import Branch
+from django_durable.replay.outcomes import BranchCancelled, WorkflowSuspended
+from django_durable.replay.scheduler import Scheduler
+
+T = TypeVar("T")
+
+# This many callbacks with no outcome between them is a loop that waits by spinning.
+_SPINS = 200_000
+# How often the tasks are cancelled, before those that still go on are left as they are.
+_ROUNDS = 20
+_NEEDS_A_STEP = (
+    "add_reader add_writer add_signal_handler call_soon_threadsafe connect_accepted_socket connect_read_pipe "
+    "connect_write_pipe create_connection create_datagram_endpoint create_server create_unix_connection "
+    "create_unix_server getaddrinfo getnameinfo run_in_executor sendfile sock_accept sock_connect sock_recv "
+    "sock_recv_into sock_recvfrom sock_recvfrom_into sock_sendall sock_sendfile sock_sendto start_tls subprocess_exec "
+    "subprocess_shell"
+)
+
+
+class _Future(asyncio.Future[Any]):
+    """asyncio keeps tasks and futures in sets. Hashed by number, and not by address, they come out in one order."""
+
+    def __init__(self, loop: "Loop") -> None:
+        self._number = loop.next_number()
+        super().__init__(loop=loop)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class Task(asyncio.Task[Any]):
+    def __init__(self, coro: Coroutine[Any, Any, Any], loop: "Loop", branch: Branch, **options: Any) -> None:
+        self._number, self.branch, self._home = loop.next_number(), branch, loop
+        super().__init__(coro, loop=loop, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+    def cancel(self, msg: Any = None) -> bool:
+        self._home.upsets += not self.done()
+        return super().cancel(msg)
+
+
+class Loop(asyncio.AbstractEventLoop):
+    def __init__(self, scheduler: Scheduler, sleep: Callable[[float], object]) -> None:
+        """`sleep` takes seconds, and is a durable call."""
+        self.scheduler = scheduler
+        # How many tasks have been cancelled and calls have raised. Either can fairly leave a call unawaited.
+        self.upsets = 0
+        self._sleep = sleep
+        self._root = scheduler.current.branch
+        self._tasks: dict[Task, None] = {}
+        self._timers: dict[int, Fiber] = {}
+        self._misuse: ConfigError | None = None
+        self._numbers = self._spins = self._spinning_at = 0
+        self._is_closed = False
+
+    def run(self, main: Coroutine[Any, Any, T]) -> T:
+        """As `asyncio.run`: the tasks that are left at the end are cancelled, and waited for."""
+        root = self.start(main, self._root)
+        root.add_done_callback(lambda task: self._cancel_all())
+        with self.scheduler.in_charge(then=self._close):
+            self.scheduler.run()
+            if not root.done():
+                self.refuse(
+                    "The workflow waits for something that no durable call can bring about, such as real I/O, "
+                    "a thread, or a lock that is never released. Move I/O and threads into a step."
+                )
+            for _ in range(_ROUNDS):
+                if self._tasks:
+                    self._cancel_all()
+                    self.scheduler.run()
+        if self._misuse:
+            raise self._misuse
+        result: T = root.result()
+        return result
+
+    def refuse(self, reason: str) -> None:
+        """Fail the workflow, where there is no caller to raise in."""
+        if not (self._misuse or self._is_closed or self.scheduler.current.outcome):
+            self._misuse = ConfigError(reason)
+            self.scheduler.ready.appendleft(self._cancel_all)
+
+    def _cancel_all(self) -> None:
+        for task in list(self._tasks):
+            task.cancel()
+        for timer in list(self._timers.values()):
+            timer.cancel()
+
+    def _close(self) -> None:
+        """Let the tasks unwind. Their durable calls raise by now, and their timers never fire."""
+        ready = self.scheduler.ready
+        for _ in range(_ROUNDS):
+            for task in list(self._tasks):
+                task.cancel()
+            # Those that wait for each other need many turns, but one that spins must not have them all.
+            for _ in range(_ROUNDS * (len(self._tasks) + 1)):
+                if ready:
+                    ready.popleft()()
+        self._is_closed = True
+        if self._tasks:
+            stacks.keep(self)
+
+    def start(self, coro: Coroutine[Any, Any, Any], branch: Branch, **options: Any) -> Task:
+        task = Task(coro, self, branch, **{**options, "name": options.get("name") or f"branch {branch.prefix}"})
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
+        return task
+
+    @property
+    def branch(self) -> Branch:
+        task = asyncio.current_task(self)
+        return task.branch if isinstance(task, Task) else self._root
+
+    def outside(self, work: Callable[[], T]) -> T:
+        """Django refuses queries, and hides its connections, while a loop is running in the thread."""
+        running = events._get_running_loop()
+        events._set_running_loop(None)
+        try:
+            return work()
+        finally:
+            events._set_running_loop(running)
+
+    def next_number(self) -> int:
+        self._numbers += 1
+        return self._numbers
+
+    def _run(self, handle: asyncio.Handle) -> None:
+        if handle.cancelled():
+            return
+        self._spins = self._spins + 1 if self._spinning_at == self.scheduler.seen else 0
+        self._spinning_at = self.scheduler.seen
+        if self._spins == _SPINS:
+            self.refuse("The workflow spins without waiting. Give asyncio.sleep() a length, or wait for an event.")
+        elif self._spins == 2 * _SPINS:
+            self.scheduler.current.block("The workflow spins without waiting, and ignores being cancelled.")
+        events._set_running_loop(self)
+        try:
+            handle._run()
+        finally:
+            events._set_running_loop(None)
+
+    # What asyncio asks of a loop.
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return _Future(self)
+
+    def create_task(self, coro: Any, *, name: str | None = None, context: Any = None, **later: Any) -> Task:
+        try:
+            if _is_for_as_completed():
+                raise ConfigError(
+                    "asyncio.as_completed() starts bare coroutines in an order that differs between passes. "
+                    "Give it tasks: [asyncio.create_task(each) for each in coroutines]."
+                )
+            self.scheduler.open(1)
+        except ConfigError:
+            self.upsets += 1
+            coro.close()
+            raise
+        task = self.start(coro, self.branch.task(getattr(coro, "__name__", "")), name=name, context=context)
+        task.add_done_callback(lambda task: self.scheduler.open(-1))
+        return task
+
+    def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        handle = asyncio.Handle(callback, args, self, context)
+        if not self._is_closed:
+            self.scheduler.ready.append(partial(self._run, handle))
+        return handle
+
+    def time(self) -> float:
+        return self.scheduler.seen / instants.SECOND
+
+    def call_at(self, when: float, callback: Callable[..., object], *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return self.call_later(when - self.time(), callback, *args, context=context)
+
+    def call_later(self, delay: float, callback: Callable[..., object], *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        handle = asyncio.TimerHandle(self.time() + delay, callback, args, self, context)
+
+        def wait() -> None:
+            try:
+                self._sleep(delay)
+                self.scheduler.ready.append(partial(self._run, handle))
+            except BranchCancelled:
+                pass
+            except ConfigError as refusal:
+                self.refuse(str(refusal))
+            finally:
+                del self._timers[id(handle)]
+
+        if not self.scheduler.current.outcome:
+            self._timers[id(handle)] = self.scheduler.spawn(self.branch, wait, contextvars.copy_context())
+        return handle
+
+    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
+        if timer := self._timers.get(id(handle)):
+            timer.cancel()
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        # Of a task's error that nobody asked for, the history has the record. A callback's would leave no trace.
+        if "handle" in context and not isinstance(error := context.get("exception"), WorkflowSuspended):
+            self.refuse(f"A callback of the workflow's event loop raised {error!r}. Catch that in the callback.")
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return not self._is_closed
+
+    def is_closed(self) -> bool:
+        return self._is_closed
+
+    def get_task_factory(self) -> None:
+        return None
+
+
+def _refuse_io(loop: Loop, name: str, *args: Any, **options: Any) -> NoReturn:
+    raise ConfigError(
+        f"An async workflow awaited real I/O or a thread ({name}), which a replay could not repeat. "
+        "Move it into a function, and await ctx.step(that)."
+    )
+
+
+def _is_for_as_completed() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__") == "asyncio.tasks":
+        if frame.f_code.co_qualname.startswith(("as_completed", "_AsCompletedIterator")):
+            return True
+        frame = frame.f_back
+    return False
+
+
+for _name in _NEEDS_A_STEP.split():
+    setattr(Loop, _name, partialmethod(_refuse_io, _name))

@@ -1,0 +1,86 @@
+"""The branches that wait for a time or a signal, and which of them goes on first."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from math import inf
+from typing import NamedTuple
+
+from django_durable import instants
+from django_durable.replay import outcomes
+from django_durable.replay.fibers import Fiber
+from django_durable.replay.history import Entry
+from django_durable.replay.outcomes import Outcome
+from django_durable.replay.passes import Pass
+from django_durable.store import waiters
+
+# While steps are under way, the other branches' signals are looked for this often.
+_POLL = 0.2
+_NOTES = 3
+
+
+class Pause(NamedTuple):
+    entry: Entry
+    note: str
+    after_commit: Callable[[], None] | None
+
+    @property
+    def takes_signals(self) -> bool:
+        return self.entry.status == "waiting" and self.entry.kind != "step"
+
+
+class Pauses:
+    def __init__(self, current: Pass) -> None:
+        self._pass = current
+        self._paused: dict[Fiber, Pause] = {}
+        self._listeners: dict[int, Fiber] = {}
+        # On the monotonic clock.
+        self._look_at = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._paused)
+
+    def add(self, fiber: Fiber, pause: Pause) -> None:
+        self._paused[fiber] = pause
+        if pause.takes_signals:
+            self._listeners[pause.entry.position], self._look_at = fiber, 0
+
+    def remove(self, fiber: Fiber) -> None:
+        self._listeners.pop(self._paused.pop(fiber).entry.position, None)
+
+    @cached_property
+    def parked(self) -> Counter[int]:
+        """For each position, how many tokens it held when this was first asked."""
+        with self._pass.guarded():
+            return Counter(waiters.positions_parked(self._pass.run.run_id))
+
+    def first_to_wake(self, *, patient: bool) -> Fiber | None:
+        """Whose signal was sent first, or whose time came first. If `patient`, a look for signals can be put off."""
+        current, (moment, fiber) = self._pass, self._first_timer()
+        with current.guarded():
+            if not (fiber and moment <= current.clock.estimate() and current.clock.has_come(int(moment))):
+                moment, fiber = inf, None
+            if self._listeners and (fiber or not patient or time.monotonic() >= self._look_at):
+                for position, sent_at in waiters.first_signals(current.run.run_id):
+                    if position in self._listeners:
+                        return self._listeners[position] if sent_at < moment else fiber
+                self._look_at = time.monotonic() + _POLL
+        return fiber
+
+    def _first_timer(self) -> tuple[float, Fiber | None]:
+        timers = [(moment, fiber) for fiber, each in self._paused.items() if (moment := each.entry.wake_at) is not None]
+        return min(timers, key=lambda timer: timer[0], default=(inf, None))
+
+    def seconds_to_next_look(self) -> float:
+        to_timer = (self._first_timer()[0] - self._pass.clock.estimate()) / instants.SECOND
+        # Not at once, since the estimate runs a little ahead of the clock that decides.
+        return max(min(to_timer, self._look_at - time.monotonic() if self._listeners else inf), 0.001)
+
+    def suspension(self) -> Outcome:
+        pauses, (moment, timer) = list(self._paused.values()), self._first_timer()
+        more = f" and {len(pauses) - _NOTES} more" if len(pauses) > _NOTES else ""
+        # A cluster claims the whole run, so its steps are sent one at a time.
+        send = next((each.after_commit for each in pauses if each.after_commit), None)
+        note = ", ".join(each.note for each in pauses[:_NOTES]) + more
+        return outcomes.suspended(note, int(moment) if timer else None, send)

@@ -1,0 +1,356 @@
+"""Many things at once in one pass. Sync branches and async tasks both come down to this.
+
+Workflow code runs until every branch is blocked in a call. Only then is one outcome shown to it, and so on. So all
+that it does follows from the order of the outcomes, and that order is recorded, as each checkpoint's `seen`. Nothing
+new is begun until every recorded outcome has been shown, and no signal is taken while one waits to be: a race's
+loser is therefore always cancelled before it could be fed, after a crash too.
+"""
+
+import contextvars
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import NoReturn
+
+from django_durable import limits
+from django_durable.errors import ConfigError
+from django_durable.models.checkpoint import OPEN, SETTLED
+from django_durable.replay import outcomes, stacks
+from django_durable.replay.fibers import Fiber
+from django_durable.replay.flights import Flights
+from django_durable.replay.history import NEW, Entry
+from django_durable.replay.naming import Branch
+from django_durable.replay.outcomes import BranchCancelled, WorkflowSuspended
+from django_durable.replay.passes import Pace, Pass, Work
+from django_durable.replay.pauses import Pause, Pauses
+from django_durable.store import fanouts, waiters
+
+
+class Scheduler(Pace):
+    is_shared = True
+
+    def __init__(self, current: Pass, origin: int | None = None) -> None:
+        """With an `origin`, `seen` also tells the time: it is at least the microseconds since then."""
+        super().__init__(current)
+        # Workflow code that can run.
+        self.ready: deque[Callable[[], object]] = deque()
+        self.open_branches = 0
+        # That of the latest outcome that was shown.
+        self.seen = 0
+        self.fiber: Fiber | None = None
+        self._origin = origin
+        self._blocked: dict[Fiber, None] = {}
+        # Calls whose outcome is committed, by `seen`; that have work to do; whose write is to be committed.
+        self._settled: list[tuple[int, int, Fiber]] = []
+        self._working: deque[Fiber] = deque()
+        self._writes: list[tuple[Fiber, Entry, int]] = []
+        self._pauses = Pauses(current)
+        self._flights = Flights(current)
+        # Their step may have been under way when the last pass died. It is seen through, cancelled or not.
+        self._cut_short: set[Fiber] = set()
+        self._listeners: dict[str, Fiber] = {}
+        # The latest outcome that was shown is one that an earlier pass saw.
+        self._is_echo = False
+        self._has_news = self._is_holding = self._is_unwinding = self._owes_steps = False
+
+    # What branches and tasks are made of.
+
+    @contextmanager
+    def in_charge(self, then: Callable[[], None] | None = None) -> Iterator[None]:
+        """However the block ends, no fiber is left open when `then` is called."""
+        current = self.current
+        pace, branch, current.pace = current.pace, current.branch, self
+        with stacks.reused():
+            try:
+                yield
+            except BaseException as error:
+                current.interrupt(error)
+                current.leaves_open = True
+                self._wind_down()
+                raise
+            finally:
+                if then:
+                    then()
+                self._flights.close()
+                current.pace, current.branch = pace, branch
+
+    def open(self, count: int) -> None:
+        if self.open_branches + count > limits.BRANCHES:
+            raise ConfigError(
+                f"A run can have at most {limits.BRANCHES:,} branches or tasks open at once. "
+                "Give ctx.parallel() a concurrency=, or use ctx.map() to give each a run of its own."
+            )
+        self.open_branches += count
+
+    def spawn(self, branch: Branch, work: Callable[[], object], context: contextvars.Context) -> Fiber:
+        def run() -> None:
+            with suppress(WorkflowSuspended):
+                work()
+
+        self.wake(fiber := Fiber(branch, run, context))
+        return fiber
+
+    def wake(self, fiber: Fiber) -> None:
+        self.ready.append(partial(self._resume, fiber))
+
+    def block(self, on_cancel: Callable[[], object] | None = None) -> None:
+        """Leave the caller's fiber until it is resumed."""
+        fiber = self._own()
+        if not self._is_unwinding:
+            fiber.on_cancel, self._blocked[fiber] = on_cancel, None
+            stacks.leave()
+            fiber.on_cancel = None
+        if self._is_unwinding:
+            raise WorkflowSuspended
+
+    def _own(self) -> Fiber:
+        assert self.fiber
+        return self.fiber
+
+    def _resume(self, fiber: Fiber) -> None:
+        self._blocked.pop(fiber, None)
+        self.fiber, self.current.branch = fiber, fiber.branch
+        try:
+            fiber.stack.resume()
+        finally:
+            self.fiber = None
+
+    # The loop.
+
+    def run(self) -> None:
+        """Until no code can run and no call is open. It raises WorkflowSuspended if the pass ends first."""
+        current = self.current
+        while not current.outcome:
+            if self.ready:
+                self.ready.popleft()()
+            elif self._settled and self._is_next(self._settled[0][0]):
+                self.seen, _, fiber = heapq.heappop(self._settled)
+                self._resume(fiber)
+            elif self._settled or self._working or self._writes or self._pauses or self._flights or self._is_holding:
+                self._check_may_work()
+                self._work()
+            else:
+                return
+        raise WorkflowSuspended
+
+    def _is_next(self, seen: int) -> bool:
+        earliest = self.current.history.next_seen()
+        return earliest is None or seen < (earliest.seen or 0)
+
+    def _check_may_work(self) -> None:
+        current = self.current
+        unused = current.history.next_seen() or current.history.unused
+        if unused and not (unused.kind == "undo" and current.run.cancelling):
+            current.stop(current.mismatch(unused, "does not ask for it."))
+        if current.replay_only:
+            current.stop(outcomes.REPLAYED)
+        if current.runner.stopping and not current.run.cancelling:
+            current.stop(outcomes.HANDED_BACK)
+        self.stop_if_cancelling()
+
+    def _work(self) -> None:
+        """One piece of new work."""
+        flights = self._flights
+        self._working.extend(flights.land())
+        if self._working:
+            self._resume(self._working.popleft())
+        elif self._writes:
+            self._flush()
+        # Signals that have come go before steps that have not begun, but they take turns, so that none starves.
+        elif not self._owes_steps and (fiber := self._pauses.first_to_wake(patient=bool(flights.flying))):
+            self._owes_steps = bool(flights.queued)
+            self._unpause(fiber)
+        elif flights:
+            self._owes_steps = False
+            self._working.extend(flights.take_off())
+            if not self._working:
+                flights.wait(self._pauses.seconds_to_next_look())
+        elif self._owes_steps:
+            self._owes_steps = False
+        elif self._is_holding:
+            self.current.stop(outcomes.CANCELLED if self.current.run.cancelling else outcomes.HANDED_BACK)
+        else:
+            self.current.stop(self._pauses.suspension())
+
+    def _flush(self) -> None:
+        writes, self._writes = self._writes, []
+        self.current.write([(self._stamped(entry), took) for _, entry, took in writes])
+        for fiber, _, _ in writes:
+            self._resume(fiber)
+
+    def _stamped(self, entry: Entry) -> Entry:
+        self.current.history.place(entry)
+        # On the way out nothing more is shown to the workflow, so the next pass decides on the order.
+        if entry.status not in OPEN and not self.current.outcome:
+            since = 0 if self._origin is None else self.current.clock.estimate() - self._origin
+            entry.seen = self.current.history.next_in_order(since)
+        return entry
+
+    def _unpause(self, fiber: Fiber) -> None:
+        self._pauses.remove(fiber)
+        fiber.on_cancel = None
+        self._working.append(fiber)
+
+    def _wind_down(self) -> None:
+        """Record the steps that are under way, then raise WorkflowSuspended in every call that is open."""
+        flights = self._flights
+        landed = deque(each for each in self._working if each in flights.unrecorded)
+        self._working.clear()
+        self.ready.clear()
+        while not self._is_unwinding and (landed or flights.flying or self._writes):
+            flights.close()
+            landed.extend(flights.land())
+            with suppress(WorkflowSuspended):
+                if landed:
+                    self._resume(landed.popleft())
+                elif self._writes:
+                    self._flush()
+                else:
+                    flights.wait(1)
+        self._is_unwinding = True
+        self.unwinding_calls += 10 * (len(self._blocked) + self.open_branches)
+        # The innermost first, as an exception would find them.
+        for fiber in reversed(list(self._blocked)):
+            self._resume(fiber)
+        self.ready.clear()
+
+    # The pace, which is called in a fiber.
+
+    @property
+    def is_behind(self) -> bool:
+        return self._is_echo or self.has_followers
+
+    @property
+    def has_followers(self) -> bool:
+        return not self.current.history.is_spent or (self._is_echo and bool(self._settled))
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._own().is_cancelled
+
+    def begin_call(self) -> None:
+        if self.fiber and self.fiber.is_cancelled:
+            self.fiber.is_cancelled = False
+            raise BranchCancelled
+
+    def enter(self, entry: Entry) -> None:
+        current = self.current
+        if entry.seen:
+            self._show(entry, is_echo=True)
+        elif entry.status in SETTLED:
+            # One with no `seen` at all is from before the workflow became async, when there was only one order.
+            if entry.seen == 0:
+                self._await_turn()
+                self.see(entry)
+        else:
+            entry.seen = 0
+            if entry.status == NEW and (current.run.crashes or current.run.setbacks) and not self._has_news:
+                self._cut_short.add(self._own())
+            # A cancel has closed it, or this is a cluster that was sent another step.
+            if current.run.cancelling or current.runner.ticket not in (None, entry.token):
+                self._is_holding = True
+                self.block()
+            self._await_turn()
+            if self.is_cancelled and not (entry.kind == "step" and self._own() in self._cut_short):
+                self.give_up(entry)
+            current.check_limits()
+
+    def _await_turn(self) -> None:
+        self._working.append(self._own())
+        self.block()
+
+    def stop_if_cancelling(self) -> None:
+        # The next pass shows the workflow what its steps have come to meanwhile, and so finds all the undo steps.
+        if self.current.journal.cancelling and not self.current.run.cancelling:
+            self.current.stop(outcomes.HANDED_BACK)
+
+    def write(self, entry: Entry, took: int) -> None:
+        if self.current.journal.is_locked:
+            self.current.write([(self._stamped(entry), took)])
+        else:
+            self._writes.append((self._own(), entry, took))
+            self.block()
+
+    def see(self, entry: Entry) -> None:
+        # An atomic step has committed on its own, and a pass on its way out gives no order.
+        if not (entry.seen or self.current.outcome):
+            self.write(entry, 0)
+        self._show(entry, is_echo=False)
+
+    def _show(self, entry: Entry, *, is_echo: bool) -> None:
+        fiber = self._own()
+        heapq.heappush(self._settled, (entry.seen or 0, entry.position, fiber))
+        self.block()
+        self._cut_short.discard(fiber)
+        self._is_echo, self._has_news = is_echo, self._has_news or not is_echo
+        if entry.status == "cancelled":
+            self.begin_call()
+            self.current.stop(self.current.mismatch(entry, "does not cancel it, as it did then."))
+
+    def is_due(self, entry: Entry) -> bool:
+        return False
+
+    def pause(self, entry: Entry, note: str, after_commit: Callable[[], None] | None = None) -> None:
+        fiber = self._own()
+        if not fiber.is_cancelled:
+            self._pauses.add(fiber, Pause(entry, note, after_commit))
+            self.block(partial(self._unpause, fiber))
+        if fiber.is_cancelled:
+            self.give_up(entry)
+
+    def perform(self, entry: Entry, work: Work) -> None:
+        fiber, flights = self._own(), self._flights
+
+        def withdraw() -> None:
+            del flights.queued[fiber]
+            self._working.append(fiber)
+
+        must_run = fiber in self._cut_short
+        flights.queued[fiber] = work, contextvars.copy_context()
+        self.block(None if must_run else withdraw)
+        if fiber in flights.unrecorded:
+            flights.unrecorded.remove(fiber)
+        elif fiber.is_cancelled and not must_run:
+            self.give_up(entry)
+        else:
+            work.run(self.current.connections)
+
+    @contextmanager
+    def listening(self, tokens: Sequence[str]) -> Iterator[None]:
+        self.begin_call()
+        fiber = self._own()
+        for token in filter(self.listens_on, tokens):
+            raise ConfigError(
+                f"Two branches wait on {token!r} at once, and a signal reaches only one. "
+                "Wait in one branch, or give each a token of its own."
+            )
+        self._listeners.update(dict.fromkeys(tokens, fiber))
+        try:
+            yield
+        finally:
+            for token in tokens:
+                if self._listeners.get(token) is fiber:
+                    del self._listeners[token]
+
+    def listens_on(self, token: str) -> bool:
+        return token in self._listeners and not self._listeners[token].is_cancelled
+
+    def must_look(self, entry: Entry, tokens: int) -> bool:
+        return entry.status == NEW or self._pauses.parked[entry.position] < tokens
+
+    def give_up(self, entry: Entry) -> NoReturn:
+        current = self.current
+        if not self.is_cancelled:
+            super().give_up(entry)
+        if entry.status == "waiting":
+            with current.transaction(entry):
+                waiters.unpark(entry.run_id, entry.position)
+                if entry.kind == "map":
+                    fanouts.abandon(entry.run_id, entry.detail)
+                current.record(entry, "cancelled")
+        else:
+            current.record(entry, "cancelled")
+        self.see(entry)
+        raise AssertionError("A cancelled checkpoint raises when it is shown.")
