@@ -33,6 +33,12 @@ def cursor_of_a_closed_connection():
     cursor.execute("SELECT 1")
 
 
+def closed_in_a_transaction():
+    with transaction.atomic():
+        connection.close()
+        connection.cursor().execute("SELECT 1")
+
+
 def other_database_is_down():
     down = connections["other"].copy()
     down.settings_dict.update(NAME="/nowhere/none")
@@ -69,7 +75,9 @@ def run_once(fn, **options):
 
 
 @pytest.mark.parametrize("timeout", [None, "40s"])
-@pytest.mark.parametrize("fn", [closed_cursor, cursor_of_a_closed_connection, other_database_is_down])
+@pytest.mark.parametrize(
+    "fn", [closed_cursor, cursor_of_a_closed_connection, closed_in_a_transaction, other_database_is_down]
+)
 def test_a_steps_own_error_uses_an_attempt(fn, timeout):
     run, calls = run_once(fn, timeout=timeout)
     assert (run.status, calls) == ("failed", 1)
@@ -135,15 +143,40 @@ def test_a_slow_claim_holds_up_neither_commits_nor_heartbeats(postgres_only, wor
     gate.reached()
     # Only a claim, and the end of a pass, read this table.
     with open_transaction(lambda: ask("LOCK durable_buffered_signals")):
-        eventually(lambda: ask("SELECT count(*) FROM pg_locks WHERE NOT granted AND pid IN (" + OURS + ")"))
+        eventually(lambda: ask(BLOCKED))
         expiry = get_run(run.id).due_at
         eventually(lambda: get_run(run.id).due_at > expiry)
         gate.open()
         eventually(lambda: Checkpoint.objects.count() == 3)
+        assert ask(BLOCKED)
     assert run.wait(SOON).status == "completed"
 
 
 OURS = "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
+BLOCKED = f"SELECT count(*) FROM pg_locks WHERE NOT granted AND pid IN ({OURS})"
+
+
+def test_a_locked_table_of_checkpoints_holds_up_no_heartbeat(postgres_only, worker, gate):
+    worker(durable=SHORT)
+    run = start("gated", gate.path)
+    gate.reached()
+    with open_transaction(lambda: ask("LOCK durable_checkpoints")):
+        gate.open()
+        eventually(lambda: ask(BLOCKED) > 1)
+        for _ in range(2):
+            expiry = get_run(run.id).due_at
+            eventually(lambda expiry=expiry: get_run(run.id).due_at > expiry, patience=20)
+    assert (run.wait(SOON).status, len(gate.arrivals)) == ("completed", 1)
+
+
+@pytest.mark.parametrize("name", ["gated", "gated_atomic"])
+def test_a_stop_does_not_wait_for_ever_for_a_run_that_is_locked(postgres_only, worker, gate, name):
+    process, run = worker(durable=SHORT), start(name, gate.path)
+    gate.reached()
+    with open_transaction(Run.objects.filter(pk=run.id).lock_unfinished):
+        process.send(signal.SIGTERM)
+        gate.open()
+        assert process.popen.wait(30) == 0
 
 
 @pytest.fixture
@@ -164,6 +197,13 @@ def test_with_too_few_connections_the_worker_warns_slows_down_and_repeats_no_ste
     gate.open()
     assert {run.wait(SOON).status for run in runs} == {"completed"}
     assert (len(gate.arrivals), process.output.count("has no more connections to give")) == (100, 1)
+
+
+def test_waiting_for_a_connection_is_not_held_against_a_steps_timeout(role, worker):
+    ask(f"ALTER ROLE {role['USER']} CONNECTION LIMIT 6")
+    runs = [start("queries_in_time") for _ in range(20)]
+    worker("--concurrency", "20", database=role)
+    assert {run.wait(SOON).status for run in runs} == {"completed"}
 
 
 def test_a_worker_that_a_failover_left_read_only_reconnects_and_says_so_once(role, worker):
@@ -198,11 +238,13 @@ def test_a_worker_whose_connections_go_silent_says_so_and_goes_on(relay, worker,
     assert name != "gated" or len(gate.arrivals) == 1
 
 
-def test_a_worker_whose_connections_are_silent_still_stops(relay, worker):
+def test_a_worker_whose_connections_are_silent_still_stops(relay, worker, gate):
     process = worker(database=relay.database, durable=SHORT)
-    start("quick").wait(SOON)
+    start("gated", gate.path)
+    gate.reached()
     relay.silence()
     process.send(signal.SIGTERM)
+    gate.open()
     assert process.wait() == 0
 
 
@@ -210,6 +252,24 @@ def test_a_long_query_is_not_taken_for_silence(postgres_only, worker):
     process = worker(durable=SHORT)
     assert start("queries_for_long", 3).wait(SOON).status == "completed"
     assert "silent" not in process.output and "fault" not in process.output
+
+
+def test_nor_is_a_stream_that_is_read_slowly(psycopg3_only, worker, gate):
+    process, run = worker(durable=SHORT), start("streams", gate.path)
+    process.says("has been in step 'export' for 4 s")
+    assert "silent" not in process.output
+    gate.open()
+    assert (run.wait(SOON).result, len(gate.arrivals)) == (1, 1)
+
+
+def test_a_step_that_runs_again_after_a_silence_does_not_wait_for_its_own_locks(relay, worker, gate):
+    Mark.objects.create(key="row")
+    worker(database=relay.database, durable=SHORT)
+    run = start("locks_a_row", [gate.path, False])
+    gate.reached()
+    relay.silence()
+    gate.open()
+    assert (run.wait(SOON).status, Mark.objects.get().key) == ("completed", "row!")
 
 
 def vanish(relay, process):
@@ -240,7 +300,7 @@ def test_cancel_outlasts_a_host_that_vanished_in_the_engines_transaction(relay, 
 
 def test_a_takeover_frees_the_rows_that_a_vanished_hosts_atomic_step_had_locked(relay, worker, gate):
     Mark.objects.create(key="row")
-    first, run = worker(database=relay.database, durable=SHORT), start("locks_a_row", gate.path)
+    first, run = worker(database=relay.database, durable=SHORT), start("locks_a_row", [gate.path, True])
     gate.reached()
     vanish(relay, first)
     gate.open()

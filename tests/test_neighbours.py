@@ -134,6 +134,8 @@ def test_a_coroutine_that_overruns_is_cancelled_and_the_worker_can_exit(worker, 
     assert "TimeoutError" in start("hangs_async", [how, gate.path]).wait(SOON).error
     assert Path(gate.path).exists()
     assert ("abandoned" in process.output) == (how == "executor")
+    if connection.vendor == "postgresql":
+        eventually(lambda: sessions() <= 1 + 2 + 1)
     process.send(signal.SIGTERM)
     assert process.wait() == 0
 

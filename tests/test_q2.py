@@ -90,6 +90,11 @@ def test_the_clusters_own_timeout_counts_as_a_death_and_five_block_the_run(worke
     assert run.checkpoints.get().attempts == 0
 
 
+def test_passes_that_a_cluster_drops_are_counted(postgres_only, worker, qcluster, gate):
+    worker(), qcluster(), gate.open()
+    assert (start("sickens_a_cluster", gate.path).wait(SOON).status, len(gate.arrivals)) == ("failed", 4)
+
+
 def test_cluster_steps_work_in_branches(worker, qcluster):
     process = worker()
     qcluster()

@@ -85,11 +85,13 @@ class Attempt:
         self._verdict = threading.Lock()
         self._committed = self._awaits = False
         self._task: asyncio.Task[Any] | None = None
+        self._helpers: list[step_loop.Helper] = []
+        self._lent: Sequence[BaseDatabaseWrapper] = ()
         self._error_in_thread: BaseException | None = None
 
     @property
     def _elapsed(self) -> float:
-        return time.monotonic() - self._started
+        return time.monotonic() - self._started - sum(map(sessions.time_waited, self._lent))
 
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         current, runner, options = self.current, self.current.runner, self._options
@@ -109,7 +111,9 @@ class Attempt:
                 self.error = error
         finally:
             step_at_work.reset(token)
-            self.took = round(self._elapsed * instants.SECOND)
+            for helper in list(self._helpers) if self.overran else ():
+                self._abandon(helper.running, helper.wrappers)
+            self.took = round(max(self._elapsed, 0) * instants.SECOND)
 
     def cancel(self) -> None:
         """From any thread."""
@@ -154,7 +158,7 @@ class Attempt:
         value = fn(*args, **kwargs)
         if inspect.isawaitable(value):
             self._awaits = True
-            value = step_loop.run(name, partial(self._await, value))
+            value = step_loop.run(name, self._helpers, partial(self._await, value))
         self.entry.result = self._codec.round_trip(value, f'The result of step "{name}"')[0]
         limit = self._options.timeout
         if limit is not None and (self._elapsed > limit or not self._verdict.acquire(False)):
@@ -162,20 +166,35 @@ class Attempt:
 
     async def _await(self, value: Awaitable[Any]) -> Any:
         limit, self._task = self._options.timeout, asyncio.current_task()
+        timer: asyncio.TimerHandle | None = None
         if self.is_cancelled and self._task:
             self._task.cancel()
+
+        def keep_time() -> None:
+            nonlocal timer
+            # Asked again when it is due, since time spent waiting for a connection does not count.
+            if limit and (left := limit - self._elapsed) > 0:
+                timer = asyncio.get_running_loop().call_later(left, keep_time)
+            elif limit:
+                deadline.reschedule(0)
+
         try:
-            async with asyncio.timeout(limit and limit - self._elapsed) as deadline:
+            async with asyncio.timeout(None) as deadline:
+                keep_time()
                 return await value
         except TimeoutError:
             if deadline.expired():
                 raise self._overrun() from None
             raise
+        finally:
+            if timer:
+                timer.cancel()
 
     def _perform_in_thread(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """This thread stays free to keep the time, and to look out for a cancel."""
         runner, context, running = self.current.runner, contextvars.copy_context(), threading.Lock()
         lent = runner.connections_to_lend(wrappers)
+        self._lent, self._started = lent, self._started - sum(map(sessions.time_waited, lent))
         for each in lent:
             each.inc_thread_sharing()
         running.acquire()
@@ -186,6 +205,8 @@ class Attempt:
         finally:
             if abandoned := not ended and self._verdict.acquire(False):
                 self._abandon(running, lent)
+                self.lost_passes_connections = lent is self.current.connections
+                runner.after_losing_connections()
         if abandoned:
             raise self._overrun()
         if not ended:
@@ -228,8 +249,6 @@ class Attempt:
         name = self.entry.name
         for each in lent:
             sessions.revoke(each)
-        self.lost_passes_connections = lent is self.current.connections
-        self.current.runner.after_losing_connections()
         overruns.add(name, running)
         message = "step %r ran past its timeout, and its thread is abandoned (%d of this step are still running)"
         log.event(self.current.run, message, name, overruns.still_running()[name], level=logging.WARNING)

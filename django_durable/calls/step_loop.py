@@ -7,11 +7,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from asgiref.sync import SyncToAsync, async_to_sync
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable.log import logger
 
@@ -21,16 +24,50 @@ T = TypeVar("T")
 _BLOCKED = 0.5
 
 _step: contextvars.ContextVar[str] = contextvars.ContextVar("django_durable.step_name", default="")
+_helpers: contextvars.ContextVar[list["Helper"]] = contextvars.ContextVar("django_durable.helpers")
 _starting = threading.Lock()
 
 
-def run(step: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+class Helper(NamedTuple):
+    """A thread that an async step has asked for, as with `asyncio.to_thread`."""
+
+    wrappers: list[BaseDatabaseWrapper]
+    running: "threading.Lock"
+
+
+class _Executor(ThreadPoolExecutor):
+    """A new thread for each call. One that was kept would carry a run's session to the next, or be lost in a hang."""
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        answer, helper, helpers = Future[T](), Helper([], threading.Lock()), _helpers.get([])
+
+        def serve() -> None:
+            for each in connections.all():
+                each.inc_thread_sharing()
+                helper.wrappers.append(each)
+            try:
+                if answer.set_running_or_notify_cancel():
+                    answer.set_result(fn(*args, **kwargs))
+            except BaseException as error:
+                answer.set_exception(error)
+            finally:
+                helpers.remove(helper)
+                helper.running.release()
+                connections.close_all()
+
+        helper.running.acquire()
+        helpers.append(helper)
+        threading.Thread(target=serve, name="durable-helper", daemon=True).start()
+        return answer
+
+
+def run(step: str, helpers: list[Helper], work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Wait for the coroutine. Its `sync_to_async` calls, and so its queries, are made in the calling thread."""
     with _starting:
         shared = _loop_of(os.getpid())
 
     async def named() -> T:
-        _step.set(step)
+        _step.set(step), _helpers.set(helpers)
         shared.steps[asyncio.current_task()] = step
         return await work()
 
@@ -49,6 +86,7 @@ def run(step: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
 class _Shared:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
+        self.loop.set_default_executor(_Executor())
         self.loop.set_task_factory(self._make_task)
         # For each task, the step that it works for.
         self.steps: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -27,6 +28,19 @@ def sqlstate(error: BaseException) -> str:
     """Of one of Django's errors. Empty if the server did not send it."""
     driver = error.__cause__
     return getattr(driver, "sqlstate", None) or getattr(driver, "pgcode", None) or ""
+
+
+def waiting_calls() -> dict[int, object]:
+    """By the id of its connection, each call that a thread is blocked in under psycopg 3.
+
+    A query is also active while its caller reads a COPY or a stream at leisure. psycopg2 has no such state.
+    """
+    found: dict[int, object] = {}
+    for top in sys._current_frames().values():
+        for frame in (top, top.f_back, top.f_back and top.f_back.f_back):
+            if frame and frame.f_code.co_qualname in ("Connection.wait", "command"):
+                found[id(frame.f_locals.get("self", frame.f_locals.get("raw")))] = frame
+    return found
 
 
 def run(raw: Any, sql: str, parameters: Sequence[Any] | None = None) -> list[Any]:

@@ -72,6 +72,9 @@ def witness(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
 
 def _judge(wrapper: BaseDatabaseWrapper, error: Error) -> Blame:
     raw = wrapper.connection
+    if wrapper.closed_in_transaction:
+        # By the code itself. Had it been lost, the error that said so would have been judged first.
+        return Blame.CODE
     if raw is None:
         # It could not connect, unless this is a cursor that outlived connection.close().
         refused = isinstance(error, OperationalError) and "the connection is closed" not in str(error)
@@ -85,6 +88,19 @@ def _judge(wrapper: BaseDatabaseWrapper, error: Error) -> Blame:
         # Unless one of these is on, it was the code's own SET TRANSACTION READ ONLY.
         return Blame("on" in map(raw.info.parameter_status, ("default_transaction_read_only", "in_hot_standby")))
     return Blame(drivers.sqlstate(error) in _POSTGRES_DOUBTFUL)
+
+
+def judge_unwitnessed(error: BaseException, wrapper: BaseDatabaseWrapper) -> None:
+    """COPY, streams and the driver's own cursors raise errors that Django never sees."""
+    raw = wrapper.connection
+    if wrapper.alias == alias() and wrapper.vendor == "postgresql" and raw is not None and raw.closed:
+        lost = any(isinstance(each, raw.OperationalError) for each in _causes(error, set()))
+        if lost and not wrapper.closed_in_transaction:
+            vars(error)["durable_blame"] = Blame.DATABASE
+
+
+def is_lock_timeout(error: BaseException) -> bool:
+    return drivers.sqlstate(error) == "55P03"
 
 
 def is_refusal_for_room(error: BaseException) -> bool:
@@ -117,11 +133,11 @@ def needs_tables(fn: Callable[P, R]) -> Callable[P, R]:
 
 def recover(error: BaseException) -> None:
     """Close this thread's connections that are of no more use, so that the next query opens new ones."""
-    # After a failover a session can answer, and yet be read-only for ever.
-    read_only = any(drivers.sqlstate(each) == _READ_ONLY for each in _causes(error, set()))
+    # A session can answer, and yet be read-only after a failover, or have lost its way to our tables.
+    is_unfit = any(drivers.sqlstate(each) in (_READ_ONLY, "42P01", "42501") for each in _causes(error, set()))
     for each in connections.all(initialized_only=True):
         if each.in_atomic_block or each.connection is None:
             continue
-        if (read_only and each.alias == alias()) or not each.is_usable():
+        if (is_unfit and each.alias == alias()) or not each.is_usable():
             with suppress(Error):
                 each.close()

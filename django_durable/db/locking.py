@@ -15,22 +15,39 @@ def engine_transaction() -> Iterator[None]:
     outermost = not connection().in_atomic_block
     with transaction():
         if outermost:
-            brace()
+            brace(lock_timeout=_lease_in_milliseconds() // 3)
         yield
 
 
-def brace() -> None:
-    """For the rest of this transaction: wait for any lock, and let the server end the session if we vanish.
+def brace(lock_timeout: int = 0) -> None:
+    """For the rest of this transaction: have no limit but `lock_timeout`, and lose the session if we vanish.
 
     A host that dies before its COMMIT arrives leaves its session open, and the run's row locked, for hours.
     """
     current = connection()
     if current.vendor == "postgresql":
-        patience = min(round(conf.get().lease.total_seconds() * 1000), 2**31 - 1)
-        settings = {"statement_timeout": "0", "lock_timeout": "0", "idle_in_transaction_session_timeout": str(patience)}
+        settings: dict[str, object] = {
+            "statement_timeout": 0,
+            "lock_timeout": lock_timeout,
+            "idle_in_transaction_session_timeout": _lease_in_milliseconds(),
+        }
         if (session := sessions.of(current)) and session.durability:
             settings["synchronous_commit"] = session.durability
         _command(";".join(f"SET LOCAL {name} = '{value}'" for name, value in settings.items()))
+
+
+def wait_briefly_for_locks() -> None:
+    """For the rest of a session that renews leases, which a locked table must not keep it from."""
+    current = connection()
+    if current.vendor == "postgresql":
+        with current.wrap_database_errors:
+            # Through a pooler the setting would reach others' sessions.
+            if drivers.is_direct(current.connection):
+                _command(f"SET lock_timeout = {_lease_in_milliseconds() // 6}")
+
+
+def _lease_in_milliseconds() -> int:
+    return min(round(conf.get().lease.total_seconds() * 1000), 2**31 - 1)
 
 
 def sign_for(run_id: str, lease: str) -> None:
@@ -40,11 +57,11 @@ def sign_for(run_id: str, lease: str) -> None:
 
 def evict_earlier_steps(run_id: str, lease: str) -> None:
     """End what an earlier holder of the run left of an atomic step. It can never commit, but its locks would stay."""
-    # A role may end only its own sessions.
+    # A role may end only its own sessions, and these are the login role's, whichever it has assumed.
     _command(
-        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+        "SET LOCAL ROLE NONE; SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
         f"WHERE starts_with(application_name, '{_signature(run_id)}') AND right(application_name, 8) <> '{lease[:8]}' "
-        "AND datname = current_database() AND usename = current_user"
+        "AND datname = current_database() AND usename = session_user"
     )
 
 

@@ -18,7 +18,7 @@ _VITAL = ("role", "search_path", "synchronous_commit")
 # Those that SET can change under another name, such as SET TIME ZONE.
 _ALIASED = ("TimeZone", "default_transaction_isolation", "default_transaction_read_only")
 _CHANGE = re.compile(
-    r"(?i)(?:^|;|\*/)\s*(?:re)?set\s+(?!transaction\b|constraints\b)(?:(local)\s+|session\s+)?\"?([\w.]+)"
+    r"(?i)(?:^|;|\*/|--.*\n)\s*(?:re)?set\s+(?!transaction\b|constraints\b)(?:(local)\s+|session\s+)?\"?([\w.]+)"
     r"|\b(?:set_config)\s*\(\s*'?([\w.]*)"
 )
 _READ = "SELECT name, current_setting(name, true) FROM unnest(CAST(%s AS text[])) name"
@@ -44,15 +44,22 @@ class Session:
 
     def __call__(self, execute: Callable[..., Any], sql: Any, parameters: Any, many: bool, context: Any) -> Any:
         if not self.for_engine:
-            self._note(str(sql), parameters)
+            self._note(self._text_of(sql), parameters)
         elif self._before:
             with self._as_it_began():
                 return execute(sql, parameters, many, context)
         return execute(sql, parameters, many, context)
 
+    def _text_of(self, sql: Any) -> str:
+        if isinstance(sql, bytes):
+            return sql.decode(errors="replace")
+        return str(sql.as_string(self._wrapper.connection) if hasattr(sql, "as_string") else sql)
+
     def _note(self, sql: str, parameters: Any) -> None:
         # The search for a word is for speed: statements can be megabytes long.
-        if not (sql[:200].lstrip()[:5].lower().startswith(("set", "reset", "/*")) or ";" in sql or "set_config" in sql):
+        if not (
+            sql[:200].lstrip()[:5].lower().startswith(("set", "reset", "/*", "--")) or ";" in sql or "set_config" in sql
+        ):
             return
         for local, name, configured in _CHANGE.findall(sql):
             if not self._before:
@@ -161,6 +168,10 @@ def contained(wrappers: Sequence[BaseDatabaseWrapper], step: Callable[[], None])
     savepoints = {each: each.savepoint() for each in wrappers if each.in_atomic_block}
     try:
         step()
+    except Exception as error:
+        for each in wrappers:
+            faults.judge_unwitnessed(error, each)
+        raise
     finally:
         for each in wrappers:
             if savepoint := savepoints.get(each):
@@ -215,6 +226,15 @@ def revoke(wrapper: BaseDatabaseWrapper) -> None:
             with suppress(sqlite3.Error):
                 raw.execute(statement)
         impatience.cancel()
+
+
+def time_waited(wrapper: BaseDatabaseWrapper) -> float:
+    """For how many seconds it has been kept waiting for the server to have room. That is no step's own time."""
+    return float(vars(wrapper).get("durable_waited", 0))
+
+
+def note_wait(wrapper: BaseDatabaseWrapper, total: float) -> None:
+    vars(wrapper)["durable_waited"] = total
 
 
 def is_revoked(wrapper: BaseDatabaseWrapper) -> bool:

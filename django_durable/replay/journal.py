@@ -59,9 +59,11 @@ class Journal:
                 self._held(run_sql.holds(**self.lease.fence()))
                 if aware == self.cancelling:
                     self.lease.stalled_since = since
-                    if time.monotonic() - since > _BRIEF and locking.is_in_the_way():
+                    waited = time.monotonic() - since
+                    is_leaving = self._runner.stopping and not self._runner.keeps_trying(waited)
+                    if is_leaving or (waited > _BRIEF and locking.is_in_the_way()):
                         raise GaveWay
-                    time.sleep(min(0.001 + time.monotonic() - since, 0.05))
+                    time.sleep(min(0.001 + waited, 0.05))
                 aware = self.cancelling
         finally:
             self.lease.stalled_since = None
@@ -110,7 +112,9 @@ class Journal:
             except Error as error:
                 failures += 1
                 hopeless = db.in_transaction() or isinstance(error, DataError | IntegrityError)
-                if hopeless or not self._runner.keeps_trying(time.monotonic() - since):
+                # Someone's open transaction is no fault, and only a stop is reason not to outwait it.
+                outwaits = faults.is_lock_timeout(error) and not self._runner.stopping
+                if hopeless or not (outwaits or self._runner.keeps_trying(time.monotonic() - since)):
                     raise
                 if failures == 10:
                     reason = first_line(message_of(error))

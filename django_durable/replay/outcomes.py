@@ -1,7 +1,7 @@
 """How a pass can end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from django_durable import instants, limits
 from django_durable.errors import first_line, printable
@@ -31,9 +31,14 @@ REPLAYED = Outcome("replayed", status=None)
 CANCELLED = Outcome("cancelled", status="cancelled")
 
 
-def suspended(note: str, due_at: int | None, after_commit: Callable[[], None] | None = None) -> Outcome:
+def suspended(note: str, due_at: int | None) -> Outcome:
     until = "" if due_at is None else f" until {instants.in_words(due_at)}"
-    return Outcome(note + until, status="suspended", due_at=due_at, after_commit=after_commit)
+    return Outcome(note + until, status="suspended", due_at=due_at)
+
+
+def dispatched(run: Snapshot, suspension: Outcome, send: Callable[[], None] | None) -> Outcome:
+    """Sending a step to a cluster is no progress. The count of passes that the cluster has dropped goes on."""
+    return replace(suspension, after_commit=send, setbacks=run.setbacks) if send else suspension
 
 
 def blocked(run: Snapshot, error: str, *, heals: bool = True, failed_position: int | None = None) -> Outcome:

@@ -327,7 +327,7 @@ class Pace:
 
     def pause(self, entry: Entry, note: str, after_commit: Callable[[], None] | None = None) -> None:
         """Returns once its wake time has come or it has a signal, if that is in this pass."""
-        self.current.stop(outcomes.suspended(note, entry.wake_at, after_commit))
+        self.current.stop(outcomes.dispatched(self.current.run, outcomes.suspended(note, entry.wake_at), after_commit))
 
     def perform(self, entry: Entry, work: Work) -> None:
         self.current.before_step()

@@ -83,4 +83,4 @@ class Pauses:
         # A cluster claims the whole run, so its steps are sent one at a time.
         send = next((each.after_commit for each in pauses if each.after_commit), None)
         note = ", ".join(each.note for each in pauses[:_NOTES]) + more
-        return outcomes.suspended(note, int(moment) if timer else None, send)
+        return outcomes.dispatched(self._pass.run, outcomes.suspended(note, int(moment) if timer else None), send)

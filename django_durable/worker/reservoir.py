@@ -137,6 +137,7 @@ class Lent(BaseDatabaseWrapper):
         self._epoch = reservoir.epoch
         if self.is_own:
             return super().get_new_connection(conn_params)
+        since, waited = time.monotonic(), sessions.time_waited(self)
         give_up, pause = time.monotonic() + conf.get().lease.total_seconds(), 0.02
         while (raw := self._reuse(reservoir)) is None:
             try:
@@ -147,7 +148,11 @@ class Lent(BaseDatabaseWrapper):
                 if not faults.is_refusal_for_room(error) or time.monotonic() > give_up:
                     raise
                 reservoir.note_refusal(self.alias, error)
+            # Noted in advance, and with time to connect, since a step's timeout is being watched meanwhile.
+            sessions.note_wait(self, waited + time.monotonic() - since + 2)
             time.sleep(random.uniform(0, pause := min(pause * 2, 1)))
+        if sessions.time_waited(self) > waited:
+            sessions.note_wait(self, waited + time.monotonic() - since)
         return raw
 
     def _reuse(self, reservoir: Reservoir) -> Any:

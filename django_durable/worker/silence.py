@@ -19,16 +19,23 @@ _AT_WORK = """
     SELECT pid FROM pg_stat_activity WHERE pid = ANY(%s) AND (
         state_change > clock_timestamp() - make_interval(secs => %s)
         OR (state NOT LIKE 'idle%%' AND (wait_event_type IS DISTINCT FROM 'Client' OR query ~* '^\\s*copy')))"""
+_END = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE pid = ANY(CAST(%s AS integer[])) AND usename = session_user AND datname = current_database()"""
 
 
 class _Query(NamedTuple):
     wrapper: Lent
     raw: Any
     uses: int
+    call: object
 
     @property
     def is_unanswered(self) -> bool:
-        return self.wrapper.uses == self.uses and drivers.state_of(self.raw) == drivers.ACTIVE
+        if self.wrapper.uses != self.uses or drivers.state_of(self.raw) != drivers.ACTIVE:
+            return False
+        call = drivers.waiting_calls().get(id(self.raw))
+        return not drivers.is_psycopg3(self.raw) or (call is not None and call is self.call)
 
 
 class Silence:
@@ -39,8 +46,9 @@ class Silence:
 
     def look(self) -> None:
         """Call it every `interval`. It counts looks and not seconds, so a process that was frozen suspects nothing."""
+        calls = drivers.waiting_calls()
         queries = [
-            _Query(each, raw, each.uses)
+            _Query(each, raw, each.uses, calls.get(id(raw)))
             for each in list(self._reservoir.lent)
             if each.vendor == "postgresql" and (raw := each.connection) is not None
         ]
@@ -75,6 +83,8 @@ class Silence:
                 if not drivers.is_direct(raw):
                     return None
                 found = {pid for (pid,) in drivers.run(raw, _AT_WORK, [list(pids.values()), self._interval / 2])}
+                # The server would keep their locks, and a step that runs again would wait for its own ghost.
+                drivers.run(raw, _END, [[pid for each, pid in pids.items() if pid not in found and each.is_unanswered]])
             return [each for each, pid in pids.items() if pid in found]
         except asker.Database.Error as error:  # type: ignore[attr-defined]
             return None if faults.is_refusal_for_room(error) else []

@@ -9,6 +9,7 @@ from math import inf
 from queue import Empty, SimpleQueue
 
 from django_durable import conf, instants
+from django_durable.db import locking
 from django_durable.db.run_sql import FencedWrite, Row, finish, lost
 from django_durable.log import logger
 from django_durable.store import claims
@@ -87,11 +88,13 @@ class Writer:
             self._bell.get(timeout=seconds)
 
     def _keep_leases(self) -> None:
+        # Even with no lease, so that it has its connection before the passes take what the server has left.
+        if self._link.wrapper.connection is None:
+            self._link.wrapper.ensure_connection()
+            locking.wait_briefly_for_locks()
         now = time.monotonic()
         if now < self._beat_at and not self._link.failures:
             return
-        # Even with no lease, so that it has its connection before the passes take what the server has left.
-        self._link.wrapper.ensure_connection()
         leases = self._slots.leases()
         if leases and now > self._beat_at + self._beat and not self._link.failures:
             self._report_lateness(now)

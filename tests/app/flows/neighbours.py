@@ -11,8 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from asgiref.sync import sync_to_async
-from django.db import connection, connections
+from django.db import connection, connections, transaction
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 from django.utils import timezone, translation
@@ -24,9 +23,9 @@ tenant = contextvars.ContextVar("tenant", default=None)
 local = threading.local()
 
 
-def ask(sql, alias="default"):
+def ask(query, alias="default"):
     with connections[alias].cursor() as cursor:
-        cursor.execute(sql)
+        cursor.execute(query)
         return cursor.fetchone()[0] if cursor.description else None
 
 
@@ -47,8 +46,10 @@ def become(name):
 
 def become_in_session(name):
     if connection.vendor == "postgresql":
+        from django.db.backends.postgresql.psycopg_any import sql
+
         # Without public, where the engine's tables are.
-        ask(f"SET search_path TO {name}")
+        ask(sql.SQL("-- a tenant\nSET search_path TO {}").format(sql.Identifier(name)))
         ask(f"SELECT set_config('app.tenant', '{name}', false)")
         ask("SET TIME ZONE 'Asia/Tokyo'")
 
@@ -103,7 +104,7 @@ def hang(how):
 @step(timeout="200ms", retries=2, backoff=0)
 async def hang_async(how, gate):
     try:
-        await (sync_to_async(time.sleep, thread_sensitive=False)(1000) if how == "executor" else asyncio.sleep(1e6))
+        await (asyncio.to_thread(hang, "sleeps") if how == "executor" else asyncio.sleep(1e6))
     finally:
         Path(gate).touch()
 
@@ -186,8 +187,11 @@ def queries_for_long(ctx, seconds: float):
 
 
 @workflow
-def locks_a_row(ctx, gate: str):
-    @step(atomic=True)
+def locks_a_row(ctx, given: list):
+    gate, is_atomic = given
+
+    @step(atomic=is_atomic)
+    @transaction.atomic
     def rename():
         ask("UPDATE app_mark SET key = key || '!'")
         pass_gate(gate)
@@ -221,3 +225,30 @@ def signals_its_child(ctx, gate: str):
     ctx.wait_for_signal("parent")
     ctx.step(tell)
     return child.wait()
+
+
+@workflow
+def queries_in_time(ctx):
+    ctx.step(step(timeout="2s")(ask), "SELECT CAST(pg_sleep(0.5) AS text)")
+
+
+@workflow
+def streams(ctx, gate: str):
+    def export():
+        with connection.cursor() as cursor:
+            for (number,) in cursor.stream("SELECT generate_series(1, 3)"):
+                if number == 1:
+                    pass_gate(gate)
+        return current_step().attempt
+
+    return ctx.step(export)
+
+
+@workflow
+def sickens_a_cluster(ctx, gate: str):
+    @step(cluster="reports")
+    def fill_the_disk():
+        pass_gate(gate)
+        ask("DO $$ BEGIN RAISE EXCEPTION USING ERRCODE = '53100'; END $$")
+
+    ctx.step(fill_the_disk)
