@@ -30,14 +30,7 @@ from django_durable import (
 from django_durable.models import Approval, BufferedSignal, SignalWaiter, Webhook
 from tests.app.flows.worker import mark
 from tests.app.models import Mark
-
-
-def job(fn, input=None):
-    return start(workflow(name="job")(fn), input)
-
-
-def marks():
-    return list(Mark.objects.order_by("pk").values_list("key", flat=True))
+from tests.shorthand import job, marks
 
 
 @pytest.fixture(autouse=True)

@@ -8,16 +8,12 @@ from django.db import connection
 
 from django_durable import cancel, get_run, signal, start, tick
 from django_durable.models import Run
-from tests.app.models import Mark
 from tests.processes import eventually
+from tests.shorthand import marks
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
 SOON = "45s"
-
-
-def marks():
-    return list(Mark.objects.order_by("pk").values_list("key", flat=True))
 
 
 @pytest.mark.parametrize(

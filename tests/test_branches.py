@@ -27,15 +27,7 @@ from django_durable import (
 )
 from django_durable.models import Approval, BufferedSignal, Run, SignalWaiter, Webhook
 from tests.app.flows.worker import mark, mark_once
-from tests.app.models import Mark
-
-
-def job(fn, input=None):
-    return start(workflow(name="job")(fn), input)
-
-
-def marks():
-    return list(Mark.objects.order_by("pk").values_list("key", flat=True))
+from tests.shorthand import job, marks
 
 
 def waiting_for(ctx, token, **options):

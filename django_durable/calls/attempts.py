@@ -25,8 +25,9 @@ from django_durable.payloads import Codec
 from django_durable.replay import stacks
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import LeaseLost
-from django_durable.replay.passes import Pass, step_at_work
+from django_durable.replay.passes import Pass
 from django_durable.replay.runner import StepCall
+from django_durable.replay.work import step_at_work
 
 # How long a coroutine has to unwind once it is cancelled, before its thread is given up.
 _UNWINDING = 1.0

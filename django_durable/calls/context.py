@@ -29,6 +29,7 @@ class Context:
 
     def __init__(self, current: Pass) -> None:
         self._pass = current
+        self._latest: tuple[object, Any] = (object(), None)
 
     @property
     def run_id(self) -> str:
@@ -45,7 +46,11 @@ class Context:
     def step(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
     def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` and record its outcome. Replay returns the record, or raises the same StepError."""
-        return steps.run_step(self._pass.admit(), "step", steps.plan_for(fn), fn, args, kwargs)
+        current = self._pass.admit()
+        # Long histories are loops, and so call the same function again and again.
+        if fn is not self._latest[0]:
+            self._latest = fn, steps.plan_for(fn)
+        return steps.run_step(current, "step", self._latest[1], fn, args, kwargs)
 
     def compensate(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Register an undo step. They run newest first if the run fails, or is cancelled with compensation."""

@@ -9,8 +9,9 @@ from django_durable.calls.context import Context
 from django_durable.definition.definitions import Definition
 from django_durable.errors import ConfigError
 from django_durable.replay.loop import Loop
-from django_durable.replay.passes import Pass, step_at_work
+from django_durable.replay.passes import Pass
 from django_durable.replay.scheduler import Scheduler
+from django_durable.replay.work import step_at_work
 from django_durable.store import runs
 
 _context: contextvars.ContextVar[tuple[Pass, Context | AsyncContext]] = contextvars.ContextVar("django_durable.ctx")

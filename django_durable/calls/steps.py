@@ -29,7 +29,8 @@ from django_durable.payloads import UNTYPED, Codec, annotation_of, codec_for, du
 from django_durable.replay import outcomes
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import GaveWay, LeaseLost
-from django_durable.replay.passes import Pass, place_of
+from django_durable.replay.mismatches import place_of
+from django_durable.replay.passes import Pass
 from django_durable.replay.runner import StepCall
 
 _ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
@@ -78,11 +79,10 @@ def run_step(
     if plan.options.cluster:
         check_arguments(plan, args, kwargs)
     branch = current.branch
-    number = branch.count(kind, plan.name)
     entry = current.advance(kind, plan.name)
     if entry.status not in SETTLED:
         call = StepCall(plan.name, current.runner.stand_in(fn), args, kwargs)
-        _settle(current, entry, plan, call, (*branch.lineage, kind, plan.name, str(number)))
+        _settle(current, entry, plan, call, (*branch.lineage, kind, plan.name, str(entry.number)))
         current.pace.see(entry)
     if entry.status == "failed":
         error = json.loads(entry.error or "")

@@ -12,8 +12,9 @@ from django_durable.models.checkpoint import SETTLED
 from django_durable.names import check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
 from django_durable.replay.history import NEW, Entry
+from django_durable.replay.mismatches import place_of
 from django_durable.replay.outcomes import Outcome
-from django_durable.replay.passes import Pass, place_of
+from django_durable.replay.passes import Pass
 from django_durable.store import waiters
 
 _NEVER = 2**62

@@ -7,7 +7,8 @@ from queue import Empty, SimpleQueue
 
 from django_durable.replay import stacks
 from django_durable.replay.fibers import Fiber
-from django_durable.replay.passes import Pass, Work
+from django_durable.replay.passes import Pass
+from django_durable.replay.work import Work
 
 
 class Flights:

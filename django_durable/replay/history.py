@@ -5,13 +5,16 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
+from itertools import chain, starmap
+from operator import attrgetter
 
 from django_durable.db import run_sql
 from django_durable.models.checkpoint import OPEN, SETTLED
 from django_durable.store.claims import Snapshot
 
 NEW = "new"
+
+_result, _error = attrgetter("result"), attrgetter("error")
 
 
 @dataclass(slots=True)
@@ -30,8 +33,11 @@ class Entry:
     detail: str | None = None
     attempts: int = 0
     wake_at: int | None = None
-    path: str | None = None
+    # For a new call outside branches, its count. That is left out of the row if it is also its position.
+    path: str | int | None = None
     seen: int | None = None
+    # Of a call that is not settled: which it is, from 1, among its branch's calls of that kind and name.
+    number: int = 0
 
 
 class History:
@@ -40,7 +46,7 @@ class History:
     def __init__(self, entries: list[Entry]) -> None:
         self._entries = entries
         # By path, in the order of their positions.
-        self._unused = {each.path or str(each.position): each for each in entries if each.kind != "undo"}
+        self._unused = {_key(each) if each.path else each.position: each for each in entries if each.kind != "undo"}
         self._undo = deque(each for each in entries[len(self._unused) :] if each.kind == "undo")
         self._in_order: deque[Entry] | None = None
         self._last_seen: int | None = None
@@ -49,7 +55,7 @@ class History:
         self._lock = threading.Lock()
         self.length = entries[-1].position if entries else 0
 
-    def take(self, path: str) -> Entry | None:
+    def take(self, path: str | int) -> Entry | None:
         return self._unused.pop(path, None)
 
     def take_undo(self) -> Entry | None:
@@ -71,7 +77,7 @@ class History:
         """Of the unused outcomes of branches, the one that the workflow saw first."""
         if self._in_order is None:
             self._in_order = deque(sorted((each for each in self._entries if each.seen), key=lambda e: e.seen or 0))
-        while self._in_order and ((first := self._in_order[0]).path or str(first.position)) not in self._unused:
+        while self._in_order and _key(self._in_order[0]) not in self._unused:
             self._in_order.popleft()
         return self._in_order[0] if self._in_order else None
 
@@ -98,8 +104,15 @@ class History:
     def size(self) -> int:
         """About how many bytes it has by now."""
         if self._bytes_read is None:
-            self._bytes_read = sum([len(each.result or "") + len(each.error or "") for each in self._entries])
+            self._bytes_read = sum(
+                map(len, filter(None, chain(map(_result, self._entries), map(_error, self._entries))))
+            )
         return self._bytes_read + self._bytes_written
+
+
+def _key(entry: Entry) -> str | int:
+    path = str(entry.path or entry.position)
+    return int(path) if path.isdigit() else path
 
 
 def load(run: Snapshot, *, claimed: bool) -> History:

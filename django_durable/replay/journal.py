@@ -83,7 +83,7 @@ class Journal:
             "detail": entry.detail,
             "attempts": entry.attempts,
             "wake_at": entry.wake_at,
-            "path": None if entry.path == str(entry.position) else entry.path,
+            "path": None if entry.path in (None, entry.position) else str(entry.path),
             "seen": entry.seen,
             "took": took,
         }

@@ -1,6 +1,10 @@
 """How a call is known again on every pass, whatever the order in which branches happen to run."""
 
+from collections import Counter
+from operator import attrgetter
 from urllib.parse import quote
+
+from django_durable.replay.history import Entry
 
 
 class Branch:
@@ -10,21 +14,28 @@ class Branch:
     the workflow's third. Replay matches by path. Idempotency keys follow names instead, which a patch does not move.
     """
 
-    __slots__ = ("_calls", "_counts", "lineage", "prefix")
+    __slots__ = ("_calls", "_counts", "lineage", "prefix", "uncounted")
 
     def __init__(self, prefix: str = "", lineage: tuple[str, ...] = ()) -> None:
         self.prefix = prefix
         self.lineage = lineage
+        # Calls that were only replayed. Few passes need their count, and counting would slow every replay.
+        self.uncounted: list[Entry] = []
         self._calls = 0
         self._counts: dict[tuple[str, str], int] = {}
 
-    def next_path(self) -> str:
+    def next_path(self) -> str | int:
         self._calls += 1
-        return f"{self.prefix}{self._calls}"
+        return f"{self.prefix}{self._calls}" if self.prefix else self._calls
 
     def count(self, kind: str, name: str) -> int:
         """Which call this is, from 1, among the branch's calls of that kind and name."""
-        number = self._counts[kind, name] = self._counts.get((kind, name), 0) + 1
+        counts = self._counts
+        if self.uncounted:
+            for key, more in Counter(map(attrgetter("kind", "name"), self.uncounted)).items():
+                counts[key] = counts.get(key, 0) + more
+            self.uncounted.clear()
+        number = counts[kind, name] = counts.get((kind, name), 0) + 1
         return number
 
     def fork(self, kind: str, labels: list[str]) -> list["Branch"]:

@@ -4,9 +4,8 @@ import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -15,15 +14,16 @@ from django_durable import db, limits
 from django_durable.db import faults, sessions
 from django_durable.db.faults import Blame
 from django_durable.errors import ConfigError, first_line, message_of
-from django_durable.models.checkpoint import SETTLED, branch_in_words
+from django_durable.models.checkpoint import SETTLED
 from django_durable.payloads import dumps
-from django_durable.replay import outcomes, stacks
+from django_durable.replay import mismatches, outcomes, stacks
 from django_durable.replay.history import NEW, Entry, History
 from django_durable.replay.journal import Journal, LeaseLost
 from django_durable.replay.naming import Branch
 from django_durable.replay.outcomes import Outcome, WorkflowSuspended
 from django_durable.replay.runner import Runner
 from django_durable.replay.timekeeping import Clock
+from django_durable.replay.work import Work, step_at_work
 from django_durable.store import runs
 from django_durable.store.claims import Claim
 
@@ -33,21 +33,6 @@ E = TypeVar("E", bound=BaseException)
 _SWALLOWED = 100
 # How often in a row an error that may be either's is put down to the database, before it is put down to the code.
 _DOUBTS = 3
-
-
-class Work(Protocol):
-    """An attempt of a step, as the pass sees it."""
-
-    current: "Pass"
-
-    def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
-        """In any thread, whose connections those are. It keeps its outcome, and raises nothing."""
-
-    def cancel(self) -> None: ...
-
-
-# Set for as long as a step's own code runs.
-step_at_work: ContextVar[Work] = ContextVar("django_durable.step")
 
 
 class Pass:
@@ -87,7 +72,7 @@ class Pass:
 
     def admit(self) -> "Pass":
         """Every durable call starts here."""
-        if (step := step_at_work.get(None)) and step.current is self:
+        if (step := step_at_work.get(None)) is not None and step.current is self:
             raise ConfigError("A durable call was made inside a step. Move it to the workflow's own function.")
         if threading.get_ident() != self._thread:
             raise ConfigError("A durable call was made from another thread. Make it in the workflow's own.")
@@ -109,11 +94,7 @@ class Pass:
         self._swallowed += 1
         if self._swallowed <= _SWALLOWED + self.pace.unwinding_calls:
             return False
-        self.outcome = outcomes.blocked(
-            self.run,
-            "The workflow catches WorkflowSuspended in a loop, so it can never wait.\n"
-            "Write `except Exception:` where it has a bare `except:` or `except BaseException:`.",
-        )
+        self.outcome = outcomes.blocked(self.run, mismatches.SWALLOWS)
         return True
 
     def advance(self, kind: str, name: str) -> Entry:
@@ -121,7 +102,9 @@ class Pass:
 
         If it is not settled, the caller settles it, and then calls `pace.see()`.
         """
-        self.pace.begin_call()
+        pace = self.pace
+        if pace.is_shared:
+            pace.begin_call()
         self._calls += 1
         if self._raised:
             self._raised = []
@@ -131,27 +114,21 @@ class Pass:
             entry = Entry(self.run.run_id, 0, kind, name, path=path)
         elif entry.kind != kind or entry.name != name:
             self.stop(self.mismatch(entry, f'asks for {kind} "{name}"'))
-        self.pace.enter(entry)
+        if entry.status == "completed" and not pace.is_shared:
+            self.branch.uncounted.append(entry)
+        else:
+            entry.number = self.branch.count(kind, name)
+            pace.enter(entry)
         return entry
 
     def check_limits(self) -> None:
         if self._calls > limits.HISTORY_LENGTH:
-            self.block(
-                f"The history has reached its limit of {limits.HISTORY_LENGTH:,} checkpoints. "
-                "Call ctx.continue_as_new(...) in the workflow's loop to start a new one."
-            )
+            self.block(mismatches.too_long())
         if self.history.size > limits.HISTORY_BYTES and self.run.format > 1:
-            self.block(
-                f"The history has reached its limit of {limits.HISTORY_BYTES // 2**20} MiB. Have steps save large "
-                "values and return a reference, or call ctx.continue_as_new(...) to start a new history."
-            )
+            self.block(mismatches.too_large())
 
     def mismatch(self, entry: Entry, found: str) -> Outcome:
-        return outcomes.blocked(
-            self.run,
-            f'Replay does not match the history at {place_of(entry)}: it recorded {entry.kind} "{entry.name}", '
-            f"but the code {found}\nRestore the code, or guard the change with ctx.patched() or a new version.",
-        )
+        return outcomes.blocked(self.run, mismatches.differs(entry, found))
 
     def stop(self, outcome: Outcome) -> NoReturn:
         self.outcome = self.outcome or outcome
@@ -261,11 +238,6 @@ class Pass:
                 with self.guarded(), self.journal.fenced():
                     runs.keep_patches(self.run.run_id, self._patches)
         return self._patches[patch_id]
-
-
-def place_of(entry: Entry) -> str:
-    branch = branch_in_words(entry.path)
-    return f"position {entry.position}, in branch {branch}" if branch else f"position {entry.position}"
 
 
 class Pace:

@@ -23,8 +23,9 @@ from django_durable.replay.flights import Flights
 from django_durable.replay.history import NEW, Entry
 from django_durable.replay.naming import Branch
 from django_durable.replay.outcomes import BranchCancelled, WorkflowSuspended
-from django_durable.replay.passes import Pace, Pass, Work
+from django_durable.replay.passes import Pace, Pass
 from django_durable.replay.pauses import Pause, Pauses
+from django_durable.replay.work import Work
 from django_durable.store import fanouts, waiters
 
 
