@@ -165,6 +165,52 @@ def test_a_failure_in_a_task_group_can_be_retried(durable):
     assert run.wait().result == [2, 1]
 
 
+@pytest.mark.parametrize("how", ["step fails", "time is up"])
+def test_a_retry_starts_a_timeout_again(durable, how):
+    broken = [True] * (how == "step fails")
+
+    async def body(ctx):
+        async with asyncio.timeout(60):
+            await ctx.step(lambda: 1 / (not broken))
+            return await ctx.wait_for_signal("t")
+
+    run = job(body)
+    durable.advance("1h")
+    assert (run.wait().status, broken.clear(), retry(run.id)) == ("failed", None, True)
+    durable.advance("59s")
+    signal("t", "in time")
+    assert run.wait().result == "in time"
+
+
+def test_what_nothing_awaits_is_logged_and_a_generators_finally_runs(durable, caplog):
+    async def body(ctx):
+        async def numbers():
+            try:
+                yield 1
+            finally:
+                await ctx.step(mark, "one")
+                await ctx.step(mark, "two")
+
+        async def buggy():
+            raise KeyError("typo")
+
+        kept = [asyncio.create_task(buggy()), ctx.step(mark, "forgotten")]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.Event().wait(), 1)
+        async for _ in numbers():
+            break
+        kept.clear()
+
+    run = job(body)
+    durable.advance("1s")
+    assert (run.wait().status, marks(), caplog.text.count("raised KeyError('typo')")) == (
+        "completed",
+        ["one", "two"],
+        1,
+    )
+    assert caplog.text.count("step(mark) and never awaited it") == 1
+
+
 def test_compensation_and_continue_as_new(durable):
     async def body(ctx, rounds: int):
         ctx.compensate(mark, f"undo {rounds}")
@@ -232,6 +278,17 @@ async def swallows(ctx):
             await ctx.sleep("1h")
 
 
+async def swallows_without_waiting(ctx):
+    while True:
+        with suppress(BaseException):
+            ctx.patched("p")
+            await ctx.sleep("1h")
+
+
+async def queries(ctx):
+    Mark.objects.count()
+
+
 def awaits(make):
     async def body(ctx):
         await make(ctx)
@@ -246,6 +303,8 @@ def awaits(make):
         (forgets_at_the_end, "made the call sleep() and never awaited it"),
         (returns_a_call, "Write `return await ...`"),
         (waits_for_ever, "no durable call can bring about"),
+        (swallows_without_waiting, "catches WorkflowSuspended in a loop"),
+        (queries, "made a query. Move it"),
         (spins, "spins without waiting"),
         (swallows, "catches WorkflowSuspended in a loop"),
         (awaits(lambda ctx: asyncio.open_connection("127.0.0.1", 1)), "await ctx.step(that)"),

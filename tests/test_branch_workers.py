@@ -67,7 +67,9 @@ def test_a_step_in_flight_returns_its_outcome_so_that_it_can_be_undone(worker, g
         Run.objects.update(due_at=0)
         worker()
     gate.open()
-    assert (run.wait(SOON).status, marks()) == ("cancelled" if how == "cancel" else "failed", ["undone"])
+    assert (run.wait(SOON).status, marks()) == (
+        ("cancelled", ["undone"]) if how == "cancel" else ("failed", ["unlocked", "undone"])
+    )
 
 
 def test_stopping_records_every_step_in_flight_and_starts_no_other(worker, gate):

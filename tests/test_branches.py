@@ -1,5 +1,6 @@
 """ctx.parallel and ctx.race."""
 
+import asyncio
 import logging
 from contextlib import suppress
 from functools import partial
@@ -26,6 +27,8 @@ from django_durable import (
     workflow,
 )
 from django_durable.models import Approval, BufferedSignal, Run, SignalWaiter, Webhook
+from django_durable.replay.cleanup import is_in_finally
+from django_durable.replay.stacks import Stack
 from tests.app.flows.worker import mark, mark_once
 from tests.shorthand import job, marks
 
@@ -128,6 +131,56 @@ def test_the_first_error_cancels_the_rest_and_steps_that_have_not_begun_do_not_r
 
     assert "ZeroDivisionError" in job(body).wait().error
     assert marks() == ["cancelled"]
+
+
+def test_a_finally_step_that_is_waiting_for_its_turn_is_not_cancelled(durable):
+    def body(ctx):
+        def locked():
+            try:
+                pass
+            finally:
+                ctx.step(mark, "unlocked")
+            while ctx.step(mark, "went on") is None:
+                pass
+
+        return ctx.race({"locked": locked, "quick": waiting_for(ctx, "t")})[0]
+
+    signal("t")
+    assert (job(body).wait().result, marks()) == ("quick", ["unlocked"])
+
+
+def test_a_loops_condition_is_not_taken_for_a_finally_block():
+    def looks():
+        seen = []
+        try:
+            while seen.append(is_in_finally()) or len(seen) < 2:
+                with suppress(KeyError):
+                    pass
+            seen.append(is_in_finally())
+        finally:
+            seen.append((lambda: is_in_finally())())
+        return seen
+
+    answers = []
+    Stack(lambda: answers.append(looks())).resume()
+    assert answers == [[False, False, False, True]]
+
+
+def test_a_later_attempt_that_a_crash_cut_short_is_seen_through(durable):
+    attempts = []
+
+    @step(retries=1)
+    def book():
+        attempts.append(current_step().attempt)
+        if len(attempts) < 3:
+            raise ConnectionError if len(attempts) == 1 else KeyboardInterrupt
+
+    run = job(lambda ctx: ctx.race({"book": partial(ctx.step, book), "stop": waiting_for(ctx, "stop")})[0])
+    with pytest.raises(KeyboardInterrupt):
+        durable.advance("1m")
+    signal("stop")
+    BufferedSignal.objects.update(sent_at=0)
+    assert (run.wait().result, attempts, run.checkpoints.get(name="book").status) == ("stop", [1, 2, 2], "completed")
 
 
 def test_return_exceptions_lets_every_branch_end(durable):
@@ -334,6 +387,10 @@ def test_a_thousand_branches_with_finally_steps_suspend(durable):
 async def asynchronous(): ...
 
 
+async def calls(ctx):
+    ctx.uuid()
+
+
 def swallows(ctx):
     while True:
         with suppress(BaseException):
@@ -353,6 +410,7 @@ def swallows(ctx):
         (lambda ctx: ctx.parallel({1: int, "1": int}), "equal as text"),
         (lambda ctx: ctx.parallel({object(): int}), "would differ on the next pass"),
         (lambda ctx: ctx.parallel([asynchronous]), "make the workflow async too"),
+        (lambda ctx: ctx.parallel([lambda: asyncio.run(calls(ctx))]), "inside asyncio.run()"),
         (lambda ctx: ctx.race([int]), "takes a dict"),
         (lambda ctx: ctx.race({}), "takes a dict of one or more"),
         (lambda ctx: ctx.parallel([partial(ctx.step, ctx.uuid)]), "made inside a step"),

@@ -101,6 +101,7 @@ def test_cluster_steps_work_in_branches(worker, qcluster):
     first, second, here = start("delegates_abreast").wait(SOON).result
     assert (first["attempt"], second["attempt"], here, Mark.objects.count()) == (1, 2, process.pid, 2)
     assert process.pid not in (first["pid"], second["pid"])
+    assert first["is new"] and second["is new"]
 
 
 def test_the_test_kit_and_check_need_no_cluster(durable):

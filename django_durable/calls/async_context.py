@@ -16,7 +16,6 @@ from django_durable.definition.steps import name_of
 from django_durable.definition.workflows import Workflow
 from django_durable.durations import Duration
 from django_durable.replay.loop import Loop
-from django_durable.replay.outcomes import WorkflowSuspended
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -186,9 +185,6 @@ class AsyncContext:
         raise AssertionError("continue_as_new() does not return.")
 
     def _at_once(self, work: Callable[[], R]) -> R:
-        if self._loop.scheduler.current.outcome:
-            # Not through `admit`, which may leave the stack for good: asyncio would think the task still running.
-            raise WorkflowSuspended
         return self._loop.outside(work)
 
     def _handle(self, kind: Callable[..., R], make: Callable[..., Any], *args: Any, **kwargs: Any) -> Awaited[R]:

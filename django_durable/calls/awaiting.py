@@ -40,11 +40,19 @@ class Call(Coroutine[Any, Any, T]):
     def close(self) -> None:
         self._begun().close()
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"The call {self.__name__} has no {name!r} until it is awaited. Write `(await ...).{name}`."
+        )
+
     def __del__(self) -> None:
         if self._inner is None and self._loop.upsets == self._upsets:
             self._loop.refuse(
-                f"The workflow made the call {self.__name__} and never awaited it. Write `await` before it."
+                f"The workflow made the call {self.__name__} and never awaited it. Put `await` before it."
             )
+        elif self._inner is None:
+            # A cancel or an error since may be why.
+            self._loop.warn("made the call %s and never awaited it", self.__name__)
 
 
 async def _run(loop: Loop, work: Callable[[], T], unwinds: bool) -> T:

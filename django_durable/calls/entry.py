@@ -2,8 +2,12 @@
 
 import contextvars
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
+from django.core.exceptions import SynchronousOnlyOperation
+
+from django_durable.calls import timers
 from django_durable.calls.async_context import AsyncContext
 from django_durable.calls.context import Context
 from django_durable.definition.definitions import Definition
@@ -31,11 +35,16 @@ def call_workflow(current: Pass, workflow: Definition, arguments: tuple[Any, ...
     with current.guarded():
         began_at = runs.first_checkpoint_at(current.run.run_id) if current.history.length else current.run.now
     scheduler = Scheduler(current, origin=began_at)
-    loop = Loop(scheduler, lambda seconds: ctx.sleep(seconds * 1000))  # type: ignore[abstract]
+    loop = Loop(scheduler, partial(timers.loop_timer, current))  # type: ignore[abstract]
     _context.set((current, async_ctx := AsyncContext(ctx, loop)))
 
     async def main() -> Any:
-        result = await workflow.fn(async_ctx, *arguments)
+        try:
+            result = await workflow.fn(async_ctx, *arguments)
+        except SynchronousOnlyOperation as error:
+            raise ConfigError(
+                "An async workflow made a query. Move it into a function, and await ctx.step(that)."
+            ) from error
         if isinstance(result, Coroutine):
             result.close()
             raise ConfigError("The workflow returned a call that it never awaited. Write `return await ...`.")

@@ -25,7 +25,9 @@ def run_map(current: Pass, workflow: Definition, given: Iterable[Any], concurren
     inputs = list(islice(given, limits.MAP_INPUTS + 1))
     if len(inputs) > limits.MAP_INPUTS:
         raise ConfigError(f"ctx.map() takes at most {limits.MAP_INPUTS:,} inputs. Give each child several.")
-    texts = [workflow.encode_input(each) for each in inputs]
+    # Among branches each child's end replays this call, which must not cost as much as all the inputs every time.
+    begun = (known := current.peek()) and known.kind == "map" and json.loads(known.detail or "{}").get("total")
+    texts = [] if begun == len(inputs) else [workflow.encode_input(each) for each in inputs]
     entry = current.advance("map", workflow.name)
     was_open = entry.status not in SETTLED
     if entry.status == NEW:
@@ -49,5 +51,5 @@ def run_map(current: Pass, workflow: Definition, given: Iterable[Any], concurren
     if report is None:
         raise PayloadError(json.loads(entry.error or "")["message"])
     index = int(report["run_id"].rpartition("-")[2])
-    about = f", for input {index} ({clipped(texts[index], 200)}),"
+    about = f", for input {index} ({clipped(workflow.encode_input(inputs[index]), 200)}),"
     raise children.child_error(report, workflow, about, index=index, input=inputs[index])

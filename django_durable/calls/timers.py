@@ -4,7 +4,9 @@ from collections.abc import Callable
 from datetime import datetime
 
 from django_durable import instants
+from django_durable.durations import sleep_span
 from django_durable.errors import ConfigError
+from django_durable.models.checkpoint import LOOP_TIMER
 from django_durable.replay.history import NEW, Entry
 from django_durable.replay.passes import Pass
 
@@ -13,10 +15,16 @@ _SECONDS_BELOW = 10**11
 _LAST_YEAR = 5000
 
 
-def sleep(current: Pass, name: str, span: int) -> None:
+def sleep(current: Pass, name: str, span: int) -> Entry:
     entry = current.advance("sleep", name)
     if entry.status != "completed":
         _sleep(current, entry, lambda: (now := current.now_or_later(), now + span))
+    return entry
+
+
+def loop_timer(current: Pass, seconds: float) -> None:
+    """One of an async workflow's event loop. If it is a timeout that fails the run, retry() starts it again."""
+    current.blame(TimeoutError(), sleep(current.admit(), LOOP_TIMER, sleep_span(seconds * 1000)))
 
 
 def sleep_until(current: Pass, name: str, moment: int) -> None:

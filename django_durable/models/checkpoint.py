@@ -10,6 +10,8 @@ from django_durable.models.fields import InstantField, JSONTextField
 
 OPEN = ("sleeping", "waiting", "retrying")
 SETTLED = ("completed", "failed", "timed_out")
+# The name of the sleeps behind asyncio.sleep() and asyncio.timeout().
+LOOP_TIMER = "asyncio timer"
 _REPLACED = Q(status="waiting", replaced_by__gt="")
 
 

@@ -58,6 +58,9 @@ class History:
     def take(self, path: str | int) -> Entry | None:
         return self._unused.pop(path, None)
 
+    def peek(self, path: str | int) -> Entry | None:
+        return self._unused.get(path)
+
     def take_undo(self) -> Entry | None:
         return self._undo.popleft() if self._undo else None
 

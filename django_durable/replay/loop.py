@@ -2,13 +2,15 @@
 
 import asyncio
 import contextvars
+import logging
 import sys
 from asyncio import events
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import partial, partialmethod
 from typing import Any, NoReturn, TypeVar
 
-from django_durable import instants
+from django_durable import instants, log
 from django_durable.errors import ConfigError
 from django_durable.replay import stacks
 from django_durable.replay.fibers import Fiber
@@ -64,6 +66,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._sleep = sleep
         self._root = scheduler.current.branch
         self._tasks: dict[Task, None] = {}
+        self._closers: set[Task] = set()
         self._timers: dict[int, Fiber] = {}
         self._misuse: ConfigError | None = None
         self._numbers = self._spins = self._spinning_at = 0
@@ -73,7 +76,7 @@ class Loop(asyncio.AbstractEventLoop):
         """As `asyncio.run`: the tasks that are left at the end are cancelled, and waited for."""
         root = self.start(main, self._root)
         root.add_done_callback(lambda task: self._cancel_all())
-        with self.scheduler.in_charge(then=self._close):
+        with self._finalizing_generators(), self.scheduler.in_charge(then=self._close):
             self.scheduler.run()
             if not root.done():
                 self.refuse(
@@ -89,6 +92,25 @@ class Loop(asyncio.AbstractEventLoop):
         result: T = root.result()
         return result
 
+    @contextmanager
+    def _finalizing_generators(self) -> Iterator[None]:
+        """One that is left by `break` is closed in a task, so that the steps of its `finally` run."""
+
+        def close(generator: AsyncGenerator[Any, Any]) -> None:
+            if not self.scheduler.current.outcome:
+                self._closers.add(self.start(generator.aclose(), self._root.task("aclose")))
+
+        hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(None, close)
+        try:
+            yield
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+
+    def warn(self, message: str, *args: object) -> None:
+        if not (self._is_closed or self.scheduler.current.is_replaying):
+            log.event(self.scheduler.current.run, message, *args, level=logging.WARNING)
+
     def refuse(self, reason: str) -> None:
         """Fail the workflow, where there is no caller to raise in."""
         if not (self._misuse or self._is_closed or self.scheduler.current.outcome):
@@ -96,7 +118,7 @@ class Loop(asyncio.AbstractEventLoop):
             self.scheduler.ready.appendleft(self._cancel_all)
 
     def _cancel_all(self) -> None:
-        for task in list(self._tasks):
+        for task in [each for each in self._tasks if each not in self._closers]:
             task.cancel()
         for timer in list(self._timers.values()):
             timer.cancel()
@@ -128,12 +150,17 @@ class Loop(asyncio.AbstractEventLoop):
 
     def outside(self, work: Callable[[], T]) -> T:
         """Django refuses queries, and hides its connections, while a loop is running in the thread."""
-        running = events._get_running_loop()
+        running, task = events._get_running_loop(), asyncio.current_task(self)
+        # `work` may leave this stack for good, and asyncio must not go on thinking that the task is running.
+        if task:
+            asyncio._leave_task(self, task)
         events._set_running_loop(None)
         try:
             return work()
         finally:
             events._set_running_loop(running)
+            if task:
+                asyncio._enter_task(self, task)
 
     def next_number(self) -> int:
         self._numbers += 1
@@ -172,8 +199,18 @@ class Loop(asyncio.AbstractEventLoop):
             coro.close()
             raise
         task = self.start(coro, self.branch.task(getattr(coro, "__name__", "")), name=name, context=context)
-        task.add_done_callback(lambda task: self.scheduler.open(-1))
+        task.add_done_callback(self._note_end)
         return task
+
+    def _note_end(self, task: "asyncio.Task[Any]") -> None:
+        def report() -> None:
+            if task._log_traceback:
+                self.warn("has a task that raised %r, and nothing awaits it yet", task._exception)
+
+        self.scheduler.open(-1)
+        # After whatever awaits it has had its turn.
+        if task._log_traceback:
+            self.call_soon(report)
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         handle = asyncio.Handle(callback, args, self, context)
@@ -210,7 +247,7 @@ class Loop(asyncio.AbstractEventLoop):
             timer.cancel()
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        # Of a task's error that nobody asked for, the history has the record. A callback's would leave no trace.
+        # `_note_end` has told of a task's error. A callback's would leave no trace.
         if "handle" in context and not isinstance(error := context.get("exception"), WorkflowSuspended):
             self.refuse(f"A callback of the workflow's event loop raised {error!r}. Catch that in the callback.")
 

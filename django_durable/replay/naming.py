@@ -28,6 +28,9 @@ class Branch:
         self._calls += 1
         return f"{self.prefix}{self._calls}" if self.prefix else self._calls
 
+    def coming_path(self) -> str | int:
+        return f"{self.prefix}{self._calls + 1}" if self.prefix else self._calls + 1
+
     def count(self, kind: str, name: str) -> int:
         """Which call this is, from 1, among the branch's calls of that kind and name."""
         counts = self._counts

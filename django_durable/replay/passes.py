@@ -104,7 +104,7 @@ class Pass:
         """
         pace = self.pace
         if pace.is_shared:
-            pace.begin_call()
+            pace.begin_call(kind)
         self._calls += 1
         if self._raised:
             self._raised = []
@@ -120,6 +120,10 @@ class Pass:
             entry.number = self.branch.count(kind, name)
             pace.enter(entry)
         return entry
+
+    def peek(self) -> Entry | None:
+        """The checkpoint that `advance` would take, if there is one."""
+        return self.history.peek(self.branch.coming_path())
 
     def check_limits(self) -> None:
         if self._calls > limits.HISTORY_LENGTH:
@@ -153,7 +157,11 @@ class Pass:
         causes = [error, error.__cause__]
         for cause in causes:
             causes += cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()
-        return next((position for raised, position in self._raised if any(raised is each for each in causes)), None)
+        for raised, position in self._raised:
+            # asyncio makes the error of a timer itself, so that is known only by its type.
+            if any(each is raised or type(each) is type(raised) is TimeoutError for each in causes):
+                return position
+        return None
 
     def guarded(self) -> "_Guard":
         """Around the engine's own queries: the workflow must never see, and so never catch, their faults."""
@@ -263,7 +271,7 @@ class Pace:
         """Whether checkpoints exist that may rest on what the workflow makes of the latest outcome."""
         return not self.current.history.is_spent
 
-    def begin_call(self) -> None:
+    def begin_call(self, kind: str = "") -> None:
         """Raises if the caller's branch has been cancelled."""
 
     def enter(self, entry: Entry) -> None:
@@ -315,11 +323,6 @@ class Pace:
     def must_look(self, entry: Entry, tokens: int) -> bool:
         """Whether a wait has to go to the database before its `pause`."""
         return True
-
-    @property
-    def is_cancelled(self) -> bool:
-        """Whether the caller's branch is."""
-        return False
 
     def give_up(self, entry: Entry) -> NoReturn:
         """End a call because its branch, or else its run, has been cancelled."""

@@ -8,6 +8,7 @@ loser is therefore always cancelled before it could be fed, after a crash too.
 
 import contextvars
 import heapq
+from asyncio import _get_running_loop
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from django_durable import limits
 from django_durable.errors import ConfigError
 from django_durable.models.checkpoint import OPEN, SETTLED
 from django_durable.replay import outcomes, stacks
+from django_durable.replay.cleanup import is_in_finally
 from django_durable.replay.fibers import Fiber
 from django_durable.replay.flights import Flights
 from django_durable.replay.history import NEW, Entry
@@ -49,10 +51,8 @@ class Scheduler(Pace):
         self._writes: list[tuple[Fiber, Entry, int]] = []
         self._pauses = Pauses(current)
         self._flights = Flights(current)
-        # Their step may have been under way when the last pass died. It is seen through, cancelled or not.
-        self._cut_short: set[Fiber] = set()
         self._listeners: dict[str, Fiber] = {}
-        # The latest outcome that was shown is one that an earlier pass saw.
+        # Since the latest new outcome, the workflow has met something that an earlier pass recorded.
         self._is_echo = False
         self._has_news = self._is_holding = self._is_unwinding = self._owes_steps = False
 
@@ -184,7 +184,8 @@ class Scheduler(Pace):
     def _stamped(self, entry: Entry) -> Entry:
         self.current.history.place(entry)
         # On the way out nothing more is shown to the workflow, so the next pass decides on the order.
-        if entry.status not in OPEN and not self.current.outcome:
+        is_leaving = self.current.outcome or (self.current.runner.ticket and entry.status != "cancelled")
+        if entry.status not in OPEN and not is_leaving:
             since = 0 if self._origin is None else self.current.clock.estimate() - self._origin
             entry.seen = self.current.history.next_in_order(since)
         return entry
@@ -227,35 +228,38 @@ class Scheduler(Pace):
     def has_followers(self) -> bool:
         return not self.current.history.is_spent or (self._is_echo and bool(self._settled))
 
-    @property
-    def is_cancelled(self) -> bool:
-        return self._own().is_cancelled
-
-    def begin_call(self) -> None:
-        if self.fiber and self.fiber.is_cancelled:
-            self.fiber.is_cancelled = False
+    def begin_call(self, kind: str = "") -> None:
+        if not (fiber := self.fiber):
+            return
+        if _get_running_loop():
+            raise ConfigError("A durable call was made inside asyncio.run(). Make the workflow async, and await it.")
+        fiber.is_cleaning_up = kind == "step" and is_in_finally()
+        if fiber.gives_up:
+            fiber.is_cancelled = False
             raise BranchCancelled
 
     def enter(self, entry: Entry) -> None:
-        current = self.current
+        current, fiber = self.current, self._own()
         if entry.seen:
             self._show(entry, is_echo=True)
-        elif entry.status in SETTLED:
-            # One with no `seen` at all is from before the workflow became async, when there was only one order.
-            if entry.seen == 0:
-                self._await_turn()
-                self.see(entry)
+            return
+        # It is from before the workflow became async, when there was only one order.
+        if entry.seen is None and entry.status in SETTLED:
+            return
+        entry.seen, run = 0, current.run
+        self._is_echo |= entry.status != NEW
+        # A cancel has closed it, or this is a cluster that was sent another step.
+        if (run.cancelling and entry.status not in SETTLED) or current.runner.ticket not in (None, entry.token):
+            self._is_holding = True
+            self.block()
+        was_due = entry.status == NEW or (entry.status == "retrying" and (entry.wake_at or 0) <= run.now)
+        fiber.owes_attempt = entry.kind == "step" and was_due and run.crashes + run.setbacks > 0 and not self._has_news
+        self._await_turn()
+        if entry.status in SETTLED:
+            self.see(entry)
+        elif fiber.gives_up:
+            self.give_up(entry)
         else:
-            entry.seen = 0
-            if entry.status == NEW and (current.run.crashes or current.run.setbacks) and not self._has_news:
-                self._cut_short.add(self._own())
-            # A cancel has closed it, or this is a cluster that was sent another step.
-            if current.run.cancelling or current.runner.ticket not in (None, entry.token):
-                self._is_holding = True
-                self.block()
-            self._await_turn()
-            if self.is_cancelled and not (entry.kind == "step" and self._own() in self._cut_short):
-                self.give_up(entry)
             current.check_limits()
 
     def _await_turn(self) -> None:
@@ -284,7 +288,7 @@ class Scheduler(Pace):
         fiber = self._own()
         heapq.heappush(self._settled, (entry.seen or 0, entry.position, fiber))
         self.block()
-        self._cut_short.discard(fiber)
+        fiber.owes_attempt = False
         self._is_echo, self._has_news = is_echo, self._has_news or not is_echo
         if entry.status == "cancelled":
             self.begin_call()
@@ -295,10 +299,10 @@ class Scheduler(Pace):
 
     def pause(self, entry: Entry, note: str, after_commit: Callable[[], None] | None = None) -> None:
         fiber = self._own()
-        if not fiber.is_cancelled:
+        if not fiber.gives_up:
             self._pauses.add(fiber, Pause(entry, note, after_commit))
             self.block(partial(self._unpause, fiber))
-        if fiber.is_cancelled:
+        if fiber.gives_up:
             self.give_up(entry)
 
     def perform(self, entry: Entry, work: Work) -> None:
@@ -308,12 +312,12 @@ class Scheduler(Pace):
             del flights.queued[fiber]
             self._working.append(fiber)
 
-        must_run = fiber in self._cut_short
         flights.queued[fiber] = work, contextvars.copy_context()
-        self.block(None if must_run else withdraw)
+        self.block(withdraw)
+        gives_up, fiber.owes_attempt = fiber.gives_up, False
         if fiber in flights.unrecorded:
             flights.unrecorded.remove(fiber)
-        elif fiber.is_cancelled and not must_run:
+        elif gives_up:
             self.give_up(entry)
         else:
             work.run(self.current.connections)
@@ -343,7 +347,7 @@ class Scheduler(Pace):
 
     def give_up(self, entry: Entry) -> NoReturn:
         current = self.current
-        if not self.is_cancelled:
+        if not self._own().is_cancelled:
             super().give_up(entry)
         if entry.status == "waiting":
             with current.transaction(entry):

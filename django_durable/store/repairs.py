@@ -2,6 +2,7 @@
 
 from django_durable import db
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run
+from django_durable.models.checkpoint import LOOP_TIMER
 from django_durable.names import CHILD_PREFIX
 from django_durable.store import endings
 
@@ -52,7 +53,9 @@ def _reopen_from(failure: Checkpoint) -> None:
     # Its children have been cancelled, and new ones would do again what they had done.
     if cancelled.filter(kind="map", detail__isnull=False).exists():
         return
-    cancelled.filter(kind="sleep", wake_at__isnull=False).update(status="sleeping", seen=0, ended_at=None)
+    # A timer of asyncio's may be a timeout around the very call that is retried, so it starts again.
+    sleeps = cancelled.filter(kind="sleep", wake_at__isnull=False).exclude(name=LOOP_TIMER)
+    sleeps.update(status="sleeping", seen=0, ended_at=None)
     cancelled.delete()
     for each in (failure, *later.filter(kind="step", status="failed")):
         _reopen(each)
@@ -62,7 +65,9 @@ def _reopen(checkpoint: Checkpoint) -> None:
     """It keeps its position, so that no other step can be given its idempotency key."""
     row = Checkpoint.objects.filter(pk=checkpoint.pk)
     row.filter(seen__gt=0).update(seen=0)
-    if checkpoint.status == "failed":
+    if checkpoint.kind == "sleep":
+        row.delete()
+    elif checkpoint.status == "failed":
         row.update(status="retrying", attempts=0, error=None, wake_at=db.now(), ended_at=None)
     else:
         detail = {**checkpoint.detail, "reopened": True}

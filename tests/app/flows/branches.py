@@ -34,8 +34,11 @@ def beside_a_step(ctx, gate: str):
 @workflow
 def books_in_a_race(ctx, gate: str):
     def book():
-        ctx.step(pass_gate, gate)
-        ctx.compensate(mark_once, "undone")
+        try:
+            ctx.step(pass_gate, gate)
+            ctx.compensate(mark_once, "undone")
+        finally:
+            ctx.step(mark, "unlocked")
         ctx.step(mark, "went on")
 
     ctx.race({"book": book, "stop": partial(ctx.wait_for_signal, "stop")})
@@ -97,4 +100,7 @@ def blocks_the_loop(ctx, gate: str):
 
 @workflow
 def delegates_abreast(ctx):
-    return ctx.parallel([*[partial(ctx.step, remote, None, each) for each in (0, 1)], partial(ctx.step, os.getpid)])
+    def delegate(failures):
+        return {**ctx.step(remote, None, failures), "is new": ctx.patched(f"after {failures}")}
+
+    return ctx.parallel([partial(delegate, 0), partial(delegate, 1), partial(ctx.step, os.getpid)])
