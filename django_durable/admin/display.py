@@ -16,6 +16,7 @@ from django.utils.translation import gettext as _
 from django_durable import db
 from django_durable.admin.base import admin_url
 from django_durable.describe import wording
+from django_durable.describe.situations import situations
 from django_durable.errors import clipped, printable
 from django_durable.models import Approval, Run
 
@@ -60,9 +61,9 @@ def preview(text: str | None, indent: int | None = None) -> str:
 def describe(runs: list[Any]) -> None:
     """Give each run a `badge` and a `situation`."""
     now = db.now()
-    situations = wording.situations(runs, now, when)
+    sentences = situations(runs, now, when)
     for run in runs:
-        run.situation = situations[run.pk]
+        run.situation = sentences[run.pk]
         run.badge = badge(run.status, run.get_status_display())
 
 

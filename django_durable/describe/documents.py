@@ -28,6 +28,7 @@ def run_document(run: Run) -> dict[str, Any]:
 def checkpoint_document(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "position": checkpoint.position,
+        "branch": checkpoint.branch,
         "kind": checkpoint.kind,
         "name": checkpoint.name,
         "status": checkpoint.status,

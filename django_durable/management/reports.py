@@ -6,6 +6,8 @@ from typing import Any
 from django_durable import instants
 from django_durable.describe import wording
 from django_durable.describe.documents import checkpoint_document
+from django_durable.describe.outline import in_reading_order
+from django_durable.describe.situations import situations
 from django_durable.describe.wording import length_of, relative
 from django_durable.errors import clipped, first_line
 from django_durable.management.terminal import brief, table, when
@@ -14,7 +16,7 @@ from django_durable.models.checkpoint import OPEN
 
 
 def run_table(runs: Sequence[Run], now: int) -> list[str]:
-    situations = wording.situations(runs, now, when)
+    sentences = situations(runs, now, when)
     return table(
         [
             {
@@ -22,7 +24,7 @@ def run_table(runs: Sequence[Run], now: int) -> list[str]:
                 "workflow": run.workflow if run.version == 1 else f"{run.workflow} v{run.version}",
                 "status": run.status,
                 "started": relative(run.created_at, now),
-                "detail": clipped(situations[run.id], 160),
+                "detail": clipped(sentences[run.id], 400),
             }
             for run in runs
         ]
@@ -30,7 +32,7 @@ def run_table(runs: Sequence[Run], now: int) -> list[str]:
 
 
 def run_page(run: Run, checkpoints: Sequence[Checkpoint], events: Mapping[str, Any], now: int) -> list[str]:
-    situation = "" if run.error or run.has_ended else wording.situations([run], now, when)[run.id]
+    situation = "" if run.error or run.has_ended else situations([run], now, when)[run.id]
     facts = {
         "Run": run.id,
         "Workflow": f"{run.workflow}, version {run.version}, queue {run.queue}",
@@ -44,10 +46,12 @@ def run_page(run: Run, checkpoints: Sequence[Checkpoint], events: Mapping[str, A
         "Result": brief(run.result),
         "Events": brief(events or None),
     }
+    by_position = {each.position: each for each in checkpoints}
+    order = in_reading_order((each.position, each.path, each.kind) for each in checkpoints)
     return [
         *(f"{label + ':':10}{value}" for label, value in facts.items() if value),
         "",
-        *(table([_row(each, now) for each in checkpoints]) or ["No checkpoints."]),
+        *(table([_row(by_position[each], now) for each in order]) or ["No checkpoints."]),
         *(["", *run.error.split("\n")] if run.error else []),
     ]
 
@@ -62,6 +66,7 @@ def _row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
         detail = failure or brief(document["result"], 80)
     return {
         "#": checkpoint.position,
+        "branch": " / ".join(clipped(key, 40) for key in checkpoint.branch),
         "kind": checkpoint.kind,
         "name": clipped(checkpoint.name, 60),
         "status": checkpoint.status,

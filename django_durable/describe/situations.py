@@ -1,0 +1,150 @@
+"""A sentence for each run of a list, however many checkpoints each has open."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from django.db.models import Count, Max, Min, Q
+from django.utils.formats import number_format
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from django_durable import instants
+from django_durable.describe import wording
+from django_durable.describe.wording import When
+from django_durable.errors import first_line
+from django_durable.models import Checkpoint, Run
+from django_durable.models.run import OVERDUE
+
+# Up to this many alike are named, and more are counted. No more than the first and the last are loaded.
+_NAMED = 2
+
+
+class _Alike(NamedTuple):
+    """A run's open checkpoints of one kind and status."""
+
+    run_id: str
+    kind: str
+    status: str
+    size: int
+    first_pk: int
+    last_pk: int
+    wakes: datetime | None
+    replaced: int
+    replacer: str
+    in_branches: int
+
+
+def situations(runs: Sequence[Run], now: int, when: When) -> dict[str, str]:
+    """By the run's id, in at most three queries for all."""
+    by_run: dict[str, list[_Alike]] = defaultdict(list)
+    for group in (groups := _open_groups([run.pk for run in runs])):
+        by_run[group.run_id].append(group)
+    few = {pk for group in groups if group.size <= _NAMED for pk in (group.first_pk, group.last_pk)}
+    named = {each.pk: each for each in Checkpoint.objects.filter(pk__in=few).open().defer("result", "error")}
+    titles = wording.approval_titles(named.values())
+    return {
+        run.pk: _situation(run, by_run[run.pk], _waits(by_run[run.pk], named, now, when, titles), now) for run in runs
+    }
+
+
+def _open_groups(run_ids: list[str]) -> list[_Alike]:
+    groups = (
+        Checkpoint.objects.filter(run__in=run_ids)
+        .open()
+        .values_list("run", "kind", "status")
+        .annotate(
+            size=Count("pk"),
+            first_pk=Min("pk"),
+            last_pk=Max("pk"),
+            wakes=Min("wake_at"),
+            replaced=Count("pk", filter=Q(replaced_by__gt="")),
+            replacer=Max("replaced_by"),
+            in_branches=Count("seen"),
+        )
+        .order_by("first_pk")
+    )
+    return [_Alike(*each) for each in groups]
+
+
+def _situation(run: Run, groups: list[_Alike], waits: str, now: int) -> str:
+    if run.error and run.status != "running":
+        return first_line(run.error)
+    if run.ended_at:
+        return _("Ended %(ago)s") % {"ago": wording.relative(run.ended_at, now)}
+    if run.due_at and (late := now - instants.from_datetime(run.due_at)) >= instants.span(OVERDUE):
+        text = _("Overdue by %(late)s. Is a worker running that has this workflow and queue?")
+        return text % {"late": wording.length_of(late)}
+    if run.status == "suspended" and waits:
+        return waits
+    if run.cancelling:
+        return _("Runs its undo steps before it is cancelled")
+    if run.status == "running" and waits and any(group.in_branches for group in groups):
+        return _("A worker is running it. %(waits)s") % {"waits": waits}
+    if run.status == "running":
+        return _("A worker is running it")
+    return _("Waits for a worker") if run.due_at else _("Waits its turn in a fan-out")
+
+
+def _waits(groups: list[_Alike], named: Mapping[int, Checkpoint], now: int, when: When, titles: dict[str, str]) -> str:
+    if sum(group.size for group in groups) == 1 and groups[0].first_pk in named:
+        return wording.activity(named[groups[0].first_pk], now, when, titles)
+    phrases = []
+    for group in groups:
+        if group.size > _NAMED:
+            phrases.append(_counted(group, now, when))
+        else:
+            # One that has ended since it was counted is not among the named.
+            still_open = [named[pk] for pk in sorted({group.first_pk, group.last_pk}) if pk in named]
+            phrases += [wording.awaited(each, now, when, titles) for each in still_open]
+    if not phrases:
+        return ""
+    text = _("Waits for %(what)s") % {"what": _listed(phrases)}
+    replaced = sum(group.replaced for group in groups)
+    if replaced == 1:
+        return wording.replaced(max(group.replacer for group in groups), text)
+    if replaced:
+        words = ngettext(
+            "Replaced as the waiter in %(count)s wait. %(waits)s",
+            "Replaced as the waiter in %(count)s waits. %(waits)s",
+            replaced,
+        )
+        return words % {"count": _number(replaced), "waits": text}
+    return text
+
+
+def _listed(phrases: list[str]) -> str:
+    """With semicolons, since the phrases and their dates have commas of their own."""
+    *others, last = phrases
+    if not others:
+        return last
+    form = _("%(first)s, and %(last)s") if len(others) == 1 else _("%(first)s; and %(last)s")
+    return form % {"first": "; ".join(others), "last": last}
+
+
+def _counted(group: _Alike, now: int, when: When) -> str:
+    size = group.size
+    if group.status == "retrying":
+        noun = ngettext("%(count)s step to be tried again", "%(count)s steps to be tried again", size)
+    else:
+        noun = {
+            "sleep": ngettext("%(count)s sleep", "%(count)s sleeps", size),
+            "signal": ngettext("%(count)s signal", "%(count)s signals", size),
+            "update": ngettext("%(count)s update", "%(count)s updates", size),
+            "any": ngettext("%(count)s choice of signals", "%(count)s choices of signals", size),
+            "callback": ngettext("%(count)s callback", "%(count)s callbacks", size),
+            "decision": ngettext("%(count)s decision", "%(count)s decisions", size),
+            "join": ngettext("%(count)s child run", "%(count)s child runs", size),
+            "map": ngettext("%(count)s fan-out", "%(count)s fan-outs", size),
+        }.get(group.kind) or ngettext("%(count)s step on a cluster", "%(count)s steps on clusters", size)
+    what = noun % {"count": _number(size)}
+    if group.wakes is None or (group.kind, group.status) == ("step", "waiting"):
+        return what
+    is_retry = group.status == "retrying"
+    form = _("%(what)s, the first at %(when)s") if is_retry else _("%(what)s, the first until %(when)s")
+    return form % {"what": what, "when": when(group.wakes, now)}
+
+
+def _number(count: int) -> str:
+    return number_format(count, use_l10n=True, force_grouping=True)
