@@ -51,6 +51,12 @@ class ExpenseTests(TestCase):
         self.assertEqual(Run.objects.for_subject(self.expense).get().wait().result, "paid")
         self.assertContains(self.client.get("/"), "<td>paid</td>")
 
+    def test_a_decision_stops_the_reminders(self):
+        self.durable.advance("36 hours")
+        self.decide(False)
+        self.durable.advance("3 days")
+        self.assertEqual((self.status(), len(mail.outbox)), ("rejected", 2))
+
     def test_it_expires_on_the_fourth_day(self):
         self.durable.advance("4 days")
         self.assertEqual((self.status(), len(mail.outbox)), ("expired", 4))

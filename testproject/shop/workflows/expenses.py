@@ -1,10 +1,10 @@
 """An expense claim: an approval with reminders, a withdrawal, and a payout that is confirmed by a webhook."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from django.core.mail import send_mail
 
-from django_durable import ApprovalClosedError, Context, SignalTimeoutError, current_step, step, workflow
+from django_durable import ApprovalClosedError, Context, current_step, step, workflow
 from testproject.provider.workflows import create_payout
 from testproject.shop.forms import BookingForm
 from testproject.shop.models import Expense
@@ -17,15 +17,22 @@ def expense_claim(ctx: Context, expense_id: int) -> str:
         claim["title"], details=claim["details"], form=BookingForm, users=[claim["manager"]], timeout="4 days"
     )
     ctx.step(email_manager, expense_id, "Please decide", approval.url)
-    sources = {"decision": approval, "withdrawal": f"withdraw:{expense_id}"}
-    while True:
-        try:
-            first, value = ctx.wait_for_any(sources, timeout="1 day")
-            break
-        except SignalTimeoutError:
+
+    def remind_daily() -> NoReturn:
+        while True:
+            ctx.sleep("1 day")
             ctx.step(email_manager, expense_id, "Reminder", approval.url)
-        except ApprovalClosedError:
-            return ctx.step(set_status, expense_id, "expired")
+
+    try:
+        first, value = ctx.race(
+            {
+                "decision": approval.wait,
+                "withdrawal": lambda: ctx.wait_for_signal(f"withdraw:{expense_id}"),
+                "reminders": remind_daily,
+            }
+        )
+    except ApprovalClosedError:
+        return ctx.step(set_status, expense_id, "expired")
 
     decision = value if first == "decision" else approval.close()
     if decision is None:
