@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import pytest
 from django.contrib.admin.models import LogEntry
@@ -9,7 +10,7 @@ from django.core.management import call_command
 from django.db import connections
 from playwright.sync_api import expect, sync_playwright
 
-from django_durable import get_run, start
+from django_durable import get_run, start, tick, workflow
 from django_durable.models import Approval
 from testproject.shop.models import Expense
 from tests.processes import eventually
@@ -132,3 +133,46 @@ def test_a_runs_page_fits_a_narrow_screen(log_in, staff):
     page.goto(f"/admin/django_durable/run/{'r' * 200}/change/")
     expect(page.locator("[aria-current=step]")).to_be_visible()
     assert page.evaluate("document.querySelector('#content').scrollWidth") <= 360
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (390, "dark")])
+def test_branches_are_nested_fit_the_screen_and_have_their_own_buttons(log_in, staff, width, scheme):
+    long_key = "<b>" + "k" * 120
+
+    @workflow
+    def buys(ctx):
+        def down(depth):
+            if not depth:
+                return ctx.wait_for_any({"a": "t" * 100, "b": "approve:7"})
+            return ctx.parallel({"inner": partial(down, depth - 1)})
+
+        def remind():
+            ctx.step(str, "Please pay.")
+            ctx.sleep("2d")
+
+        ctx.step(str, "Order 7")
+        ctx.parallel([partial(ctx.step, len, each) for each in ("Acme", "Initech")])
+        ctx.race({"paid": partial(ctx.wait_for_signal, "paid:7"), "reminders": remind, long_key: partial(down, 5)})
+
+    staff("operator", "view_run", "change_run", "send_signal", "add_webhook")
+    start(buys, run_id="r")
+    tick()
+    page = log_in("operator", viewport={"width": width, "height": 900}, color_scheme=scheme)
+    page.goto("/admin/django_durable/run/r/change/")
+    reminders, long = (page.get_by_role("group", name=name, exact=True) for name in ("reminders", long_key))
+    expect(reminders.locator(".durable-position")).to_have_count(2)
+    expect(long).to_contain_text(long_key)
+    rows = [each.locator(".durable-position").first.bounding_box() for each in (page, reminders, long)]
+    assert rows[0]["x"] < rows[1]["x"] < rows[2]["x"]
+    assert long.locator(".durable-what").bounding_box()["width"] > 200
+    assert page.evaluate("Math.max(content.scrollWidth, document.documentElement.scrollWidth)") <= width
+
+    page.locator("[aria-current=step]", has_text="paid:7").get_by_role("link", name="Send signal").click()
+    expect(page.get_by_label("Token")).to_have_value("paid:7")
+    page.go_back()
+    reminders.get_by_role("button", name="Wake now").click()
+    expect(page.locator(".messagelist")).to_contain_text("Woken")
+    tick()
+    page.reload()
+    expect(reminders).not_to_contain_text("Sleeping")
+    expect(long).to_contain_text("Cancelled")

@@ -92,28 +92,3 @@ ACTIONS = {
     "mint": Action(gettext_lazy("Mint webhook"), "add_webhook", forms.MintForm, _mint),
     "cancel": Action(gettext_lazy("Cancel run"), "change_run", forms.CancelForm, _cancel),
 }
-
-
-def offered(run: Run, current: Checkpoint | None) -> list[tuple[str, dict[str, int], str]]:
-    """The actions that make sense now: each one's name, its hidden fields, and the token that it is about."""
-    found: list[tuple[str, dict[str, int], str]] = []
-    replaced = bool(current and current.replaced_by)
-    if current and run.status == "suspended":
-        if current.status != "waiting":
-            found.append(("wake", {"position": current.position}, ""))
-        for index, token in enumerate([] if replaced else approve_tokens(current)):
-            found += [(name, {"position": current.position, "index": index}, token) for name in ("approve", "reject")]
-    compensated = run.status == "failed" and run.checkpoints.filter(kind="undo").exists()
-    if (replaced or run.status in ("failed", "blocked")) and not compensated:
-        found.append(("retry", {}, ""))
-    if not run.has_ended:
-        found += [(name, {}, "") for name in ("signal", "update", "mint", "cancel")]
-    return found
-
-
-def initial(current: Checkpoint | None) -> dict[str, str]:
-    """What the run waits for, to fill in a form."""
-    if current is None:
-        return {}
-    token = next(iter(wording.ordinary_tokens(current)), "")
-    return {"token": token, "name": current.name if current.kind == "update" else ""}

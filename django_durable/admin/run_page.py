@@ -10,44 +10,47 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
 from django_durable import db
-from django_durable.admin import actions, display, webhooks
-from django_durable.admin.base import admin_url, may
+from django_durable.admin import buttons, display, webhooks
+from django_durable.admin.base import admin_url
 from django_durable.admin.timeline import timeline
 from django_durable.describe import wording
-from django_durable.models import Approval, Run, Webhook
+from django_durable.models import Approval, Run, SignalWaiter, Webhook
 
 # Of a run's children, events, approvals and webhooks, this many are shown.
 _FEW = 50
 
 
 def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
-    now, current = db.now(), run.checkpoints.open().first()
+    now, sole = db.now(), buttons.sole_open(run)
     children = list(Run.objects.filter(parent=run.pk).without_values().order_by("created_at", "pk")[: _FEW + 1])
     display.describe([run, *children])
     approvals = list(Approval.objects.filter(run=run.pk).defer("details", "data").order_by("-created_at")[:_FEW])
-    tokens = wording.ordinary_tokens(current) if current else []
-    hooks = Webhook.objects.with_run().filter(Q(run=run.pk) | Q(signal_token__in=tokens)).order_by("-pk")
     events = run.events.defer("value").annotate(text=display.start_of("value"))
     values = [(_("Input"), run.input)] if run.input is not None else []
     values += [(_("Result"), run.result)] if run.status == "completed" else []
     return {
         "title": _("Run %(id)s") % {"id": run.pk},
         "run": run,
-        "buttons": [
-            {"name": name, "action": actions.ACTIONS[name], "hidden": hidden, "token": token}
-            for name, hidden, token in actions.offered(run, current)
-            if may(request, actions.ACTIONS[name].permission)
-        ],
-        "several_tokens": len(tokens) > 1,
+        "buttons": buttons.for_run(request, run, sole),
         "facts": _facts(site, run, now),
         "values": [(label, display.pretty(value)) for label, value in values],
-        "timeline": timeline(site, run, request.GET.get("page"), approvals, now),
+        "timeline": timeline(request, site, run, now, with_buttons=sole is None),
         "events": [(each.key, display.preview(each.text) or "null") for each in events[:_FEW]],
         "approvals": _approvals(request, site, approvals, now),
-        "hooks": [webhooks.describe(request, site, each, now) for each in hooks[:_FEW]],
+        "hooks": [webhooks.describe(request, site, each, now) for each in _hooks(run)],
         "children": children[:_FEW],
         "all_children": children[_FEW:] and f"{admin_url(site, Run, 'changelist')}?{urlencode({'parent': run.pk})}",
     }
+
+
+def _hooks(run: Run) -> list[Webhook]:
+    """Its own, and those that were minted for a token that it waits on, or did until it was replaced."""
+    held = SignalWaiter.objects.filter(run=run.pk).values("token")
+    lost = [token for wait in run.checkpoints.replaced()[:_FEW] for token in wording.ordinary_tokens(wait)]
+    # Apart, since PostgreSQL would read every hook to answer an OR with a subquery in it.
+    conditions = [Q(signal_token__in=held), Q(run=run.pk) | Q(signal_token__in=lost)]
+    found = {each.pk: each for q in conditions for each in Webhook.objects.with_run().filter(q).order_by("-pk")[:_FEW]}
+    return [found[pk] for pk in sorted(found, reverse=True)[:_FEW]]
 
 
 def _facts(site: AdminSite, run: Run, now: int) -> list[tuple[str, str]]:

@@ -14,7 +14,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from django_durable import db
-from django_durable.admin import actions, display, run_page
+from django_durable.admin import actions, buttons, display, run_page
 from django_durable.admin.base import ReadOnlyAdmin, may
 from django_durable.admin.filters import AttentionFilter, WorkflowFilter
 from django_durable.errors import DurableError, printable
@@ -53,7 +53,7 @@ class RunAdmin(ReadOnlyAdmin):
 
     @admin.display(description=gettext_lazy("status"))
     def situation(self, run: Any) -> str:
-        return format_html("{} {}", run.badge, Truncator(run.situation).chars(240))
+        return format_html("{} {}", run.badge, Truncator(run.situation).chars(600))
 
     @admin.display(description=gettext_lazy("started"))
     def started(self, run: Run) -> str:
@@ -112,8 +112,7 @@ class RunAdmin(ReadOnlyAdmin):
             raise PermissionDenied
         run = self.find(request, object_id)
         back, posted = self.url("change", run.pk), request.method == "POST"
-        current = run.checkpoints.open().first()
-        form = action.form(request.POST if posted else None, initial=actions.initial(current))
+        form = action.form(request.POST if posted else None, initial=buttons.initial(run, request.GET))
         if form.is_valid():
             try:
                 self.message_user(request, self._perform(request, run, name, form.cleaned_data), messages.SUCCESS)

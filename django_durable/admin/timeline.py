@@ -5,11 +5,12 @@ from typing import Any
 
 from django.contrib.admin import AdminSite
 from django.core.paginator import Paginator
-from django.db.models import Max
+from django.http import HttpRequest
 
 from django_durable import instants
-from django_durable.admin import display
+from django_durable.admin import buttons, display, nesting
 from django_durable.describe import wording
+from django_durable.describe.outline import in_reading_order
 from django_durable.errors import first_line, printable
 from django_durable.models import Approval, Checkpoint, Run
 from django_durable.models.approval import approval_token
@@ -21,15 +22,34 @@ _PER_PAGE = 100
 _NO_RESULT = ("webhook", "approval", "withdrawal", "decision", "now")
 
 
-def timeline(site: AdminSite, run: Run, number: str | None, approvals: list[Approval], now: int) -> dict[str, Any]:
-    """The last page by default, since that is where the run is."""
+def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_buttons: bool) -> dict[str, Any]:
+    """`with_buttons` puts each open checkpoint's actions in its row."""
     checkpoints = Checkpoint.objects.filter(run=run.pk)
-    paginator = Paginator(range(1, (checkpoints.aggregate(last=Max("position"))["last"] or 0) + 1), _PER_PAGE)
-    page = paginator.get_page(number or paginator.num_pages)
-    shown = checkpoints.filter(position__range=(page.start_index(), page.end_index()))
-    by_token = {approval_token(each.pk): each for each in approvals}
-    rows = [_row(site, each, by_token, now) for each in shown.defer("result").annotate(text=display.start_of("result"))]
-    return {"rows": rows, "page": page, "numbers": paginator.get_elided_page_range(page.number)}
+    outline = list(checkpoints.order_by("position").values_list("position", "path", "kind", "status"))
+    order = in_reading_order(each[:3] for each in outline)
+    paginator = Paginator(order, _PER_PAGE)
+    here = {position for position, _, _, status in outline if status in OPEN or position == run.failed_position}
+    page = paginator.get_page(request.GET.get("page") or _page_with(here, order) or paginator.num_pages)
+
+    found = checkpoints.filter(position__in=list(page)).defer("result").annotate(text=display.start_of("result"))
+    shown = sorted(found, key=lambda each: page.index(each.position))
+    awaited = Approval.objects.filter(pk__in=wording.approvals_awaited(shown)).defer("details", "data")
+    approvals = {approval_token(each.pk): each for each in awaited}
+    rows = [_row(site, each, approvals, now) for each in shown]
+    for row in rows:
+        if with_buttons and row["is_open"]:
+            row["buttons"] = buttons.for_checkpoint(request, run, row["checkpoint"])
+
+    paths = {position: path for position, path, _, _ in outline}
+    start = (page.number - 1) * _PER_PAGE
+    before, after = order[:start][-1:], order[start + _PER_PAGE :][:1]
+    entries = nesting.nest(rows, map(paths.get, before), map(paths.get, after))
+    return {"rows": rows, "entries": entries, "page": page, "numbers": paginator.get_elided_page_range(page.number)}
+
+
+def _page_with(positions: set[int], order: list[int]) -> int | None:
+    """The first page that has one of them."""
+    return next((index // _PER_PAGE + 1 for index, position in enumerate(order) if position in positions), None)
 
 
 def _row(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: int) -> dict[str, Any]:
@@ -43,12 +63,13 @@ def _row(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: 
         "is_open": is_open,
         "took": wording.length_of(until - instants.from_datetime(checkpoint.created_at)),
         "replaced_by": display.run_link(site, checkpoint.replaced_by),
-        "progress": detail if kind == "map" and detail["total"] else None,
+        "progress": detail if kind == "map" and detail.get("total") else None,
     }
     if is_open:
         titles = {token: each.title for token, each in approvals.items()}
         row["note"] = wording.activity(checkpoint, now, display.when, titles)
-    else:
+    # One that was cancelled has no outcome, and may never have begun.
+    elif checkpoint.status != "cancelled":
         row.update(_outcome(site, checkpoint, approvals, now))
     if checkpoint.error:
         raised = "".join(checkpoint.error["types"][:1]).rpartition(".")[2]
