@@ -9,7 +9,7 @@ from benchmarks.systems.absurd import Absurd
 from benchmarks.systems.base import System
 from benchmarks.systems.dbos import Dbos
 from benchmarks.systems.durable import Durable, DurableOnDefaults, DurableWithAdmin
-from benchmarks.workloads import admin, bulk, footprint, growth, history, latency, throughput, timeouts
+from benchmarks.workloads import admin, branches, bulk, footprint, growth, history, latency, throughput, timeouts
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,9 @@ WORKLOADS = {
         Workload("parked", footprint.parked, COMPARED, repeated=False),
         Workload("replay", history.replay, (DURABLE,)),
         Workload("timeouts", timeouts.timeouts, (DEFAULTS,)),
+        Workload("branches", branches.branches, (DEFAULTS,)),
+        Workload("async", branches.async_drain, (DEFAULTS,)),
+        Workload("sleepers", branches.sleepers, (DEFAULTS,), repeated=False),
         Workload("continue", history.continue_as_new, (DURABLE,), repeated=False),
         Workload("timers", bulk.timers, (DURABLE,), repeated=False),
         Workload("check", bulk.check, (DURABLE,), repeated=False),

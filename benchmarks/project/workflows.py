@@ -1,9 +1,11 @@
 """This project's workflows: the three that every system has, then those of its own workloads."""
 
+from functools import partial
+
 from benchmarks.probe import Kind, mark
 from benchmarks.project.models import Row
 from benchmarks.steps import LAST, SIGNALS_PER_GENERATION, SLEEP_SECONDS, advance, receive, wake
-from django_durable import Context, step, workflow
+from django_durable import AsyncContext, Context, step, workflow
 
 
 def add_up_signals(ctx: Context) -> int:
@@ -90,3 +92,25 @@ def three_timed_inserts(ctx: Context, value: int) -> int:
     for _ in range(3):
         value = ctx.step(timed_insert, value)
     return value
+
+
+@workflow
+def steps_in_a_row(ctx: Context, count: int) -> list[int]:
+    return [ctx.step(advance, value) for value in range(count)]
+
+
+@workflow
+def steps_in_branches(ctx: Context, count: int) -> list[int]:
+    return ctx.parallel([partial(ctx.step, advance, value) for value in range(count)])
+
+
+@workflow
+async def three_awaited_steps(ctx: AsyncContext, value: int) -> int:
+    for _ in range(3):
+        value = await ctx.step(advance, value)
+    return value
+
+
+@workflow
+def sleeping_branches(ctx: Context, count: int) -> None:
+    ctx.parallel([partial(ctx.sleep, "1 day")] * count)

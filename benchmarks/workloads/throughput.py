@@ -22,9 +22,9 @@ def starts(system: System) -> Figures:
     return {"starts_per_s": count / elapsed}
 
 
-def drain(system: System) -> Figures:
+def drain(system: System, workflow: str = "three_steps") -> Figures:
     count = system.sized(RUNS)
-    expected = {system.start("three_steps", value): value + 3 for value in range(count)}
+    expected = {system.start(workflow, value): value + 3 for value in range(count)}
     server = system.server if isinstance(system.server, Postgres) else None
     with system.worker("throughput") as worker:
         # The clock starts with the first step, which leaves out the start of the process.
