@@ -3,13 +3,13 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from math import inf
 from pathlib import Path
 from typing import Any
 
-from chaos import database, ledger, plans
-
-# A kind of violation, and the case.
-Violation = tuple[str, str]
+from chaos import database, ledger, plans, trees
+from chaos.branch_checker import BranchChecker, Violation
+from chaos.timeline import Call
 
 # The checkpoints that each operation must leave, by kind.
 _HISTORY = {
@@ -41,12 +41,18 @@ class Checker:
         self.checkpoints = table("durable_checkpoints", "run_id, position")
         for row in (*self.runs.values(), *self.checkpoints):
             row.result = json.loads(row.result or "null")
+        for checkpoint in self.checkpoints:
+            checkpoint.path = checkpoint.path or str(checkpoint.position)
+        self.waiters = _grouped(table("durable_signal_waiters", "token"), "run_id")
         self.histories = _grouped(self.checkpoints, "run_id")
         self.buffered = _grouped(table("durable_buffered_signals"), "token")
         self.actions = _grouped(table("project_action", "number, turn"), "number")
         self.effects = table("project_effect")
         self.ledger = _grouped(ledger.read(folder), "what")
         self.committed = {(each["number"], each["turn"]): each["at"] for each in self.ledger["committed"]}
+        self.executions, self.sightings = _grouped(self.ledger["step"], "run"), _grouped(self.ledger["saw"], "run")
+        # The calls of runs with branches, by run and path.
+        self.calls: dict[tuple[str, str], Call] = {}
         self.figures: Counter[str] = Counter()
 
     def violations(self) -> Iterator[Violation]:
@@ -74,10 +80,13 @@ class Checker:
         ):
             yield "ending", f"it is {run.status} after {len(actions)} actions, not {ending}: {run.error[:200]}"
             return
-        if any(each.ended_at is None for each in self.histories[run.id]):
-            yield "record", "it has ended, and one of its checkpoints is open"
+        if self.waiters[run.id] or any(each.ended_at is None for each in self.histories[run.id]):
+            yield "record", "it has ended, and has an open checkpoint or a waiter"
             return
         history = [each for each in self.histories[run.id] if each.kind != "undo"]
+        if plan["workflow"] != "planned":
+            yield from self._branches(number, plan, script, history, compensated=cancelled and script[-1][1])
+            return
         expected = [kind for operation, _ in plan["operations"] for kind in _HISTORY[operation]]
         if [each.kind for each in history] != expected[: len(history) if cancelled else None]:
             yield "ending", "its history is not its plan"
@@ -85,6 +94,29 @@ class Checker:
         yield from self._operations(run, plan, history, actions)
         yield from self._signals(number, history, [action for action in actions if action.kind == "signal"])
         yield from self._undoing(run, plan, history, compensated=cancelled and script[-1][1])
+
+    def _branches(
+        self, number: int, plan: Any, script: list[Any], history: list[Any], compensated: bool
+    ) -> Iterator[Violation]:
+        run = self.runs[plans.run_id(number)]
+        self.figures["async runs" if plan["workflow"] == "tasks" else "runs with branches"] += 1
+        judge = BranchChecker(run, plan, history, self.figures)
+        self.calls.update({(run.id, path): call for path, call in judge.timeline.calls.items()})
+        if misshapen := list(judge.shape()):
+            yield from misshapen
+            return
+        passes = _grouped(self.sightings[run.id], "walk").values()
+        yield from judge.order([[each["outcome"] for each in saw] for saw in passes])
+        yield from judge.losers({each["call"] for each in self.executions[run.id]})
+        yield from judge.timers()
+        sent = [action for action in self.actions[number] if action.kind == "signal"]
+        for action in sent:
+            action.lane, action.committed_at = script[action.turn][1][0], self.committed.get((number, action.turn), inf)
+        by_lane = _grouped(sent, "lane")
+        for lane in sorted({*by_lane, *(each.node["lane"] for each in judge.calls)}):
+            yield from judge.signals(lane, by_lane[lane], self.buffered[run.id + lane])
+        yield from judge.children(self.children[run.id])
+        yield from self._undoing(run, plan, judge.in_order(), compensated)
 
     def _operations(self, run: Any, plan: Any, history: list[Any], actions: list[Any]) -> Iterator[Violation]:
         turns = {kind: iter([each.turn for each in rows]) for kind, rows in _grouped(actions, "kind").items()}
@@ -106,12 +138,12 @@ class Checker:
                 if self.buffered[last.token]:
                     yield "signal", f"a copy of position {position}'s {kind} was delivered too"
             elif kind in ("child", "map"):
-                output = 2 * size if kind == "child" else [2 * (size + each) for each in range(plans.MAP_WIDTH)]
+                output = 2 * size if kind == "child" else [2 * (size + each) for each in range(trees.MAP_WIDTH)]
             outputs.append(output)
             began = last.ended_at
         if run.status == "completed" and run.result != outputs:
             yield "record", f"its result is {run.result}, and its records say {outputs}"
-        started = sum({"child": 1, "map": plans.MAP_WIDTH}.get(each.kind, 0) for each in history)
+        started = sum({"child": 1, "map": trees.MAP_WIDTH}.get(each.kind, 0) for each in history)
         if len(self.children[run.id]) != started:
             yield "children", f"it has {len(self.children[run.id])} children, not {started}"
 
@@ -149,25 +181,37 @@ class Checker:
         """Each completed step's checkpoint, and what the workflow named that call in the ledger."""
         for history in self.histories.values():
             steps = [each for each in history if each.kind == "step"]
-            yield from ((each, number) for number, each in enumerate(steps) if each.status == "completed")
+            for number, each in enumerate(steps):
+                if each.status == "completed":
+                    yield each, each.path if self._has_branches(each.run_id) else number
             yield from ((each, each.result[1]) for each in history if (each.kind, each.status) == ("undo", "completed"))
+
+    def _has_branches(self, run_id: str) -> bool:
+        return self.runs[run_id].workflow in ("branches", "tasks")
+
+    def _were_open_together(self, *checkpoints: Any) -> bool:
+        first, second = (self.calls.get((each.run_id, each.path)) for each in checkpoints)
+        if first is None or second is None or first is second:
+            return False
+        return max(first.made, second.made) < min(first.shown, second.shown)
 
     def _executions(self) -> Iterator[Violation]:
         """No execution of a step may begin after another has been recorded."""
-        by_run = _grouped(self.ledger["step"], "run")
-        pauses, excused = _grouped(self.ledger["pause"], "paused"), set()
+        pauses, excused = _grouped(self.ledger["pause"], "paused"), defaultdict(list)
         for checkpoint, call in self._recorded_calls():
-            executions = [each for each in by_run[checkpoint.run_id] if each["call"] == call]
+            executions = [each for each in self.executions[checkpoint.run_id] if each["call"] == call]
             others = [each for each in executions if each["nonce"] != _nonce(checkpoint)]
             self.figures.update({"steps recorded": 1, "executions cut short and repeated": len(others)})
             if len(others) != len(executions) - 1:
                 yield "record", f"{checkpoint.run_id}: no execution gave position {checkpoint.position} its result"
             for late in (each for each in others if each["at"] > checkpoint.ended_at):
-                # A worker can be frozen between the check of its lease and the step's first line, once for each run.
+                # A worker can be frozen between the check of its lease and the step's first line,
+                # once for each step that the run has in flight.
                 before = [each for each in pauses[late["pid"]] if each["since"] < checkpoint.ended_at]
                 pause = next((each for each in before if 0 < late["at"] - each["at"] < 1e6), None)
-                if pause and (pause["at"], checkpoint.run_id) not in excused:
-                    excused.add((pause["at"], checkpoint.run_id))
+                frozen = excused[pause["at"], checkpoint.run_id] if pause else []
+                if pause and all(self._were_open_together(checkpoint, each) for each in frozen):
+                    frozen.append(checkpoint)
                     self.figures["steps that were just beginning at a pause"] += 1
                 else:
                     yield "rerun", f"{checkpoint.run_id}: position {checkpoint.position} ran again"
@@ -183,7 +227,8 @@ class Checker:
                 yield "key", f"{calls} calls had the idempotency key {key}"
 
     def _effects(self) -> Iterator[Violation]:
-        atomic = [each for each in self.checkpoints if each.name in ("atomic", "undo") and each.status == "completed"]
+        names = "atomic", "write", "undo"
+        atomic = [each for each in self.checkpoints if each.name in names and each.status == "completed"]
         recorded = Counter((each.run_id, _nonce(each)) for each in atomic)
         written = Counter((each.run, each.nonce) for each in self.effects)
         self.figures["atomic rows"] = len(self.effects)
@@ -193,7 +238,7 @@ class Checker:
     def _others(self) -> Iterator[Violation]:
         by_workflow = _grouped(self.runs.values(), "workflow")
         self.figures.update({"children": len(by_workflow["leaf"]), "scheduled runs": len(by_workflow["every_second"])})
-        for child in by_workflow["leaf"]:
+        for child in (each for each in by_workflow["leaf"] if not self._has_branches(each.parent_id)):
             if child.status not in ("completed", self.runs[child.parent_id].status) or child.ended_at is None:
                 yield "children", f"{child.id} is {child.status}"
         for occurrence, runs in _grouped(by_workflow["every_second"], "input").items():

@@ -3,6 +3,8 @@
 import random
 from typing import Any
 
+from chaos import trees
+
 _WEIGHTS = {
     "step": 5,
     "flaky": 1,
@@ -15,31 +17,43 @@ _WEIGHTS = {
     "child": 0.7,
     "map": 0.4,
 }
-MAP_WIDTH = 3
+# In a row, with branches, and async.
+_WORKFLOWS = ["planned", "planned", "branches", "tasks"]
 
 
 def plan(seed: int, number: int) -> dict[str, Any]:
     """The run's input: operations, each with a number of milliseconds, and how it ends."""
     draw = random.Random(f"{seed}:{number}")
-    kinds = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(2, 6))
-    return {"operations": [[kind, draw.randint(1, 400)] for kind in kinds], "fails": draw.random() < 0.08}
+    workflow = draw.choice(_WORKFLOWS)
+    operations: list[Any]
+    if workflow == "planned":
+        kinds = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(2, 6))
+        operations = [[kind, draw.randint(1, 400)] for kind in kinds]
+    else:
+        operations = trees.Grower(draw, is_async=workflow == "tasks").tree()
+    return {"workflow": workflow, "operations": operations, "fails": draw.random() < 0.08}
 
 
 def script(seed: int, number: int) -> list[tuple[str, Any]]:
-    """The sender's actions for the run, in order."""
-    draw = random.Random(f"{seed}:{number}:sender")
+    """The sender's actions for the run, in order. A signal's token is the run's id and then its lane."""
+    draw, planned = random.Random(f"{seed}:{number}:sender"), plan(seed, number)
+    if in_a_row := planned["workflow"] == "planned":
+        calls = [(kind, "") for kind, _ in planned["operations"]]
+    else:
+        calls = [(each["kind"], each["lane"]) for each in trees.calls(planned["operations"])]
+        draw.shuffle(calls)
     actions: list[tuple[str, Any]] = []
     seen = {"approval": 0, "webhook": 0}
-    for kind, _ in plan(seed, number)["operations"]:
+    for kind, lane in calls:
         if kind in ("wait", "bounded"):
             # Some senders keep their transaction open while the run parks.
-            actions.append(("signal", draw.choice([0] * 9 + [0.05])))
+            actions.append(("signal", (lane, draw.choice([0] * 9 + [0.05]))))
         elif kind in seen:
             actions.append((kind, seen[kind]))
             seen[kind] += 1
     if draw.random() < 0.1:
-        actions.append(("signal", 0))
-    if draw.random() < 0.12:
+        actions.append(("signal", ("", 0)))
+    if draw.random() < (0.12 if in_a_row else 0.2):
         actions[draw.randint(0, len(actions)) :] = [("cancel", draw.random() < 0.5)]
     return [("start", None), *actions]
 

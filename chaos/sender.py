@@ -40,10 +40,12 @@ class Sender:
             with transaction.atomic():
                 action = Action.objects.create(number=number, turn=turn, kind=kind, began_at=ledger.now())
                 if kind == "start":
-                    django_durable.start("planned", plans.plan(self.seed, number), run_id=run_id)
+                    plan = plans.plan(self.seed, number)
+                    django_durable.start(plan["workflow"], plan, run_id=run_id)
                 elif kind == "signal":
-                    django_durable.signal(run_id, turn)
-                    time.sleep(argument)
+                    lane, hold = argument
+                    django_durable.signal(run_id + lane, turn)
+                    time.sleep(hold)
                 elif kind == "approval":
                     django_durable.decide(target.pk, self.user, approved=True, comment=str(turn))
                 elif kind == "cancel":

@@ -1,49 +1,14 @@
-import secrets
-import time
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from django.conf import settings
-
-from chaos import ledger, sabotage
-from chaos.plans import MAP_WIDTH
-from chaos.project.models import Effect
-from django_durable import Context, SignalTimeoutError, current_step, step, workflow
+from chaos import sabotage
+from chaos.project.branched import AsyncWalk, PlainWalk, Walk
+from chaos.project.steps import atomic, flaky, plain, undo
+from chaos.trees import map_inputs
+from django_durable import AsyncContext, Context, SignalTimeoutError, workflow
 
 sabotage.apply()
-
-
-def _note(what: str, call: int | str, **facts: str) -> None:
-    """`call` tells a run's calls apart without the engine's help: a step's number, or the nonce that is undone."""
-    info = current_step()
-    ledger.note(settings.FOLDER, what, run=info.run_id, call=call, key=info.idempotency_key, **facts)
-
-
-def plain(call: int | str, pause: float = 0) -> str:
-    """Each execution has a nonce of its own, so the checker can tell which one was recorded."""
-    nonce = secrets.token_hex(8)
-    _note("step", call, nonce=nonce)
-    time.sleep(pause)
-    return nonce
-
-
-@step(retries=1, backoff="20ms", retry_on=(ConnectionError,))
-def flaky(call: int) -> str:
-    if current_step().attempt == 1:
-        _note("failure", call)
-        raise ConnectionError
-    return plain(call)
-
-
-@step(atomic=True)
-def atomic(call: int | str) -> str:
-    return Effect.objects.create(run=current_step().run_id, nonce=plain(call)).nonce
-
-
-@step(atomic=True)
-def undo(nonce: str) -> list[str]:
-    return [atomic(nonce), nonce]
 
 
 @workflow
@@ -90,4 +55,22 @@ def _perform(ctx: Context, calls: Iterator[int], kind: str, milliseconds: int) -
         case "child":
             return ctx.start_child(leaf, milliseconds).wait()
         case _:
-            return ctx.map(leaf, range(milliseconds, milliseconds + MAP_WIDTH), concurrency=2)
+            return ctx.map(leaf, map_inputs(milliseconds), concurrency=2)
+
+
+@workflow
+def branches(ctx: Context, plan: dict[str, Any]) -> dict[str, Any]:
+    walk = PlainWalk(ctx)
+    return _end(plan, walk, walk.branch(plan["operations"]))
+
+
+@workflow
+async def tasks(ctx: AsyncContext, plan: dict[str, Any]) -> dict[str, Any]:
+    walk = AsyncWalk(ctx)
+    return _end(plan, walk, await walk.branch(plan["operations"]))
+
+
+def _end(plan: dict[str, Any], walk: Walk, outputs: list[Any]) -> dict[str, Any]:
+    if plan["fails"]:
+        raise ValueError("as planned")
+    return {"outputs": outputs, "returned": walk.returned}

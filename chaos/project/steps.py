@@ -1,0 +1,55 @@
+"""The steps, each of which notes its executions in the ledger."""
+
+import asyncio
+import secrets
+import time
+
+from django.conf import settings
+
+from chaos import ledger
+from chaos.project.models import Effect
+from django_durable import current_step, step
+
+
+def _note(what: str, call: int | str, **facts: str) -> None:
+    """`call` tells a run's calls apart without the engine's help: a number, a planned path or an undone nonce."""
+    info = current_step()
+    ledger.note(settings.FOLDER, what, run=info.run_id, call=call, key=info.idempotency_key, **facts)
+
+
+def plain(call: int | str, pause: float = 0) -> str:
+    """Each execution has a nonce of its own, so the checker can tell which one was recorded."""
+    nonce = secrets.token_hex(8)
+    _note("step", call, nonce=nonce)
+    time.sleep(pause)
+    return nonce
+
+
+@step(retries=1, backoff="20ms", retry_on=(ConnectionError,))
+def flaky(call: int | str) -> str:
+    if current_step().attempt == 1:
+        _note("failure", call)
+        raise ConnectionError
+    return plain(call)
+
+
+@step(atomic=True)
+def atomic(call: int | str) -> str:
+    return Effect.objects.create(run=current_step().run_id, nonce=plain(call)).nonce
+
+
+@step(atomic=True)
+def undo(nonce: str) -> list[str]:
+    return [atomic(nonce), nonce]
+
+
+async def awaited(call: str, pause: float) -> str:
+    nonce = plain(call)
+    await asyncio.sleep(pause)
+    return nonce
+
+
+@step(atomic=True)
+async def write(call: str) -> str:
+    """It has no undo step."""
+    return (await Effect.objects.acreate(run=current_step().run_id, nonce=plain(call))).nonce
