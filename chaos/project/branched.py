@@ -121,6 +121,9 @@ class AsyncWalk(Walk):
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(body()) for body in self.bodies(node)]
         except ExceptionGroup as errors:
+            # Python 3.11's group leaves its own cancel on the task, and before 3.11.3 that breaks a later timeout.
+            if (task := asyncio.current_task()) and task.cancelling():
+                task.uncancel()
             raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
 
