@@ -43,6 +43,9 @@ class Checker:
             row.result = json.loads(row.result or "null")
         for checkpoint in self.checkpoints:
             checkpoint.path = checkpoint.path or str(checkpoint.position)
+        # Two passes that both write can give one position to different calls. No other check could read such a row.
+        self.garbled = [each for each in self.checkpoints if _is_garbled(each)]
+        self.checkpoints = [each for each in self.checkpoints if not _is_garbled(each)]
         self.waiters = _grouped(table("durable_signal_waiters", "token"), "run_id")
         self.histories = _grouped(self.checkpoints, "run_id")
         self.buffered = _grouped(table("durable_buffered_signals"), "token")
@@ -56,6 +59,8 @@ class Checker:
         self.figures: Counter[str] = Counter()
 
     def violations(self) -> Iterator[Violation]:
+        for each in self.garbled:
+            yield "record", f"{each.run_id}: the {each.kind} at position {each.position} has another call's result"
         for number in range(self.count):
             for kind, case in self._run(number):
                 yield kind, f"{plans.run_id(number)}: {case}"
@@ -244,6 +249,11 @@ class Checker:
         for occurrence, runs in _grouped(by_workflow["every_second"], "input").items():
             if len(runs) > 1:
                 yield "schedule", f"{occurrence} was started {len(runs)} times"
+
+
+def _is_garbled(checkpoint: Any) -> bool:
+    expected = {"step": str, "undo": list}.get(checkpoint.kind, object)
+    return checkpoint.status == "completed" and not isinstance(checkpoint.result, expected)
 
 
 def _nonce(checkpoint: Any) -> str:
