@@ -76,6 +76,7 @@ class Attempt:
             *(entry.attempts + 1, None, entry.path, entry.seen),
         )
         self.error: BaseException | None = None
+        self.is_timed = options.timeout is not None
         self.took = 0
         self.overran = self.is_cancelled = self.lost_passes_connections = False
         self._options = options

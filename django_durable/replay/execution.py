@@ -26,11 +26,12 @@ from django_durable.store.claims import Claim, Lease, Snapshot
 # Calls a workflow's function with its `ctx` and its arguments.
 Front = Callable[[Pass, Definition, tuple[Any, ...]], Any]
 
+_BRANCH_BYTES = 32 * 1024
 _LEVELS = {"failed": logging.ERROR, "blocked": logging.ERROR}
 
 
 def run_pass(claim: Claim, runner: Runner, front: Front, wrappers: Sequence[BaseDatabaseWrapper] = ()) -> int:
-    """Returns about how many bytes of history it held. `wrappers` are this thread's connections, if known."""
+    """Returns about how many bytes it held. `wrappers` are this thread's connections, if known."""
     run, wrappers = claim.run, wrappers or connections.all()
     log.event(run, "taken over" if run.crashes else "resumed" if run.last else "started")
     with runner.around_pass(claim):
@@ -49,7 +50,7 @@ def run_pass(claim: Claim, runner: Runner, front: Front, wrappers: Sequence[Base
         log.event(run, "%s", outcome.note, level=level)
         if outcome.after_commit:
             outcome.after_commit()
-    return current.history.size
+    return current.history.size + current.most_branches * _BRANCH_BYTES
 
 
 def replay(run: Snapshot, front: Front) -> Outcome:

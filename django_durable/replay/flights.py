@@ -26,15 +26,17 @@ class Flights:
     def __bool__(self) -> bool:
         return bool(self.queued or self.flying)
 
-    def take_off(self) -> list[Fiber]:
+    def take_off(self, *, others_wait: bool) -> list[Fiber]:
         """Start the steps that there is room for. Returns those that are to run theirs in the pass's own thread."""
         current, runner = self._pass, self._pass.runner
         room = self._claim_slots() - len(self.flying)
         if room <= 0 or not self.queued:
             return []
         current.before_step()
-        if not runner.overlaps_steps:
-            first = next(iter(self.queued))
+        first, (work, _) = next(iter(self.queued.items()))
+        # With nothing else to attend to, another thread would only cost time.
+        is_alone = len(self.queued) == 1 and not (self.flying or others_wait or work.is_timed)
+        if is_alone or not runner.overlaps_steps:
             del self.queued[first]
             first.on_cancel = None
             return [first]

@@ -54,6 +54,7 @@ class Pass:
         self.branch = Branch()
         self.outcome: Outcome | None = None
         self.interruption: BaseException | None = None
+        self.most_branches = 0
         self.has_written = False
         # The run's end has to close approvals or waits.
         self.leaves_open = False

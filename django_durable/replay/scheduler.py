@@ -84,6 +84,7 @@ class Scheduler(Pace):
                 "Give ctx.parallel() a concurrency=, or use ctx.map() to give each a run of its own."
             )
         self.open_branches += count
+        self.current.most_branches = max(self.current.most_branches, self.open_branches)
 
     def spawn(self, branch: Branch, work: Callable[[], object], context: contextvars.Context) -> Fiber:
         def run() -> None:
@@ -165,7 +166,7 @@ class Scheduler(Pace):
             self._unpause(fiber)
         elif flights:
             self._owes_steps = False
-            self._working.extend(flights.take_off())
+            self._working.extend(flights.take_off(others_wait=bool(self._pauses)))
             if not self._working:
                 flights.wait(self._pauses.seconds_to_next_look())
         elif self._owes_steps:

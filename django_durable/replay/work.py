@@ -12,6 +12,10 @@ class Work(Protocol):
     def current(self) -> object:
         """Its pass."""
 
+    @property
+    def is_timed(self) -> bool:
+        """If it overruns, the connections that it was given are lost."""
+
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """In any thread, whose connections those are. It keeps its outcome, and raises nothing."""
 

@@ -13,7 +13,7 @@ import weakref
 from typing import Any
 
 # What CPython itself keeps in a thread's state.
-_HARMLESS = {"Py_Repr"}
+_HARMLESS = {"Py_Repr", "__asyncio_running_event_loop__"}
 
 
 class Residue:

@@ -23,7 +23,7 @@ from django_durable.worker.threads import Threads
 
 # A pass that has waited this long for its run's row, which a user's transaction holds, gives up its slot.
 _STALLED = 0.5
-# After a pass with a history of this size, memory is handed back to the system.
+# After a pass that held this much, memory is handed back to the system.
 _LARGE = 16 * 2**20
 
 
