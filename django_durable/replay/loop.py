@@ -154,7 +154,7 @@ class Loop(asyncio.AbstractEventLoop):
         # `work` may leave this stack for good, and asyncio must not go on thinking that the task is running.
         if task:
             asyncio._leave_task(self, task)
-        events._set_running_loop(None)
+        events._set_running_loop(self.scheduler.outer_loop)
         try:
             return work()
         finally:
@@ -179,7 +179,7 @@ class Loop(asyncio.AbstractEventLoop):
         try:
             handle._run()
         finally:
-            events._set_running_loop(None)
+            events._set_running_loop(self.scheduler.outer_loop)
 
     # What asyncio asks of a loop.
 

@@ -43,6 +43,8 @@ class Scheduler(Pace):
         # That of the latest outcome that was shown.
         self.seen = 0
         self.fiber: Fiber | None = None
+        # Playwright, for one, leaves a loop running in the thread of a test.
+        self.outer_loop = _get_running_loop()
         self._origin = origin
         self._blocked: dict[Fiber, None] = {}
         # Calls whose outcome is committed, by `seen`; that have work to do; whose write is to be committed.
@@ -232,7 +234,7 @@ class Scheduler(Pace):
     def begin_call(self, kind: str = "") -> None:
         if not (fiber := self.fiber):
             return
-        if _get_running_loop():
+        if _get_running_loop() is not self.outer_loop:
             raise ConfigError("A durable call was made inside asyncio.run(). Make the workflow async, and await it.")
         fiber.is_cleaning_up = kind == "step" and is_in_finally()
         if fiber.gives_up:
