@@ -87,15 +87,18 @@ class Statement:
                 return self(**parameters)
         parameters["now"] = clock.local_reading(current)
         text = self.text[current.vendor]
-        with current.cursor() as cursor, current.wrap_database_errors:
+        current.close_if_health_check_failed()
+        current.ensure_connection()
+        with current.wrap_database_errors:
             kept = prepared.cursor_for(current, text)
             if kept is None:
-                cursor.execute(text, parameters)
-                return list(cursor.cursor.fetchall())
+                with current.cursor() as cursor:
+                    cursor.execute(text, parameters)
+                    return list(cursor.cursor.fetchall())
             # Django's wrappers and its log of queries still see the statement.
-            (current.make_debug_cursor if current.queries_logged else current.make_cursor)(kept).execute(
-                text, parameters
-            )
+            current.validate_thread_sharing()
+            wrapped = current.make_debug_cursor(kept) if current.queries_logged else current.make_cursor(kept)
+            wrapped.execute(text, parameters)
             rows: list[Any] = kept.fetchall()
             # The cursor is kept, and its result may be a whole history.
             kept.pgresult.clear()

@@ -24,7 +24,7 @@ class _Usage:
 def cursor_for(current: BaseDatabaseWrapper, text: str) -> Any:
     """psycopg's own cursor, which prepares what it runs, or None where that is not safe or not worth it."""
     raw = current.connection
-    if raw is None or not drivers.is_psycopg3(raw):
+    if not drivers.is_psycopg3(raw) or raw.closed:
         return None
     usage: _Usage = vars(raw).get("durable_usage") or vars(raw).setdefault("durable_usage", _Usage())
     usage.count += 1

@@ -75,7 +75,7 @@ def _decide(current: Pass, front: Front) -> Outcome:
         return outcome
     finally:
         # From here on, a context that the workflow leaked does no work.
-        current.outcome = outcomes.REPLAYED
+        current.close()
 
 
 def _run(current: Pass, front: Front) -> Outcome | None:
@@ -101,6 +101,7 @@ def _collect(current: Pass, position: int) -> None:
     with current.journal.fenced() as now:
         if current.journal.cancelling:
             return
+        current.history = history.History([])
         fanout = fanouts.collect(current, Entry(current.run.run_id, position, "map", ""), now)
     if fanout.status == "waiting":
         current.stop(outcomes.suspended(fanout.note, None))

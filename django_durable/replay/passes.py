@@ -33,6 +33,7 @@ E = TypeVar("E", bound=BaseException)
 _SWALLOWED = 100
 # How often in a row an error that may be either's is put down to the database, before it is put down to the code.
 _DOUBTS = 3
+_NOT_LOADED = History([])
 
 
 class Pass:
@@ -48,7 +49,7 @@ class Pass:
         self.replay_only = replay_only
         self.journal = Journal(claim, runner, connection)
         self.clock = Clock(claim, connection)
-        self.history = History([])
+        self.history = _NOT_LOADED
         self.pace = Pace(self)
         # Whose turn it is.
         self.branch = Branch()
@@ -138,6 +139,12 @@ class Pass:
     def stop(self, outcome: Outcome) -> NoReturn:
         self.outcome = self.outcome or outcome
         raise WorkflowSuspended
+
+    def close(self) -> None:
+        self.outcome = outcomes.REPLAYED
+        # The two refer to each other. Left so, every pass would wait for the garbage collector, and keep it busy.
+        del self.pace.current
+        self.undo_steps = []
 
     def interrupt(self, error: BaseException) -> None:
         """Something such as Ctrl-C is cutting the pass short. A `finally` step must not take that for its turn."""

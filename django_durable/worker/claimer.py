@@ -81,10 +81,13 @@ class Claimer:
         if heard or now >= min(self._look_at, self._burst_ends_at):
             # A sender that has just notified keeps quiet for a moment, so what it does meanwhile needs one more look.
             if heard or now >= self._burst_ends_at:
-                self._burst_ends_at = now + wakeups.BURST if heard else inf
+                self._burst_ends_at = now + wakeups.BURST if heard and self._ear and self._ear.socket else inf
             self._look(now)
         else:
-            self._sleep(min(self._look_at, self._burst_ends_at, now + (self._ear.interval if self._ear else inf)) - now)
+            interval = self._ear.interval if self._ear else inf
+            # On a fixed beat, which the worker's own activity does not push back. It need not be to the millisecond.
+            to_beat = interval - now % interval + _GRAIN
+            self._sleep(min(self._look_at - now, self._burst_ends_at - now, to_beat))
 
     def _hear(self) -> bool:
         if self._once or not conf.get().notify:
