@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -38,8 +39,12 @@ def waiting_calls() -> dict[int, object]:
     found: dict[int, object] = {}
     for top in sys._current_frames().values():
         for frame in (top, top.f_back, top.f_back and top.f_back.f_back):
-            if frame and frame.f_code.co_qualname in ("Connection.wait", "command"):
-                found[id(frame.f_locals.get("self", frame.f_locals.get("raw")))] = frame
+            if frame and frame.f_code.co_qualname == "Connection.wait" and (operation := frame.f_locals.get("gen")):
+                # Weakly, or it would keep the caller's history alive. Hashed now, while it still can be.
+                hash(reference := weakref.ref(operation))
+                found[id(frame.f_locals["self"])] = reference
+            elif frame and frame.f_code is command.__code__:
+                found[id(frame.f_locals["raw"])] = command
     return found
 
 
