@@ -1,4 +1,4 @@
-"""What the tests of branches and of async workflows say again and again."""
+"""What many tests say again and again."""
 
 from django_durable import start, workflow
 from tests.app.models import Mark

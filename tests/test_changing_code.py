@@ -22,11 +22,7 @@ from django_durable import (
 )
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, Webhook
 from tests.app.flows.worker import mark
-from tests.app.models import Mark
-
-
-def marks():
-    return list(Mark.objects.order_by("pk").values_list("key", flat=True))
+from tests.shorthand import marks
 
 
 def original(ctx):

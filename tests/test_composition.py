@@ -10,11 +10,7 @@ from django.test.utils import CaptureQueriesContext
 from django_durable import ChildError, SignalTimeoutError, cancel, get_run, retry, signal, start, step, workflow
 from django_durable.models import BufferedSignal, Run
 from tests.app.flows.worker import mark
-from tests.app.models import Mark
-
-
-def marks():
-    return list(Mark.objects.order_by("pk").values_list("key", flat=True))
+from tests.shorthand import marks
 
 
 def statuses(run):

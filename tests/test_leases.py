@@ -9,17 +9,13 @@ from django.core.management import call_command
 from django_durable import get_run, retry, start, tick, workflow
 from django_durable.models import Run
 from django_durable.worker import overseer
-from tests.app.models import Mark
 from tests.processes import PATIENCE, eventually, in_thread
+from tests.shorthand import marks
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
 SOON = "45s"
 SHORT = {"LEASE": "1500ms", "POLL_INTERVAL": "100ms"}
-
-
-def marks():
-    return list(Mark.objects.order_by("pk").values_list("key", flat=True))
 
 
 def expire_leases():

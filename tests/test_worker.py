@@ -9,16 +9,12 @@ from django.db import transaction
 
 from django_durable import cancel, get_run, signal, start, workflow
 from django_durable.models import BufferedSignal, Run, SignalWaiter
-from tests.app.models import Mark
 from tests.processes import eventually, in_thread, open_transaction
+from tests.shorthand import marks
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
 SOON = "45s"
-
-
-def marks():
-    return list(Mark.objects.order_by("pk").values_list("key", flat=True))
 
 
 def suspended(run):
