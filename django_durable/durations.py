@@ -2,10 +2,11 @@
 
 import re
 import reprlib
-from datetime import timedelta
+from datetime import datetime, timedelta
 from fractions import Fraction
 from functools import lru_cache
 from math import inf
+from typing import NamedTuple
 
 from django.utils import dateparse
 
@@ -33,6 +34,27 @@ _LONGEST = timedelta(days=365.25 * limits.DURATION_YEARS)
 _LONGEST_TEXT = 200
 _ZERO = timedelta()
 _VARIES = "uses months or years, whose length varies (use days, or sleep_until)"
+
+
+class Delay(NamedTuple):
+    """A length of time or else a moment, since only the database's clock can turn one into the other."""
+
+    span: int = 0
+    moment: int = 0
+
+    def end(self, now: int) -> int:
+        return max(now + self.span, self.moment)
+
+
+NO_DELAY = Delay()
+
+
+def delay_of(value: Duration | datetime | None) -> Delay:
+    if not isinstance(value, datetime):
+        return Delay(span=timeout_span(value) or 0)
+    if value.year > datetime.now().year + limits.DURATION_YEARS:
+        raise ConfigError(f"The moment {value} is over {limits.DURATION_YEARS} years away. Give an earlier one.")
+    return Delay(moment=instants.from_datetime(value) if value.year > 1970 else 0)
 
 
 def parse_duration(value: Duration) -> timedelta:

@@ -4,6 +4,7 @@ from django.db import connection
 from hypothesis import HealthCheck, settings
 
 from django_durable.definition import registry, steps
+from django_durable.store import claims
 from tests.processes import Gate, Process
 
 settings.register_profile(
@@ -17,6 +18,7 @@ def own_workflows(monkeypatch):
     """A test may define workflows under any name."""
     monkeypatch.setattr(registry, "workflows", dict(registry.workflows))
     monkeypatch.setattr(steps, "clusters", set(steps.clusters))
+    monkeypatch.setattr(claims, "_missed", set())
 
 
 @pytest.fixture

@@ -124,7 +124,7 @@ def test_hot_statements_scan_no_table(stepper):
     lines = [(sql, line) for sql, plan in plans.items() for line in plan.splitlines() if "unrouted" not in line]
     assert [each for each in lines if re.search(scan, each[1])] == []
     (claim,) = [plan for sql, plan in plans.items() if "SET status = 'running'" in sql]
-    assert "durable_run_due" in claim
+    assert "durable_run_lane" in claim
 
 
 def test_taking_a_signal_does_not_sort_a_backlog_that_nothing_has_analyzed(postgres_only):

@@ -15,6 +15,7 @@ from django_durable.calls.context import Context, admit
 from django_durable.definition.steps import name_of
 from django_durable.definition.workflows import Workflow
 from django_durable.durations import Duration
+from django_durable.errors import ChildError
 from django_durable.replay.loop import Loop
 
 P = ParamSpec("P")
@@ -146,10 +147,35 @@ class AsyncContext:
     def start_child(self, workflow: Workflow[R] | str, input: Any = None) -> Awaited[AsyncChild[R]]:
         return self._handle(AsyncChild, self._ctx.start_child, workflow, input)
 
+    @overload
     def map(
-        self, workflow: Workflow[R] | str, inputs: Iterable[Any], *, concurrency: int | None = None
-    ) -> Awaited[list[R]]:
-        return _later(self._loop, self._ctx.map, workflow, inputs, concurrency=concurrency)
+        self,
+        workflow: Workflow[R] | str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> Awaited[list[R]]: ...
+    @overload
+    def map(
+        self,
+        workflow: Workflow[R] | str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: bool,
+    ) -> Awaited[list[R | ChildError]]: ...
+    def map(
+        self,
+        workflow: Workflow[Any] | str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: bool = False,
+    ) -> Any:
+        return _later(
+            self._loop, self._ctx.map, workflow, inputs, concurrency=concurrency, return_exceptions=return_exceptions
+        )
 
     @overload
     def parallel(  # type: ignore[overload-overlap]

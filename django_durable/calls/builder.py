@@ -117,9 +117,10 @@ def create_workflow(
     queue: str = "default",
     cron: str | None = None,
     timezone: str | tzinfo | None = None,
+    priority: int = 0,
 ) -> WorkflowBuilder:
     """Register a workflow, to be filled with `.step()`, `.sleep()` and `.wait_for_signal()`."""
-    chain = _Chain(name, input, version=version, queue=queue, cron=cron, timezone=timezone)
+    chain = _Chain(name, input, version=version, queue=queue, cron=cron, timezone=timezone, priority=priority)
     # The error about a repeated name points there.
     chain.module = sys._getframe(1).f_globals.get("__name__", __name__)
     return WorkflowBuilder(chain)

@@ -51,7 +51,7 @@ def start_child(current: Pass, workflow: Definition, input: Any) -> Child[Any]:
 
     def start(entry: Entry, now: int) -> str:
         run_id = child_id(current, entry, workflow)
-        runs.create(workflow, [runs.NewRun(run_id, text)], parent=(current.run.run_id, CHILD_PREFIX + run_id))
+        runs.create_children(current.run, CHILD_PREFIX + run_id, workflow, [runs.NewRun(run_id, text)])
         return run_id
 
     return Child(current, workflow, current.once("child", workflow.name, start))

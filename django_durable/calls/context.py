@@ -15,6 +15,7 @@ from django_durable.calls import branches as _branches
 from django_durable.definition import registry
 from django_durable.definition.workflows import Workflow, resolve
 from django_durable.durations import Duration, sleep_span, timeout_span
+from django_durable.errors import ChildError
 from django_durable.names import check_name, update_token
 from django_durable.replay.outcomes import Outcome
 from django_durable.replay.passes import Pass
@@ -128,9 +129,34 @@ class Context:
         """Start another run, exactly once. Cancelling this run cancels it."""
         return children.start_child(self._pass.admit(), resolve(workflow), input)
 
-    def map(self, workflow: Workflow[R] | str, inputs: Iterable[Any], *, concurrency: int | None = None) -> list[R]:
-        """Run a child for each input, and return their results in input order."""
-        return fanout.run_map(self._pass.admit(), resolve(workflow), inputs, concurrency)
+    @overload
+    def map(
+        self,
+        workflow: Workflow[R] | str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[R]: ...
+    @overload
+    def map(
+        self,
+        workflow: Workflow[R] | str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: bool,
+    ) -> list[R | ChildError]: ...
+    def map(
+        self,
+        workflow: Workflow[Any] | str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: bool = False,
+    ) -> Any:
+        """Run a child for each input, and return their results in input order. The first failure cancels the rest."""
+        return fanout.run_map(self._pass.admit(), resolve(workflow), inputs, concurrency, return_exceptions)
 
     @overload
     def parallel(  # type: ignore[overload-overlap]

@@ -8,16 +8,18 @@ from typing import Any
 from django_durable import limits
 from django_durable.calls import children
 from django_durable.definition.definitions import Definition
-from django_durable.errors import ConfigError, PayloadError, clipped
+from django_durable.errors import ChildError, ConfigError, PayloadError, clipped
 from django_durable.models.checkpoint import SETTLED
 from django_durable.payloads import dumps
 from django_durable.replay.fanouts import collect
-from django_durable.replay.history import NEW
+from django_durable.replay.history import NEW, Entry
 from django_durable.replay.passes import Pass
 from django_durable.store import fanouts
 
 
-def run_map(current: Pass, workflow: Definition, given: Iterable[Any], concurrency: int | None) -> list[Any]:
+def run_map(
+    current: Pass, workflow: Definition, given: Iterable[Any], concurrency: int | None, return_exceptions: bool
+) -> list[Any]:
     if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
         raise ConfigError(f"concurrency={concurrency!r} is not a count. Use 1 or more, or None for no limit.")
     if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
@@ -33,7 +35,8 @@ def run_map(current: Pass, workflow: Definition, given: Iterable[Any], concurren
     if entry.status == NEW:
         with current.transaction(entry):
             prefix = children.child_id(current, entry, workflow)
-            fanout = fanouts.start(entry.run_id, entry.position, workflow, prefix, texts, concurrency or len(texts))
+            width = concurrency or len(texts)
+            fanout = fanouts.start(current.run, entry.position, workflow, prefix, texts, width, bool(return_exceptions))
             entry.detail, entry.result = dumps(fanout.progress), fanout.result
             current.record(entry, fanout.status)
     if was_open:
@@ -42,14 +45,30 @@ def run_map(current: Pass, workflow: Definition, given: Iterable[Any], concurren
             with current.transaction(entry) as now:
                 collect(current, entry, now)
         current.pace.see(entry)
+    results = _results(current, entry, workflow, inputs)
+    # A map that was begun with the option may be replayed by code without it.
+    for each in () if return_exceptions else results:
+        if isinstance(each, ChildError):
+            raise each
+    return results
+
+
+def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any]) -> list[Any]:
     progress = json.loads(entry.detail or "")
     if progress["total"] != len(inputs):
         current.stop(current.mismatch(entry, f"maps {len(inputs)} inputs where there were {progress['total']}."))
     if entry.status == "completed":
-        return [children.restore(current, workflow, each) for each in json.loads(entry.result or "")]
-    report = progress["failure"]
-    if report is None:
+        stored = json.loads(entry.result or "")
+        return [
+            children.restore(current, workflow, result) if failure is None else _error(failure, workflow, inputs)
+            for failure, result in (stored if progress.get("collects") else ((None, each) for each in stored))
+        ]
+    if progress["failure"] is None:
         raise PayloadError(json.loads(entry.error or "")["message"])
+    raise _error(progress["failure"], workflow, inputs)
+
+
+def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any]) -> ChildError:
     index = int(report["run_id"].rpartition("-")[2])
     about = f", for input {index} ({clipped(workflow.encode_input(inputs[index]), 200)}),"
-    raise children.child_error(report, workflow, about, index=index, input=inputs[index])
+    return children.child_error(report, workflow, about, index=index, input=inputs[index])

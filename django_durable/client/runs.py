@@ -2,13 +2,16 @@
 
 import json
 import uuid
+from datetime import datetime
 from functools import cache
 from typing import Any
 
 from django.db.models import Model
 
 from django_durable import db, instants
+from django_durable.definition.definitions import check_priority
 from django_durable.definition.workflows import Workflow, resolve
+from django_durable.durations import Duration, delay_of
 from django_durable.errors import RunConflictError
 from django_durable.models import Run
 from django_durable.models.run import subject_key
@@ -23,14 +26,22 @@ def start(
     *,
     run_id: str | None = None,
     subject: Model | None = None,
+    queue: str | None = None,
+    priority: int | None = None,
+    delay: Duration | datetime | None = None,
 ) -> Run:
     """Start a run, or return the one that has this `run_id` untouched."""
     definition = resolve(workflow)
     run_id = str(uuid.uuid4()) if run_id is None else check_name(run_id, "run id")
     text = definition.encode_input(input)
-    about = (None, None) if subject is None else subject_key(subject)
+    options: dict[str, Any] = {
+        "subject": (None, None) if subject is None else subject_key(subject),
+        "queue": None if queue is None else check_name(queue, "queue name"),
+        "priority": None if priority is None else check_priority(priority),
+        "delay": delay_of(delay),
+    }
     while True:
-        for columns in runs.create(definition, [runs.NewRun(run_id, text)], subject=about):
+        for columns in runs.create(definition, [runs.NewRun(run_id, text)], **options):
             return _new_run(columns, text)
         # It can have been pruned since the insert found it.
         if existing := Run.objects.filter(pk=run_id).first():
@@ -43,8 +54,8 @@ def start(
 
 
 def _new_run(columns: dict[str, Any], input: str) -> Run:
-    moment = instants.to_datetime(columns["created_at"])
-    values = {**_defaults(), **columns, "input": json.loads(input), "created_at": moment, "due_at": moment}
+    moments = {name: columns[name] and instants.to_datetime(columns[name]) for name in ("created_at", "due_at")}
+    values = {**_defaults(), **columns, **moments, "input": json.loads(input)}
     return Run.from_db(db.alias(), values, list(values.values()))
 
 

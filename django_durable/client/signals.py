@@ -1,5 +1,6 @@
 """Sending signals."""
 
+from datetime import datetime
 from typing import Any
 
 from django.db.models import Model
@@ -7,6 +8,7 @@ from django.db.models import Model
 from django_durable import db
 from django_durable.client.runs import start
 from django_durable.definition.workflows import Workflow
+from django_durable.durations import Duration
 from django_durable.models import BufferedSignal, Run, SignalWaiter
 from django_durable.names import check_name, check_token
 from django_durable.payloads import UNTYPED
@@ -29,11 +31,15 @@ def signal_with_start(
     payload: Any = None,
     idempotency_key: str | None = None,
     subject: Model | None = None,
+    queue: str | None = None,
+    priority: int | None = None,
+    delay: Duration | datetime | None = None,
 ) -> Run:
     """Start the run unless it exists, then signal, in one transaction."""
     checked = _checked(token, payload, idempotency_key)
     with db.transaction():
-        run = start(workflow, input, run_id=check_name(run_id, "run id"), subject=subject)
+        run_id = check_name(run_id, "run id")
+        run = start(workflow, input, run_id=run_id, subject=subject, queue=queue, priority=priority, delay=delay)
         send(*checked)
     return run
 

@@ -2,32 +2,21 @@
 
 from typing import Any
 
+from django_durable.db import lane_sql
 from django_durable.db.connections import is_postgres, transaction
 from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
 from django_durable.db.run_sql import ENTRY_COLUMNS
 
 # A short history of small values comes with the claim. The pass fetches any other, so as not to hold up the poller.
 _SHORT, _SMALL = 32, 8192
-
-
-def _claimable(sql: Dialect) -> str:
-    # Inside CASE the planner cannot guess that few rows match, and sort them all instead of using the index.
-    return f"""
-        CASE WHEN workflow || ':' || version IN ({sql.texts("workflows")})
-            AND (%(any_queue)s OR queue IN ({sql.texts("queues")}))
-            AND (status <> 'running' OR (%(take_over)s AND id NOT IN ({sql.texts("spared")})))
-            AND format <= %(format)s
-        THEN true ELSE false END"""
-
-
-def _due(sql: Dialect) -> str:
-    return f"SELECT id FROM durable_runs due WHERE due_at <= {sql.now} AND {_claimable(sql)} ORDER BY due_at"
+# How many columns of a poll's rows come before the run's.
+_SEEN = 4
 
 
 def _columns(sql: Dialect) -> str:
     return f"""
         id, workflow, version, format, generation, CASE WHEN {sql.size("input")} <= {_SMALL} THEN input END,
-        patches, crashes, setbacks, cancelling, error <> '', parent_id, {sql.now},
+        patches, crashes, setbacks, cancelling, error <> '', parent_id, priority, {sql.now},
         (SELECT {sql.as_json(ENTRY_COLUMNS)} FROM durable_checkpoints
          WHERE run_id = durable_runs.id AND position <= {_SHORT} AND COALESCE({sql.size("result")}, 0) <= {_SMALL}),
         {_summary_of_last(sql, "durable_runs.id")}"""
@@ -76,12 +65,12 @@ outlook = Statement(_outlook)
 
 @Statement
 def _claim_due(sql: Dialect) -> str:
-    claim = _claim(sql, "id " + sql.among(sql.limit(f"{_due(sql)} {sql.lock('due', skip=True)}")))
+    claim = _claim(sql, "id " + sql.among(sql.limit(lane_sql.due(sql))))
     if sql.postgres:
         return f"""
-            WITH claimed(run) AS ({claim}), woken AS ({_end_sleeps(sql, "claimed")})
-            SELECT * FROM ({_outlook(sql)}) outlook LEFT JOIN claimed ON true"""
-    return claim
+            WITH RECURSIVE {lane_sql.lanes(sql)}, claimed(run) AS ({claim}), woken AS ({_end_sleeps(sql, "claimed")})
+            SELECT * FROM ({_outlook(sql)}, {lane_sql.unserved(sql)}) outlook LEFT JOIN claimed ON true"""
+    return f"WITH RECURSIVE {lane_sql.lanes(sql)} {claim}"
 
 
 @Statement
@@ -91,14 +80,17 @@ def _end_sleeps_of(sql: Dialect) -> str:
 
 @Statement
 def _outlook_and_first_due(sql: Dialect) -> str:
-    return f"{_outlook(sql)}, ({_due(sql)} LIMIT 1)"
+    return f"""
+        SELECT * FROM (
+            WITH RECURSIVE {lane_sql.lanes(sql)}
+            {_outlook(sql)}, {lane_sql.unserved(sql)}, ({lane_sql.due(sql)} LIMIT 1)) seen"""
 
 
 def poll(**parameters: Any) -> tuple[Any, list[Any]]:
-    """The outlook, and the runs that were claimed."""
+    """The outlook and the unserved workflows, and the runs that were claimed."""
     if is_postgres():
         rows = _claim_due(**parameters)
-        return rows[0][:3], [row[3:] for row in rows if row[3] is not None]
+        return rows[0][:_SEEN], [row[_SEEN:] for row in rows if row[_SEEN] is not None]
     # On SQLite even an UPDATE of no rows takes the write lock from the application.
     *seen, first_due = _outlook_and_first_due(**parameters)[0]
     if first_due is None or not parameters["limit"]:
@@ -113,7 +105,7 @@ def poll(**parameters: Any) -> tuple[Any, list[Any]]:
 def claim_dispatched(sql: Dialect) -> str:
     return _claim(
         sql,
-        f"""id = %(run_id)s AND status = 'suspended' AND {_claimable(sql)} AND EXISTS (
+        f"""id = %(run_id)s AND status = 'suspended' AND {lane_sql.is_served(sql, "durable_runs")} AND EXISTS (
             SELECT 1 FROM durable_checkpoints
             WHERE run_id = %(run_id)s AND position = %(position)s AND status = 'waiting' AND token = %(ticket)s)""",
     )

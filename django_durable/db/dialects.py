@@ -1,6 +1,7 @@
 """Runs one statement's text on either database. The few phrases that differ are written here."""
 
 import json
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -98,8 +99,10 @@ class Statement:
             # Django's wrappers and its log of queries still see the statement.
             current.validate_thread_sharing()
             wrapped = current.make_debug_cursor(kept) if current.queries_logged else current.make_cursor(kept)
+            began = time.monotonic()
             wrapped.execute(text, parameters)
             rows: list[Any] = kept.fetchall()
             # The cursor is kept, and its result may be a whole history.
             kept.pgresult.clear()
+            prepared.note_duration(current, began)
             return rows

@@ -1,5 +1,6 @@
 """Prepared statements on PostgreSQL, where planning the hot statements costs more than running them."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +12,15 @@ from django_durable.db import drivers
 _WARM_AFTER = 12
 # A plan that was made while a table was small must not outlive a bulk insert, which nothing has analyzed yet.
 _REPLAN_AFTER = 4000
+# A statement that takes this many seconds may be reading all of that. It is planned again, at most once a second.
+_SLOW = 0.01
 
 
 @dataclass
 class _Usage:
     count: int = 0
     prepares: bool = False
+    planned_at: float = 0
     # One for each statement: given the very same text again, a cursor reuses its adapters.
     cursors: dict[str, Any] = field(default_factory=dict)
 
@@ -38,6 +42,15 @@ def cursor_for(current: BaseDatabaseWrapper, text: str) -> Any:
     if text not in usage.cursors:
         usage.cursors[text] = current.Database.Cursor(raw)  # type: ignore[attr-defined]
     return usage.cursors[text]
+
+
+def note_duration(current: BaseDatabaseWrapper, began: float) -> None:
+    """Of a prepared statement, given when it began on the monotonic clock."""
+    if (now := time.monotonic()) - began > _SLOW:
+        usage: _Usage = vars(current.connection)["durable_usage"]
+        if now - usage.planned_at > 1:
+            usage.planned_at = now
+            drivers.run(current.connection, "DISCARD PLANS")
 
 
 def _is_ours_to_decide(current: BaseDatabaseWrapper) -> bool:

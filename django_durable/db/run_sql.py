@@ -19,19 +19,23 @@ ENTRY_COLUMNS = "position, kind, name, status, result, error, token, detail, att
 
 @Statement
 def insert(sql: Dialect) -> str:
+    # A moment that has passed does not put the run ahead of others.
+    not_before, delay = "CAST(%(not_before)s AS bigint)", "CAST(%(delay)s AS bigint)"
+    due = f"CASE WHEN {not_before} > moment THEN {not_before} ELSE moment + {delay} END"
     # ON CONFLICT alone would wait for any open transaction that has written to the existing run.
     return f"""
         INSERT INTO durable_runs (
             id, workflow, version, queue, status, input, error, generation, subject_type, subject_id,
-            parent_id, parent_token, due_at, created_at, woken, cancelling, crashes, setbacks, format)
+            parent_id, parent_token, due_at, created_at, woken, cancelling, crashes, setbacks, format,
+            priority, keeps_queue)
         SELECT run_id, %(workflow)s, %(version)s, %(queue)s, 'pending', input, '', generation,
             %(subject_type)s, %(subject_id)s, %(parent_id)s, %(parent_token)s,
-            CASE WHEN NOT held THEN moment END, moment, false, false, 0, 0, %(format)s
+            CASE WHEN NOT held THEN {due} END, moment, false, false, 0, 0, %(format)s, %(priority)s, %(keeps_queue)s
         FROM ({sql.rows(run_id="text", input="text", generation="text", held="boolean")}) given,
             (SELECT {sql.now} AS moment) clock
         WHERE (SELECT 1 FROM durable_runs WHERE id = given.run_id) IS NULL
         ON CONFLICT (id) DO NOTHING
-        RETURNING id, generation, created_at"""
+        RETURNING id, generation, created_at, due_at"""
 
 
 @Statement

@@ -6,6 +6,7 @@ from datetime import tzinfo
 from functools import cached_property
 from typing import Any
 
+from django_durable import limits
 from django_durable.definition.cron import Cron
 from django_durable.definition.steps import unwrapped
 from django_durable.errors import ConfigError, PayloadError
@@ -23,6 +24,7 @@ class Definition:
         queue: str = "default",
         cron: str | None = None,
         timezone: str | tzinfo | None = None,
+        priority: int = 0,
     ) -> None:
         if not callable(fn):
             raise ConfigError(f"@workflow takes its options by keyword. Write @workflow(name={fn!r}).")
@@ -34,6 +36,7 @@ class Definition:
             raise ConfigError(f"Workflow {self.name!r} has a timezone but no schedule. Add cron=, or drop it.")
         self.version = version
         self.queue = check_name(queue, "queue name")
+        self.priority = check_priority(priority)
         self.cron = None if cron is None else Cron(cron, timezone)
         self.fn = fn
         # Behind a decorator, or as the __call__ of an object.
@@ -76,6 +79,15 @@ class Definition:
         if self._parameter is None or (text == "null" and not self.needs_input):
             return ()
         return (self.input_codec.decode(text, self.about("stored input")),)
+
+
+def check_priority(priority: object) -> int:
+    if not isinstance(priority, int) or isinstance(priority, bool) or abs(priority) > limits.PRIORITY:
+        raise ConfigError(
+            f"priority={priority!r} is not a priority. "
+            f"Use a whole number from -{limits.PRIORITY} to {limits.PRIORITY}; the highest goes first."
+        )
+    return int(priority)
 
 
 def _input_parameter(fn: Callable[..., Any], name: str) -> inspect.Parameter | None:

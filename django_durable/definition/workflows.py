@@ -87,6 +87,7 @@ def workflow(
     queue: str = "default",
     cron: str | None = None,
     timezone: str | tzinfo | None = None,
+    priority: int = 0,
 ) -> _Decorator: ...
 def workflow(
     fn: Callable[..., Any] | None = None,
@@ -97,11 +98,14 @@ def workflow(
     queue: str = "default",
     cron: str | None = None,
     timezone: str | tzinfo | None = None,
+    priority: int = 0,
 ) -> Any:
     """Register `def f(ctx)` or `def f(ctx, input)` as a workflow. It may be async."""
 
     def define(fn: Callable[..., Any]) -> Workflow[Any]:
-        definition = Definition(fn, name=name, version=version, queue=queue, cron=cron, timezone=timezone)
+        definition = Definition(
+            fn, name=name, version=version, queue=queue, cron=cron, timezone=timezone, priority=priority
+        )
         return AsyncWorkflow(definition) if definition.is_async else Workflow(definition)
 
     return define if fn is None else define(fn)

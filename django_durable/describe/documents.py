@@ -13,6 +13,7 @@ def run_summary(run: Run) -> dict[str, Any]:
         "workflow": run.workflow,
         "version": run.version,
         "queue": run.queue,
+        "priority": run.priority,
         "status": run.status,
         "parent": run.parent_id,
         "created_at": timestamp(run.created_at),

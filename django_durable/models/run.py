@@ -5,11 +5,12 @@ from typing import Any, Self
 from django.apps import apps
 from django.db import models
 from django.db.models import Q
-from django.db.models.functions import Cast
+from django.db.models.functions import Cast, Coalesce
+from django.db.models.lookups import GreaterThanOrEqual
 from django.utils.translation import gettext_lazy as _
 
 from django_durable import db, instants
-from django_durable.db import clock
+from django_durable.db import clock, lane_sql
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ConfigError, RunNotFoundError, RunTimeoutError
 from django_durable.models.base import PinnedModel, PinnedQuerySet
@@ -25,6 +26,9 @@ OVERDUE = timedelta(minutes=1)
 # 1: idempotency keys follow positions.
 # 2: they follow names; a payload that did not fit its schema is recorded as such; a history's bytes are limited.
 FORMAT = 2
+# As `lane_sql.DUE`.
+LANE_DUE = Coalesce("due_at", -1, output_field=models.BigIntegerField())
+IN_A_LANE = Q(GreaterThanOrEqual(LANE_DUE, 0))
 
 
 def subject_key(subject: object) -> tuple[str, str]:
@@ -99,6 +103,7 @@ class Run(PinnedModel):
     workflow = models.CharField(_("workflow"), max_length=255)
     version = models.IntegerField(_("version"), default=1)
     queue = models.CharField(_("queue"), max_length=255, default="default")
+    priority = models.SmallIntegerField(_("priority"), db_default=0)
     status = models.CharField(_("status"), max_length=16, choices=Status, default=Status.PENDING)
     input = JSONTextField(_("input"), null=True)
     result = JSONTextField(_("result"), null=True)
@@ -122,6 +127,8 @@ class Run(PinnedModel):
 
     # The rest is the engine's own.
     format = models.SmallIntegerField(db_default=1)
+    # Its queue was given at its start, and so outlasts continue_as_new.
+    keeps_queue = models.BooleanField(db_default=False)
     lease = models.CharField(max_length=32, null=True)
     # Drawn at each start and continue_as_new; idempotency keys, child ids and engine tokens derive from it.
     generation = models.CharField(max_length=32)
@@ -148,6 +155,7 @@ class Run(PinnedModel):
         permissions = [("send_signal", _("Can send signals and updates"))]
         indexes = [
             models.Index(name="durable_run_due", fields=["due_at"], condition=Q(due_at__isnull=False)),
+            models.Index(*lane_sql.COLUMNS, LANE_DUE, name="durable_run_lane", condition=IN_A_LANE),
             models.Index(name="durable_run_created", fields=["created_at", "id"]),
             models.Index(name="durable_run_status", fields=["status", "created_at"]),
             models.Index(name="durable_run_workflow", fields=["workflow", "created_at"]),
@@ -190,6 +198,13 @@ class Run(PinnedModel):
         except LookupError:
             return None
         return model._base_manager.filter(pk=model._meta.pk.to_python(self.subject_id)).first()
+
+    @property
+    def progress(self) -> tuple[int, int] | None:
+        """Of its latest `ctx.map()`: how many children have ended, in any way, and how many there are."""
+        maps = Checkpoint.objects.filter(run=self.pk, kind="map", detail__isnull=False).order_by("-position")
+        counts = maps.values_list("detail", flat=True).first()
+        return None if counts is None else (counts["done"], counts["total"])
 
     def wait(self, timeout: Duration | None = None) -> "Run":
         """Return this run, fresh, once it has ended or is blocked."""

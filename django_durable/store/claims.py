@@ -3,17 +3,19 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from django_durable import conf, instants
+from django_durable import conf, instants, lifecycle, limits
 from django_durable.db import claim_sql, run_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition import registry
-from django_durable.models.run import FORMAT
+from django_durable.models.run import FORMAT, Run
 
 _BATCH = 200
+# The workflows that `lifecycle.workflow_missing` has been sent for.
+_missed: set[str] = set()
 
 
 class LastCheckpoint(NamedTuple):
@@ -40,6 +42,7 @@ class Snapshot:
     cancelling: bool
     was_blocked: bool
     parent_id: str | None
+    priority: int
     now: int
     # As JSON, those of its checkpoints that were few and small enough to come with the claim.
     checkpoints: str | None
@@ -88,31 +91,50 @@ class Poll(NamedTuple):
     has_unrouted: bool
 
 
-def poll(limit: int, queues: Sequence[str] = (), *, take_over: bool = True, spared: Sequence[str] = ()) -> Poll:
+def poll(
+    limit: int,
+    queues: Sequence[str] = (),
+    *,
+    take_over: bool = True,
+    spared: Sequence[str] = (),
+    above: int = -limits.PRIORITY - 1,
+) -> Poll:
     """Claim up to `limit` runs that are due and that this process has code for, and see what is coming.
 
     With `take_over` that includes runs whose lease has expired, apart from the `spared`.
+    Only priorities `above` the given one are taken.
     """
-    terms, asked_at = _terms(queues, take_over, spared), time.monotonic()
-    outlook, rows = claim_sql.poll(limit=limit, **terms)
-    return Poll(_claims(rows, terms["lease"], asked_at), *outlook)
+    terms, asked_at = _terms(queues), time.monotonic()
+    (*outlook, unserved), rows = claim_sql.poll(
+        limit=limit, take_over=take_over, spared=to_json(list(spared)), above=above, **terms
+    )
+    claimed = _claims(rows, terms["lease"], asked_at)
+    if unserved and _finds_code_for(name for (name,) in json.loads(unserved)) and not claimed:
+        return poll(limit, queues, take_over=take_over, spared=spared, above=above)
+    return Poll(claimed, *outlook)
+
+
+def _finds_code_for(workflows: Iterable[str]) -> bool:
+    known = len(registry.workflows)
+    for name in set(workflows) - _missed:
+        _missed.add(name)
+        lifecycle.workflow_missing.send_robust(Run, name=name)
+    return len(registry.workflows) > known
 
 
 def claim_dispatched(run_id: str, position: int, ticket: str) -> list[Claim]:
-    terms, asked_at = _terms((), False, ()), time.monotonic()
+    terms, asked_at = _terms(()), time.monotonic()
     rows = claim_sql.claim_dispatched(run_id=run_id, position=position, ticket=ticket, **terms)
     return _claims(rows, terms["lease"], asked_at)
 
 
-def _terms(queues: Sequence[str], take_over: bool, spared: Sequence[str]) -> dict[str, Any]:
+def _terms(queues: Sequence[str]) -> dict[str, Any]:
     return {
         "lease": secrets.token_hex(16),
         "span": instants.span(conf.get().lease),
         "workflows": to_json([f"{name}:{version}" for name, version in registry.workflows]),
         "any_queue": not queues,
         "queues": to_json(list(queues)),
-        "take_over": take_over,
-        "spared": to_json(list(spared)),
         "format": FORMAT,
     }
 

@@ -84,11 +84,15 @@ def _close_open(run_ids: Sequence[str], now: int, *, undoing: bool = False) -> N
     Approval.objects.filter(run__in=run_ids, status="open").update(status="closed")
 
 
+def report_of(run_id: str, status: str, error: str) -> str:
+    return dumps({"run_id": run_id, "status": status, "error": first_line(error)})
+
+
 def tell_parent(run_id: str) -> None:
     text = Cast("result", TextField())
     ended = Run.objects.filter(pk=run_id, parent__isnull=False)
     for parent, token, status, error, result in ended.values_list("parent", "parent_token", "status", "error", text):
-        report = dumps({"run_id": run_id, "status": status, "error": first_line(error)})
+        report = report_of(run_id, status, error)
         if token.startswith(MAP_PREFIX):
             # One of many reports: the parent collects them, and none ends its wait.
             signals.buffer(token, report, owner=parent)
@@ -160,7 +164,7 @@ def _cancel_batch(run_ids: Sequence[str], compensate: bool) -> None:
 def _restart(run_id: str, workflow: Definition, input: Encoded) -> None:
     Run.objects.filter(pk=run_id).update(
         version=workflow.version,
-        queue=workflow.queue,
+        queue=Case(When(keeps_queue=True, then=F("queue")), default=Value(workflow.queue)),
         input=input,
         generation=runs.new_generation(),
         patches=None,

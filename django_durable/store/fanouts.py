@@ -18,6 +18,7 @@ from django_durable.models import BufferedSignal, Checkpoint, Run
 from django_durable.names import MAP_PREFIX
 from django_durable.payloads import dumps
 from django_durable.store import endings, runs, waiters
+from django_durable.store.claims import Snapshot
 
 _BATCH = 500
 _BATCH_BYTES = 8 * 2**20
@@ -28,7 +29,7 @@ class Fanout:
     """The columns of its checkpoint."""
 
     name: str
-    # "prefix", "total", "released", "done", and at the end perhaps "failure".
+    # "prefix", "total", "released", "done", "collects" if failures do not end it, and at the end perhaps "failure".
     progress: dict[str, Any]
     status: str = "waiting"
     result: str | None = None
@@ -43,18 +44,21 @@ class Fanout:
         self.status, self.error = "failed", dumps({"message": message, "traceback": "", "types": []})
 
 
-def start(run_id: str, position: int, workflow: Definition, prefix: str, inputs: Sequence[str], width: int) -> Fanout:
+def start(
+    run: Snapshot, position: int, workflow: Definition, prefix: str, inputs: Sequence[str], width: int, collects: bool
+) -> Fanout:
     token, total = MAP_PREFIX + prefix, len(inputs)
-    fanout = Fanout(workflow.name, {"prefix": prefix, "total": total, "released": min(width, total), "done": 0})
+    counts = {"total": total, "released": min(width, total), "done": 0}
+    fanout = Fanout(workflow.name, {"prefix": prefix, **counts, "collects": collects})
     if not inputs:
         fanout.status, fanout.result = "completed", "[]"
         return fanout
     children = [runs.NewRun(f"{prefix}-{index}", text, index >= width) for index, text in enumerate(inputs)]
     size = min(_BATCH, _BATCH_BYTES // max(map(len, inputs)))
     for first in range(0, total, size):
-        runs.create(workflow, children[first : first + size], parent=(run_id, token))
+        runs.create_children(run, token, workflow, children[first : first + size])
     # Its reports are collected, and never delivered.
-    waiters.park(run_id, position, [token], None, in_branch=True)
+    waiters.park(run.run_id, position, [token], None, in_branch=True)
     return fanout
 
 
@@ -65,9 +69,9 @@ def collect(run_id: str, position: int, now: int) -> Fanout:
     reports = dict(BufferedSignal.objects.filter(token=token).values_list("pk", "payload")[:_BATCH])
     BufferedSignal.objects.filter(pk__in=reports).delete()
     failures = [report for report in reports.values() if report["status"] != "completed"]
-    progress["done"] += len(reports) - len(failures)
+    progress["done"] += len(reports)
     members = Run.objects.filter(parent=run_id, parent_token=token)
-    if failures:
+    if failures and not progress.get("collects"):
         endings.cancel_families(members.lock_unfinished(), compensate=False)
         fanout.fail(failures[0], f"Child run {failures[0]['run_id']!r} {failures[0]['status']}.")
     elif progress["done"] == progress["total"]:
@@ -87,10 +91,15 @@ def abandon(run_id: str, progress: str | None) -> None:
 
 
 def _gather(fanout: Fanout, members: QuerySet[Run]) -> None:
+    """If it collects failures, each child has a pair: null or the report of its failure, and its result."""
     results, size = ["null"] * fanout.progress["total"], 0
-    for run_id, text in members.values_list("pk", Cast("result", TextField())).iterator(100):
-        results[int(run_id.rpartition("-")[2])] = text or "null"
-        if (size := size + len(text or "")) > limits.MAP_RESULT_BYTES:
+    rows = members.values_list("pk", "status", "error", Cast("result", TextField()))
+    for run_id, status, error, result in rows.iterator(100):
+        text = result or "null"
+        if fanout.progress.get("collects"):
+            text = f"[{'null' if status == 'completed' else endings.report_of(run_id, status, error)},{text}]"
+        results[int(run_id.rpartition("-")[2])] = text
+        if (size := size + len(text)) > limits.MAP_RESULT_BYTES:
             message = (
                 f"The results of ctx.map() are over {limits.MAP_RESULT_BYTES // 2**20} MiB together. "
                 "Have each child save its result and return a reference."

@@ -8,8 +8,10 @@ from django_durable import db, instants
 from django_durable.db import run_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition.definitions import Definition
+from django_durable.durations import NO_DELAY, Delay
 from django_durable.models import Checkpoint, Run
 from django_durable.models.run import FORMAT
+from django_durable.store.claims import Snapshot
 
 Pair = tuple[str, str] | tuple[None, None]
 
@@ -26,23 +28,38 @@ def new_generation() -> str:
 
 
 def create(
-    workflow: Definition, runs: Sequence[NewRun], *, subject: Pair = (None, None), parent: Pair = (None, None)
+    workflow: Definition,
+    runs: Sequence[NewRun],
+    *,
+    subject: Pair = (None, None),
+    parent: Pair = (None, None),
+    queue: str | None = None,
+    priority: int | None = None,
+    delay: Delay = NO_DELAY,
 ) -> list[dict[str, Any]]:
     """Insert those of the runs whose id is free, and return their columns. `parent` is its id and its token."""
     shared = {
         "workflow": workflow.name,
         "version": workflow.version,
-        "queue": workflow.queue,
+        "queue": queue or workflow.queue,
+        "keeps_queue": queue is not None,
+        "priority": workflow.priority if priority is None else priority,
         "format": FORMAT,
         "subject_type": subject[0],
         "subject_id": subject[1],
         "parent_id": parent[0],
         "parent_token": parent[1],
     }
-    made = run_sql.insert(rows=to_json([{**run._asdict(), "generation": new_generation()} for run in runs]), **shared)
+    rows = to_json([{**run._asdict(), "generation": new_generation()} for run in runs])
+    made = run_sql.insert(rows=rows, delay=delay.span, not_before=delay.moment, **shared)
     if made:
         db.notify()
-    return [{**shared, "id": run_id, "generation": generation, "created_at": at} for run_id, generation, at in made]
+    return [{**shared, **dict(zip(("id", "generation", "created_at", "due_at"), row, strict=True))} for row in made]
+
+
+def create_children(parent: Snapshot, token: str, workflow: Definition, runs: Sequence[NewRun]) -> None:
+    """The parent hears of their ends on `token`. They have its priority, if it has one."""
+    create(workflow, runs, parent=(parent.run_id, token), priority=parent.priority or None)
 
 
 def release(run_ids: Sequence[str], now: int) -> None:
