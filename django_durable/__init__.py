@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     )
     from django_durable.client.updates import UpdateResult, get_event, update
     from django_durable.client.webhooks import mint_webhook, revoke_webhook
-    from django_durable.definition.steps import step
+    from django_durable.definition.limit import Limit
+    from django_durable.definition.steps import RetryAfter, step
     from django_durable.definition.workflows import Workflow, workflow
     from django_durable.durations import parse_duration
     from django_durable.errors import (
@@ -67,7 +68,9 @@ __all__ = [
     "Decision",
     "DurableError",
     "Hook",
+    "Limit",
     "PayloadError",
+    "RetryAfter",
     "RunConflictError",
     "RunNotFoundError",
     "SignalResult",
@@ -122,7 +125,8 @@ _HOMES = {
     "client.updates": "UpdateResult get_event update",
     "client.webhooks": "mint_webhook revoke_webhook",
     "calls.builder": "State WorkflowBuilder create_workflow",
-    "definition.steps": "step",
+    "definition.limit": "Limit",
+    "definition.steps": "RetryAfter step",
     "definition.workflows": "Workflow workflow",
     "durations": "parse_duration",
     "calls.approvals": "ApprovalRequest Decision",

@@ -10,6 +10,10 @@ ERROR_LENGTH = 20_000
 COMMENT_LENGTH = 10_000
 BRANCHES = 1000
 PRIORITY = 100
+# Of a Limit: its concurrency, and the count of its rate.
+LIMIT_COUNT = 100_000
+# How often in a row a step may raise RetryAfter without using an attempt.
+POSTPONEMENTS = 100
 WAIT_SOURCES = 100
 MAP_INPUTS = 100_000
 MAP_RESULT_BYTES = 64 * 1024 * 1024

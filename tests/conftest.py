@@ -3,7 +3,7 @@ from django.contrib.auth.models import Permission
 from django.db import connection
 from hypothesis import HealthCheck, settings
 
-from django_durable.definition import registry, steps
+from django_durable.definition import limit, registry, steps
 from django_durable.store import claims
 from tests.processes import Gate, Process
 
@@ -18,6 +18,7 @@ def own_workflows(monkeypatch):
     """A test may define workflows under any name."""
     monkeypatch.setattr(registry, "workflows", dict(registry.workflows))
     monkeypatch.setattr(steps, "clusters", set(steps.clusters))
+    monkeypatch.setattr(limit, "defined", dict(limit.defined))
     monkeypatch.setattr(claims, "_missed", set())
 
 

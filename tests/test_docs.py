@@ -13,7 +13,7 @@ from django.dispatch import Signal
 
 import django_durable
 from django_durable import conf, lifecycle, limits
-from django_durable.definition import registry, steps
+from django_durable.definition import limit, registry, steps
 from tools.examples import ROOT, Project, blocks
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
@@ -35,7 +35,7 @@ def examples_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in WHOLE_PROJECTS and examples_of(page)])
 def test_a_pages_examples_run(page, durable, settings, monkeypatch):
-    registry.workflows.clear(), steps.clusters.clear()
+    registry.workflows.clear(), steps.clusters.clear(), limit.defined.clear()
     for name in lifecycle.__all__:
         monkeypatch.setattr(lifecycle, name, Signal())
     module = types.ModuleType("example")

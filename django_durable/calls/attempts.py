@@ -63,10 +63,20 @@ def current_step() -> StepInfo:
 
 
 class Attempt:
-    """When it has run, it has an `error`, or else its `entry` has the result. An atomic step has recorded that."""
+    """When it has run, it has an `error`, or else its `entry` has the result. An atomic step has recorded that.
+
+    If `may_begin` says no, nothing has happened.
+    """
 
     def __init__(
-        self, current: Pass, entry: Entry, names: tuple[str, ...], options: StepOptions, codec: Codec, call: StepCall
+        self,
+        current: Pass,
+        entry: Entry,
+        names: tuple[str, ...],
+        options: StepOptions,
+        codec: Codec,
+        call: StepCall,
+        may_begin: Callable[[], bool] | None,
     ) -> None:
         self.current = current
         self.names = names
@@ -78,10 +88,11 @@ class Attempt:
         self.error: BaseException | None = None
         self.is_timed = options.timeout is not None
         self.took = 0
-        self.overran = self.is_cancelled = self.lost_passes_connections = False
+        self.has_begun = self.overran = self.is_cancelled = self.lost_passes_connections = False
         self._options = options
         self._codec = codec
         self._call = call
+        self._may_begin = may_begin
         self._started = 0.0
         # Taken by whichever is first: the attempt with its result, or the time limit.
         self._verdict = threading.Lock()
@@ -96,6 +107,9 @@ class Attempt:
         return time.monotonic() - self._started - sum(map(sessions.time_waited, self._lent))
 
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        if self._may_begin and not self._may_begin():
+            return
+        self.has_begun = True
         current, runner, options = self.current, self.current.runner, self._options
         token, self._started = step_at_work.set(self), time.monotonic()
         try:

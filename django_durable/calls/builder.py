@@ -10,6 +10,7 @@ from typing import Any, Self
 from django_durable.calls import steps, waits
 from django_durable.calls.context import Context, admit
 from django_durable.definition.definitions import Definition
+from django_durable.definition.limit import Limit
 from django_durable.definition.workflows import Workflow
 from django_durable.durations import Duration, fixed_duration, parse_duration
 from django_durable.errors import ConfigError, SignalTimeoutError
@@ -118,9 +119,12 @@ def create_workflow(
     cron: str | None = None,
     timezone: str | tzinfo | None = None,
     priority: int = 0,
+    limit: Limit | None = None,
 ) -> WorkflowBuilder:
     """Register a workflow, to be filled with `.step()`, `.sleep()` and `.wait_for_signal()`."""
-    chain = _Chain(name, input, version=version, queue=queue, cron=cron, timezone=timezone, priority=priority)
+    chain = _Chain(
+        name, input, version=version, queue=queue, cron=cron, timezone=timezone, priority=priority, limit=limit
+    )
     # The error about a repeated name points there.
     chain.module = sys._getframe(1).f_globals.get("__name__", __name__)
     return WorkflowBuilder(chain)

@@ -3,7 +3,7 @@
 import json
 from typing import Any, Generic, TypeVar
 
-from django_durable.calls import waits
+from django_durable.calls import limited, waits
 from django_durable.definition.definitions import Definition
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ChildError, PayloadError
@@ -48,10 +48,11 @@ class Child(waits.Handle, Generic[R]):
 
 def start_child(current: Pass, workflow: Definition, input: Any) -> Child[Any]:
     text = workflow.encode_input(input)
+    (line,) = limited.lines_for_children(current, "child", workflow, [text])
 
     def start(entry: Entry, now: int) -> str:
         run_id = child_id(current, entry, workflow)
-        runs.create_children(current.run, CHILD_PREFIX + run_id, workflow, [runs.NewRun(run_id, text)])
+        runs.create_children(current.run, CHILD_PREFIX + run_id, workflow, [runs.NewRun(run_id, text, line=line)])
         return run_id
 
     return Child(current, workflow, current.once("child", workflow.name, start))

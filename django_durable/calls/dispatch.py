@@ -24,7 +24,7 @@ _LONGEST_WAIT = 3600 * instants.SECOND
 def send(current: Pass, entry: Entry, cluster: str) -> None:
     run = current.run
     sent, died = 0, 0
-    if entry.status == "waiting":
+    if entry.token:
         detail = json.loads(entry.detail or "")
         # Sending resets the run's own count of crashes, so the checkpoint keeps it.
         sent, died = (0, detail["died"] + 1) if current.claim.lease.crashes else (detail["sent"], detail["died"])

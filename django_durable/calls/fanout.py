@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from django_durable import limits
-from django_durable.calls import children
+from django_durable.calls import children, limited
 from django_durable.definition.definitions import Definition
 from django_durable.errors import ChildError, ConfigError, PayloadError, clipped
 from django_durable.models.checkpoint import SETTLED
@@ -30,13 +30,16 @@ def run_map(
     # Among branches each child's end replays this call, which must not cost as much as all the inputs every time.
     begun = (known := current.peek()) and known.kind == "map" and json.loads(known.detail or "{}").get("total")
     texts = [] if begun == len(inputs) else [workflow.encode_input(each) for each in inputs]
+    lines = limited.lines_for_children(current, "map", workflow, texts)
     entry = current.advance("map", workflow.name)
     was_open = entry.status not in SETTLED
     if entry.status == NEW:
         with current.transaction(entry):
             prefix = children.child_id(current, entry, workflow)
-            width = concurrency or len(texts)
-            fanout = fanouts.start(current.run, entry.position, workflow, prefix, texts, width, bool(return_exceptions))
+            members, width = list(zip(texts, lines, strict=True)), concurrency or len(texts)
+            fanout = fanouts.start(
+                current.run, entry.position, workflow, prefix, members, width, bool(return_exceptions)
+            )
             entry.detail, entry.result = dumps(fanout.progress), fanout.result
             current.record(entry, fanout.status)
     if was_open:

@@ -2,15 +2,19 @@
 
 import json
 import logging
+import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from django_durable import limits, log
-from django_durable.calls import dispatch, overruns
+from django_durable import instants, limits, log
+from django_durable.calls import dispatch, limited, overruns
 from django_durable.calls.attempts import Attempt
-from django_durable.definition.steps import StepOptions, name_of, options_of
+from django_durable.calls.limited import StepTurn
+from django_durable.definition.limit import Line
+from django_durable.definition.steps import StepOptions, arguments_of, delays_asked_by, name_of, options_of
 from django_durable.definition.workflows import Workflow
 from django_durable.errors import (
     FAILURES,
@@ -34,6 +38,7 @@ from django_durable.replay.passes import Pass
 from django_durable.replay.runner import StepCall
 
 _ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
+_LOCKED = 0.005
 
 
 class Plan(NamedTuple):
@@ -82,7 +87,11 @@ def run_step(
     entry = current.advance(kind, plan.name)
     if entry.status not in SETTLED:
         call = StepCall(plan.name, current.runner.stand_in(fn), args, kwargs)
-        _settle(current, entry, plan, call, (*branch.lineage, kind, plan.name, str(entry.number)))
+        names = (*branch.lineage, kind, plan.name, str(entry.number))
+        if rule := plan.options.limit:
+            _settle_limited(current, entry, plan, call, names, partial(rule.line_for, *arguments_of(fn, args, kwargs)))
+        else:
+            _settle(current, entry, plan, call, names)
         current.pace.see(entry)
     if entry.status == "failed":
         error = json.loads(entry.error or "")
@@ -94,16 +103,44 @@ def run_step(
         current.block(f'Step "{plan.name}" at {place_of(entry)} cannot be replayed. {misfit}')
 
 
-def _settle(current: Pass, entry: Entry, plan: Plan, call: StepCall, names: tuple[str, ...]) -> None:
+def _settle_limited(
+    current: Pass, entry: Entry, plan: Plan, call: StepCall, names: tuple[str, ...], line_for: Callable[[], Line]
+) -> None:
+    try:
+        line = line_for()
+        limited.refuse_held(current, [line], f'Step "{plan.name}"')
+    except ConfigError as error:
+        if current.is_databases_fault(error):
+            current.stop(current.dropped(error))
+        entry.attempts += 1
+        _record_failure(current, entry, plan.options, error, 0)
+        return
+    with limited.StepTurn(current, entry, line) as turn:
+        turn.resume()
+        _settle(current, entry, plan, call, names, turn)
+
+
+def _settle(
+    current: Pass, entry: Entry, plan: Plan, call: StepCall, names: tuple[str, ...], turn: StepTurn | None = None
+) -> None:
     ticket = current.runner.ticket
     while entry.status not in SETTLED:
         if entry.status == "retrying" and not current.pace.is_due(entry):
             current.pace.pause(entry, f"backs off from step {entry.name!r}")
         was_sent_here = ticket is not None and entry.token == ticket
         if plan.options.cluster and not (was_sent_here or current.runner.keeps_steps_here):
+            if turn:
+                turn.wait()
             dispatch.send(current, entry, plan.options.cluster)
             continue
-        _attempt(current, entry, plan, Attempt(current, entry, names, plan.options, plan.codec, call))
+        attempt = Attempt(current, entry, names, plan.options, plan.codec, call, turn.take if turn else None)
+        _attempt(current, entry, plan, attempt)
+        if turn and attempt.has_begun:
+            turn.leave(entry.wake_at if attempt.error and delays_asked_by(attempt.error) else None)
+        elif turn and not turn.wait():
+            # Its row, or its run's, was locked at that moment.
+            time.sleep(_LOCKED)
+            continue
         if was_sent_here:
             current.stop(outcomes.HANDED_BACK)
 
@@ -116,6 +153,8 @@ def _attempt(current: Pass, entry: Entry, plan: Plan, attempt: Attempt) -> None:
         )
         current.stop(current.put_back(reason))
     current.pace.perform(entry, attempt)
+    if not attempt.has_begun:
+        return
     entry.attempts += 1
     entry.wake_at = entry.token = None
     if attempt.error is not None:
@@ -156,10 +195,20 @@ def _judge_failure(current: Pass, entry: Entry, plan: Plan, attempt: Attempt, er
 def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: BaseException, took: int) -> None:
     types = [dotted_name(kind) for kind in type(error).__mro__]
     message = message_of(error)
-    entry.error = dumps({"message": message, "traceback": traceback_of(error), "types": types})
-    again = options.may_retry(error, entry.attempts)
+    report: dict[str, Any] = {"message": message, "traceback": traceback_of(error), "types": types}
+    delays, postponed = delays_asked_by(error), json.loads(entry.error or "{}").get("postponed", 0)
+    if is_free := bool(delays) and postponed < limits.POSTPONEMENTS:
+        entry.attempts, report["postponed"] = entry.attempts - 1, postponed + 1
+    again = is_free or options.may_retry(error, entry.attempts)
     if again:
-        entry.wake_at = current.now_or_later() + options.delay_after(entry.attempts)
+        now = current.now_or_later()
+        entry.wake_at = max(each.end(now) for each in delays) if delays else now + options.delay_after(entry.attempts)
+    entry.error = dumps(report)
     current.record(entry, "retrying" if again else "failed", took)
+    if is_free:
+        log.event(
+            current.run, "%s %r is put off until %s", entry.kind, entry.name, instants.in_words(entry.wake_at or 0)
+        )
+        return
     summary = f"attempt {entry.attempts} of {options.retries + 1}: {type(error).__name__}: {first_line(message)}"
     log.event(current.run, "%s %r failed, %s", entry.kind, entry.name, summary, level=logging.WARNING)

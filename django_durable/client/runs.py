@@ -40,8 +40,9 @@ def start(
         "priority": None if priority is None else check_priority(priority),
         "delay": delay_of(delay),
     }
+    new = runs.NewRun(run_id, text, line=definition.line_for(text))
     while True:
-        for columns in runs.create(definition, [runs.NewRun(run_id, text)], **options):
+        for columns in runs.create(definition, [new], **options):
             return _new_run(columns, text)
         # It can have been pruned since the insert found it.
         if existing := Run.objects.filter(pk=run_id).first():

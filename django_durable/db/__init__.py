@@ -2,9 +2,11 @@
 
 The lock order, for every transaction in this package:
 
-1. A run's row, then what belongs to it: checkpoints, waiters, approvals, events. Whoever changes those
+1. A run's row, then what belongs to it: checkpoints, waiters, approvals, events, turns. Whoever changes those
    holds that row, so it is the only lock there is to think about. A parent comes before its children.
 2. Buffered signals.
+
+A limit's line has a lock too, which nothing ever waits for. Admission takes it, and then only rows that are free.
 
 An atomic step comes to its run's row last, after whatever its code has locked, so it never waits there: it looks
 again and again, and rolls back if it is in someone's way.

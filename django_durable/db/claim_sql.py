@@ -10,13 +10,15 @@ from django_durable.db.run_sql import ENTRY_COLUMNS
 # A short history of small values comes with the claim. The pass fetches any other, so as not to hold up the poller.
 _SHORT, _SMALL = 32, 8192
 # How many columns of a poll's rows come before the run's.
-_SEEN = 4
+_SEEN = 5
 
 
 def _columns(sql: Dialect) -> str:
     return f"""
         id, workflow, version, format, generation, CASE WHEN {sql.size("input")} <= {_SMALL} THEN input END,
         patches, crashes, setbacks, cancelling, error <> '', parent_id, priority, {sql.now},
+        (SELECT {sql.as_json("call, state")} FROM durable_turns
+         WHERE run_id = durable_runs.id AND {unindexed("state")} <> 'spent'),
         (SELECT {sql.as_json(ENTRY_COLUMNS)} FROM durable_checkpoints
          WHERE run_id = durable_runs.id AND position <= {_SHORT} AND COALESCE({sql.size("result")}, 0) <= {_SMALL}),
         {_summary_of_last(sql, "durable_runs.id")}"""
@@ -56,10 +58,11 @@ def _outlook(sql: Dialect) -> str:
     return f"""
         SELECT {sql.now},
             (SELECT due_at FROM durable_runs WHERE due_at > {sql.now} ORDER BY due_at LIMIT 1),
-            (SELECT id FROM durable_buffered_signals WHERE {sql.is_false("routed")} ORDER BY id LIMIT 1) IS NOT NULL"""
+            (SELECT id FROM durable_buffered_signals WHERE {sql.is_false("routed")} ORDER BY id LIMIT 1) IS NOT NULL,
+            (SELECT look_at FROM durable_turns WHERE look_at IS NOT NULL ORDER BY look_at LIMIT 1)"""
 
 
-# The time, the next moment at which a run will become due, and whether signals await routing.
+# The time, when a run will next become due, whether signals await routing, and when a limit's line needs a look.
 outlook = Statement(_outlook)
 
 

@@ -43,10 +43,11 @@ class Dialect:
         """The JSON list of objects in `rows`, as a query. One parameter binds far faster than hundreds."""
         if self.postgres:
             typed = ", ".join(f"{name} {kind}" for name, kind in columns.items())
-            # The filter passes every row. It makes the planner expect one, and so use the indexes.
-            return (
-                f"SELECT * FROM json_to_recordset(CAST(%(rows)s AS json)) AS given({typed}) WHERE run_id = run_id || ''"
-            )
+            # The first column is never null, so the filter passes every row. It makes the planner expect one, and so
+            # use the indexes.
+            first, kind = next(iter(columns.items()))
+            passes = f"{first} = {unindexed(first) if kind == 'text' else f'{first} + 0'}"
+            return f"SELECT * FROM json_to_recordset(CAST(%(rows)s AS json)) AS given({typed}) WHERE {passes}"
         picked = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in columns)
         return f"SELECT {picked} FROM json_each(%(rows)s)"
 

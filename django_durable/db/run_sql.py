@@ -56,6 +56,16 @@ def lock(sql: Dialect) -> str:
     return f"{_held(sql)} {sql.lock('run', skip=False)}"
 
 
+def fenced(sql: Dialect, aware: str, /, **columns: str) -> str:
+    """The start of a statement: the given rows that `FencedWrite` does not leave out, with their runs locked."""
+    return f"""
+        WITH fenced AS MATERIALIZED (
+            SELECT given.* FROM ({sql.rows(run_id="text", lease="text", **columns)}) given
+            CROSS JOIN durable_runs run
+            WHERE run.id = given.run_id AND run.lease = given.lease AND ({aware} OR NOT run.cancelling)
+            {sql.lock("run", skip=True)})"""
+
+
 class FencedWrite:
     """A write for many runs. It returns the runs that it was made for: after `finish`, with how soon each is due.
 
@@ -64,17 +74,7 @@ class FencedWrite:
     """
 
     def __init__(self, write: Callable[[Dialect], str], **columns: str) -> None:
-        self.statement = Statement(
-            lambda sql: (
-                f"""
-                WITH fenced AS MATERIALIZED (
-                    SELECT given.* FROM ({sql.rows(run_id="text", lease="text", **columns)}) given
-                    CROSS JOIN durable_runs run
-                    WHERE run.id = given.run_id AND run.lease = given.lease AND (%(aware)s OR NOT run.cancelling)
-                    {sql.lock("run", skip=True)})
-                {write(sql)}"""
-            )
-        )
+        self.statement = Statement(lambda sql: f"{fenced(sql, '%(aware)s', **columns)} {write(sql)}")
 
     def __call__(self, rows: list[Row], *, aware: bool = False) -> dict[str, int | None]:
         made = self.statement(rows=to_json(rows), aware=aware)
@@ -114,7 +114,9 @@ def _finish(sql: Dialect) -> str:
             ended_at = CASE WHEN fenced.status IN ('completed', 'failed', 'cancelled') THEN {sql.now} END,
             due_at = CASE
                 WHEN fenced.status = 'suspended' AND (woken OR {any_buffered("durable_runs.id")}) THEN {sql.now}
-                ELSE COALESCE(fenced.wake_at, {sql.now} + fenced.due_in) END
+                ELSE COALESCE(
+                    fenced.wake_at, {sql.now} + fenced.due_in,
+                    CASE WHEN fenced.status = 'pending' AND woken THEN {sql.now} END) END
         FROM fenced WHERE durable_runs.id = fenced.run_id
         RETURNING id, due_at - {sql.now}"""
 

@@ -100,7 +100,9 @@ def wake(sql: Dialect) -> str:
     runs = f"SELECT id FROM durable_runs run WHERE id {sql.among(sql.texts('run_ids'))}"
     return f"""
         UPDATE durable_runs SET woken = true, due_at = CASE
-            WHEN status = 'suspended' AND (due_at IS NULL OR due_at > {sql.now}) THEN {sql.now} ELSE due_at END
+            WHEN (status IN ('suspended', 'pending') AND due_at IS NULL)
+                OR (status = 'suspended' AND due_at > {sql.now})
+            THEN {sql.now} ELSE due_at END
         WHERE id {sql.among(f"{runs} {sql.lock('run', skip=True)}")} RETURNING id"""
 
 

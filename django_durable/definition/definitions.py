@@ -8,6 +8,7 @@ from typing import Any
 
 from django_durable import limits
 from django_durable.definition.cron import Cron
+from django_durable.definition.limit import Limit, Line, rule_of
 from django_durable.definition.steps import unwrapped
 from django_durable.errors import ConfigError, PayloadError
 from django_durable.names import check_name
@@ -25,6 +26,7 @@ class Definition:
         cron: str | None = None,
         timezone: str | tzinfo | None = None,
         priority: int = 0,
+        limit: Limit | None = None,
     ) -> None:
         if not callable(fn):
             raise ConfigError(f"@workflow takes its options by keyword. Write @workflow(name={fn!r}).")
@@ -37,6 +39,7 @@ class Definition:
         self.version = version
         self.queue = check_name(queue, "queue name")
         self.priority = check_priority(priority)
+        self.limit = rule_of(limit)
         self.cron = None if cron is None else Cron(cron, timezone)
         self.fn = fn
         # Behind a decorator, or as the __call__ of an object.
@@ -79,6 +82,13 @@ class Definition:
         if self._parameter is None or (text == "null" and not self.needs_input):
             return ()
         return (self.input_codec.decode(text, self.about("stored input")),)
+
+    def line_for(self, text: str) -> Line | None:
+        """Where a run with this stored input waits its turn. It calls users' code."""
+        if self.limit is None or self.limit.key is None:
+            return self.limit and self.limit.line("")
+        arguments = self.arguments(text)
+        return self.limit.line_for(arguments or ((self._parameter.default,) if self._parameter else ()), {})
 
 
 def check_priority(priority: object) -> int:

@@ -4,19 +4,42 @@ import functools
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 
 from django_durable import instants
-from django_durable.durations import Duration, fixed_duration
-from django_durable.errors import ConfigError, PayloadError
+from django_durable.definition.limit import Limit, Rule, rule_of
+from django_durable.durations import Delay, Duration, delay_of, fixed_duration
+from django_durable.errors import ConfigError, DurableError, PayloadError
 from django_durable.names import check_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 Errors = type[BaseException] | Sequence[type[BaseException]]
 
 _LONGEST_BACKOFF = 3600 * instants.SECOND
+
+
+class RetryAfter(DurableError):
+    """Raised in a step: try it again after a duration or at a datetime, without using an attempt."""
+
+    def __init__(self, when: Duration | datetime) -> None:
+        super().__init__(when)
+        if when is None:
+            raise ConfigError('RetryAfter needs a duration or a datetime, as in RetryAfter("30s").')
+        delay_of(when)
+
+    def __str__(self) -> str:
+        return f"The step asked to be tried again after {self.args[0]}."
+
+
+def delays_asked_by(error: BaseException) -> list[Delay]:
+    """None, unless it is a RetryAfter or a group of nothing else."""
+    if isinstance(error, BaseExceptionGroup):
+        asked = list(map(delays_asked_by, error.exceptions))
+        return [each for delays in asked for each in delays] if all(asked) else []
+    return [delay_of(error.args[0])] if isinstance(error, RetryAfter) else []
 
 
 @dataclass(frozen=True)
@@ -29,6 +52,7 @@ class StepOptions:
     timeout: float | None = None
     cluster: str | None = None
     cancellable: bool = False
+    limit: Rule | None = None
 
     def may_retry(self, error: BaseException, attempt: int) -> bool:
         return attempt <= self.retries and _matches(error, self.retry_on) and not _is_hopeless(error)
@@ -73,6 +97,14 @@ def unwrapped(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn
 
 
+def arguments_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Those of the call, with the ones that partials have bound to the step."""
+    step = unwrapped(fn)
+    while isinstance(fn, functools.partial) and fn is not step:
+        args, kwargs, fn = (*fn.args, *args), {**fn.keywords, **kwargs}, fn.func
+    return args, kwargs
+
+
 @overload
 def step(fn: F, /) -> F: ...
 @overload
@@ -86,6 +118,7 @@ def step(
     timeout: Duration | None = None,
     cluster: str | None = None,
     cancellable: bool = False,
+    limit: Limit | None = None,
 ) -> Callable[[F], F]: ...
 def step(
     fn: Callable[..., Any] | None = None,
@@ -99,6 +132,7 @@ def step(
     timeout: Duration | None = None,
     cluster: str | None = None,
     cancellable: bool = False,
+    limit: Limit | None = None,
 ) -> Any:
     """Give a function the options that `ctx.step()` runs it with. It stays directly callable."""
     if type(retries) is not int or retries < 0:
@@ -119,6 +153,7 @@ def step(
         retry_on=kinds,
         atomic=atomic,
         cancellable=cancellable,
+        limit=rule_of(limit),
         timeout=seconds,
         cluster=None if cluster is None else check_name(cluster, "cluster name"),
     )

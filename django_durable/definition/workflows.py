@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar, overload
 
 from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
+from django_durable.definition.limit import Limit
 from django_durable.errors import ConfigError
 from django_durable.names import check_name
 
@@ -88,6 +89,7 @@ def workflow(
     cron: str | None = None,
     timezone: str | tzinfo | None = None,
     priority: int = 0,
+    limit: Limit | None = None,
 ) -> _Decorator: ...
 def workflow(
     fn: Callable[..., Any] | None = None,
@@ -99,12 +101,13 @@ def workflow(
     cron: str | None = None,
     timezone: str | tzinfo | None = None,
     priority: int = 0,
+    limit: Limit | None = None,
 ) -> Any:
     """Register `def f(ctx)` or `def f(ctx, input)` as a workflow. It may be async."""
 
     def define(fn: Callable[..., Any]) -> Workflow[Any]:
         definition = Definition(
-            fn, name=name, version=version, queue=queue, cron=cron, timezone=timezone, priority=priority
+            fn, name=name, version=version, queue=queue, cron=cron, timezone=timezone, priority=priority, limit=limit
         )
         return AsyncWorkflow(definition) if definition.is_async else Workflow(definition)
 

@@ -7,6 +7,7 @@ from django_durable.models.event import Event
 from django_durable.models.run import Run
 from django_durable.models.schedule import Schedule
 from django_durable.models.signal_waiter import SignalWaiter
+from django_durable.models.turn import Turn as Turn
 from django_durable.models.webhook import Webhook
 
 __all__ = [

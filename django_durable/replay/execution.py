@@ -14,13 +14,14 @@ from django_durable.definition.definitions import Definition
 from django_durable.errors import FAILURES, PayloadError, StepError, first_line, message_of, printable, traceback_of
 from django_durable.models import Run
 from django_durable.models.run import ENDED
-from django_durable.replay import fanouts, history, outcomes, stacks
+from django_durable.models.turn import WHOLE_RUN
+from django_durable.replay import entrance, fanouts, history, outcomes, stacks
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import LeaseLost
 from django_durable.replay.outcomes import BranchCancelled, Outcome, WorkflowSuspended
 from django_durable.replay.passes import Pass
 from django_durable.replay.runner import Runner
-from django_durable.store import claims, endings
+from django_durable.store import claims, endings, turns
 from django_durable.store.claims import Claim, Lease, Snapshot
 
 # Calls a workflow's function with its `ctx` and its arguments.
@@ -46,6 +47,8 @@ def run_pass(claim: Claim, runner: Runner, front: Front, wrappers: Sequence[Base
             outcome = _store(current, outcome)
         except LeaseLost:
             outcome = outcomes.LEASE_LOST
+        if current.has_turns:
+            current.turns.close()
         level = _LEVELS.get(outcome.status or "", logging.WARNING if outcome.setbacks else logging.INFO)
         log.event(run, "%s", outcome.note, level=level)
         if outcome.after_commit:
@@ -112,6 +115,12 @@ def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Ou
         arguments = workflow.arguments(text)
     except PayloadError as misfit:
         return outcomes.blocked(current.run, str(misfit))
+    if workflow.limit or (current.has_turns and WHOLE_RUN in current.turns.found):
+        _, error = _call(current, lambda: entrance.enter(current, workflow, text))
+        if current.outcome:
+            return current.outcome
+        if error:
+            return _shut_out(current, error)
     result, error = _call(current, lambda: front(current, workflow, arguments))
     if current.outcome and not current.outcome.restart:
         return current.outcome
@@ -132,6 +141,15 @@ def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Ou
     error_text = _describe(error)
     position = current.position_behind(error)
     return Outcome(f"failed: {first_line(error_text)}", status="failed", error=error_text, failed_position=position)
+
+
+def _shut_out(current: Pass, error: BaseException) -> Outcome:
+    """The key function of the workflow's limit has failed. A run that has done work may have some to undo."""
+    if current.is_databases_fault(error):
+        return current.dropped(error)
+    if current.history.length:
+        return outcomes.blocked(current.run, _describe(error))
+    return Outcome(f"failed: {first_line(_describe(error))}", status="failed", error=_describe(error))
 
 
 def _call(current: Pass, fn: Callable[[], Any]) -> tuple[Any, BaseException | None]:
@@ -177,10 +195,13 @@ def _store(current: Pass, outcome: Outcome) -> Outcome:
 
     def store_locked() -> Outcome:
         stored = outcome if journal.cancelling == knew else outcomes.HANDED_BACK
+        if current.has_turns and (orphans := current.turns.orphans(stored)):
+            turns.drop(claim.run.run_id, orphans)
         endings.finish(claim, stored, has_open=current.leaves_open or journal.cancelling)
         return stored
 
     quick = endings.is_one_row(claim, outcome, has_open=current.leaves_open)
+    quick = quick and not (current.has_turns and current.turns.orphans(outcome))
     if not (quick and journal.try_write(run_sql.finish, [outcome.row(claim.lease)])):
         with sessions.for_engine(db.connection()):
             outcome = journal.persist(store_locked)

@@ -23,6 +23,7 @@ from django_durable.replay.naming import Branch
 from django_durable.replay.outcomes import Outcome, WorkflowSuspended
 from django_durable.replay.runner import Runner
 from django_durable.replay.timekeeping import Clock
+from django_durable.replay.turns import Turns
 from django_durable.replay.work import Work, step_at_work
 from django_durable.store import runs
 from django_durable.store.claims import Claim
@@ -246,6 +247,15 @@ class Pass:
     @cached_property
     def _patches(self) -> dict[str, bool]:
         return dict(json.loads(self.run.patches or "{}"))
+
+    @cached_property
+    def turns(self) -> Turns:
+        return Turns(self.claim, self.runner)
+
+    @property
+    def has_turns(self) -> bool:
+        """Most runs meet no limit, and pay nothing for them."""
+        return "turns" in vars(self) or self.run.turns not in (None, "[]")
 
     def patched(self, patch_id: str) -> bool:
         if patch_id not in self._patches:

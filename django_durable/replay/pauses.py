@@ -1,7 +1,8 @@
 """The branches that wait for a time or a signal, and which of them goes on first."""
 
+import json
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from functools import cached_property
 from math import inf
@@ -13,10 +14,12 @@ from django_durable.replay.fibers import Fiber
 from django_durable.replay.history import Entry
 from django_durable.replay.outcomes import Outcome
 from django_durable.replay.passes import Pass
-from django_durable.store import waiters
+from django_durable.store import turns, waiters
 
 # While steps are under way, the other branches' signals are looked for this often.
 _POLL = 0.2
+# And their turns at limits, which mostly come when one of those steps has ended.
+_POLL_TURNS = 0.02
 _NOTES = 3
 
 
@@ -29,14 +32,22 @@ class Pause(NamedTuple):
     def takes_signals(self) -> bool:
         return self.entry.status == "waiting" and self.entry.kind != "step"
 
+    @property
+    def turn(self) -> str | None:
+        """The call, if it is a step that waits for a limit."""
+        is_step = self.entry.status == "waiting" and self.entry.kind == "step"
+        return json.loads(self.entry.detail or "{}").get("turn") if is_step else None
+
 
 class Pauses:
     def __init__(self, current: Pass) -> None:
         self._pass = current
         self._paused: dict[Fiber, Pause] = {}
         self._listeners: dict[int, Fiber] = {}
+        self._in_line: dict[str, Fiber] = {}
+        self._admitted: deque[str] = deque()
         # On the monotonic clock.
-        self._look_at = 0.0
+        self._look_at = self._look_for_turns_at = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._paused)
@@ -45,9 +56,13 @@ class Pauses:
         self._paused[fiber] = pause
         if pause.takes_signals:
             self._listeners[pause.entry.position], self._look_at = fiber, 0
+        elif turn := pause.turn:
+            self._in_line[turn] = fiber
 
     def remove(self, fiber: Fiber) -> None:
-        self._listeners.pop(self._paused.pop(fiber).entry.position, None)
+        pause = self._paused.pop(fiber)
+        self._listeners.pop(pause.entry.position, None)
+        self._in_line.pop(pause.turn or "", None)
 
     @cached_property
     def parked(self) -> Counter[int]:
@@ -66,7 +81,15 @@ class Pauses:
                     if position in self._listeners:
                         return self._listeners[position] if sent_at < moment else fiber
                 self._look_at = time.monotonic() + _POLL
-        return fiber
+            return fiber or (self._first_admitted(patient) if self._in_line else None)
+
+    def _first_admitted(self, patient: bool) -> Fiber | None:
+        while self._admitted and self._admitted[0] not in self._in_line:
+            self._admitted.popleft()
+        if not self._admitted and (not patient or time.monotonic() >= self._look_for_turns_at):
+            self._admitted.extend(filter(self._in_line.get, turns.admitted_calls(self._pass.run.run_id)))
+            self._look_for_turns_at = time.monotonic() + _POLL_TURNS
+        return self._in_line[self._admitted.popleft()] if self._admitted else None
 
     def _first_timer(self) -> tuple[float, Fiber | None]:
         timers = [(moment, fiber) for fiber, each in self._paused.items() if (moment := each.entry.wake_at) is not None]
@@ -74,8 +97,9 @@ class Pauses:
 
     def seconds_to_next_look(self) -> float:
         to_timer = (self._first_timer()[0] - self._pass.clock.estimate()) / instants.SECOND
+        look_at = min(self._look_at if self._listeners else inf, self._look_for_turns_at if self._in_line else inf)
         # Not at once, since the estimate runs a little ahead of the clock that decides.
-        return max(min(to_timer, self._look_at - time.monotonic() if self._listeners else inf), 0.001)
+        return max(min(to_timer, look_at - time.monotonic()), 0.001)
 
     def suspension(self) -> Outcome:
         pauses, (moment, timer) = list(self._paused.values()), self._first_timer()

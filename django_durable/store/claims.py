@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from django_durable import conf, instants, lifecycle, limits
-from django_durable.db import claim_sql, run_sql
+from django_durable.db import claim_sql, run_sql, turn_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition import registry
 from django_durable.models.run import FORMAT, Run
@@ -44,6 +44,8 @@ class Snapshot:
     parent_id: str | None
     priority: int
     now: int
+    # As JSON, the call and the state of each of its turns at limits.
+    turns: str | None
     # As JSON, those of its checkpoints that were few and small enough to come with the claim.
     checkpoints: str | None
     last: LastCheckpoint | None
@@ -69,6 +71,8 @@ class Lease:
     stalled_since: float | None = None
     # When the run is due again after this pass; 0 if that is not known.
     due_again_at: float = 0
+    # Its pass has asked for a turn at a limit.
+    takes_turns: bool = False
 
     def fence(self) -> run_sql.Row:
         """How every fenced write names this lease."""
@@ -89,6 +93,11 @@ class Poll(NamedTuple):
     now: int
     next_due: int | None
     has_unrouted: bool
+    next_admission: int | None
+
+    @property
+    def needs_admission(self) -> bool:
+        return self.next_admission is not None and self.next_admission <= self.now
 
 
 def poll(
@@ -163,6 +172,8 @@ def renew(leases: Sequence[Lease]) -> None:
     for lease in leases:
         if lease.run_id in renewed:
             lease.renewed_at = asked_at
+    if limited := [lease.renewal() for lease in leases if lease.takes_turns]:
+        turn_sql.renew(rows=to_json(limited))
 
 
 def expire(lease: Lease) -> None:

@@ -16,7 +16,7 @@ from django_durable.models.fields import InstantField
 from django_durable.models.run import ENDED, FORMAT
 from django_durable.names import ENGINE_PREFIX, MAP_PREFIX
 from django_durable.payloads import Encoded, dumps
-from django_durable.store import runs, signals
+from django_durable.store import runs, signals, turns
 from django_durable.store.claims import Claim, Lease
 
 _BATCH = 500
@@ -73,7 +73,7 @@ def after_finish(claim: Claim, state: NextState) -> None:
     """Once the state is committed, tell whoever listens."""
     if state.status in ENDED or (state.status == "blocked" and not claim.run.was_blocked):
         _announce([claim.run.run_id], blocked=state.status == "blocked")
-    elif state.status == "pending":
+    elif state.status == "pending" and state.due_in is not None:
         db.notify()
 
 
@@ -157,6 +157,7 @@ def _cancel_batch(run_ids: Sequence[str], compensate: bool) -> None:
         db.notify()
     else:
         selected.update(status="cancelled", lease=None, due_at=None, ended_at=now, error="")
+        turns.note_endings(run_ids, now)
         _announce(run_ids)
     _close_open(run_ids, now, undoing=compensate)
 

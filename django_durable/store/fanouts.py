@@ -14,6 +14,7 @@ from django.db.models.functions import Cast
 
 from django_durable import limits
 from django_durable.definition.definitions import Definition
+from django_durable.definition.limit import Line
 from django_durable.models import BufferedSignal, Checkpoint, Run
 from django_durable.names import MAP_PREFIX
 from django_durable.payloads import dumps
@@ -45,7 +46,13 @@ class Fanout:
 
 
 def start(
-    run: Snapshot, position: int, workflow: Definition, prefix: str, inputs: Sequence[str], width: int, collects: bool
+    run: Snapshot,
+    position: int,
+    workflow: Definition,
+    prefix: str,
+    inputs: Sequence[tuple[str, Line | None]],
+    width: int,
+    collects: bool,
 ) -> Fanout:
     token, total = MAP_PREFIX + prefix, len(inputs)
     counts = {"total": total, "released": min(width, total), "done": 0}
@@ -53,8 +60,10 @@ def start(
     if not inputs:
         fanout.status, fanout.result = "completed", "[]"
         return fanout
-    children = [runs.NewRun(f"{prefix}-{index}", text, index >= width) for index, text in enumerate(inputs)]
-    size = min(_BATCH, _BATCH_BYTES // max(map(len, inputs)))
+    children = [
+        runs.NewRun(f"{prefix}-{index}", text, index >= width, line) for index, (text, line) in enumerate(inputs)
+    ]
+    size = min(_BATCH, _BATCH_BYTES // max(len(text) for text, _ in inputs))
     for first in range(0, total, size):
         runs.create_children(run, token, workflow, children[first : first + size])
     # Its reports are collected, and never delivered.

@@ -2,15 +2,18 @@
 
 import secrets
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from django_durable import db, instants
 from django_durable.db import run_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition.definitions import Definition
+from django_durable.definition.limit import Line
 from django_durable.durations import NO_DELAY, Delay
 from django_durable.models import Checkpoint, Run
 from django_durable.models.run import FORMAT
+from django_durable.store import turns
 from django_durable.store.claims import Snapshot
 
 Pair = tuple[str, str] | tuple[None, None]
@@ -21,6 +24,8 @@ class NewRun(NamedTuple):
     input: str
     # It is not due until `release` says so.
     held: bool = False
+    # That of its workflow's limit. If it is not given, the run joins it in its first pass.
+    line: Line | None = None
 
 
 def new_generation() -> str:
@@ -38,20 +43,29 @@ def create(
     delay: Delay = NO_DELAY,
 ) -> list[dict[str, Any]]:
     """Insert those of the runs whose id is free, and return their columns. `parent` is its id and its token."""
+    priority = workflow.priority if priority is None else priority
     shared = {
         "workflow": workflow.name,
         "version": workflow.version,
         "queue": queue or workflow.queue,
         "keeps_queue": queue is not None,
-        "priority": workflow.priority if priority is None else priority,
+        "priority": priority,
         "format": FORMAT,
         "subject_type": subject[0],
         "subject_id": subject[1],
         "parent_id": parent[0],
         "parent_token": parent[1],
     }
-    rows = to_json([{**run._asdict(), "generation": new_generation()} for run in runs])
-    made = run_sql.insert(rows=rows, delay=delay.span, not_before=delay.moment, **shared)
+    # One that is not due yet would hold up those behind it.
+    lines = {run.run_id: run.line for run in runs if run.line and not run.held and delay == NO_DELAY}
+    rows = [
+        {"run_id": run_id, "input": input, "held": held or run_id in lines, "generation": new_generation()}
+        for run_id, input, held, _ in runs
+    ]
+    with db.transaction(savepoint=False) if lines else nullcontext():
+        made = run_sql.insert(rows=to_json(rows), delay=delay.span, not_before=delay.moment, **shared)
+        if lines and (joining := {run_id: lines[run_id] for run_id, *_ in made if run_id in lines}):
+            turns.join_new(joining, priority)
     if made:
         db.notify()
     return [{**shared, **dict(zip(("id", "generation", "created_at", "due_at"), row, strict=True))} for row in made]

@@ -61,7 +61,8 @@ class Harness:
             count = self.drain()
             target = db.now() + span
             while (now := db.now()) < target:
-                moments = (claim_sql.outlook()[0][1], schedules.upcoming(now), target)
+                _, next_due, _, next_admission = claim_sql.outlook()[0]
+                moments = (next_due, next_admission, schedules.upcoming(now), target)
                 self._clock.move_to(min(each for each in moments if each is not None and each > now))
                 count += self.drain()
                 if db.now() <= now:

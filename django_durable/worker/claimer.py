@@ -1,4 +1,4 @@
-"""The thread that looks for work: it claims the runs that there is room for, routes signals and fires schedules."""
+"""The thread that looks for work: it claims runs, routes signals, admits to limits and fires schedules."""
 
 import selectors
 import socket
@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from django_durable import conf, instants, log
 from django_durable.db import wakeups
 from django_durable.replay import outcomes
-from django_durable.store import claims, endings, schedules, signals
+from django_durable.store import admission, claims, endings, schedules, signals
 from django_durable.store.claims import Claim
 from django_durable.worker.gathering import ENOUGH, gather
 from django_durable.worker.links import Link, Outage
@@ -19,6 +19,7 @@ from django_durable.worker.slots import Slots
 
 # A selector rounds its timeout up to this.
 _GRAIN = 0.001
+_LOCKED = instants.SECOND // 20
 
 
 class Claimer:
@@ -129,12 +130,17 @@ class Claimer:
             with self._outage.turn:
                 woken, self._route_after = signals.route(self._route_after)
             again |= bool(woken or self._route_after)
+        if seen.needs_admission:
+            with self._outage.turn:
+                again |= admission.admit_due(take_over=self._outage.is_over)
         if self._schedules_at is not None and seen.now >= self._schedules_at:
             schedules.fire(seen.now)
             self._schedules_at = schedules.upcoming(seen.now)
             again = True
         # With no room, a run that becomes due can wait for a pass to end.
-        moments = (None if self._saturated else seen.next_due, self._schedules_at)
+        # A line that needs a look and could not be given one is locked, and is tried again soon.
+        lines_at = seen.now + _LOCKED if seen.needs_admission else seen.next_admission
+        moments = (None if self._saturated else seen.next_due, self._schedules_at, lines_at)
         pauses = [(moment - seen.now) / instants.SECOND for moment in moments if moment]
         self._look_at = 0 if again else now + min([self._poll_interval, *pauses])
         if self._once and was_idle and not (again or seen.claims):

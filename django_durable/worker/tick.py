@@ -11,7 +11,7 @@ from django_durable.calls.entry import call_workflow
 from django_durable.db import clock, faults
 from django_durable.replay.execution import run_pass
 from django_durable.replay.runner import Runner
-from django_durable.store import claims, schedules, signals
+from django_durable.store import admission, claims, schedules, signals
 from django_durable.store.claims import Claim
 
 
@@ -35,11 +35,15 @@ def passes(runner: Runner) -> Iterator[Claim]:
 
 
 def _next_due() -> list[Claim]:
-    seen = claims.poll(1)
-    if seen.claims or not seen.has_unrouted:
-        return seen.claims
-    signals.route_all()
-    return claims.poll(1).claims
+    is_routed = False
+    while True:
+        seen = claims.poll(1)
+        has_admitted = seen.needs_admission and admission.admit_due()
+        if seen.claims or not (has_admitted or (seen.has_unrouted and not is_routed)):
+            return seen.claims
+        if not has_admitted:
+            signals.route_all()
+            is_routed = True
 
 
 @contextmanager

@@ -1,0 +1,132 @@
+"""`Limit`: how many may run at once, and how many may start in a period, for each key."""
+
+import inspect
+import json
+import re
+import reprlib
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from django_durable import instants, limits
+from django_durable.durations import fixed_duration
+from django_durable.errors import FAILURES, ConfigError, first_line, message_of
+from django_durable.names import check_name, digest
+
+_RATE = re.compile(r"(?is)\s*(?P<count>[0-9]{1,20})\s*(?:/|per\s)\s*(?P<period>\S.*)")
+
+
+class Terms(NamedTuple):
+    concurrency: int | None
+    rate: int | None
+    period: int | None
+
+
+class Line(NamedTuple):
+    """One key of one limit."""
+
+    name: str
+    key: str
+    terms: Terms
+
+    @property
+    def id(self) -> int:
+        return int(digest(self.name, self.key)[:16], 16) >> 1
+
+    def __str__(self) -> str:
+        return f"limit {self.name!r}" + (f", key {self.key!r}" if self.key else "")
+
+
+class Rule(NamedTuple):
+    """What the engine knows of a `Limit`."""
+
+    name: str
+    terms: Terms
+    key: Callable[..., object] | None
+
+    def line_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Line:
+        if self.key is None:
+            return self.line("")
+        try:
+            key = self.key(*args, **kwargs)
+        except FAILURES as error:
+            raise ConfigError(
+                f"The key function of limit {self.name!r} raised {type(error).__name__}: "
+                f"{first_line(message_of(error))}\nIt is given the step's arguments, or the workflow's input."
+            ) from error
+        text = json.dumps(list(map(self._text, key))) if type(key) is tuple and key else self._text(key)
+        return self.line(check_name(text, f"key of limit {self.name!r}"))
+
+    def line(self, key: str) -> Line:
+        return Line(self.name, key, self.terms)
+
+    def _text(self, key: object) -> str:
+        if isinstance(key, str):
+            return key
+        if isinstance(key, int | uuid.UUID) and not isinstance(key, bool):
+            return str(int(key) if isinstance(key, int) else key)
+        raise ConfigError(
+            f"The key function of limit {self.name!r} returned {reprlib.repr(key)}. "
+            "Return text, a whole number or a UUID, such as a primary key, or a tuple of them."
+        )
+
+
+# By name. They prevail over the terms that were stored when a turn joined its line.
+defined: dict[str, Terms] = {}
+
+
+class Limit:
+    """For `@step(limit=)` and `@workflow(limit=)`. It holds across all workers, for each value of `key`."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        key: Callable[..., object] | None = None,
+    ) -> None:
+        self.name, self.concurrency, self.rate, self.key = check_name(name, "limit's name"), concurrency, rate, key
+        if concurrency is None and rate is None:
+            raise ConfigError(f'Limit {name!r} limits nothing. Give it concurrency=4, rate="10/s" or both.')
+        if concurrency is not None and (type(concurrency) is not int or not 0 < concurrency <= limits.LIMIT_COUNT):
+            raise ConfigError(
+                f"Limit {name!r} has concurrency={concurrency!r}. Use a whole number from 1 to {limits.LIMIT_COUNT:,}."
+            )
+        if key is not None and (not callable(key) or inspect.iscoroutinefunction(key)):
+            raise ConfigError(f"Limit {name!r} has key={key!r}. Give a plain function, as in `lambda tenant: tenant`.")
+        terms = Terms(concurrency, *((None, None) if rate is None else _parse_rate(rate)))
+        if defined.setdefault(self.name, terms) != terms:
+            raise ConfigError(
+                f"Limit {name!r} is already defined with another concurrency or rate. "
+                "Limits of one name are one limit: give them the same figures, or rename one."
+            )
+        self._rule = Rule(self.name, terms, key)
+
+    def __repr__(self) -> str:
+        return f"<Limit {self.name}>"
+
+
+def rule_of(limit: Limit | None) -> Rule | None:
+    if limit is not None and not isinstance(limit, Limit):
+        raise ConfigError(f'limit={limit!r} is not a Limit. Write limit=Limit("crm", concurrency=4, rate="10/s").')
+    return None if limit is None else limit._rule
+
+
+def _parse_rate(rate: object) -> tuple[int, int]:
+    def refuse(reason: str) -> ConfigError:
+        examples = '"10/s", "100 per minute" or "5/2h"'
+        return ConfigError(f"The rate {reprlib.repr(rate)} {reason}. Write it as in {examples}.")
+
+    if not isinstance(rate, str) or not (found := _RATE.fullmatch(rate)):
+        raise refuse("is not a whole number over a duration")
+    if not 0 < (count := int(found["count"])) <= limits.LIMIT_COUNT:
+        raise refuse(f"has a count that is not from 1 to {limits.LIMIT_COUNT:,}")
+    period = found["period"].strip()
+    try:
+        span = instants.span(fixed_duration(f"1 {period}" if period.isalpha() else period))
+    except ConfigError as error:
+        raise refuse(f"has no usable duration: {str(error).partition('. Use ')[0]}") from None
+    if not span:
+        raise refuse("has a duration of zero")
+    return count, span

@@ -1,0 +1,77 @@
+"""The turns at limits that one pass takes. None is left behind, however the pass ends."""
+
+import json
+import time
+
+from django.db import Error
+
+from django_durable import db, instants
+from django_durable.db import clock, faults, sessions
+from django_durable.db.run_sql import FencedWrite, Row
+from django_durable.models.run import ENDED
+from django_durable.models.turn import WHOLE_RUN
+from django_durable.replay.runner import Runner
+from django_durable.store import turns
+from django_durable.store.claims import Claim
+from django_durable.store.endings import NextState
+
+
+class Turns:
+    """Each is known by its call."""
+
+    def __init__(self, claim: Claim, runner: Runner) -> None:
+        self._lease, self._runner = claim.lease, runner
+        self.found: dict[str, str] = dict(json.loads(claim.run.turns or "[]"))
+        # Those that may be in a line, and those that the workflow's open steps stand there for.
+        self.unused = {call for call, state in self.found.items() if state != "taken"}
+        self.wanted: set[str] = set()
+        # Those in use. For each that this pass began, when that was on the monotonic clock.
+        self._taken: dict[str, float | None] = {}
+
+    def take(self, write: FencedWrite, row: Row) -> bool:
+        """From any thread. False if it has to wait, or the write could not be made now."""
+        call, self._lease.takes_turns = row["call"], True
+        self.unused.add(call)
+        if is_made := self._submit(write, [row]):
+            is_first = call != WHOLE_RUN or self.found.get(call) != "taken"
+            self._taken[call] = time.monotonic() if is_first else None
+            self.unused.discard(call)
+        return is_made
+
+    def leave(self, *calls: str) -> None:
+        """Those of them that are in use. If the database fails, they expire as after a crash."""
+        rows = [self._leaving(call) for call in calls if call in self._taken]
+        if rows and not self._submit(turns.leave, rows):
+            try:
+                with sessions.for_engine(db.connection()):
+                    turns.leave_when_unlocked(rows)
+            except Error as error:
+                faults.recover(error)
+
+    def _leaving(self, call: str) -> Row:
+        began = self._taken.pop(call)
+        ago = began and (0 if clock.override else round((time.monotonic() - began) * instants.SECOND) - turns.MARGIN)
+        return {**self._lease.fence(), "call": call, "ago": ago and max(ago, 0)}
+
+    def _submit(self, write: FencedWrite, rows: list[Row]) -> bool:
+        try:
+            with sessions.for_engine(db.connection()):
+                self._runner.submit(self._lease, write, rows)
+        except Error as error:
+            faults.recover(error)
+        return all(row.pop("made", False) for row in rows)
+
+    def orphans(self, state: NextState) -> set[str]:
+        """Those that the run would never use, and that would hold up their lines."""
+        if state.restart:
+            return self.unused | ({WHOLE_RUN} & {*self._taken, *self.found})
+        if state.status in ENDED:
+            return self.unused | ({WHOLE_RUN} & (self.found.keys() - self._taken.keys()))
+        if state.status == "pending":
+            return set()
+        return self.unused - {WHOLE_RUN} - (self.wanted if state.status == "suspended" else set())
+
+    def close(self) -> None:
+        self.leave(*self._taken)
+        # So that this worker admits the next at once, whether or not it is notified.
+        self._lease.due_again_at = 0

@@ -1,0 +1,85 @@
+"""Limits across real workers and open transactions."""
+
+from itertools import accumulate
+
+import pytest
+
+from django_durable import cancel, get_run, start, tick
+from django_durable.models import Checkpoint, Run, Turn
+from tests.processes import Gate, eventually, in_thread, open_transaction
+from tests.shorthand import marks
+
+pytestmark = pytest.mark.django_db(transaction=True)
+BOTH = pytest.mark.parametrize("name", ["step_behind_limit", "run_behind_limit"])
+
+
+@pytest.fixture
+def other_gate(tmp_path):
+    return Gate(tmp_path / "other")
+
+
+def stands_in_line(run):
+    """And no worker has any more to say about that."""
+    return Turn.objects.filter(run=run.id, state="waiting", look_at=None).exists()
+
+
+def test_two_workers_keep_a_limit_for_steps_in_and_out_of_branches(worker):
+    worker(), worker()
+    runs = [start("many_behind_limit", key) for key in "ab" * 6]
+    assert [each.wait("60s").result for each in runs] == [11] * 12
+    for key in "ab":
+        at_once = list(accumulate(1 if each[0] == "+" else -1 for each in marks() if each.endswith(key)))
+        assert len(at_once) == 2 * 6 * 6 and 1 < max(at_once) <= 3
+    eventually(lambda: not Turn.objects.exists())
+
+
+@BOTH
+def test_a_cancelled_run_keeps_its_slot_for_as_long_as_its_step_runs(worker, gate, other_gate, name):
+    worker(durable={"LEASE": "1500ms"})
+    first = start(name, gate.path)
+    gate.reached(), other_gate.open()
+    second = start(name, other_gate.path)
+    eventually(lambda: stands_in_line(second))
+    cancel(first.id)
+    held = Turn.objects.filter(run=first.id, state="taken")
+    eventually(held.filter(look_at__gt=held.get().expires_at + 1_000_000).exists)
+    assert not other_gate.arrivals
+    gate.open()
+    assert second.wait("30s").status == "completed"
+
+
+@BOTH
+def test_the_slot_of_a_cancelled_run_is_freed_when_its_worker_dies(worker, gate, other_gate, name):
+    doomed, first = worker(durable={"LEASE": "1s"}), start(name, gate.path)
+    gate.reached(), other_gate.open()
+    second = start(name, other_gate.path)
+    cancel(first.id), doomed.kill()
+    eventually(lambda: (tick(), get_run(second.id).status == "completed")[1])
+
+
+def test_a_run_keeps_its_turn_through_a_crash(worker, gate, other_gate):
+    doomed, first = worker(durable={"LEASE": "1s"}), start("run_behind_limit", gate.path)
+    gate.reached(), other_gate.open()
+    second = start("run_behind_limit", other_gate.path)
+    doomed.kill(), gate.open()
+    eventually(lambda: (tick(), get_run(second.id).status == "completed")[1])
+    assert Checkpoint.objects.get(run=first.id).ended_at < Checkpoint.objects.get(run=second.id).ended_at
+
+
+def test_an_open_transaction_that_starts_a_run_holds_up_no_start_and_no_line(postgres_only, gate):
+    gate.open()
+    with open_transaction(lambda: start("run_behind_limit", gate.path)) as early:
+        later = in_thread(start, "run_behind_limit", gate.path).result(20)
+        tick()
+        assert get_run(later.id).status == "completed"
+    tick()
+    assert get_run(early.id).status == "completed"
+
+
+def test_a_line_whose_head_is_locked_goes_on_once_it_is_free(postgres_only, gate):
+    gate.open()
+    runs = [start("run_behind_limit", gate.path) for _ in range(2)]
+    with open_transaction(Run.objects.filter(pk=runs[0].id).lock_unfinished):
+        assert tick() == 0
+    eventually(lambda: (tick(), not Run.objects.unfinished().exists())[1])
+    assert get_run(runs[0].id).ended_at < get_run(runs[1].id).ended_at
