@@ -1,0 +1,75 @@
+"""What Django calls.
+
+`@task` loads this module, perhaps before models may be imported. So whatever needs them is imported on use.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from django.core.checks import CheckMessage, Error
+from django.dispatch import receiver
+from django.tasks.backends.base import BaseTaskBackend
+from django.tasks.signals import task_enqueued
+
+from django_durable import ConfigError, lifecycle, parse_duration, step
+from django_durable.contrib.tasks.jobs import AnyTask, AnyTaskResult, Job
+
+_DEFAULTS: dict[str, Any] = {"retries": 0, "backoff": "1s"}
+
+
+class DurableBackend(BaseTaskBackend):
+    supports_async_task = True
+    supports_defer = True
+    supports_get_result = True
+    supports_priority = True
+
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        super().__init__(alias, params)
+        self._given_queues = params.get("QUEUES")
+
+    def enqueue(self, task: AnyTask, args: list[Any], kwargs: dict[str, Any]) -> AnyTaskResult:  # type: ignore[override]
+        from django_durable.contrib.tasks import registration
+
+        self.validate_task(task)
+        job = Job.of(task, args, kwargs, backend=self.alias, **self._retrying)
+        result = job.result(task, registration.start_run(task, job).id)
+        task_enqueued.send(type(self), task_result=result)
+        return result
+
+    def get_result(self, result_id: str) -> AnyTaskResult:
+        from django_durable.contrib.tasks import results
+
+        return results.read(result_id, self.alias)
+
+    def check(self, **kwargs: Any) -> list[CheckMessage]:
+        problems = []
+        if isinstance(queue := self._given_queues, str):
+            problems.append(f'TASKS["{self.alias}"]["QUEUES"] is a string. Write [{queue!r}].')
+        try:
+            _ = self._retrying
+        except ConfigError as error:
+            problems.append(str(error))
+        return [Error(problem, id="django_durable.E020") for problem in problems]
+
+    @cached_property
+    def _retrying(self) -> dict[str, Any]:
+        where = f'TASKS["{self.alias}"]["OPTIONS"]'
+        if not isinstance(self.options, Mapping):
+            raise ConfigError(f'{where} is not a dict. Write {{"retries": 3, "backoff": "10s"}}, or leave it out.')
+        for name in self.options.keys() - _DEFAULTS.keys():
+            raise ConfigError(f'{where} has the unknown key {name!r}. Its keys are "retries" and "backoff".')
+        options = {**_DEFAULTS, **self.options}
+        try:
+            # They mean what a step's do, so the same values are refused.
+            step(**options)
+        except ConfigError as error:
+            raise ConfigError(f"{where}: {error}") from None
+        return {"retries": options["retries"], "backoff_seconds": parse_duration(options["backoff"]).total_seconds()}
+
+
+@receiver(lifecycle.workflow_missing)
+def _find_task(name: str, **kwargs: Any) -> None:
+    from django_durable.contrib.tasks import registration
+
+    registration.discover(name)

@@ -1,0 +1,117 @@
+"""The input of a task's run."""
+
+import random
+from dataclasses import dataclass, fields
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+
+from django.conf import settings
+from django.tasks import Task, TaskResult, TaskResultStatus
+from django.tasks.base import TaskError
+from django.utils import timezone
+from django.utils.json import normalize_json
+from django.utils.module_loading import import_string
+
+# They are generic only for type checkers.
+if TYPE_CHECKING:
+    AnyTask = Task[..., Any]
+    AnyTaskResult = TaskResult[..., Any]
+else:
+    AnyTask, AnyTaskResult = Task, TaskResult
+
+_LONGEST_BACKOFF = 3600
+
+
+class Attempt(NamedTuple):
+    worker_id: str
+    started_at: datetime
+    error: TaskError | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """It repeats some of the run's columns, so that a worker can make the task's `TaskResult` without a query."""
+
+    task: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    backend: str
+    queue_name: str
+    priority: int
+    run_after: datetime | None
+    enqueued_at: datetime
+    # As they were at the enqueue. Read from the settings, a change would make a replay differ from its history.
+    retries: int
+    backoff_seconds: float
+
+    @classmethod
+    def of(cls, task: AnyTask, args: list[Any], kwargs: dict[str, Any], **options: Any) -> Self:
+        return cls(
+            task=task.module_path,
+            args=cast(list[Any], normalize_json(args)),
+            kwargs=cast(dict[str, Any], normalize_json(kwargs)),
+            queue_name=task.queue_name,
+            priority=int(task.priority),
+            run_after=_like_now(task.run_after),
+            enqueued_at=timezone.now(),
+            **options,
+        )
+
+    def delay_after(self, attempt: int) -> timedelta:
+        doubled = self.backoff_seconds * 2 ** min(attempt - 1, 40) * random.uniform(1, 1.25)
+        return timedelta(seconds=min(doubled, max(_LONGEST_BACKOFF, self.backoff_seconds)))
+
+    def result(
+        self,
+        task: AnyTask,
+        run_id: str,
+        status: TaskResultStatus = TaskResultStatus.READY,
+        attempts: tuple[Attempt, ...] = (),
+        finished_at: datetime | None = None,
+        value: Any = None,
+    ) -> AnyTaskResult:
+        result = TaskResult(
+            task=self._as_enqueued(task),
+            id=run_id,
+            status=status,
+            enqueued_at=self.enqueued_at,
+            started_at=attempts[0].started_at if attempts else None,
+            last_attempted_at=attempts[-1].started_at if attempts else None,
+            finished_at=finished_at,
+            args=self.args,
+            kwargs=self.kwargs,
+            backend=self.backend,
+            errors=[each.error for each in attempts if each.error],
+            worker_ids=[each.worker_id for each in attempts],
+        )
+        object.__setattr__(result, "_return_value", value)
+        return result
+
+    def _as_enqueued(self, task: AnyTask) -> AnyTask:
+        given = {name: getattr(self, name) for name in ("backend", "queue_name", "priority", "run_after")}
+        if all(getattr(task, name) == value for name, value in given.items()):
+            return task
+        # Not `using()`, which would refuse a task whose queue has since been taken out of QUEUES.
+        copy = object.__new__(type(task))
+        for field in fields(task):
+            object.__setattr__(copy, field.name, given.get(field.name, getattr(task, field.name)))
+        return copy
+
+
+def _like_now(moment: datetime | None) -> datetime | None:
+    """With USE_TZ off, Django allows an aware `run_after`, which could not be compared with the run's times."""
+    if moment is None or settings.USE_TZ or timezone.is_naive(moment):
+        return moment
+    return timezone.make_naive(moment, timezone.get_default_timezone())
+
+
+def is_job(workflow: str, input: Any) -> bool:
+    """Whether a run is a task's. Nothing is imported by the name of one that is not."""
+    return isinstance(input, dict) and input.get("task") == workflow and "enqueued_at" in input
+
+
+def import_task(path: str) -> AnyTask:
+    found = import_string(path)
+    if not (isinstance(found, Task) and found.module_path == path):
+        raise ImportError(f"{path} is not a Task. Put @task directly above its function, at the top of a module.")
+    return found

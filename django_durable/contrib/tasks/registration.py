@@ -1,0 +1,49 @@
+"""A task becomes a workflow when this process first enqueues it, or first finds a run of it."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+from django.tasks.exceptions import InvalidTask
+
+from django_durable import ConfigError, Context, WorkflowNotFoundError, start, step, workflow
+from django_durable.contrib.tasks.execution import Execution
+from django_durable.contrib.tasks.jobs import AnyTask, Job, import_task, is_job
+from django_durable.models import Run
+
+logger = logging.getLogger("django_durable")
+
+
+def start_run(task: AnyTask, job: Job) -> Run:
+    options: dict[str, Any] = {"queue": job.queue_name, "priority": job.priority, "delay": task.run_after}
+    try:
+        return start(job.task, job, **options)
+    except WorkflowNotFoundError:
+        pass
+    try:
+        _register(import_task(job.task))
+    except ImportError as error:
+        raise InvalidTask(f"No worker could import the task {task.name}: {error}") from error
+    return start(job.task, job, **options)
+
+
+def discover(name: str) -> None:
+    inputs = Run.objects.filter(workflow=name).newest_first().values_list("input", flat=True)
+    if not is_job(name, inputs.first()):
+        return
+    try:
+        _register(import_task(name))
+    # A module that calls sys.exit() must not end the worker's thread.
+    except (Exception, SystemExit):
+        logger.exception("The task %s cannot be imported, so its runs wait. Restore it and restart the worker.", name)
+
+
+def _register(task: AnyTask) -> None:
+    attempt = step(name=task.name)(Execution.attempt)
+
+    def run_task(ctx: Context, job: Job) -> Any:
+        return Execution(task, job, ctx.run_id).run(ctx, attempt)
+
+    # Another thread may have been first.
+    with suppress(ConfigError):
+        workflow(name=task.module_path)(run_task)

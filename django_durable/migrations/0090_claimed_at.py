@@ -1,0 +1,15 @@
+from django.db import migrations
+
+import django_durable.models.fields
+
+
+class Migration(migrations.Migration):
+    dependencies = [("django_durable", "0004_lanes")]
+
+    operations = [
+        migrations.AddField(
+            model_name="run",
+            name="claimed_at",
+            field=django_durable.models.fields.InstantField(null=True),
+        ),
+    ]
