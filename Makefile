@@ -1,6 +1,9 @@
 PYTHON ?= python3
 PORT ?= 8000
 VENV ?= .venv
+# Django 6, and so the benchmark of django.tasks, needs Python 3.12 or later.
+TASKS_PYTHON ?= $(shell for each in $(PYTHON) python3.14 python3.13 python3.12 $(HOME)/.pyenv/versions/*/bin/python; do \
+	$$each -c "import sys; sys.exit(sys.version_info < (3, 12))" 2>/dev/null && echo $$each && break; done)
 
 .PHONY: demo test lint chaos bench
 .DELETE_ON_ERROR:
@@ -21,6 +24,7 @@ chaos: $(VENV)/installed
 	$(VENV)/bin/python -m chaos $(ARGS)
 
 bench: .venv-bench/installed
+	$(if $(TASKS_PYTHON),$(MAKE) .venv-bench-tasks/installed PYTHON=$(TASKS_PYTHON))
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 $(VENV)/installed: INSTALL = -e ".[postgres,q2,testing]" --group test --group lint $(PINS)
@@ -28,6 +32,7 @@ $(VENV)/installed: INSTALL = -e ".[postgres,q2,testing]" --group test --group li
 .venv-psycopg2/installed: INSTALL = -e ".[q2,testing]" --group suite playwright psycopg2-binary
 .venv-demo/installed: INSTALL = -e ".[postgres,q2]" --group demo
 .venv-bench/installed: INSTALL = -e ".[postgres]" --group bench
+.venv-bench-tasks/installed: INSTALL = -e ".[postgres]" --group bench-tasks
 
 .venv-lowest/installed: .venv-lowest/floors.txt
 .venv-lowest/floors.txt: pyproject.toml tools/floors.py

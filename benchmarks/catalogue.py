@@ -9,7 +9,7 @@ from benchmarks.systems.absurd import Absurd
 from benchmarks.systems.base import System
 from benchmarks.systems.dbos import Dbos
 from benchmarks.systems.durable import Durable, DurableOnDefaults, DurableWithAdmin
-from benchmarks.workloads import admin, branches, bulk, footprint, growth, history, latency, throughput, timeouts
+from benchmarks.workloads import admin, branches, bulk, footprint, growth, history, latency, tasks, throughput, timeouts
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ WORKLOADS = {
         Workload("timeouts", timeouts.timeouts, (DEFAULTS,)),
         Workload("branches", branches.branches, (DEFAULTS,)),
         Workload("async", branches.async_drain, (DEFAULTS,)),
+        Workload("tasks", tasks.tasks, (DEFAULTS,)),
         Workload("sleepers", branches.sleepers, (DEFAULTS,), repeated=False),
         Workload("continue", history.continue_as_new, (DURABLE,), repeated=False),
         Workload("timers", bulk.timers, (DURABLE,), repeated=False),

@@ -26,8 +26,8 @@ def cpu_seconds(pid: int) -> float:
 class Process:
     """`with Process("module", "argument"):` runs `python -m module argument` for the length of the block."""
 
-    def __init__(self, *arguments: str) -> None:
-        self._command = [sys.executable, "-m", *arguments]
+    def __init__(self, *arguments: str, python: str = sys.executable) -> None:
+        self._command = [python, "-m", *arguments]
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="durable-benchmark-")

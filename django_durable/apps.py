@@ -1,4 +1,6 @@
+import django
 from django.apps import AppConfig
+from django.conf import settings
 from django.utils.module_loading import autodiscover_modules
 from django.utils.translation import gettext_lazy as _
 
@@ -12,3 +14,6 @@ class DurableConfig(AppConfig):
         from django_durable import checks  # noqa: F401
 
         autodiscover_modules("workflows")
+        if django.VERSION >= (6,) and settings.is_overridden("TASKS"):  # type: ignore[misc]
+            # Django loads a backend on first use, and a worker has to find tasks without having used it.
+            from django_durable.contrib import tasks  # noqa: F401

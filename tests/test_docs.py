@@ -7,6 +7,7 @@ import types
 import unittest
 from pathlib import Path
 
+import django
 import pytest
 from django.core.checks import run_checks
 from django.dispatch import Signal
@@ -36,6 +37,8 @@ def examples_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in WHOLE_PROJECTS and examples_of(page)])
 def test_a_pages_examples_run(page, durable, settings, monkeypatch):
     registry.workflows.clear(), steps.clusters.clear(), limit.defined.clear()
+    if page == "docs/tasks.md" and django.VERSION < (6,):
+        pytest.skip("django.tasks came with Django 6")
     for name in lifecycle.__all__:
         monkeypatch.setattr(lifecycle, name, Signal())
     module = types.ModuleType("example")

@@ -37,6 +37,8 @@ def stats() -> dict[str, Any]:
 def check() -> Iterator[tuple[Snapshot, str | None]]:
     """Each unfinished run, with why the code in this process could not continue it, if it could not."""
     for run in claims.unfinished():
+        if (run.workflow, run.version) not in registry.workflows:
+            claims.finds_code_for([run.workflow])
         yield run, _problem(run)
 
 

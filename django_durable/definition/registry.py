@@ -1,16 +1,23 @@
 """The workflows that this process has code for."""
 
 import difflib
+import threading
 
 from django_durable.definition.cron import Cron
 from django_durable.definition.definitions import Definition
 from django_durable.errors import ConfigError, WorkflowNotFoundError
 
 workflows: dict[tuple[str, int], Definition] = {}
+_registering = threading.Lock()
 
 
 def register(workflow: Definition) -> None:
-    first = workflows.setdefault((workflow.name, workflow.version), workflow)
+    global workflows
+    with _registering:
+        # A copy: a task is registered on first use, while other threads may be going through the dict.
+        grown = dict(workflows)
+        first = grown.setdefault((workflow.name, workflow.version), workflow)
+        workflows = grown
     if first is not workflow:
         raise ConfigError(
             f"Workflow {workflow.name!r} version {workflow.version} is already defined in {first.module}. "

@@ -124,6 +124,8 @@ class Run(PinnedModel):
     ended_at = InstantField(_("ended"), null=True)
     # When a worker should next look: now, a wake time, a deadline, or the lease's expiry. NULL if never.
     due_at = InstantField(_("due"), null=True)
+    # When its latest pass began.
+    claimed_at = InstantField(null=True)
 
     # The rest is the engine's own.
     format = models.SmallIntegerField(db_default=1)

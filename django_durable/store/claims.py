@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from django.db import Error
+
 from django_durable import conf, instants, lifecycle, limits
 from django_durable.db import claim_sql, run_sql, turn_sql
 from django_durable.db.dialects import to_json
@@ -118,16 +120,18 @@ def poll(
         limit=limit, take_over=take_over, spared=to_json(list(spared)), above=above, **terms
     )
     claimed = _claims(rows, terms["lease"], asked_at)
-    if unserved and _finds_code_for(name for (name,) in json.loads(unserved)) and not claimed:
+    if unserved and finds_code_for(name for (name,) in json.loads(unserved)) and not claimed:
         return poll(limit, queues, take_over=take_over, spared=spared, above=above)
     return Poll(claimed, *outlook)
 
 
-def _finds_code_for(workflows: Iterable[str]) -> bool:
+def finds_code_for(workflows: Iterable[str]) -> bool:
     known = len(registry.workflows)
     for name in set(workflows) - _missed:
         _missed.add(name)
-        lifecycle.workflow_missing.send_robust(Run, name=name)
+        # A fault of the database must not leave these runs unserved until the process restarts.
+        if any(isinstance(answer, Error) for _, answer in lifecycle.workflow_missing.send_robust(Run, name=name)):
+            _missed.discard(name)
     return len(registry.workflows) > known
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error
 
@@ -55,7 +56,8 @@ class Command(BaseCommand):
             once=options["once"],
         )
         with self._logging(options["verbosity"]), process.stopped_by_signals(worker.stop):
-            for queue in set(queues) - {each.queue for each in registry.workflows.values()}:
+            of_tasks = {name for each in getattr(settings, "TASKS", {}).values() for name in each.get("QUEUES", ())}
+            for queue in set(queues) - {each.queue for each in registry.workflows.values()} - of_tasks:
                 logger.warning("No workflow here uses the queue %r. Check its spelling.", queue)
             logger.info(
                 "Worker %d started: %d workflows, concurrency %d, queues: %s",

@@ -4,7 +4,7 @@ import django_durable.models.fields
 
 
 class Migration(migrations.Migration):
-    dependencies = [("django_durable", "0004_lanes")]
+    dependencies = [("django_durable", "0005_limits")]
 
     operations = [
         migrations.AddField(
