@@ -8,8 +8,20 @@ from benchmarks.results import Figures
 from benchmarks.systems.absurd import Absurd
 from benchmarks.systems.base import System
 from benchmarks.systems.dbos import Dbos
-from benchmarks.systems.durable import Durable, DurableOnDefaults, DurableWithAdmin
-from benchmarks.workloads import admin, branches, bulk, footprint, growth, history, latency, tasks, throughput, timeouts
+from benchmarks.systems.durable import Durable, DurableOnDefaults, DurableOnOneQueue, DurableWithAdmin
+from benchmarks.workloads import (
+    admin,
+    branches,
+    bulk,
+    footprint,
+    growth,
+    history,
+    latency,
+    limits,
+    tasks,
+    throughput,
+    timeouts,
+)
 
 
 @dataclass(frozen=True)
@@ -33,11 +45,12 @@ class Workload:
 DURABLE = Entrant("durable", Durable)
 DEFAULTS = Entrant("durable-default", DurableOnDefaults)
 FULL = Entrant("durable-full", Durable, fill=growth.fill)
+BACKLOG = Entrant("durable-backlog", DurableOnOneQueue, fill=limits.fill_with_backlogs)
 ADMIN = Entrant("durable-admin", DurableWithAdmin)
 SQLITE = Entrant("sqlite", Durable, sqlite=True)
 PEERS = (Entrant("absurd", Absurd), Entrant("dbos", Dbos))
 COMPARED = (DURABLE, *PEERS, SQLITE)
-ENTRANTS = {entrant.name: entrant for entrant in (*COMPARED, DEFAULTS, FULL, ADMIN)}
+ENTRANTS = {entrant.name: entrant for entrant in (*COMPARED, DEFAULTS, FULL, BACKLOG, ADMIN)}
 
 WORKLOADS = {
     workload.name: workload
@@ -54,6 +67,8 @@ WORKLOADS = {
         Workload("branches", branches.branches, (DEFAULTS,)),
         Workload("async", branches.async_drain, (DEFAULTS,)),
         Workload("tasks", tasks.tasks, (DEFAULTS,)),
+        Workload("limited", limits.limited, (DEFAULTS,)),
+        Workload("fairness", limits.fairness, (DEFAULTS,)),
         Workload("sleepers", branches.sleepers, (DEFAULTS,), repeated=False),
         Workload("continue", history.continue_as_new, (DURABLE,), repeated=False),
         Workload("timers", bulk.timers, (DURABLE,), repeated=False),
@@ -62,6 +77,6 @@ WORKLOADS = {
         Workload("soak", bulk.soak, (DURABLE,), repeated=False),
         Workload("admin", admin.admin, (ADMIN,), repeated=False),
         # Last, so that no other workload shares the server with its tables.
-        Workload("growth", growth.growth, (DURABLE, FULL)),
+        Workload("growth", growth.growth, (DURABLE, FULL, BACKLOG)),
     )
 }

@@ -85,8 +85,8 @@ COMPARISONS = (
 )
 
 
-def _growth(label: str, figure: str, limit: float) -> Bound:
-    return Bound(label, "growth", figure, figure, at_most(limit), "durable-full")
+def _growth(label: str, figure: str, limit: float, system: str = "durable-full") -> Bound:
+    return Bound(label, "growth", figure, figure, at_most(limit), system)
 
 
 def _admin(label: str, figure: str) -> Bound:
@@ -98,6 +98,32 @@ BOUNDS = (
     _growth("– signal to next step, p50 ms", "p50_ms", 1.5),
     _growth("– idle poll, PostgreSQL's CPU in µs", "poll_us", 1.5),
     _growth("– worker's memory, MB", "memory_mb", 1.1),
+    _growth("Others' backlogs against none: drain, ms per run", "run_ms", 1.5, "durable-backlog"),
+    _growth("– signal to next step, p50 ms", "p50_ms", 1.5, "durable-backlog"),
+    Bound(
+        "Drain of limited runs over 1,000 keys, against unlimited",
+        "limited",
+        "runs_per_s",
+        "unlimited_runs_per_s",
+        at_least(0.5),
+        "durable-default",
+    ),
+    Bound(
+        "– with a limit on each of the three steps instead",
+        "limited",
+        "steps_runs_per_s",
+        "unlimited_runs_per_s",
+        None,
+        "durable-default",
+    ),
+    Bound(
+        "A small key's first run behind another key's 100,000, against an idle worker, ms",
+        "fairness",
+        "first_ms",
+        "idle_first_ms",
+        at_most(2),
+        "durable-default",
+    ),
     Bound("Replay, µs per checkpoint", "replay", "checkpoint_us", None, under(10)),
     Bound(
         "Steps with `timeout=` and one insert, against the same without",

@@ -1,11 +1,12 @@
 """This project's workflows: the three that every system has, then those of its own workloads."""
 
+import time
 from functools import partial
 
 from benchmarks.probe import Kind, mark
 from benchmarks.project.models import Row
 from benchmarks.steps import LAST, SIGNALS_PER_GENERATION, SLEEP_SECONDS, advance, receive, wake
-from django_durable import AsyncContext, Context, step, workflow
+from django_durable import AsyncContext, Context, Limit, step, workflow
 
 
 def add_up_signals(ctx: Context) -> int:
@@ -114,3 +115,37 @@ async def three_awaited_steps(ctx: AsyncContext, value: int) -> int:
 @workflow
 def sleeping_branches(ctx: Context, count: int) -> None:
     ctx.parallel([partial(ctx.sleep, "1 day")] * count)
+
+
+@workflow(limit=Limit("listeners", concurrency=1))
+def listen_in_turn(ctx: Context, key: int) -> int:
+    return add_up_signals(ctx)
+
+
+@workflow(limit=Limit("runs", concurrency=1, key=lambda value: value % 1000))
+def three_in_turn(ctx: Context, value: int) -> int:
+    return three_steps(ctx, value)
+
+
+@step(limit=Limit("steps", concurrency=1, key=lambda value, key: key))
+def limited_advance(value: int, key: int) -> int:
+    return advance(value)
+
+
+@workflow
+def three_limited_steps(ctx: Context, value: int) -> int:
+    key = value % 1000
+    for _ in range(3):
+        value = ctx.step(limited_advance, value, key)
+    return value
+
+
+def call_provider() -> int:
+    time.sleep(0.05)
+    return advance(0)
+
+
+@workflow(limit=Limit("tenants", concurrency=4, key=lambda tenant: tenant))
+def for_tenant(ctx: Context, tenant: int) -> int:
+    """Tenant 0 is the large one."""
+    return ctx.step(receive, tenant) if tenant else ctx.step(call_provider)

@@ -82,5 +82,9 @@ class DurableOnDefaults(Durable):
     tuning = {**Durable.tuning, "throughput": {"verbosity": 0}}
 
 
+class DurableOnOneQueue(Durable):
+    tuning = {goal: {**settings, "queue": "default"} for goal, settings in Durable.tuning.items()}
+
+
 class DurableWithAdmin(Durable):
     settings_module = "benchmarks.project.admin_settings"

@@ -22,8 +22,8 @@ def starts(system: System) -> Figures:
     return {"starts_per_s": count / elapsed}
 
 
-def drain(system: System, workflow: str = "three_steps") -> Figures:
-    count = system.sized(RUNS)
+def drain(system: System, workflow: str = "three_steps", runs: int = RUNS) -> Figures:
+    count = system.sized(runs)
     expected = {system.start(workflow, value): value + 3 for value in range(count)}
     server = system.server if isinstance(system.server, Postgres) else None
     with system.worker("throughput") as worker:
