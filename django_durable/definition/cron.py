@@ -47,7 +47,11 @@ class Cron:
             raise ConfigError(f'{zone!r} is not a time zone. Use a name such as "Europe/Paris".') from None
 
     def __str__(self) -> str:
-        return f"{self.expression} {self._zone or timezone.get_default_timezone()}"
+        return f"{self.expression} {self.zone}"
+
+    @property
+    def zone(self) -> tzinfo:
+        return self._zone or timezone.get_default_timezone()
 
     def after(self, instant: int) -> int:
         minute = self._minute_after(instant - self._offsets[-1])
@@ -81,7 +85,7 @@ class Cron:
         return instants.from_datetime(self._local(instant).replace(tzinfo=UTC)) - instant
 
     def _local(self, instant: int) -> datetime:
-        return instants.to_utc(instant).astimezone(self._zone or timezone.get_default_timezone())
+        return instants.to_utc(instant).astimezone(self.zone)
 
     def _latest_minute(self, instant: int) -> int:
         # Read backwards, the repeated hour at the end of daylight saving can hide an occurrence.

@@ -1,0 +1,42 @@
+"""The statements that find the schedules which come next, and move them on."""
+
+from django_durable.db.dialects import Dialect, Statement
+
+
+def _next_of_each(sql: Dialect) -> str:
+    """The first time after `schedules_after`, for each of the `workflow_names` that has schedules.
+
+    It hops along the index from one workflow to the next, so the number of schedules does not matter.
+    """
+    timed = "FROM durable_timetable WHERE next_at IS NOT NULL"
+    # Hidden from PostgreSQL's planner. Seeing the value, it can come to plan the whole poll afresh each time.
+    after = "(SELECT CAST(%(schedules_after)s AS bigint))"
+    return f"""
+        WITH RECURSIVE hops(name) AS (
+            SELECT (SELECT workflow {timed} ORDER BY workflow LIMIT 1) UNION ALL
+            SELECT (SELECT workflow {timed} AND workflow > name ORDER BY workflow LIMIT 1)
+            FROM hops WHERE name IS NOT NULL)
+        SELECT name, (
+            SELECT next_at {timed} AND workflow = name AND next_at > {after} ORDER BY next_at LIMIT 1
+        ) AS moment
+        FROM hops WHERE name IS NOT NULL AND name IN ({sql.texts("workflow_names")})"""
+
+
+def next_time(sql: Dialect) -> str:
+    """An expression, for a worker's poll."""
+    return f"(SELECT min(moment) FROM ({_next_of_each(sql)}) coming)"
+
+
+@Statement
+def next_of_each(sql: Dialect) -> str:
+    return f"SELECT name, moment FROM ({_next_of_each(sql)}) coming"
+
+
+@Statement
+def move_on(sql: Dialect) -> str:
+    given = sql.rows(id="text", next_at="bigint", run_id="text", skipped="bigint", error="text")
+    return f"""
+        UPDATE durable_timetable
+        SET next_at = given.next_at, last_run_id = NULLIF(given.run_id, ''), skipped = given.skipped,
+            error = given.error
+        FROM ({given}) given WHERE durable_timetable.id = given.id RETURNING 1"""
