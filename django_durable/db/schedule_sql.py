@@ -13,7 +13,7 @@ def _next_of_each(sql: Dialect) -> str:
     after = "(SELECT CAST(%(schedules_after)s AS bigint))"
     return f"""
         WITH RECURSIVE hops(name) AS (
-            SELECT (SELECT workflow {timed} ORDER BY workflow LIMIT 1) UNION ALL
+            SELECT (SELECT workflow {timed} AND workflow > '' ORDER BY workflow LIMIT 1) UNION ALL
             SELECT (SELECT workflow {timed} AND workflow > name ORDER BY workflow LIMIT 1)
             FROM hops WHERE name IS NOT NULL)
         SELECT name, (
