@@ -12,6 +12,7 @@ from django.db import OperationalError, connection, transaction
 
 from django_durable import (
     ConfigError,
+    Limit,
     PayloadError,
     aschedule,
     aunschedule,
@@ -156,6 +157,13 @@ def test_a_previous_run_that_was_cancelled_and_pruned_holds_nothing_back(durable
     cancel(Run.objects.get().pk), Run.objects.all().delete()
     durable.advance("1h")
     assert started() == ["s@01T03:10:00Z"]
+
+
+def test_scheduled_runs_keep_to_their_workflows_limit(durable):
+    limited = workflow(name="limited", limit=Limit("scheduled", concurrency=1))(lambda ctx: ctx.sleep("10m"))
+    schedule("a", limited, every="1h"), schedule("b", limited, every="1h")
+    durable.advance("90m")
+    assert sorted(run.ended_at.minute for run in Run.objects.all()) == [20, 30]
 
 
 def test_long_ids_and_short_intervals_still_give_each_occurrence_its_own_run(durable):
