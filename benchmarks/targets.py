@@ -165,6 +165,7 @@ BOUNDS = (
         at_least(5),
         "durable-default",
     ),
+    Bound("The idle poll with 100,000 schedules", "schedules", "poll_us", "empty_poll_us", at_most(1.5)),
     Bound("`continue_as_new`: 10,010th signal against 10th, ms", "continue", "late_ms", "early_ms", at_most(1.5)),
     Bound("50,000 timers due at once against 1,000: peak MB", "timers", "peak_mb", "small_peak_mb", at_most(1.5)),
     Bound("– seconds until all have fired", "timers", "seconds", "small_seconds"),

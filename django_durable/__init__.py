@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from django_durable.calls.webhooks import Hook
     from django_durable.client.approvals import decide
     from django_durable.client.runs import cancel, get_run, retry, start
+    from django_durable.client.schedules import schedule, unschedule
     from django_durable.client.signals import signal, signal_with_start
     from django_durable.client.twins import (
         acancel,
@@ -27,9 +28,11 @@ if TYPE_CHECKING:
         amint_webhook,
         aretry,
         arevoke_webhook,
+        aschedule,
         asignal,
         asignal_with_start,
         astart,
+        aunschedule,
         aupdate,
     )
     from django_durable.client.updates import UpdateResult, get_event, update
@@ -89,9 +92,11 @@ __all__ = [
     "amint_webhook",
     "aretry",
     "arevoke_webhook",
+    "aschedule",
     "asignal",
     "asignal_with_start",
     "astart",
+    "aunschedule",
     "aupdate",
     "cancel",
     "create_workflow",
@@ -104,11 +109,13 @@ __all__ = [
     "parse_duration",
     "retry",
     "revoke_webhook",
+    "schedule",
     "signal",
     "signal_with_start",
     "start",
     "step",
     "tick",
+    "unschedule",
     "update",
     "workflow",
 ]
@@ -117,10 +124,11 @@ __all__ = [
 _HOMES = {
     "client.approvals": "decide",
     "client.runs": "cancel get_run retry start",
+    "client.schedules": "schedule unschedule",
     "client.signals": "signal signal_with_start",
     "client.twins": (
         "acancel adecide aget_event aget_run amint_webhook aretry arevoke_webhook "
-        "asignal asignal_with_start astart aupdate"
+        "aschedule asignal asignal_with_start astart aunschedule aupdate"
     ),
     "client.updates": "UpdateResult get_event update",
     "client.webhooks": "mint_webhook revoke_webhook",

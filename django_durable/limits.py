@@ -15,6 +15,10 @@ LIMIT_COUNT = 100_000
 # How often in a row a step may raise RetryAfter without using an attempt.
 POSTPONEMENTS = 100
 WAIT_SOURCES = 100
+INTERVAL_MILLISECONDS = 100
+SCHEDULE_INPUT_BYTES = 64 * 1024
+# A worker fires this many run-time schedules between one claim and the next.
+SCHEDULE_BATCH = 50
 MAP_INPUTS = 100_000
 MAP_RESULT_BYTES = 64 * 1024 * 1024
 # A run whose worker dies this many times in a row, with no new checkpoint, is blocked.

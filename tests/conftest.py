@@ -38,7 +38,9 @@ def staff(django_user_model):
 
     def make(name, *codenames, **fields):
         user = django_user_model.objects.create_user(name, password=name, **{"is_staff": True, **fields})
-        user.user_permissions.set([Permission.objects.get(codename=codename) for codename in codenames])
+        # django-q2 has a Schedule too.
+        known = Permission.objects.exclude(content_type__app_label="django_q", content_type__model="schedule")
+        user.user_permissions.set([known.get(codename=codename) for codename in codenames])
         return user
 
     return make

@@ -6,6 +6,7 @@ from django_durable import models
 from django_durable.admin.approvals import ApprovalAdmin
 from django_durable.admin.inline import RunInline
 from django_durable.admin.runs import RunAdmin
+from django_durable.admin.schedules import ScheduleAdmin
 from django_durable.admin.signals import BufferedSignalAdmin, SignalWaiterAdmin
 from django_durable.admin.webhooks import WebhookAdmin
 
@@ -15,6 +16,7 @@ __all__ = ["RunInline", "register"]
 def register(site: admin.AdminSite) -> None:
     site.register(models.Run, RunAdmin)
     site.register(models.Approval, ApprovalAdmin)
+    site.register(models.Schedule, ScheduleAdmin)
     site.register(models.SignalWaiter, SignalWaiterAdmin)
     site.register(models.BufferedSignal, BufferedSignalAdmin)
     site.register(models.Webhook, WebhookAdmin)

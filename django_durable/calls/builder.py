@@ -11,6 +11,7 @@ from django_durable.calls import steps, waits
 from django_durable.calls.context import Context, admit
 from django_durable.definition.definitions import Definition
 from django_durable.definition.limit import Limit
+from django_durable.definition.timing import Overlap
 from django_durable.definition.workflows import Workflow
 from django_durable.durations import Duration, fixed_duration, parse_duration
 from django_durable.errors import ConfigError, SignalTimeoutError
@@ -120,10 +121,19 @@ def create_workflow(
     timezone: str | tzinfo | None = None,
     priority: int = 0,
     limit: Limit | None = None,
+    overlap: Overlap = "allow",
 ) -> WorkflowBuilder:
     """Register a workflow, to be filled with `.step()`, `.sleep()` and `.wait_for_signal()`."""
     chain = _Chain(
-        name, input, version=version, queue=queue, cron=cron, timezone=timezone, priority=priority, limit=limit
+        name,
+        input,
+        version=version,
+        queue=queue,
+        cron=cron,
+        timezone=timezone,
+        priority=priority,
+        limit=limit,
+        overlap=overlap,
     )
     # The error about a repeated name points there.
     chain.module = sys._getframe(1).f_globals.get("__name__", __name__)

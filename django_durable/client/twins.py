@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from django_durable.client import approvals, runs, signals, updates, webhooks
+from django_durable.client import approvals, runs, schedules, signals, updates, webhooks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -25,6 +25,8 @@ astart = twin(runs.start)
 aget_run = twin(runs.get_run)
 acancel = twin(runs.cancel)
 aretry = twin(runs.retry)
+aschedule = twin(schedules.schedule)
+aunschedule = twin(schedules.unschedule)
 asignal = twin(signals.signal)
 asignal_with_start = twin(signals.signal_with_start)
 aupdate = twin(updates.update)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django_durable.db import lane_sql
+from django_durable.db import lane_sql, schedule_sql
 from django_durable.db.connections import is_postgres, transaction
 from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
 from django_durable.db.run_sql import ENTRY_COLUMNS
@@ -10,7 +10,7 @@ from django_durable.db.run_sql import ENTRY_COLUMNS
 # A short history of small values comes with the claim. The pass fetches any other, so as not to hold up the poller.
 _SHORT, _SMALL = 32, 8192
 # How many columns of a poll's rows come before the run's.
-_SEEN = 5
+_SEEN = 6
 
 
 def _columns(sql: Dialect) -> str:
@@ -67,13 +67,17 @@ def _outlook(sql: Dialect) -> str:
 outlook = Statement(_outlook)
 
 
+def _seen(sql: Dialect) -> str:
+    return f"{_outlook(sql)}, {schedule_sql.next_time(sql)}, {lane_sql.unserved(sql)}"
+
+
 @Statement
 def _claim_due(sql: Dialect) -> str:
     claim = _claim(sql, "id " + sql.among(sql.limit(lane_sql.due(sql))))
     if sql.postgres:
         return f"""
             WITH RECURSIVE {lane_sql.lanes(sql)}, claimed(run) AS ({claim}), woken AS ({_end_sleeps(sql, "claimed")})
-            SELECT * FROM ({_outlook(sql)}, {lane_sql.unserved(sql)}) outlook LEFT JOIN claimed ON true"""
+            SELECT * FROM ({_seen(sql)}) outlook LEFT JOIN claimed ON true"""
     return f"WITH RECURSIVE {lane_sql.lanes(sql)} {claim}"
 
 
@@ -87,11 +91,11 @@ def _outlook_and_first_due(sql: Dialect) -> str:
     return f"""
         SELECT * FROM (
             WITH RECURSIVE {lane_sql.lanes(sql)}
-            {_outlook(sql)}, {lane_sql.unserved(sql)}, ({lane_sql.due(sql)} LIMIT 1)) seen"""
+            {_seen(sql)}, ({lane_sql.due(sql)} LIMIT 1)) seen"""
 
 
 def poll(**parameters: Any) -> tuple[Any, list[Any]]:
-    """The outlook and the unserved workflows, and the runs that were claimed."""
+    """The outlook, the next schedule's time and the unserved workflows, and the runs that were claimed."""
     if is_postgres():
         rows = _claim_due(**parameters)
         return rows[0][:_SEEN], [row[_SEEN:] for row in rows if row[_SEEN] is not None]

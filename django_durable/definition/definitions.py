@@ -10,6 +10,7 @@ from django_durable import limits
 from django_durable.definition.cron import Cron
 from django_durable.definition.limit import Limit, Line, rule_of
 from django_durable.definition.steps import unwrapped
+from django_durable.definition.timing import check_overlap
 from django_durable.errors import ConfigError, PayloadError
 from django_durable.names import check_name
 from django_durable.payloads import UNTYPED, Codec, Encoded, annotation_of, codec_for, signature_of
@@ -27,6 +28,7 @@ class Definition:
         timezone: str | tzinfo | None = None,
         priority: int = 0,
         limit: Limit | None = None,
+        overlap: str = "allow",
     ) -> None:
         if not callable(fn):
             raise ConfigError(f"@workflow takes its options by keyword. Write @workflow(name={fn!r}).")
@@ -36,6 +38,11 @@ class Definition:
             raise ConfigError(f"Workflow {self.name!r} has version={version!r}. Use a whole number from 1.")
         if cron is None and timezone is not None:
             raise ConfigError(f"Workflow {self.name!r} has a timezone but no schedule. Add cron=, or drop it.")
+        self.overlap = check_overlap(overlap)
+        if cron is None and overlap != "allow":
+            raise ConfigError(
+                f"Workflow {self.name!r} has overlap= but no cron=. Add it, or give overlap to schedule()."
+            )
         self.version = version
         self.queue = check_name(queue, "queue name")
         self.priority = check_priority(priority)

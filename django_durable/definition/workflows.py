@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar, overload
 from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
 from django_durable.definition.limit import Limit
+from django_durable.definition.timing import Overlap
 from django_durable.errors import ConfigError
 from django_durable.names import check_name
 
@@ -90,6 +91,7 @@ def workflow(
     timezone: str | tzinfo | None = None,
     priority: int = 0,
     limit: Limit | None = None,
+    overlap: Overlap = "allow",
 ) -> _Decorator: ...
 def workflow(
     fn: Callable[..., Any] | None = None,
@@ -102,12 +104,21 @@ def workflow(
     timezone: str | tzinfo | None = None,
     priority: int = 0,
     limit: Limit | None = None,
+    overlap: Overlap = "allow",
 ) -> Any:
     """Register `def f(ctx)` or `def f(ctx, input)` as a workflow. It may be async."""
 
     def define(fn: Callable[..., Any]) -> Workflow[Any]:
         definition = Definition(
-            fn, name=name, version=version, queue=queue, cron=cron, timezone=timezone, priority=priority, limit=limit
+            fn,
+            name=name,
+            version=version,
+            queue=queue,
+            cron=cron,
+            timezone=timezone,
+            priority=priority,
+            limit=limit,
+            overlap=overlap,
         )
         return AsyncWorkflow(definition) if definition.is_async else Workflow(definition)
 

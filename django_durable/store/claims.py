@@ -96,6 +96,7 @@ class Poll(NamedTuple):
     next_due: int | None
     has_unrouted: bool
     next_admission: int | None
+    next_schedule: int | None
 
     @property
     def needs_admission(self) -> bool:
@@ -109,6 +110,7 @@ def poll(
     take_over: bool = True,
     spared: Sequence[str] = (),
     above: int = -limits.PRIORITY - 1,
+    schedules_after: int = 0,
 ) -> Poll:
     """Claim up to `limit` runs that are due and that this process has code for, and see what is coming.
 
@@ -116,12 +118,13 @@ def poll(
     Only priorities `above` the given one are taken.
     """
     terms, asked_at = _terms(queues), time.monotonic()
+    terms["schedules_after"] = schedules_after
     (*outlook, unserved), rows = claim_sql.poll(
         limit=limit, take_over=take_over, spared=to_json(list(spared)), above=above, **terms
     )
     claimed = _claims(rows, terms["lease"], asked_at)
     if unserved and finds_code_for(name for (name,) in json.loads(unserved)) and not claimed:
-        return poll(limit, queues, take_over=take_over, spared=spared, above=above)
+        return poll(limit, queues, take_over=take_over, spared=spared, above=above, schedules_after=schedules_after)
     return Poll(claimed, *outlook)
 
 
@@ -146,6 +149,7 @@ def _terms(queues: Sequence[str]) -> dict[str, Any]:
         "lease": secrets.token_hex(16),
         "span": instants.span(conf.get().lease),
         "workflows": to_json([f"{name}:{version}" for name, version in registry.workflows]),
+        "workflow_names": to_json([name for name, _ in registry.workflows]),
         "any_queue": not queues,
         "queues": to_json(list(queues)),
         "format": FORMAT,

@@ -11,10 +11,11 @@ from queue import SimpleQueue
 from django_durable import conf, instants, log
 from django_durable.db import wakeups
 from django_durable.replay import outcomes
-from django_durable.store import admission, claims, endings, schedules, signals
+from django_durable.store import admission, claims, endings, signals
 from django_durable.store.claims import Claim
 from django_durable.worker.gathering import ENOUGH, gather
 from django_durable.worker.links import Link, Outage
+from django_durable.worker.scheduling import Scheduling
 from django_durable.worker.slots import Slots
 
 # A selector rounds its timeout up to this.
@@ -39,8 +40,7 @@ class Claimer:
         self._selector.register(self._alarm, selectors.EVENT_READ)
         # On the monotonic clock.
         self._look_at, self._burst_ends_at = 0.0, inf
-        # On the database's clock.
-        self._schedules_at: int | None = 0
+        self._scheduling = Scheduling(outage.turn)
         self._route_after = 0
 
     def pass_ended(self, due_again_at: float) -> None:
@@ -122,7 +122,13 @@ class Claimer:
         late = now - conf.get().lease.total_seconds() / 2
         spared = [lease.run_id for lease in self._slots.leases() if lease.renewed_at < late]
         with self._outage.turn:
-            seen = claims.poll(room, self._queues, take_over=self._outage.is_over, spared=spared)
+            seen = claims.poll(
+                room,
+                self._queues,
+                take_over=self._outage.is_over,
+                spared=spared,
+                schedules_after=self._scheduling.after,
+            )
         self._link.has_written()
         self._saturated = len(seen.claims) == room
         again = not self._start(seen.claims)
@@ -133,14 +139,12 @@ class Claimer:
         if seen.needs_admission:
             with self._outage.turn:
                 again |= admission.admit_due(take_over=self._outage.is_over)
-        if self._schedules_at is not None and seen.now >= self._schedules_at:
-            schedules.fire(seen.now)
-            self._schedules_at = schedules.upcoming(seen.now)
-            again = True
+        schedules_at = self._scheduling.look(seen.now, seen.next_schedule)
+        again |= schedules_at == seen.now
         # With no room, a run that becomes due can wait for a pass to end.
         # A line that needs a look and could not be given one is locked, and is tried again soon.
         lines_at = seen.now + _LOCKED if seen.needs_admission else seen.next_admission
-        moments = (None if self._saturated else seen.next_due, self._schedules_at, lines_at)
+        moments = (None if self._saturated else seen.next_due, schedules_at, lines_at)
         pauses = [(moment - seen.now) / instants.SECOND for moment in moments if moment]
         self._look_at = 0 if again else now + min([self._poll_interval, *pauses])
         if self._once and was_idle and not (again or seen.claims):

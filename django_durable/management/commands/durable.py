@@ -11,6 +11,7 @@ from django_durable.describe import documents
 from django_durable.durations import fixed_duration
 from django_durable.errors import DurableError, first_line, printable
 from django_durable.management import reports
+from django_durable.management import schedules as schedule_verbs
 from django_durable.management.terminal import inert
 from django_durable.models import Run
 from django_durable.models.run import OVERDUE
@@ -50,6 +51,7 @@ class Command(BaseCommand):
         sub = action("stats", "Count runs. Exits 1 if work has been due for too long.")
         sub.add_argument("--max-age", default=OVERDUE, metavar="D", help="How long is too long (1m).")
         action("check", "Replay unfinished runs against this code. Exits 1 if any would block.")
+        schedule_verbs.add_arguments(action("schedules", "List and steer schedules."), _accept_djangos_options)
         sub = action("prune", "Delete ended runs.")
         sub.add_argument("--older-than", required=True, metavar="D", help='Such as "90 days".')
         sub.add_argument("--signals", action="store_true", help="Also unclaimed signals and idempotency keys.")
@@ -135,9 +137,17 @@ class Command(BaseCommand):
                 problems.append({"id": run.run_id, "workflow": run.workflow, "problem": problem})
             else:
                 self._print(None, f"{run.run_id} ({run.workflow}): {first_line(problem)}")
-        self._print({"checked": checked, "blocked": problems}, f"{checked} checked, {blocked} would block.")
+        broken, lines = schedule_verbs.check()
+        summary = f"{checked} checked, {blocked} would block."
+        self._print({"checked": checked, "blocked": problems, **broken}, *lines, summary)
         if blocked:
             raise CommandError("Restore the code, or guard the change with ctx.patched() or a new version.")
+        if broken:
+            raise CommandError("Restore the code, or replace or remove those schedules.")
+
+    def _schedules(self, perform: Any, **options: Any) -> None:
+        document, lines = perform(read_json=_read_json, **options)
+        self._print(document, *lines)
 
     def _prune(self, older_than: str, signals: bool, dry_run: bool, **options: Any) -> None:
         counts = pruning.prune(fixed_duration(older_than), signals=signals, dry_run=dry_run)
