@@ -13,7 +13,7 @@ from django.db import router
 from django_durable import conf, db, instants
 from django_durable.definition import registry, steps
 from django_durable.errors import DurableError
-from django_durable.store import schedules
+from django_durable.store import captures, schedules
 
 _OLDEST_SQLITE = (3, 35)
 
@@ -33,6 +33,7 @@ def _functions() -> Iterator[CheckMessage]:
             conf.load_function(conf.get().authenticate, 'DURABLE["AUTHENTICATE"]')
         for name in conf.get().webhook_verifiers:
             conf.verifier(name)
+        captures.layers()
     except DurableError as error:
         yield Error(str(error), id="django_durable.E001")
 

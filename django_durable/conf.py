@@ -26,6 +26,7 @@ class Conf:
     base_url: str | None
     authenticate: Any
     webhook_verifiers: Mapping[str, Any]
+    middleware: tuple[str, ...]
 
 
 def positive_duration(value: Any) -> timedelta:
@@ -72,6 +73,14 @@ def _verifiers(value: Any) -> Mapping[str, Any]:
     return value
 
 
+def _paths(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        raise ConfigError(
+            'It is not a list of dotted paths. Use the form ["django_durable.middleware.LocaleMiddleware"].'
+        )
+    return tuple(path.strip() for path in value)
+
+
 _OPTIONS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "DATABASE": ("default", _database),
     "POLL_INTERVAL": ("1s", positive_duration),
@@ -80,6 +89,7 @@ _OPTIONS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "BASE_URL": (None, _base_url),
     "AUTHENTICATE": (None, _function),
     "WEBHOOK_VERIFIERS": ({}, _verifiers),
+    "MIDDLEWARE": ((), _paths),
 }
 
 

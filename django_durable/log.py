@@ -1,6 +1,8 @@
 """One readable line per event."""
 
 import logging
+import sys
+from contextlib import nullcontext
 from typing import Protocol
 
 logger = logging.getLogger("django_durable")
@@ -15,3 +17,18 @@ def event(run: About, message: str, *args: object, level: int = logging.INFO) ->
     if logger.isEnabledFor(level):
         # The id goes through repr(), so that a newline in it cannot forge a line.
         logger.log(level, f"%s %r {message}", run.workflow, run.run_id, *args, extra={"run_id": run.run_id})
+
+
+def failure(run: About, cause: BaseException, message: str, *args: object) -> None:
+    """At ERROR, with the exception."""
+    raised, sentry = (type(cause), cause, cause.__traceback__), sys.modules.get("sentry_sdk")
+    # Version 1 has no new_scope(), and needs only the log record.
+    sentry = sentry if hasattr(sentry, "new_scope") else None
+    with sentry.new_scope() if sentry else nullcontext() as scope:
+        if scope:
+            scope.set_tag("workflow", run.workflow)
+            scope.set_extra("run_id", run.run_id)
+        logger.error(f"%s %r {message}", run.workflow, run.run_id, *args, exc_info=raised, extra={"run_id": run.run_id})
+        # Since version 3, sentry-sdk makes no event of a log record unless it is told to. It drops this one if it has.
+        if sentry:
+            sentry.capture_exception(raised)

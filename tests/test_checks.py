@@ -1,5 +1,7 @@
 """Settings and system checks."""
 
+from contextlib import asynccontextmanager
+
 import pytest
 from django.core.checks import run_checks
 from django.core.management import call_command
@@ -7,6 +9,18 @@ from django.db import connection
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
 from django_durable import ConfigError, mint_webhook, step, workflow
+from django_durable.middleware import Middleware
+
+
+class Undecorated(Middleware):
+    def around_pass(self, run, captured):
+        yield
+
+
+class Async(Middleware):
+    @asynccontextmanager
+    async def around_step(self, step, captured):
+        yield
 
 
 def found():
@@ -30,6 +44,14 @@ def test_the_shop_is_clean_and_the_migrations_match_the_models(db):
         ({"NOTIFY": "no"}, "boolean"),
         ({"AUTHENTICATE": "tests.nowhere"}, "cannot be imported"),
         ({"WEBHOOK_VERIFIERS": {"pay": 1}}, "not callable"),
+        ({"MIDDLEWARE": "django_durable.middleware.LocaleMiddleware"}, "not a list of dotted paths"),
+        ({"MIDDLEWARE": [Middleware]}, "not a list of dotted paths"),
+        ({"MIDDLEWARE": ["tests.nowhere.Tenant"]}, "cannot be loaded: ModuleNotFoundError"),
+        ({"MIDDLEWARE": [""]}, "cannot be loaded"),
+        ({"MIDDLEWARE": ["django.middleware.locale.LocaleMiddleware"]}, "not a subclass"),
+        ({"MIDDLEWARE": ["django_durable.middleware.LocaleMiddleware"] * 2}, "twice"),
+        ({"MIDDLEWARE": [f"{__name__}.Undecorated"]}, "Decorate it with @contextmanager"),
+        ({"MIDDLEWARE": [f"{__name__}.Async"]}, "async around_step()"),
     ],
 )
 def test_a_bad_setting_is_an_error_with_its_remedy(settings, durable_setting, words):

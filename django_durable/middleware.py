@@ -1,0 +1,78 @@
+"""Carries something, such as a tenant, from where a run is started to where its code runs."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Protocol
+
+from django.utils import timezone, translation
+
+if TYPE_CHECKING:
+    from django_durable.models import Run
+
+__all__ = ["LocaleMiddleware", "Middleware"]
+
+
+class Step(Protocol):
+    """What `current_step()` returns."""
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def workflow(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def attempt(self) -> int: ...
+    @property
+    def idempotency_key(self) -> str: ...
+
+
+class Middleware:
+    """List subclasses in DURABLE["MIDDLEWARE"], outermost first. One instance serves all of a process's threads."""
+
+    # What its capture is stored under, if not its path in the setting. Give the old path when the class moves.
+    key: str | None = None
+    # Whether `around_pass` also wraps the replays of `manage.py durable check`.
+    wraps_checks = True
+
+    def capture(self) -> Any:
+        """Called where a run is started. The JSON that it returns is the `captured` of the other two."""
+        return None
+
+    def around_pass(self, run: "Run", captured: Any) -> AbstractContextManager[object]:
+        """Around the workflow's code. It sees the exception that fails or blocks the run, and none for a wait."""
+        return nullcontext()
+
+    def around_step(self, step: Step, captured: Any) -> AbstractContextManager[object]:
+        """Around each real attempt, in the thread that runs it."""
+        return nullcontext()
+
+
+class LocaleMiddleware(Middleware):
+    """A run has the language and the time zone that were active where it was started."""
+
+    def capture(self) -> dict[str, Any]:
+        zone = timezone.get_current_timezone()
+        # A zone with no name, such as a fixed offset, is carried as its minutes.
+        name = getattr(zone, "key", None) or getattr(zone, "zone", None)
+        return {
+            "language": translation.get_language(),
+            "timezone": name or (zone.utcoffset(datetime.now(zone)) or timedelta()).total_seconds() // 60,
+        }
+
+    def around_pass(self, run: "Run", captured: Any) -> AbstractContextManager[object]:
+        if captured is None:
+            return nullcontext()
+        zone = captured["timezone"]
+        return _locale(captured["language"], zone if isinstance(zone, str) else timezone.get_fixed_timezone(zone))
+
+    def around_step(self, step: Step, captured: Any) -> AbstractContextManager[object]:
+        # A step has the workflow's locale already. What it activates must not outlast it, since a replay would differ.
+        return _locale(translation.get_language(), timezone.get_current_timezone())
+
+
+@contextmanager
+def _locale(language: str | None, zone: Any) -> Iterator[None]:
+    with translation.override(language), timezone.override(zone):
+        yield
