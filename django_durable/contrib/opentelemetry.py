@@ -1,0 +1,66 @@
+"""OpenTelemetry spans for passes and attempts. It needs the `opentelemetry` extra."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from opentelemetry import context, trace
+
+from django_durable import RetryAfter
+from django_durable.middleware import Middleware, Step
+from django_durable.models import Run
+
+__all__ = ["TracingMiddleware"]
+
+
+class TracingMiddleware(Middleware):
+    """Each pass is a trace of its own, since a run can last for months. Its spans link to the one that started it."""
+
+    wraps_checks = False
+
+    def __init__(self) -> None:
+        self.tracer = trace.get_tracer("django_durable")
+
+    def capture(self) -> str | None:
+        # Not the baggage, whose size and content are up to whoever sent the request.
+        span = trace.get_current_span().get_span_context()
+        return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}" if span.is_valid else None
+
+    def around_pass(self, run: Run, captured: Any) -> AbstractContextManager[object]:
+        attributes = {"durable.run_id": run.id, "durable.workflow": run.workflow}
+        root = context.Context()
+        return _current(
+            self.tracer.start_span(run.workflow, root, trace.SpanKind.CONSUMER, attributes, _links(captured))
+        )
+
+    def around_step(self, step: Step, captured: Any) -> AbstractContextManager[object]:
+        attributes: dict[str, str | int] = {
+            "durable.run_id": step.run_id,
+            "durable.workflow": step.workflow,
+            "durable.attempt": step.attempt,
+        }
+        return _current(self.tracer.start_span(step.name, attributes=attributes, links=_links(captured)))
+
+
+@contextmanager
+def _current(span: trace.Span) -> Iterator[None]:
+    """Cheaper than `start_as_current_span`, which also would not take a step's sys.exit() for a failure."""
+    token = context.attach(trace.set_span_in_context(span))
+    try:
+        yield
+    except RetryAfter:
+        raise
+    except (Exception, SystemExit) as error:
+        span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+        span.record_exception(error)
+        raise
+    finally:
+        context.detach(token)
+        span.end()
+
+
+def _links(traceparent: str | None) -> list[trace.Link]:
+    if not traceparent:
+        return []
+    _, trace_id, span_id, flags = (int(part, 16) for part in traceparent.split("-"))
+    return [trace.Link(trace.SpanContext(trace_id, span_id, is_remote=True, trace_flags=trace.TraceFlags(flags)))]
