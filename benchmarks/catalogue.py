@@ -22,6 +22,7 @@ from benchmarks.workloads import (
     tasks,
     throughput,
     timeouts,
+    tracing,
 )
 
 
@@ -70,6 +71,7 @@ WORKLOADS = {
         Workload("tasks", tasks.tasks, (DEFAULTS,)),
         Workload("limited", limits.limited, (DEFAULTS,)),
         Workload("fairness", limits.fairness, (DEFAULTS,)),
+        Workload("tracing", tracing.tracing, (DEFAULTS,)),
         Workload("sleepers", branches.sleepers, (DEFAULTS,), repeated=False),
         Workload("schedules", schedules.idle_poll, (DURABLE,)),
         Workload("continue", history.continue_as_new, (DURABLE,), repeated=False),

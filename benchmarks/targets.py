@@ -150,6 +150,14 @@ BOUNDS = (
         "durable-default",
     ),
     Bound(
+        "Drain with tracing installed but no exporter, against none",
+        "tracing",
+        "runs_per_s",
+        "untraced_runs_per_s",
+        at_least(0.8),
+        "durable-default",
+    ),
+    Bound(
         "1,000 sleeping branches in one run: worker memory once parked",
         "sleepers",
         "memory_mb",

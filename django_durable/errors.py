@@ -8,7 +8,7 @@ from typing import Any
 
 from django_durable import limits
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(__file__) + os.sep
 
 # What counts as the failure of users' code. sys.exit() in a step must not end the worker's thread.
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)
@@ -75,6 +75,9 @@ class SignalTimeoutError(DurableError):
 
 class StepError(DurableError):
     """A step has used up its attempts. It is built from the checkpoint, so every pass sees the same one."""
+
+    # The step's own exception, in the pass in which it failed. For the log alone.
+    _raised: BaseException | None = None
 
     def __init__(self, step: str, message: str, traceback: str = "", types: Sequence[str] = ()) -> None:
         super().__init__(step, message, traceback, types)
@@ -143,7 +146,7 @@ def traceback_of(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = report
     while link:
-        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(_PACKAGE)]
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(PACKAGE)]
         link = link.__cause__ or link.__context__
     return clipped("".join(report.format()))
 

@@ -12,7 +12,17 @@ from django.core.management import load_command_class
 from django_durable import conf, urls
 from tests.processes import ROOT
 
-MODULES = ["", ".admin", ".lifecycle", ".models", ".testing", ".verifiers"]
+MODULES = [
+    "",
+    ".admin",
+    ".contrib.opentelemetry",
+    ".contrib.prometheus",
+    ".lifecycle",
+    ".middleware",
+    ".models",
+    ".testing",
+    ".verifiers",
+]
 # Users are given these, and never make one.
 HANDLES = {"ApprovalRequest", "AsyncContext", "Child", "Context", "Hook", "Workflow", "WorkflowBuilder"}
 

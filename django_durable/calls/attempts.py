@@ -41,6 +41,7 @@ class StepInfo:
     name: str
     attempt: int
     idempotency_key: str
+    workflow: str
     _is_cancelled: Callable[[], bool] = field(default=bool, repr=False, compare=False)
 
     @property
@@ -59,7 +60,7 @@ def current_step() -> StepInfo:
     key = (
         run.derive(entry.position) if run.format == 1 and entry.seen is None else digest(run.generation, *attempt.names)
     )
-    return StepInfo(entry.run_id, entry.name, entry.attempts, key, lambda: attempt.is_cancelled)
+    return StepInfo(entry.run_id, entry.name, entry.attempts, key, run.workflow, lambda: attempt.is_cancelled)
 
 
 class Attempt:
@@ -139,7 +140,11 @@ class Attempt:
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
     def _perform(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
-        sessions.contained(wrappers, self._perform_atomically if self._options.atomic else self._produce)
+        work = partial(
+            sessions.contained, wrappers, self._perform_atomically if self._options.atomic else self._produce
+        )
+        wrapping = self.current.wrapping
+        wrapping.around_step(current_step(), wrappers, work) if wrapping else work()
 
     def _perform_atomically(self) -> None:
         run, journal, outermost = self.current.run, self.current.journal, not db.in_transaction()

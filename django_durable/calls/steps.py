@@ -30,12 +30,13 @@ from django_durable.errors import (
 )
 from django_durable.models.checkpoint import SETTLED
 from django_durable.payloads import UNTYPED, Codec, annotation_of, codec_for, dumps
-from django_durable.replay import outcomes
+from django_durable.replay import failures, outcomes
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import GaveWay, LeaseLost
 from django_durable.replay.mismatches import place_of
 from django_durable.replay.passes import Pass
 from django_durable.replay.runner import StepCall
+from django_durable.replay.wrapping import MiddlewareError
 
 _ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
 _LOCKED = 0.005
@@ -96,7 +97,9 @@ def run_step(
     if entry.status == "failed":
         error = json.loads(entry.error or "")
         raised = next((_ALSO[each] for each in error["types"] if each in _ALSO), StepError)
-        raise current.blame(raised(plan.name, error["message"], error["traceback"], error["types"]), entry)
+        failure = raised(plan.name, error["message"], error["traceback"], error["types"])
+        failure._raised, entry.raised = entry.raised, None
+        raise current.blame(failure, entry)
     try:
         return plan.codec.decode(entry.result or "null", "Its stored result")
     except PayloadError as misfit:
@@ -173,6 +176,8 @@ def _attempt(current: Pass, entry: Entry, plan: Plan, attempt: Attempt) -> None:
 def _judge_failure(current: Pass, entry: Entry, plan: Plan, attempt: Attempt, error: BaseException) -> None:
     if isinstance(error, LeaseLost):
         current.stop(outcomes.LEASE_LOST)
+    if isinstance(error, MiddlewareError):
+        current.stop(failures.refused(current, error))
     if isinstance(error, GaveWay):
         current.stop(current.put_back(f'step "{plan.name}" gave way to a transaction that holds its run.'))
     if isinstance(error, current.runner.interruptions) or not isinstance(error, FAILURES):
@@ -203,7 +208,7 @@ def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: Ba
     if again:
         now = current.now_or_later()
         entry.wake_at = max(each.end(now) for each in delays) if delays else now + options.delay_after(entry.attempts)
-    entry.error = dumps(report)
+    entry.error, entry.raised = dumps(report), error
     current.record(entry, "retrying" if again else "failed", took)
     if is_free:
         log.event(

@@ -16,7 +16,7 @@ from django_durable.errors import RunConflictError
 from django_durable.models import Run
 from django_durable.models.run import subject_key
 from django_durable.names import check_name
-from django_durable.store import endings, repairs, runs
+from django_durable.store import captures, endings, repairs, runs
 
 
 @db.needs_tables
@@ -39,6 +39,7 @@ def start(
         "queue": None if queue is None else check_name(queue, "queue name"),
         "priority": None if priority is None else check_priority(priority),
         "delay": delay_of(delay),
+        "captured": captures.capture(),
     }
     new = runs.NewRun(run_id, text, line=definition.line_for(text))
     while True:

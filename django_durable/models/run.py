@@ -137,6 +137,8 @@ class Run(PinnedModel):
     # Where the parent hears of this run's end.
     parent_token = models.CharField(max_length=255, null=True)
     patches = JSONTextField(null=True)
+    # What the middleware captured at its start. `store/captures.py` writes and reads it.
+    captured = models.TextField(null=True)
     # A signal was routed to the run since its last claim.
     woken = models.BooleanField(default=False)
     # cancel(compensate=True) was called.

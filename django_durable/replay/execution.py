@@ -1,7 +1,7 @@
 """Runs one pass, from its claim to its stored outcome."""
 
-import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from django.db import Error, connections
@@ -15,7 +15,7 @@ from django_durable.errors import FAILURES, PayloadError, StepError, first_line,
 from django_durable.models import Run
 from django_durable.models.run import ENDED
 from django_durable.models.turn import WHOLE_RUN
-from django_durable.replay import entrance, fanouts, history, outcomes, stacks
+from django_durable.replay import entrance, failures, fanouts, history, outcomes, stacks
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import LeaseLost
 from django_durable.replay.outcomes import BranchCancelled, Outcome, WorkflowSuspended
@@ -28,7 +28,6 @@ from django_durable.store.claims import Claim, Lease, Snapshot
 Front = Callable[[Pass, Definition, tuple[Any, ...]], Any]
 
 _BRANCH_BYTES = 32 * 1024
-_LEVELS = {"failed": logging.ERROR, "blocked": logging.ERROR}
 
 
 def run_pass(claim: Claim, runner: Runner, front: Front, wrappers: Sequence[BaseDatabaseWrapper] = ()) -> int:
@@ -49,8 +48,7 @@ def run_pass(claim: Claim, runner: Runner, front: Front, wrappers: Sequence[Base
             outcome = outcomes.LEASE_LOST
         if current.has_turns:
             current.turns.close()
-        level = _LEVELS.get(outcome.status or "", logging.WARNING if outcome.setbacks else logging.INFO)
-        log.event(run, "%s", outcome.note, level=level)
+        failures.report(current, outcome)
         if outcome.after_commit:
             outcome.after_commit()
     return current.history.size + current.most_branches * _BRANCH_BYTES
@@ -67,18 +65,22 @@ def _decide(current: Pass, front: Front) -> Outcome:
     run = current.run
     if run.crashes >= limits.CRASHES and not current.replay_only:
         return outcomes.crashed_too_often(run)
-    decided: list[Outcome | None] = []
     try:
-        stacks.Stack(lambda: decided.append(_run(current, front))).resume()
-        if current.interruption is not None:
-            raise current.interruption
-        # A workflow that was stranded has left its outcome with the pass.
-        outcome = decided[0] if decided else current.outcome
-        assert outcome
-        return outcome
+        return failures.within_middleware(current, lambda: _on_own_stack(current, front))
     finally:
         # From here on, a context that the workflow leaked does no work.
         current.close()
+
+
+def _on_own_stack(current: Pass, front: Front) -> Outcome:
+    decided: list[Outcome | None] = []
+    stacks.Stack(lambda: decided.append(_run(current, front))).resume()
+    if current.interruption is not None:
+        raise current.interruption
+    # A workflow that was stranded has left its outcome with the pass.
+    outcome = decided[0] if decided else current.outcome
+    assert outcome
+    return outcome
 
 
 def _run(current: Pass, front: Front) -> Outcome | None:
@@ -140,16 +142,18 @@ def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Ou
             error = refusal
     error_text = _describe(error)
     position = current.position_behind(error)
-    return Outcome(f"failed: {first_line(error_text)}", status="failed", error=error_text, failed_position=position)
+    note, cause = f"failed: {first_line(error_text)}", failures.original(error)
+    return Outcome(note, status="failed", error=error_text, failed_position=position, cause=cause)
 
 
 def _shut_out(current: Pass, error: BaseException) -> Outcome:
     """The key function of the workflow's limit has failed. A run that has done work may have some to undo."""
     if current.is_databases_fault(error):
         return current.dropped(error)
+    text, cause = _describe(error), failures.original(error)
     if current.history.length:
-        return outcomes.blocked(current.run, _describe(error))
-    return Outcome(f"failed: {first_line(_describe(error))}", status="failed", error=_describe(error))
+        return replace(outcomes.blocked(current.run, text), cause=cause)
+    return Outcome(f"failed: {first_line(text)}", status="failed", error=text, cause=cause)
 
 
 def _call(current: Pass, fn: Callable[[], Any]) -> tuple[Any, BaseException | None]:
@@ -174,7 +178,8 @@ def _compensate(current: Pass, failure: Outcome) -> Outcome:
                 f"An undo step failed, so compensation is incomplete. {first_line(str(error))}\n"
                 f"Fix the cause and retry the run, or cancel it to skip the rest.\n\n{error.traceback}"
             )
-            return outcomes.blocked(current.run, reason, heals=False, failed_position=current.position_behind(error))
+            blocked = outcomes.blocked(current.run, reason, heals=False, failed_position=current.position_behind(error))
+            return replace(blocked, cause=failures.original(error))
     if unused := current.history.unused:
         return current.mismatch(unused, "registers no such undo step.")
     return outcomes.CANCELLED if current.journal.cancelling else failure

@@ -38,6 +38,8 @@ class Entry:
     seen: int | None = None
     # Of a call that is not settled: which it is, from 1, among its branch's calls of that kind and name.
     number: int = 0
+    # What its step's latest attempt in this pass raised.
+    raised: BaseException | None = None
 
 
 class History:

@@ -1,6 +1,7 @@
 """How a pass can end."""
 
 from collections.abc import Callable
+from contextvars import Context
 from dataclasses import dataclass, replace
 
 from django_durable import instants, limits
@@ -22,6 +23,9 @@ class Outcome(NextState):
     # For the log.
     note: str
     after_commit: Callable[[], None] | None = None
+    # For the log: the exception behind it, and the context that middleware had made.
+    cause: BaseException | None = None
+    context: Context | None = None
 
 
 HANDED_BACK = Outcome("handed back", status="pending", due_in=0)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_durable import db, limits
+from django_durable import conf, db, limits
 from django_durable.db import faults, sessions
 from django_durable.db.faults import Blame
 from django_durable.errors import ConfigError, first_line, message_of
@@ -25,6 +25,7 @@ from django_durable.replay.runner import Runner
 from django_durable.replay.timekeeping import Clock
 from django_durable.replay.turns import Turns
 from django_durable.replay.work import Work, step_at_work
+from django_durable.replay.wrapping import Wrapping
 from django_durable.store import runs
 from django_durable.store.claims import Claim
 
@@ -50,6 +51,7 @@ class Pass:
         self.replay_only = replay_only
         self.journal = Journal(claim, runner, connection)
         self.clock = Clock(claim, connection)
+        self.wrapping = Wrapping(claim.run, runner.interruptions) if conf.get().middleware else None
         self.history = _NOT_LOADED
         self.pace = Pace(self)
         # Whose turn it is.

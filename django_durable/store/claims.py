@@ -44,6 +44,7 @@ class Snapshot:
     cancelling: bool
     was_blocked: bool
     parent_id: str | None
+    captured: str | None
     priority: int
     now: int
     # As JSON, the call and the state of each of its turns at limits.
