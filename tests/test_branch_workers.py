@@ -43,6 +43,14 @@ def test_slots_that_other_runs_free_go_to_waiting_branches(worker, gate, tmp_pat
     assert run.wait(SOON).status == start("quick").wait(SOON).status == "completed"
 
 
+def test_a_more_urgent_run_gets_the_next_slot_that_branches_free(worker):
+    worker("--concurrency", "3")
+    bulk = start("many_short_steps")
+    eventually(lambda: bulk.checkpoints.count() > 1)
+    assert start("quick", priority=1).wait(SOON).status == "completed"
+    assert bulk.checkpoints.count() < 800
+
+
 def test_a_timer_and_a_signal_are_acted_on_while_another_branchs_step_runs(worker, gate):
     worker()
     run = start("beside_a_step", gate.path)

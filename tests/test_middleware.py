@@ -12,7 +12,19 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone, translation
 from django_q.models import OrmQ
 
-from django_durable import Limit, PayloadError, astart, get_run, retry, signal_with_start, start, step, tick, workflow
+from django_durable import (
+    Limit,
+    PayloadError,
+    astart,
+    get_run,
+    retry,
+    schedule,
+    signal_with_start,
+    start,
+    step,
+    tick,
+    workflow,
+)
 from django_durable.middleware import LocaleMiddleware, Middleware
 from django_durable.models import Run
 from tests.app.flows.tenants import Tenants, as_tenant, locale, look
@@ -264,6 +276,15 @@ def test_a_capture_that_fails_is_the_starters_error(db, install, capture, error,
     with pytest.raises(error, match=words):
         start("looks_async")
     assert not Run.objects.exists()
+
+
+def test_a_schedules_runs_have_the_tenant_of_whoever_made_it(durable, both):
+    looks = workflow(name="job")(lambda ctx: ctx.step(look))
+    for name in ("acme", "tiny"):
+        with in_acme(name):
+            schedule(name, looks, every="1h")
+    durable.advance("1h")
+    assert [each.result for each in Run.objects.order_by("id")] == [ACME, ACME.replace("acme", "tiny")]
 
 
 def test_a_capture_that_fails_on_a_schedule_blocks_that_run_until_it_works(durable, install):

@@ -17,7 +17,7 @@ from django_durable.models import Schedule
 from django_durable.models.run import subject_key
 from django_durable.names import ENGINE_PREFIX, check_name
 from django_durable.payloads import Encoded
-from django_durable.store import schedules, timetable
+from django_durable.store import captures, schedules, timetable
 
 _PAGE = 200
 
@@ -43,7 +43,9 @@ def schedule(
     name = resolve(workflow).name
     subject_type, subject_id = (None, None) if subject is None else subject_key(subject)
     others = {"overlap": check_overlap(overlap), "subject_type": subject_type, "subject_id": subject_id}
-    return timetable.put(id, _encoded(name, input), timing, paused, workflow=name, **others)
+    return timetable.put(
+        id, _encoded(name, input), timing, paused, workflow=name, captured=captures.capture(), **others
+    )
 
 
 @db.needs_tables

@@ -10,7 +10,7 @@ from django_durable.db.run_sql import ENTRY_COLUMNS
 # A short history of small values comes with the claim. The pass fetches any other, so as not to hold up the poller.
 _SHORT, _SMALL = 32, 8192
 # How many columns of a poll's rows come before the run's.
-_SEEN = 6
+_SEEN = 7
 
 
 def _columns(sql: Dialect) -> str:
@@ -68,7 +68,7 @@ outlook = Statement(_outlook)
 
 
 def _seen(sql: Dialect) -> str:
-    return f"{_outlook(sql)}, {schedule_sql.next_time(sql)}, {lane_sql.unserved(sql)}"
+    return f"{_outlook(sql)}, {schedule_sql.next_time(sql)}, {lane_sql.top_priority(sql)}, {lane_sql.unserved(sql)}"
 
 
 @Statement
@@ -95,7 +95,7 @@ def _outlook_and_first_due(sql: Dialect) -> str:
 
 
 def poll(**parameters: Any) -> tuple[Any, list[Any]]:
-    """The outlook, the next schedule's time and the unserved workflows, and the runs that were claimed."""
+    """The columns of `_seen`, and the runs that were claimed."""
     if is_postgres():
         rows = _claim_due(**parameters)
         return rows[0][:_SEEN], [row[_SEEN:] for row in rows if row[_SEEN] is not None]

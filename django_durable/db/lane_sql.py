@@ -51,7 +51,7 @@ def due(sql: Dialect) -> str:
     There is no ORDER BY on the whole, which would read and lock them all. The nested loops give that order lazily.
     """
     ready = f"""(
-        SELECT * FROM lanes WHERE served AND head <= {sql.now} AND priority > %(above)s
+        SELECT * FROM lanes WHERE served AND head <= {sql.now}
         ORDER BY priority DESC, head LIMIT 1000) lane"""
     takeable = f"""
         {" AND ".join(f"due.{each} = lane.{each}" for each in COLUMNS)} AND {DUE} >= 0 AND {DUE} <= {sql.now}
@@ -62,6 +62,10 @@ def due(sql: Dialect) -> str:
         SELECT id FROM {ready}, LATERAL (
             SELECT id FROM durable_runs due WHERE {takeable} ORDER BY {DUE} LIMIT 1000
             {sql.lock("due", skip=True)}) taken"""
+
+
+def top_priority(sql: Dialect) -> str:
+    return f"(SELECT max(priority) FROM lanes WHERE served AND head <= {sql.now})"
 
 
 def unserved(sql: Dialect) -> str:

@@ -12,8 +12,9 @@ from django_durable.db import drivers
 _WARM_AFTER = 12
 # A plan that was made while a table was small must not outlive a bulk insert, which nothing has analyzed yet.
 _REPLAN_AFTER = 4000
-# A statement that takes this many seconds may be reading all of that. It is planned again, at most once a second.
-_SLOW = 0.01
+# A statement that takes this many seconds may be reading all of that. It is planned again, but not too often.
+_SLOW = 0.02
+_REPLAN_PAUSE = 5
 
 
 @dataclass
@@ -48,7 +49,7 @@ def note_duration(current: BaseDatabaseWrapper, began: float) -> None:
     """Of a prepared statement, given when it began on the monotonic clock."""
     if (now := time.monotonic()) - began > _SLOW:
         usage: _Usage = vars(current.connection)["durable_usage"]
-        if now - usage.planned_at > 1:
+        if now - usage.planned_at > _REPLAN_PAUSE:
             usage.planned_at = now
             drivers.run(current.connection, "DISCARD PLANS")
 

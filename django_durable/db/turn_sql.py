@@ -83,7 +83,10 @@ def _leave(*, skip: bool) -> Statement:
             UPDATE durable_turns SET
                 state = CASE WHEN own.call = '' THEN state ELSE 'spent' END, lease = NULL, look_at = {sql.now},
                 counts_until = COALESCE({sql.now} - own.ago + period, counts_until)
-            FROM own WHERE durable_turns.id = own.id RETURNING durable_turns.run_id, durable_turns.call"""
+            FROM own WHERE durable_turns.id = own.id
+            RETURNING durable_turns.run_id, durable_turns.call, (
+                SELECT 1 FROM durable_turns other WHERE other.line = durable_turns.line AND other.state = 'waiting'
+                ORDER BY other.priority DESC, other.id LIMIT 1)"""
         )
     )
 

@@ -25,6 +25,7 @@ class Migration(migrations.Migration):
                 ("paused", models.BooleanField(default=False, verbose_name="paused")),
                 ("subject_type", models.CharField(max_length=255, null=True)),
                 ("subject_id", models.CharField(max_length=255, null=True)),
+                ("captured", models.TextField(null=True)),
                 ("next_at", django_durable.models.fields.InstantField(null=True, verbose_name="next")),
                 ("last_run_id", models.CharField(max_length=255, null=True, verbose_name="last run")),
                 ("skipped", models.BigIntegerField(default=0)),

@@ -41,6 +41,8 @@ class Schedule(PinnedModel):
     paused = models.BooleanField(_("paused"), default=False)
     subject_type = models.CharField(max_length=255, null=True)
     subject_id = models.CharField(max_length=255, null=True)
+    # What middleware captured at `schedule()`, as JSON.
+    captured = models.TextField(null=True)
     next_at = InstantField(_("next"), null=True)
     # No foreign key: pruning a run must not wait for a schedule's row.
     last_run_id = models.CharField(_("last run"), max_length=255, null=True)

@@ -56,7 +56,9 @@ class Flights:
         wanted = max(len(self.flying) + len(self.queued), 1)
         if wanted > 1 or self._slots > 1:
             self._slots = wanted
-            return self._pass.runner.slots_for(self._pass.claim, wanted, partial(self._inbox.put, None))
+            return self._pass.runner.slots_for(
+                self._pass.claim, wanted, len(self.flying), partial(self._inbox.put, None)
+            )
         return 1
 
     def wait(self, seconds: float) -> None:

@@ -52,7 +52,7 @@ class Runner:
         """Call both, one after the other, in another thread. Neither may raise."""
         threading.Thread(target=lambda: (work(), then()), daemon=True).start()
 
-    def slots_for(self, claim: Claim, wanted: int, wake: Callable[[], object]) -> int:
+    def slots_for(self, claim: Claim, wanted: int, in_use: int, wake: Callable[[], object]) -> int:
         """How many of its steps the pass may run at once, from 1. It is woken when there may be room for more."""
         return 1
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from django.db import Error
 
-from django_durable import conf, instants, lifecycle, limits
+from django_durable import conf, instants, lifecycle
 from django_durable.db import claim_sql, run_sql, turn_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition import registry
@@ -98,6 +98,8 @@ class Poll(NamedTuple):
     has_unrouted: bool
     next_admission: int | None
     next_schedule: int | None
+    # Among the runs that were due.
+    top_priority: int | None
 
     @property
     def needs_admission(self) -> bool:
@@ -110,22 +112,18 @@ def poll(
     *,
     take_over: bool = True,
     spared: Sequence[str] = (),
-    above: int = -limits.PRIORITY - 1,
     schedules_after: int = 0,
 ) -> Poll:
     """Claim up to `limit` runs that are due and that this process has code for, and see what is coming.
 
     With `take_over` that includes runs whose lease has expired, apart from the `spared`.
-    Only priorities `above` the given one are taken.
     """
     terms, asked_at = _terms(queues), time.monotonic()
     terms["schedules_after"] = schedules_after
-    (*outlook, unserved), rows = claim_sql.poll(
-        limit=limit, take_over=take_over, spared=to_json(list(spared)), above=above, **terms
-    )
+    (*outlook, unserved), rows = claim_sql.poll(limit=limit, take_over=take_over, spared=to_json(list(spared)), **terms)
     claimed = _claims(rows, terms["lease"], asked_at)
     if unserved and finds_code_for(name for (name,) in json.loads(unserved)) and not claimed:
-        return poll(limit, queues, take_over=take_over, spared=spared, above=above, schedules_after=schedules_after)
+        return poll(limit, queues, take_over=take_over, spared=spared, schedules_after=schedules_after)
     return Poll(claimed, *outlook)
 
 

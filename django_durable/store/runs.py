@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Sequence
 from contextlib import nullcontext
-from types import EllipsisType
 from typing import Any, NamedTuple
 
 from django_durable import db, instants
@@ -14,7 +13,7 @@ from django_durable.definition.limit import Line
 from django_durable.durations import NO_DELAY, Delay
 from django_durable.models import Checkpoint, Run
 from django_durable.models.run import FORMAT
-from django_durable.store import captures, turns
+from django_durable.store import turns
 from django_durable.store.claims import Snapshot
 
 Pair = tuple[str, str] | tuple[None, None]
@@ -42,7 +41,7 @@ def create(
     queue: str | None = None,
     priority: int | None = None,
     delay: Delay = NO_DELAY,
-    captured: str | EllipsisType | None = ...,
+    captured: str | None = None,
 ) -> list[dict[str, Any]]:
     """Insert those of the runs whose id is free, and return their columns. `parent` is its id and its token."""
     priority = workflow.priority if priority is None else priority
@@ -57,7 +56,7 @@ def create(
         "subject_id": subject[1],
         "parent_id": parent[0],
         "parent_token": parent[1],
-        "captured": captures.capture_or_postpone() if captured is ... else captured,
+        "captured": captured,
     }
     # One that is not due yet would hold up those behind it.
     lines = {run.run_id: run.line for run in runs if run.line and not run.held and delay == NO_DELAY}

@@ -20,7 +20,7 @@ from django_durable.models import Run
 from django_durable.models.schedule import Schedule, ServedCron
 from django_durable.names import digest
 from django_durable.payloads import Encoded
-from django_durable.store import runs, timetable
+from django_durable.store import captures, runs, timetable
 
 # A timing that cannot be read, such as a zone that this host lacks, is tried again after this long.
 _UNREADABLE = 60 * instants.SECOND
@@ -108,23 +108,23 @@ def _serve(workflow: Definition, cron: Cron, now: int) -> bool:
 
 def _start(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
     going = _unfinished([row.last_run_id for row, _ in occurrences if row.overlap == "skip"])
-    by_subject: dict[Any, list[Occurrence]] = defaultdict(list)
+    by_origin: dict[Any, list[Occurrence]] = defaultdict(list)
     for row, moment in occurrences:
         if row.overlap == "skip" and row.last_run_id in going:
             row.skipped += 1
             logger.info("Schedule %r was skipped: run %r has not ended.", row.name, row.last_run_id)
         else:
-            by_subject[row.subject_type, row.subject_id].append((row, moment))
-    for subject, alike in by_subject.items():
-        _create(workflow, alike, subject)
+            by_origin[row.subject_type, row.subject_id, row.captured].append((row, moment))
+    for alike in by_origin.values():
+        _create(workflow, alike)
 
 
-def _create(workflow: Definition, occurrences: Sequence[Occurrence], subject: runs.Pair) -> None:
+def _create(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
     """All in one statement or, if one of them is at fault, each by itself."""
     try:
         with db.transaction():
             new = [runs.NewRun(_run_id(row, at), _input(workflow, row, at)) for row, at in occurrences]
-            made = {each["id"] for each in runs.create(workflow, new, subject=subject)}
+            made = {each["id"] for each in runs.create(workflow, new, **_origin(occurrences[0][0]))}
     except (InterfaceError, InternalError, OperationalError):
         # The database's fault, so the occurrence stays due.
         raise
@@ -132,7 +132,7 @@ def _create(workflow: Definition, occurrences: Sequence[Occurrence], subject: ru
         if len(occurrences) == 1:
             return _fail(occurrences[0][0], error)
         for each in occurrences:
-            _create(workflow, [each], subject)
+            _create(workflow, [each])
         return None
     for (row, _), run in zip(occurrences, new, strict=True):
         if run.run_id in made:
@@ -140,6 +140,12 @@ def _create(workflow: Definition, occurrences: Sequence[Occurrence], subject: ru
         else:
             _fail(row, ConfigError(f"Another run has the id {run.run_id!r}. Give the schedule another id."))
     return None
+
+
+def _origin(row: Schedule) -> dict[str, Any]:
+    """What its runs are about, and what middleware gives them. One in code had no caller to capture from."""
+    captured = captures.capture_or_postpone() if row.in_code else row.captured
+    return {"subject": (row.subject_type, row.subject_id), "captured": captured}
 
 
 def _fail(row: Schedule, error: BaseException) -> None:
@@ -179,8 +185,7 @@ def run_now(schedule: Schedule, key: str) -> tuple[str, bool]:
                 f"Run {row.last_run_id!r} has not ended, and this schedule's runs must not overlap. "
                 "Wait for it, or cancel it."
             )
-        subject: Any = row.subject_type, row.subject_id
-        runs.create(workflow, [runs.NewRun(run_id, _input(workflow, row, db.now()))], subject=subject)
+        runs.create(workflow, [runs.NewRun(run_id, _input(workflow, row, db.now()))], **_origin(row))
         Schedule.objects.filter(pk=row.pk).update(last_run_id=run_id, skipped=0, error="")
     return run_id, True
 

@@ -70,7 +70,9 @@ def _join_and_start(rows: list[Row]) -> list[Any]:
 
 def _leave(rows: list[Row]) -> list[Any]:
     left = turn_sql.leave(rows=to_json(rows))
-    db.notify()
+    # A run leaves its own turn as its pass ends, when whoever ran that pass looks for work anyway.
+    if any(is_awaited and call != WHOLE_RUN for _, call, is_awaited in left):
+        db.notify()
     return left
 
 

@@ -131,6 +131,7 @@ class Claimer:
             )
         self._link.has_written()
         self._saturated = len(seen.claims) == room
+        self._slots.awaited = seen.top_priority if self._saturated else None
         again = not self._start(seen.claims)
         if seen.has_unrouted:
             with self._outage.turn:
@@ -141,9 +142,9 @@ class Claimer:
                 again |= admission.admit_due(take_over=self._outage.is_over)
         schedules_at = self._scheduling.look(seen.now, seen.next_schedule)
         again |= schedules_at == seen.now
-        # With no room, a run that becomes due can wait for a pass to end.
         # A line that needs a look and could not be given one is locked, and is tried again soon.
         lines_at = seen.now + _LOCKED if seen.needs_admission else seen.next_admission
+        # With no room, a run that becomes due can wait for a pass to end.
         moments = (None if self._saturated else seen.next_due, schedules_at, lines_at)
         pauses = [(moment - seen.now) / instants.SECOND for moment in moments if moment]
         self._look_at = 0 if again else now + min([self._poll_interval, *pauses])

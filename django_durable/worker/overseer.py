@@ -122,8 +122,8 @@ class Worker(Runner):
     def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
         return self._slots.attempting(claim, call.name)
 
-    def slots_for(self, claim: Claim, wanted: int, wake: Callable[[], object]) -> int:
-        return self._slots.grant(claim, wanted, wake)
+    def slots_for(self, claim: Claim, wanted: int, in_use: int, wake: Callable[[], object]) -> int:
+        return self._slots.grant(claim, wanted, in_use, wake)
 
     def with_connections(self, work: Callable[[Sequence[BaseDatabaseWrapper]], object]) -> None:
         try:

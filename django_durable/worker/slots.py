@@ -80,6 +80,8 @@ class Slots:
         self._newest: dict[str, Lease] = {}
         # Of the passes whose branches have several steps to run.
         self._grants: dict[Claim, Grant] = {}
+        # The highest priority among the runs that may be waiting for a slot.
+        self.awaited: int | None = None
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -92,24 +94,29 @@ class Slots:
 
     def room(self, now: float) -> int:
         width = self._reservoir.ration(self._concurrency)
-        # Runs that have begun go before those that have not.
-        room = width - len(self._slots) - sum(each.wanted - 1 for each in list(self._grants.values()))
+        # Runs that have begun go before those that have not, unless those are more urgent.
+        extra = [each.given if self._yields(claim) else each.wanted for claim, each in list(self._grants.items())]
+        room = width - len(self._slots) - sum(extra) + len(extra)
         if room <= 0:
             stalled = sum(now - (claim.lease.stalled_since or now) > _STALLED for claim in list(self._slots))
             room += min(stalled, width)
         return max(room, 0)
 
-    def grant(self, claim: Claim, wanted: int, wake: Callable[[], object]) -> int:
+    def _yields(self, claim: Claim) -> bool:
+        return (awaited := self.awaited) is not None and awaited > claim.run.priority
+
+    def grant(self, claim: Claim, wanted: int, in_use: int, wake: Callable[[], object]) -> int:
         """A pass has one slot of its own, and is given free ones for as long as it wants them."""
         with self._lock:
-            had = self._grants.pop(claim, Grant(1, 1, wake))
+            had, yields = self._grants.pop(claim, Grant(1, 1, wake)), self._yields(claim)
             taken = len(self._slots) + sum(each.given - 1 for each in self._grants.values())
-            given = min(wanted, max(had.given, self._reservoir.ration(self._concurrency) - taken + 1))
+            free = self._reservoir.ration(self._concurrency) - taken
+            given = min(wanted, max(in_use, free, 1) if yields else max(had.given, free + 1))
             if wanted > 1:
                 self._grants[claim] = Grant(wanted, given, wake)
         if given < had.given:
             self._wake_those_who_want()
-        if wanted < min(had.wanted, self._concurrency):
+        if wanted < min(had.wanted, self._concurrency) or (yields and given < had.given):
             self._done(inf)
         return given
 

@@ -104,3 +104,8 @@ def delegates_abreast(ctx):
         return {**ctx.step(remote, None, failures), "is new": ctx.patched(f"after {failures}")}
 
     return ctx.parallel([partial(delegate, 0), partial(delegate, 1), partial(ctx.step, os.getpid)])
+
+
+@workflow
+def many_short_steps(ctx):
+    ctx.parallel([partial(ctx.step, time.sleep, 0.1)] * 900)
