@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import NamedTuple
 
 from django.db.models import Count, Max, Min, Q
-from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
@@ -14,7 +13,7 @@ from django_durable import instants
 from django_durable.describe import wording
 from django_durable.describe.wording import When
 from django_durable.errors import first_line
-from django_durable.models import Checkpoint, Run
+from django_durable.models import Checkpoint, Run, Webhook
 from django_durable.models.run import OVERDUE
 
 # Up to this many alike are named, and more are counted. No more than the first and the last are loaded.
@@ -37,15 +36,34 @@ class _Alike(NamedTuple):
 
 
 def situations(runs: Sequence[Run], now: int, when: When) -> dict[str, str]:
-    """By the run's id, in at most three queries for all."""
+    """By the run's id, in at most five queries for all."""
     by_run: dict[str, list[_Alike]] = defaultdict(list)
     for group in (groups := _open_groups([run.pk for run in runs])):
         by_run[group.run_id].append(group)
     few = {pk for group in groups if group.size <= _NAMED for pk in (group.first_pk, group.last_pk)}
     named = {each.pk: each for each in Checkpoint.objects.filter(pk__in=few).open().defer("result", "error")}
     titles = wording.approval_titles(named.values())
+    troubles = _troubles([run.pk for run in runs], now)
+    waits = {run.pk: _waits(by_run[run.pk], named, now, when, titles) for run in runs}
     return {
-        run.pk: _situation(run, by_run[run.pk], _waits(by_run[run.pk], named, now, when, titles), now) for run in runs
+        run.pk: troubles.get(run.pk, "") + _situation(run, by_run[run.pk], waits[run.pk], now, when) for run in runs
+    }
+
+
+def has_lost_its_worker(run: Run, now: int) -> bool:
+    """A running run is due when its lease runs out, which a live worker never lets happen."""
+    return run.status == "running" and run.due_at is not None and instants.from_datetime(run.due_at) <= now
+
+
+def _troubles(run_ids: list[str], now: int) -> dict[str, str]:
+    """What comes first in the sentence of a run whose wait may never end."""
+    cut_off = Webhook.objects.waiters_cut_off(now).filter(run__in=run_ids).values_list("run", flat=True)
+    untaken = Checkpoint.objects.untaken(now - instants.span(OVERDUE)).filter(run__in=run_ids).order_by()
+    revoked = _("The webhook that it waits on was revoked.")
+    no_cluster = _("No cluster has taken its step. Is qcluster running?")
+    return {
+        **dict.fromkeys(cut_off, f"{revoked} "),
+        **dict.fromkeys(untaken.values_list("run", flat=True), f"{no_cluster} "),
     }
 
 
@@ -68,11 +86,14 @@ def _open_groups(run_ids: list[str]) -> list[_Alike]:
     return [_Alike(*each) for each in groups]
 
 
-def _situation(run: Run, groups: list[_Alike], waits: str, now: int) -> str:
+def _situation(run: Run, groups: list[_Alike], waits: str, now: int, when: When) -> str:
     if run.error and run.status != "running":
         return first_line(run.error)
     if run.ended_at:
         return _("Ended %(ago)s") % {"ago": wording.relative(run.ended_at, now)}
+    if run.due_at and has_lost_its_worker(run, now):
+        text = _("Its worker stopped answering, and the lease ran out %(ago)s. Waits for another worker to take over")
+        return text % {"ago": wording.relative(run.due_at, now)}
     if run.due_at and (late := now - instants.from_datetime(run.due_at)) >= instants.span(OVERDUE):
         text = _("Overdue by %(late)s. Is a worker running that has this workflow and queue?")
         return text % {"late": wording.length_of(late)}
@@ -84,6 +105,8 @@ def _situation(run: Run, groups: list[_Alike], waits: str, now: int) -> str:
         return _("A worker is running it. %(waits)s") % {"waits": waits}
     if run.status == "running":
         return _("A worker is running it")
+    if run.status == "pending" and run.due_at and instants.from_datetime(run.due_at) > now:
+        return _("Is not due until %(when)s") % {"when": when(run.due_at, now)}
     return _("Waits for a worker") if run.due_at else _("Waits its turn in a fan-out")
 
 
@@ -110,7 +133,7 @@ def _waits(groups: list[_Alike], named: Mapping[int, Checkpoint], now: int, when
             "Replaced as the waiter in %(count)s waits. %(waits)s",
             replaced,
         )
-        return words % {"count": _number(replaced), "waits": text}
+        return words % {"count": wording.number(replaced), "waits": text}
     return text
 
 
@@ -138,13 +161,9 @@ def _counted(group: _Alike, now: int, when: When) -> str:
             "join": ngettext("%(count)s child run", "%(count)s child runs", size),
             "map": ngettext("%(count)s fan-out", "%(count)s fan-outs", size),
         }.get(group.kind) or ngettext("%(count)s step on a cluster", "%(count)s steps on clusters", size)
-    what = noun % {"count": _number(size)}
+    what = noun % {"count": wording.number(size)}
     if group.wakes is None or (group.kind, group.status) == ("step", "waiting"):
         return what
     is_retry = group.status == "retrying"
     form = _("%(what)s, the first at %(when)s") if is_retry else _("%(what)s, the first until %(when)s")
     return form % {"what": what, "when": when(group.wakes, now)}
-
-
-def _number(count: int) -> str:
-    return number_format(count, use_l10n=True, force_grouping=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 
+from django.utils.formats import number_format
 from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 
@@ -81,6 +82,10 @@ def approvals_awaited(checkpoints: Iterable[Checkpoint]) -> list[str]:
 def approval_titles(checkpoints: Iterable[Checkpoint]) -> dict[str, str]:
     approvals = Approval.objects.filter(pk__in=approvals_awaited(checkpoints)).values_list("pk", "title")
     return {approval_token(pk): title for pk, title in approvals}
+
+
+def number(count: int) -> str:
+    return number_format(count, use_l10n=True, force_grouping=True)
 
 
 def length_of(span: int) -> str:
