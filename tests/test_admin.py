@@ -1,5 +1,6 @@
 """The admin's pages. Who may use them is in test_permissions.py, and clicking through them in test_browser.py."""
 
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 from django_durable import get_run, mint_webhook, parse_duration, signal, start, step, update, workflow
+from django_durable.admin.runs import RunAdmin
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, Webhook
 from testproject.shop.models import Order
 from tests.processes import ROOT
@@ -135,7 +137,7 @@ def test_the_timeline_shows_attempts_errors_results_and_events(durable, admin_cl
     for child in get_run("r").children.all():
         assert page_of(child.id) in text
         assert page_of("r") in admin_client.get(page_of(child.id)).text
-    assert "Retry" not in text
+    assert page_of("r", "retry") not in text and "Its undo steps have run" in text
 
 
 def test_markup_and_unprintable_text_stay_text_on_every_page(durable, admin_client, admin_user):
@@ -162,7 +164,7 @@ def test_markup_and_unprintable_text_stay_text_on_every_page(durable, admin_clie
     paths += [page_of("failed"), Approval.objects.open().get().url, f"/admin/shop/order/{order.pk}/change/"]
     paths += [f"{ADMIN}/webhook/{hook.pk}/change/", f"{ADMIN}/bufferedsignal/{BufferedSignal.objects.get().pk}/change/"]
     responses = [admin_client.get(path) for path in paths]
-    responses.append(admin_client.post(page_of(MARKUP, "signal"), {"token": MARKUP}, follow=True))
+    responses.append(admin_client.post(page_of(MARKUP, "signal"), {"token": MARKUP, "payload": "1"}, follow=True))
     responses.append(admin_client.post(paths[-4], {"_approve": 1, "decision-comment": MARKUP}, follow=True))
     for response in responses:
         assert "&lt;script&gt;" in response.text and MARKUP not in response.text, response.request["PATH_INFO"]
@@ -199,9 +201,9 @@ def test_a_double_click_answers_one_wait_and_wakes_one_sleep(durable, admin_clie
     start(twice, run_id="r")
     durable.drain()
     assert "no longer waiting" in click_twice("approve", 1, index=0)
-    click_twice("signal", 2, token="approve", key="0" * 32)
-    click_twice("update", 3, name="limit", key="0" * 32)
-    click_twice("update", 4, name="limit", key="1" * 32)
+    click_twice("signal", 2, token="approve", payload="null", key="0" * 32)
+    click_twice("update", 3, name="limit", payload="1", key="0" * 32)
+    click_twice("update", 4, name="limit", payload="1", key="1" * 32)
     click_twice("wake", 5)
     assert not BufferedSignal.objects.exists()
 
@@ -212,6 +214,7 @@ def test_a_double_click_answers_one_wait_and_wakes_one_sleep(durable, admin_clie
         ("signal", {"token": "t", "payload": "{'a': 1}"}, "not valid JSON"),
         ("signal", {"token": "t", "payload": "1e999"}, "cannot be stored"),
         ("signal", {"token": "durable:x"}, "reserved"),
+        ("signal", {"token": "t", "payload": " "}, "type null"),
         ("mint", {"token": "t", "expires": "5"}, "has no unit"),
     ],
 )
@@ -222,14 +225,20 @@ def test_a_mistake_in_a_form_is_explained_and_kept(durable, admin_client, action
     assert not BufferedSignal.objects.exists()
 
 
-def test_only_an_unclaimed_signal_can_be_deleted(durable, admin_client):
-    update(start("naps", "1h").id, "early")
-    signal("unclaimed")
-    engines, unclaimed = BufferedSignal.objects.all()
-    chosen = {"action": "delete_selected", "post": "yes", "_selected_action": [engines.pk, unclaimed.pk]}
+def test_only_a_signal_or_update_that_nothing_waits_for_can_be_deleted(durable, admin_client):
+    @workflow
+    def never_joins(ctx):
+        ctx.start_child("quick")
+        ctx.sleep("1h")
+
+    start(never_joins, run_id="r")
+    durable.drain()
+    update("r", "early"), signal("unclaimed")
+    report, *others = BufferedSignal.objects.values_list("pk", flat=True)
+    chosen = {"action": "delete_selected", "post": "yes", "_selected_action": [report, *others]}
     assert admin_client.post(f"{ADMIN}/bufferedsignal/", chosen).status_code == 403
-    admin_client.post(f"{ADMIN}/bufferedsignal/", {**chosen, "_selected_action": [unclaimed.pk]})
-    assert BufferedSignal.objects.get() == engines
+    admin_client.post(f"{ADMIN}/bufferedsignal/", {**chosen, "_selected_action": others})
+    assert BufferedSignal.objects.get().pk == report
 
 
 def test_the_inbox_has_only_what_this_user_may_decide_now(durable, client, staff, asks):
@@ -261,11 +270,16 @@ def test_lists_take_as_many_queries_for_many_rows_as_for_few(durable, client, st
     assert counts[0] == counts[1]
 
 
-def test_a_long_list_is_counted_only_a_little_past_the_page_shown(admin_client):
+def test_a_long_list_is_counted_only_so_far_and_never_offers_that_as_its_size(admin_client, monkeypatch):
+    monkeypatch.setattr(RunAdmin, "counted", 600)
     Run.objects.bulk_create(Run(id=f"r{n}", workflow="w", status="suspended", created_at=n) for n in range(1200))
     pages = [admin_client.get(f"{ADMIN}/run/", {"p": page}) for page in (1, 10, 24)]
-    assert [page.context["cl"].result_count for page in pages] == [500, 950, 1200]
+    assert [page.context["cl"].result_count for page in pages] == [600, 950, 1200]
     assert ["Counting stopped" in page.text for page in pages] == [True, True, False]
+    assert [re.search("Select all [^<]*(?=</a>)", page.text)[0][11:] for page in pages] == [
+        *["that match"] * 2,
+        "1200 runs",
+    ]
     assert "r0" in listed(admin_client, p=24)
 
 

@@ -231,7 +231,8 @@ def test_a_branch_can_be_approved_while_another_keeps_the_run_running(durable, a
     Run.objects.update(status="running", lease="00000000000000000000000000000001")
     text = admin_client.get(page_of("r")).text
     assert "A worker is running it. Waits for signal “approve”" in text
-    assert page_of("r", "approve") in text and "Wake now" not in text
+    assert page_of("r", "approve") in text and page_of("r", "wake") not in text
+    assert "Only a suspended run can be woken" in text
 
 
 @pytest.mark.parametrize(("lost", "words"), [("b", "by run “b”"), ("bc", "in 2 waits")])
@@ -245,7 +246,7 @@ def test_retry_is_offered_whichever_waits_were_replaced(durable, admin_client, l
     durable.drain()
     text = admin_client.get(page_of("r")).text
     assert f"Replaced as the waiter {words}. Waits for 3 signals" in text and page_of("r", "retry") in text
-    assert text.count(f"{page_of('r', 'signal')}?") == 3 - len(lost)
+    assert text.count(f"{page_of('r', 'signal')}?position") == 3 - len(lost)
     admin_client.post(page_of("r", "retry"))
     durable.drain()
     for token in "abc":

@@ -41,8 +41,9 @@ def log_in(browser, live_server, settings):
     def open_page(name, **options):
         page = browser.new_context(base_url=live_server.url, **options).new_page()
         page.on("pageerror", problems.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
         page.on("request", lambda request: request.url.startswith(live_server.url) or problems.append(request.url))
-        page.goto("/admin/")
+        assert "content-security-policy" in page.goto("/admin/").headers
         page.get_by_label("Username").fill(name)
         page.locator("#id_password").fill(name)
         page.get_by_role("button", name="Log in").click()
@@ -124,6 +125,53 @@ def test_an_operator_approves_signals_mints_cancels_and_retries(log_in, staff):
     press(page, "Retry")
     becomes("retried", "completed")
     eventually(lambda: LogEntry.objects.count() == 5)
+
+
+def test_a_form_acts_once_and_what_is_risky_is_asked_first(log_in, staff):
+    staff("operator", "view_run", "change_run", "send_signal", "add_webhook")
+    start("collects", "t", run_id="..")
+    becomes("..", "suspended")
+    page = log_in("operator")
+    messages = page.locator(".messagelist")
+    page.goto("/admin/django_durable/run/")
+    page.locator("#result_list").get_by_role("link", name="..", exact=True).click()
+    address = page.url
+
+    page.get_by_role("link", name="Send signal").click()
+    press(page, "Send signal")
+    expect(page.locator(".errorlist")).to_contain_text("type null")
+    page.goto(address.replace("change/", "do/signal/"))
+    for outcome in ("Sent a signal", "already sent"):
+        page.get_by_label("Payload").fill("1")
+        press(page, "Send signal")
+        expect(messages).to_contain_text(outcome)
+        page.go_back()
+
+    page.goto(address)
+    page.get_by_role("link", name="Mint webhook").click()
+    page.get_by_label("Token").fill("t")
+    both = "form => Promise.all([1, 2].map(() => fetch('', {method: 'POST', body: new FormData(form)})))"
+    page.locator("#content-main form").evaluate(both)
+    page.goto(address)
+    expect(page.locator(".durable-secret")).to_have_count(1)
+    eventually(lambda: get_run("..").checkpoints.filter(position=2, status="waiting").exists())
+    page.get_by_role("link", name="Revoke").click()
+    expect(page.locator("#content-main")).to_contain_text("Run “..” waits on it")
+    press(page, "Revoke")
+
+    page.goto("/admin/django_durable/run/?attention=needed")
+    expect(page.locator("#result_list")).to_contain_text("The webhook that it waits on was revoked")
+    page.locator("#action-toggle").check()
+    page.locator("[name=action]").select_option("cancel_selected")
+    page.locator("[name=index]").click()
+    expect(page.get_by_role("heading", name="Cancel 1 run")).to_be_visible()
+    press(page, "Cancel runs")
+    expect(messages).to_contain_text("1 run was changed")
+    page.goto(address)
+    page.get_by_role("link", name="Operators' log").click()
+    expect(page.locator("#change-history tbody tr")).to_have_count(4)
+    page.locator(".breadcrumbs").get_by_role("link", name="..").click()
+    expect(page).to_have_url(address)
 
 
 def test_a_runs_page_fits_a_narrow_screen(log_in, staff):

@@ -26,8 +26,8 @@ WRITES = [
     ("delete", "/durable/webhooks/{secret}", "", "add_webhook"),
     ("post", ADMIN + "/run/waits/do/approve/", {"position": 1, "index": 0}, "send_signal"),
     ("post", ADMIN + "/run/waits/do/reject/", {"position": 1, "index": 0}, "send_signal"),
-    ("post", ADMIN + "/run/waits/do/signal/", {"token": "t"}, "send_signal"),
-    ("post", ADMIN + "/run/waits/do/update/", {"name": "u"}, "send_signal"),
+    ("post", ADMIN + "/run/waits/do/signal/", {"token": "t", "payload": "null"}, "send_signal"),
+    ("post", ADMIN + "/run/updated/do/update/", {"name": "u", "payload": "null"}, "send_signal"),
     ("post", ADMIN + "/run/waits/do/mint/", {"token": "t"}, "add_webhook"),
     ("post", ADMIN + "/run/waits/do/cancel/", {}, "change_run"),
     ("post", ADMIN + "/run/failed/do/retry/", {}, "change_run"),
@@ -65,6 +65,7 @@ def scene(durable):
         ctx.request_approval("Go?").wait()
 
     start(asks, run_id="asks")
+    start(workflow(name="updated")(lambda ctx: ctx.on_update("u")), run_id="updated")
     start("awaits", "approve:1", run_id="waits")
     start("naps", "1h", run_id="sleeps")
     start("naps", "no duration", run_id="failed")
@@ -108,7 +109,9 @@ def test_a_write_needs_its_permission_and_the_csrf_token_and_is_no_get(scene, st
         assert everything() == before
     assert send(permitted, method, path, body, csrf=True).status_code in (200, 201, 202, 302)
     assert everything()[:-1] != before[:-1]
-    assert {entry.user for entry in LogEntry.objects.all()} == ({permitted} if path.startswith(ADMIN) else set())
+    logged = [(entry.user, entry.object_id) for entry in LogEntry.objects.all()]
+    assert {user for user, _ in logged} == ({permitted} if path.startswith(ADMIN) else set())
+    assert len(logged) == len(set(logged))
 
 
 @pytest.mark.parametrize(("path", "needed"), READS)

@@ -9,7 +9,7 @@ from django.db import connection, transaction
 from django_durable import signal, start, tick, workflow
 from django_durable.calls.entry import call_workflow
 from django_durable.db import run_sql, signal_sql
-from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
+from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter, Webhook
 from django_durable.replay.execution import run_pass
 from django_durable.replay.runner import Runner
 from django_durable.store import claims
@@ -31,6 +31,16 @@ def statements():
 
     with connection.execute_wrapper(note):
         yield seen
+
+
+def plans_of(seen):
+    explain = "EXPLAIN" if connection.vendor == "postgresql" else "EXPLAIN QUERY PLAN"
+    plans = {}
+    for sql, params in seen:
+        with connection.cursor() as cursor:
+            cursor.execute(f"{explain} {sql}", params)
+            plans[sql] = "\n".join(row[-1] for row in cursor.fetchall())
+    return plans
 
 
 def one_pass():
@@ -113,18 +123,35 @@ def test_hot_statements_scan_no_table(stepper):
         signal("direct"), signal("direct")
         tick()
 
-    explain = "EXPLAIN" if connection.vendor == "postgresql" else "EXPLAIN QUERY PLAN"
-    plans = {}
-    for sql, params in seen:
-        with connection.cursor() as cursor:
-            cursor.execute(f"{explain} {sql}", params)
-            plans[sql] = "\n".join(row[-1] for row in cursor.fetchall())
+    plans = plans_of(seen)
     scan = r"Seq Scan on durable_(runs|checkpoints|signal_waiters|buffered)|SCAN (durable_|run|due|own|waiter|buffered)"
     # Reading the whole index of unrouted signals is the point of that index.
     lines = [(sql, line) for sql, plan in plans.items() for line in plan.splitlines() if "unrouted" not in line]
     assert [each for each in lines if re.search(scan, each[1])] == []
     (claim,) = [plan for sql, plan in plans.items() if "SET status = 'running'" in sql]
     assert "durable_run_lane" in claim
+
+
+def test_searching_and_filtering_runs_scans_no_table(admin_client):
+    ids = [f"parked-{number}" for number in range(5000)]
+    common = {"workflow": "w", "status": "suspended", "created_at": 0, "subject_type": "shop.order"}
+    Run.objects.bulk_create(Run(id=each, subject_id=each[7:], **common) for each in ids)
+    Checkpoint.objects.bulk_create(
+        Checkpoint(run_id=each, position=1, kind="signal", status="waiting", created_at=0) for each in ids
+    )
+    SignalWaiter.objects.bulk_create(SignalWaiter(token=each, run_id=each, position=1, created_at=0) for each in ids)
+    Webhook.objects.bulk_create(Webhook(signal_token=each, created_at=0) for each in ids)
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("ANALYZE")
+    for query in ("q=12", "q=%2312", "q=Order+12", "due=now", "attention=needed"):
+        with statements() as seen:
+            page = admin_client.get(f"/admin/django_durable/run/?{query}")
+        assert [run.pk for run in page.context["cl"].result_list] == ["parked-12"] * query.startswith("q")
+        lines = [line for plan in plans_of(seen).values() for line in plan.splitlines()]
+        # These indexes hold only the few rows that are looked for.
+        partial = "unrouted|replaced|dispatched|revoked"
+        scans = [each for each in lines if re.search(r"Seq Scan on durable_(?!buffered)|SCAN (durable_|[A-Z]\d)", each)]
+        assert [each for each in scans if not re.search(partial, each)] == [], query
 
 
 def test_taking_a_signal_does_not_sort_a_backlog_that_nothing_has_analyzed(postgres_only):

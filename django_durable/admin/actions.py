@@ -1,94 +1,144 @@
-"""What an operator can do to one run. Each action returns what to write to the admin's log, or raises."""
+"""What an operator can do to one run. A line in ACTIONS gives it a button, a page, and all that acting.py does."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.forms import Form
 from django.http import HttpRequest
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from django_durable.admin import forms
+from django_durable import db
+from django_durable.admin import forms, obstacles
+from django_durable.admin.acting import Action, Done
 from django_durable.client import runs, signals, updates, webhooks
 from django_durable.describe import wording
-from django_durable.models import Checkpoint, Run, Webhook
+from django_durable.models import Checkpoint, Run, SignalWaiter, Webhook
 from django_durable.store import repairs
+from django_durable.store.webhooks import list_with
 
 
-class Action(NamedTuple):
-    label: Any
-    permission: str
-    form: type[Form]
-    perform: Callable[..., str]
-    # Whether it has a page of its own, or is only a button.
-    asks: bool = True
-
-
-def _cancel(request: HttpRequest, run: Run, compensate: bool) -> str:
+def _cancel(request: HttpRequest, run: Run, compensate: bool) -> Done:
+    if compensate and run.cancelling:
+        raise ValidationError(_("The run is already being cancelled, with its undo steps."))
     if not runs.cancel(run.pk, compensate=compensate):
-        raise ValidationError(_("The run had already ended."))
-    return _("Cancelled, after its undo steps.") if compensate else _("Cancelled.")
+        raise ValidationError(_("The run has ended."))
+    return Done(_("Asked it to run its undo steps, and then to be cancelled.") if compensate else _("Cancelled."))
 
 
-def _retry(request: HttpRequest, run: Run) -> str:
+def _retry(request: HttpRequest, run: Run) -> Done:
     if not runs.retry(run.pk):
         raise ValidationError(_("There is nothing to retry."))
-    return _("Retried.")
+    return Done(_("Retried."))
 
 
-def _wake(request: HttpRequest, run: Run, position: int) -> str:
+def _wake(request: HttpRequest, run: Run, position: int) -> Done:
+    run = Run.objects.locked().named(run.pk)
+    timer = run.checkpoints.filter(position=position, status__in=["sleeping", "retrying"]).first()
+    if timer and (obstacle := obstacles.to_wake(run, timer, db.now())):
+        raise ValidationError(obstacle)
     if not repairs.wake_now(run.pk, position):
         raise ValidationError(_("The run is no longer asleep there."))
-    return _("Woken.")
+    return Done(_("Woken."))
 
 
-def _signal(request: HttpRequest, run: Run, token: str, payload: Any, key: Any) -> str:
-    sent = signals.signal(token, payload, idempotency_key=key and f"admin:{key}")
-    if sent.duplicate:
-        raise ValidationError(_("This signal was already sent. Open the form again to send another."))
-    if sent.delivered:
-        return _("Sent a signal on “%(token)s” to run “%(run)s”.") % {"token": token, "run": sent.run_id}
-    return _("Sent a signal on “%(token)s”. It is buffered until a run takes it.") % {"token": token}
+def waiter_on(token: str) -> Run | None:
+    """The run that an action on this token affects, whichever page it is taken from."""
+    run_id = SignalWaiter.objects.holder_of(token)
+    return Run(pk=run_id) if run_id else None
 
 
-def _update(request: HttpRequest, run: Run, name: str, payload: Any, key: Any) -> str:
-    result = updates.update(run.pk, name, payload, idempotency_key=key and f"admin:{key}")
+def _signal(request: HttpRequest, run: Run, token: str, payload: Any) -> Done:
+    waiter, sent = waiter_on(token), signals.signal(token, payload)
+    if affected := Run(pk=sent.run_id) if sent.run_id else waiter:
+        return Done(_("Sent a signal on “%(token)s” to run “%(run)s”.") % {"token": token, "run": affected}, affected)
+    return Done(_("Sent a signal on “%(token)s”. It is buffered until a run takes it.") % {"token": token})
+
+
+def _update(request: HttpRequest, run: Run, name: str, payload: Any) -> Done:
+    result = updates.update(run.pk, name, payload)
     if not result.accepted:
         raise ValidationError(_("The update was rejected: %(reason)s") % {"reason": result.reason})
-    return _("Sent update “%(name)s”.") % {"name": name}
+    return Done(_("Sent update “%(name)s”.") % {"name": name})
 
 
-def _answer(approved: bool, request: HttpRequest, run: Run, position: int, index: int) -> str:
+def _answer(approved: bool, request: HttpRequest, run: Run, position: int, index: int) -> Done:
     wait = Checkpoint.objects.filter(run=run.pk, position=position).first()
     token = dict(enumerate(approve_tokens(wait) if wait else [])).get(index)
+    if token is not None:
+        forms.check_fit(token, {"approved": approved})
     if token is None or not signals.answer(run.pk, position, token, {"approved": approved}):
-        raise ValidationError(_("The run is no longer waiting for that answer, so nothing was sent."))
-    return (_("Approved “%(token)s”.") if approved else _("Rejected “%(token)s”.")) % {"token": token}
+        raise ValidationError(_("The run is no longer waiting for that answer."))
+    return Done((_("Approved “%(token)s”.") if approved else _("Rejected “%(token)s”.")) % {"token": token})
 
 
 def approve_tokens(wait: Checkpoint) -> list[str]:
     return [token for token in wording.ordinary_tokens(wait) if token.startswith("approve")]
 
 
-def mint(request: HttpRequest, token: str, expires: Any, verifier: str) -> Webhook:
+def mint(request: HttpRequest, run: Run | None, token: str, expires: Any, verifier: str) -> tuple[Webhook, Done]:
     Webhook().url_for(request)  # Without the route, this refuses before anything is stored.
-    return webhooks.mint_webhook(token, expires=expires, verifier=verifier or None)
+    hook, affected = webhooks.mint_webhook(token, expires=expires, verifier=verifier or None), waiter_on(token) or run
+    if shown_on := run or affected:
+        list_with(hook, shown_on.pk)
+    text = _("Minted a webhook for “%(token)s”. Its URL is under Webhooks.") % {"token": token}
+    return hook, Done(text, affected or hook)
 
 
-def _mint(request: HttpRequest, run: Run, **given: Any) -> str:
-    token = mint(request, **given).signal_token
-    return _("Minted a webhook for “%(token)s”. Its URL is under Webhooks.") % {"token": token}
+def _mint(request: HttpRequest, run: Run, **given: Any) -> Done:
+    return mint(request, run, **given)[1]
 
 
+def _answer_action(label: Any, approved: bool) -> Action:
+    perform = partial(_answer, approved)
+    return Action(label, "send_signal", perform, forms.AnswerForm, asks=False, obstacle=obstacles.not_listening)
+
+
+# In the order of their buttons.
 ACTIONS = {
-    "approve": Action(gettext_lazy("Approve"), "send_signal", forms.AnswerForm, partial(_answer, True), asks=False),
-    "reject": Action(gettext_lazy("Reject"), "send_signal", forms.AnswerForm, partial(_answer, False), asks=False),
-    "wake": Action(gettext_lazy("Wake now"), "change_run", forms.PositionForm, _wake, asks=False),
-    "retry": Action(gettext_lazy("Retry"), "change_run", Form, _retry, asks=False),
-    "signal": Action(gettext_lazy("Send signal"), "send_signal", forms.SignalForm, _signal),
-    "update": Action(gettext_lazy("Send update"), "send_signal", forms.UpdateForm, _update),
-    "mint": Action(gettext_lazy("Mint webhook"), "add_webhook", forms.MintForm, _mint),
-    "cancel": Action(gettext_lazy("Cancel run"), "change_run", forms.CancelForm, _cancel),
+    "approve": _answer_action(gettext_lazy("Approve"), True),
+    "reject": _answer_action(gettext_lazy("Reject"), False),
+    "wake": Action(
+        gettext_lazy("Wake now"), "change_run", _wake, forms.PositionForm, asks=False, obstacle=obstacles.ended
+    ),
+    "retry": Action(
+        gettext_lazy("Retry"),
+        "change_run",
+        _retry,
+        asks=False,
+        explanation=gettext_lazy("A run goes on from where it stopped. Steps that have completed do not run again."),
+        obstacle=obstacles.to_retry,
+        warns=obstacles.parent_has_heard,
+    ),
+    "signal": Action(
+        gettext_lazy("Send signal"), "send_signal", _signal, forms.SignalForm, obstacle=obstacles.not_listening
+    ),
+    "update": Action(
+        gettext_lazy("Send update"),
+        "send_signal",
+        _update,
+        forms.UpdateForm,
+        obstacle=obstacles.not_listening,
+        warns=obstacles.unknown_update,
+    ),
+    "mint": Action(
+        gettext_lazy("Mint webhook"),
+        "add_webhook",
+        _mint,
+        forms.MintForm,
+        explanation=gettext_lazy(
+            "Each POST to the new URL becomes a signal on this token. Whoever has the URL can send one."
+        ),
+        obstacle=obstacles.not_listening,
+    ),
+    "cancel": Action(
+        gettext_lazy("Cancel run"),
+        "change_run",
+        _cancel,
+        forms.CancelForm,
+        explanation=gettext_lazy("A cancelled run does not resume, and its children are cancelled too."),
+        obstacle=obstacles.ended,
+    ),
 }
+# These name a checkpoint, so buttons.py offers them beside one. Every other is offered for the run as a whole.
+ON_CHECKPOINTS = ("approve", "reject", "wake")

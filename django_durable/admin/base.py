@@ -1,5 +1,6 @@
 """What all the admin's pages share: nothing is editable, and no list reads a whole table."""
 
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from django.urls import URLPattern, path, reverse
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
+from django_durable.describe.masking import masker
 from django_durable.names import could_be_stored
 
 if TYPE_CHECKING:
@@ -27,6 +29,11 @@ else:
     ModelAdmin, BasePaginator = admin.ModelAdmin, Paginator
 
 _PAGES_AHEAD = 9
+# A browser takes these ids for steps in a path. No other id is quoted to the same text, since "_" is itself quoted.
+_DOTS = {".": "_2E", "..": "_2E_2E"}
+# What is not masked: tags, what the user typed, and a URL that is shown on purpose. Users' text is escaped, so it
+# cannot pass for one of these.
+_NOT_TEXT = re.compile(r'(<textarea[^<]*|<code class="durable-secret">[^<]*|<[^>]*>)')
 
 
 def may(request: HttpRequest, permission: str) -> bool:
@@ -35,7 +42,28 @@ def may(request: HttpRequest, permission: str) -> bool:
 
 def admin_url(site: admin.AdminSite, model: type[Model], page: str, *arguments: object) -> str:
     name = f"{site.name}:{model._meta.app_label}_{model._meta.model_name}_{page}"
-    return reverse(name, args=[quote(str(each)) for each in arguments])
+    return reverse(name, args=[in_address(str(each)) for each in arguments])
+
+
+def in_address(key: str) -> str:
+    return _DOTS.get(key) or quote(key)
+
+
+def _with_dots(object_id: str) -> str:
+    return next((dots for dots, quoted in _DOTS.items() if quoted == object_id), object_id)
+
+
+def _without_secrets(response: HttpResponse) -> HttpResponse:
+    """Mask the page as a whole, so that no value on it can be forgotten."""
+
+    def mask_page(page: HttpResponse) -> None:
+        parts = _NOT_TEXT.split(page.content.decode(page.charset))
+        parts[::2] = map(masker(" ".join(parts[::2])), parts[::2])
+        page.content = "".join(parts)
+
+    if isinstance(response, TemplateResponse):
+        response.add_post_render_callback(mask_page)
+    return response
 
 
 class _CappedPaginator(BasePaginator):
@@ -56,6 +84,9 @@ class _List(ChangeList):
         owner: Any = self.model_admin
         owner.prepare(request, list(self.result_list))
 
+    def url_for_result(self, result: Model) -> str:
+        return admin_url(self.model_admin.admin_site, self.model, "change", result.pk)
+
 
 class ReadOnlyAdmin(ModelAdmin):
     change_list_template = "admin/django_durable/list.html"
@@ -65,6 +96,8 @@ class ReadOnlyAdmin(ModelAdmin):
     sortable_by = ()
     # Any other lookup in the query string could read a hidden column, one guess at a time.
     allowed_lookups: tuple[str, ...] = ()
+    # A list is counted this far at least, and always a few pages past the one that is shown.
+    counted = 0
 
     class Media:
         css = {"all": ["django_durable/admin.css"]}
@@ -86,12 +119,19 @@ class ReadOnlyAdmin(ModelAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         title = capfirst(self.opts.verbose_name_plural)
-        return super().changelist_view(request, {"title": title, **(extra_context or {})})
+        return _without_secrets(super().changelist_view(request, {"title": title, **(extra_context or {})}))
+
+    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        return _without_secrets(super().changeform_view(request, *args, **kwargs))
+
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
+        return _without_secrets(super().history_view(request, _with_dots(object_id), extra_context))
 
     def get_paginator(self, request: HttpRequest, queryset: QuerySet[Any], per_page: int, *args: Any, **kw: Any) -> Any:
         paginator = _CappedPaginator(queryset, per_page)
         page = request.GET.get(PAGE_VAR, "")
-        paginator.cap = ((int(page) if page.isdecimal() and len(page) < 10 else 1) + _PAGES_AHEAD) * per_page
+        number = int(page) if page.isdecimal() and len(page) < 10 else 1
+        paginator.cap = max((number + _PAGES_AHEAD) * per_page, self.counted)
         return paginator
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
@@ -103,7 +143,7 @@ class ReadOnlyAdmin(ModelAdmin):
     def find(self, request: HttpRequest, object_id: str) -> Any:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        found = self.get_object(request, unquote(object_id))
+        found = self.get_object(request, unquote(_with_dots(object_id)))
         if found is None:
             raise Http404(_("There is no such %(name)s.") % {"name": self.opts.verbose_name})
         return found
@@ -120,4 +160,4 @@ class ReadOnlyAdmin(ModelAdmin):
         if form is not None:
             fields: Any = [(None, {"fields": list(form.fields)})]
             context.update(form=form, fieldsets=AdminForm(form, fields, {}), media=self.media + form.media)  # type: ignore[arg-type]
-        return TemplateResponse(request, f"admin/django_durable/{template}.html", context)
+        return _without_secrets(TemplateResponse(request, f"admin/django_durable/{template}.html", context))

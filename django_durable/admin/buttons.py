@@ -1,12 +1,14 @@
-"""Which actions a run's page offers: for the run as a whole, and for each of its open checkpoints."""
+"""Which actions a run's page offers, for the run and for each open checkpoint, and why it lacks the others."""
 
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from django.http import HttpRequest, QueryDict
+from django.utils.translation import gettext as _
 
-from django_durable.admin import forms
-from django_durable.admin.actions import ACTIONS, approve_tokens
+from django_durable.admin import forms, obstacles
+from django_durable.admin.acting import new_key
+from django_durable.admin.actions import ACTIONS, ON_CHECKPOINTS, approve_tokens
 from django_durable.admin.base import may
 from django_durable.describe import wording
 from django_durable.models import Checkpoint, Run
@@ -21,6 +23,14 @@ class _Offer(NamedTuple):
     fields: dict[str, int]
     # The token that it is about, if the wait has several.
     token: str = ""
+    # Why it has no button.
+    obstacle: str = ""
+
+
+class Offers(NamedTuple):
+    buttons: list[dict[str, Any]]
+    # The labels of the actions that have no button, by the reason.
+    missing: list[tuple[str, list[str]]]
 
 
 def sole_open(run: Run) -> Checkpoint | None:
@@ -29,52 +39,58 @@ def sole_open(run: Run) -> Checkpoint | None:
     return found[0] if len(found) == 1 else None
 
 
-def for_run(request: HttpRequest, run: Run, sole: Checkpoint | None) -> list[dict[str, Any]]:
-    offers = _clicks(run, sole) if sole else []
-    compensated = run.status == "failed" and run.checkpoints.filter(kind="undo").exists()
-    if (run.status in ("failed", "blocked") or run.checkpoints.replaced().exists()) and not compensated:
-        offers.append(_Offer("retry", {}))
-    if not run.has_ended:
-        offers += [_Offer(name, {}) for name in ("signal", "update", "mint", "cancel")]
-    return _permitted(request, offers)
+def for_run(request: HttpRequest, run: Run, sole: Checkpoint | None, now: int) -> Offers:
+    offers = _clicks(run, sole, now) if sole else []
+    offers += [
+        _Offer(name, {}, obstacle=each.obstacle(run)) for name, each in ACTIONS.items() if name not in ON_CHECKPOINTS
+    ]
+    return _sorted_out(request, offers)
 
 
-def for_checkpoint(request: HttpRequest, run: Run, checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    # A signal on a replaced wait's token would go to the other run.
+def for_checkpoint(request: HttpRequest, run: Run, checkpoint: Checkpoint, now: int) -> Offers:
+    # A signal on a replaced wait's token would go to the other run. Its row says so.
     if run.has_ended or checkpoint.replaced_by:
-        return []
-    offers, here = _clicks(run, checkpoint)[: 2 * _TOKENS], {"position": checkpoint.position}
+        return Offers([], [])
+    offers, here = _clicks(run, checkpoint, now)[: 2 * _TOKENS], {"position": checkpoint.position}
     tokens = wording.ordinary_tokens(checkpoint)
     for index, token in enumerate(tokens[:_TOKENS]):
         offers += [_Offer(name, {**here, "index": index}, token if tokens[1:] else "") for name in ("signal", "mint")]
     if checkpoint.kind == "update":
         offers.append(_Offer("update", here))
-    return _permitted(request, offers)
+    # The top of the page says once which permissions are lacking.
+    return _sorted_out(request, [each for each in offers if may(request, ACTIONS[each.name].permission)])
 
 
-def _clicks(run: Run, checkpoint: Checkpoint) -> list[_Offer]:
+def _clicks(run: Run, checkpoint: Checkpoint, now: int) -> list[_Offer]:
     """The actions that need no form."""
     here = {"position": checkpoint.position}
     if checkpoint.status != "waiting":
-        return [_Offer("wake", here)] if run.status == "suspended" else []
+        return [_Offer("wake", here, obstacle=obstacles.to_wake(run, checkpoint, now))]
     # A branch goes on waiting while another one's step keeps the run running.
     is_listening = run.status == "suspended" or (run.status == "running" and checkpoint.seen is not None)
-    if checkpoint.replaced_by or not is_listening:
-        return []
+    obstacle = "" if is_listening else _("The run is %(status)s, and cannot take an answer.") % {"status": run.status}
+    if checkpoint.replaced_by:
+        obstacle = _("The answer would go to the run that replaced this one.")
     several = len(wording.ordinary_tokens(checkpoint)) > 1
     return [
-        _Offer(name, {**here, "index": index}, token if several else "")
+        _Offer(name, {**here, "index": index}, token if several else "", obstacle)
         for index, token in enumerate(approve_tokens(checkpoint))
         for name in ("approve", "reject")
     ]
 
 
-def _permitted(request: HttpRequest, offers: list[_Offer]) -> list[dict[str, Any]]:
-    return [
-        {**offer._asdict(), "action": ACTIONS[offer.name], "query": urlencode(offer.fields)}
-        for offer in offers
-        if may(request, ACTIONS[offer.name].permission)
-    ]
+def _sorted_out(request: HttpRequest, offers: list[_Offer]) -> Offers:
+    buttons, missing = [], dict[str, dict[str, None]]()
+    for offer in offers:
+        action, obstacle = ACTIONS[offer.name], offer.obstacle
+        if not (obstacle or may(request, action.permission)):
+            obstacle = _("You lack the permission %(name)s.") % {"name": action.permission}
+        if obstacle:
+            missing.setdefault(obstacle, {})[str(action.label)] = None
+        else:
+            fields = {**offer.fields, "key": new_key()}
+            buttons.append({**offer._asdict(), "action": action, "fields": fields, "query": urlencode(fields)})
+    return Offers(buttons, [(reason, list(labels)) for reason, labels in missing.items()])
 
 
 def initial(run: Run, query: QueryDict) -> dict[str, str]:
@@ -84,11 +100,12 @@ def initial(run: Run, query: QueryDict) -> dict[str, str]:
         # Never another wait's token in place of one that has ended.
         link = forms.AnswerForm({"position": query["position"], "index": query.get("index", 0)})
         if not link.is_valid():
-            return {}
+            return {"run": run.pk}
         waits, index = waits.filter(position=link.cleaned_data["position"]), link.cleaned_data["index"]
     signals = [wording.ordinary_tokens(each) for each in waits.filter(kind__in=["signal", "any"])[:2]]
     updates = [each.name for each in waits.filter(kind="update")[:2]]
     return {
+        "run": run.pk,
         "token": dict(enumerate(signals[0])).get(index, "") if len(signals) == 1 else "",
         "name": updates[0] if len(updates) == 1 else "",
     }

@@ -14,9 +14,9 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from django_durable import db
-from django_durable.admin.base import admin_url
+from django_durable.admin.base import admin_url, in_address
 from django_durable.describe import wording
-from django_durable.describe.situations import situations
+from django_durable.describe.situations import has_lost_its_worker, situations
 from django_durable.errors import clipped, printable
 from django_durable.models import Approval, Run
 
@@ -59,12 +59,14 @@ def preview(text: str | None, indent: int | None = None) -> str:
 
 
 def describe(runs: list[Any]) -> None:
-    """Give each run a `badge` and a `situation`."""
+    """Give each run a `badge`, a `situation`, and its id as an `address` has it."""
     now = db.now()
     sentences = situations(runs, now, when)
     for run in runs:
         run.situation = sentences[run.pk]
-        run.badge = badge(run.status, run.get_status_display())
+        run.address = in_address(run.pk)
+        is_lost = has_lost_its_worker(run, now)
+        run.badge = badge("lost", _("Worker lost")) if is_lost else badge(run.status, run.get_status_display())
 
 
 def approval_badge(approval: Approval, now: int) -> SafeString:

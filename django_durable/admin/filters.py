@@ -10,6 +10,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_durable import db
 from django_durable.db import lookup_sql
+from django_durable.models import BufferedSignal, Run, SignalWaiter
 from django_durable.names import could_be_stored
 
 
@@ -22,6 +23,24 @@ class AttentionFilter(admin.SimpleListFilter):
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         return queryset.needing_attention(db.now()) if self.value() else queryset
+
+
+class DueFilter(admin.SimpleListFilter):
+    title = _("due")
+    parameter_name = "due"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [("now", _("Due now"))]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        return queryset.filter(pk__in=due_runs(db.now())) if self.value() else queryset
+
+
+def due_runs(now: int) -> Any:
+    """The ids of the runs that only wait for a worker. Only a worker makes a run due for a signal that was buffered."""
+    unrouted = BufferedSignal.objects.filter(routed=False).values("token")
+    signalled = SignalWaiter.objects.filter(token__in=unrouted, run__status="suspended").values("run")
+    return Run.objects.due(now).values("pk").union(signalled)
 
 
 class WorkflowFilter(admin.SimpleListFilter):

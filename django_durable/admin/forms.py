@@ -1,23 +1,29 @@
 """The forms of the admin's actions."""
 
-import uuid
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from django import forms
 from django.utils.translation import gettext_lazy as _
 
 from django_durable import conf, limits
-from django_durable.errors import DurableError
-from django_durable.names import check_token
-from django_durable.payloads import parse_json
+from django_durable.client.schemas import expected_on
+from django_durable.errors import DurableError, clipped, printable
+from django_durable.names import check_token, update_token
+from django_durable.payloads import UNTYPED, parse_json
 
 
 def _checked(check: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return check(*arguments)
     except DurableError as error:
-        raise forms.ValidationError(str(error)) from None
+        raise forms.ValidationError(printable(str(error))) from None
+
+
+def check_fit(token: str, payload: Any) -> None:
+    """Refuse a payload that would fail the run which waits on the token."""
+    _checked(expected_on(token).decode, _checked(UNTYPED.encode, payload, "The payload"), "The payload")
 
 
 def _text_field(label: Any, **options: Any) -> forms.CharField:
@@ -37,24 +43,49 @@ class _TokenForm(forms.Form):
 class _PayloadForm(forms.Form):
     payload = forms.CharField(
         label=_("Payload"),
-        required=False,
         widget=forms.Textarea({"class": "vLargeTextField durable-json", "rows": 6, "spellcheck": "false"}),
-        help_text=_('JSON, such as {"approved": true} or "some text". Leave it empty to send null.'),
+        help_text=_('JSON, such as {"approved": true} or "some text". To send no payload, type null.'),
+        error_messages={"required": _("Type the payload. If the run expects an empty one, type null.")},
     )
-    # So that a double click sends it once.
-    key = forms.UUIDField(widget=forms.HiddenInput, initial=uuid.uuid4, required=False)
+
+    def token_in(self, values: Mapping[str, Any]) -> str:
+        """The token that the payload would go to, or ""."""
+        raise NotImplementedError
 
     def clean_payload(self) -> Any:
-        return _checked(parse_json, self.cleaned_data["payload"] or "null", "The payload")
+        return _checked(parse_json, self.cleaned_data["payload"], "The payload")
+
+    def clean(self) -> None:
+        if not self.errors:
+            try:
+                check_fit(self.token_in(self.cleaned_data), self.cleaned_data["payload"])
+            except forms.ValidationError as misfit:
+                self.add_error("payload", misfit)
+
+    def schema(self) -> dict[str, str] | None:
+        """What the wait expects, for the page to show."""
+        self.is_valid()
+        token = self.token_in(self.cleaned_data if self.is_bound else self.initial)
+        codec = expected_on(token) if token else UNTYPED
+        if codec is UNTYPED:
+            return None
+        name, schema = codec.outline()
+        return {"name": name, "text": printable(clipped(json.dumps(schema, indent=2, ensure_ascii=False)))}
 
 
 class SignalForm(_TokenForm, _PayloadForm):
     field_order = ["token", "payload"]
 
+    def token_in(self, values: Mapping[str, Any]) -> str:
+        return str(values.get("token", ""))
+
 
 class UpdateForm(_PayloadForm):
     field_order = ["name", "payload"]
     name = _text_field(_("Name"))
+
+    def token_in(self, values: Mapping[str, Any]) -> str:
+        return update_token(self.initial["run"], values["name"]) if values.get("name") else ""
 
 
 class MintForm(_TokenForm):

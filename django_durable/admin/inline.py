@@ -9,6 +9,7 @@ from django.http import HttpRequest
 
 from django_durable.admin.base import ReadOnlyAdmin
 from django_durable.admin.display import describe
+from django_durable.describe.masking import masker
 from django_durable.models import Run
 
 if TYPE_CHECKING:
@@ -42,8 +43,12 @@ class _NoForms(FormSet):  # type: ignore[misc,valid-type]
     def runs(self) -> list[Run]:
         if self.instance is None or self.instance._state.adding:
             return []
-        runs = list(Run.objects.for_subject(self.instance).without_values().newest_first()[:_NEWEST])
+        runs: list[Any] = list(Run.objects.for_subject(self.instance).without_values().newest_first()[:_NEWEST])
         describe(runs)
+        # The page is another admin's, which masks nothing.
+        mask = masker(" ".join(run.situation for run in runs))
+        for run in runs:
+            run.situation = mask(run.situation)
         return runs
 
 

@@ -4,7 +4,8 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib.admin import AdminSite
-from django.db.models import Q
+from django.db.models import Case, Q, When
+from django.db.models.functions import Length
 from django.http import HttpRequest
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
@@ -18,11 +19,18 @@ from django_durable.models import Approval, Run, SignalWaiter, Webhook
 
 # Of a run's children, events, approvals and webhooks, this many are shown.
 _FEW = 50
+# Failures first. A fan-out's ids end in their index, so a shorter one comes earlier.
+CHILDREN_ORDER = (
+    Case(When(status__in=["failed", "blocked"], then=0), default=1).asc(),
+    "created_at",
+    Length("pk").asc(),
+    "pk",
+)
 
 
 def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
     now, sole = db.now(), buttons.sole_open(run)
-    children = list(Run.objects.filter(parent=run.pk).without_values().order_by("created_at", "pk")[: _FEW + 1])
+    children = list(Run.objects.filter(parent=run.pk).without_values().order_by(*CHILDREN_ORDER)[: _FEW + 1])
     display.describe([run, *children])
     approvals = list(Approval.objects.filter(run=run.pk).defer("details", "data").order_by("-created_at")[:_FEW])
     events = run.events.defer("value").annotate(text=display.start_of("value"))
@@ -31,7 +39,8 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
     return {
         "title": _("Run %(id)s") % {"id": run.pk},
         "run": run,
-        "buttons": buttons.for_run(request, run, sole),
+        "offers": buttons.for_run(request, run, sole, now),
+        "progress": run.progress,
         "facts": _facts(site, run, now),
         "values": [(label, display.pretty(value)) for label, value in values],
         "timeline": timeline(request, site, run, now, with_buttons=sole is None),
@@ -44,19 +53,21 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
 
 
 def _hooks(run: Run) -> list[Webhook]:
-    """Its own, and those that were minted for a token that it waits on, or did until it was replaced."""
+    """Its own, those minted from its page, and those for a token that it waits on, or did until it was replaced."""
     held = SignalWaiter.objects.filter(run=run.pk).values("token")
     lost = [token for wait in run.checkpoints.replaced()[:_FEW] for token in wording.ordinary_tokens(wait)]
     # Apart, since PostgreSQL would read every hook to answer an OR with a subquery in it.
-    conditions = [Q(signal_token__in=held), Q(run=run.pk) | Q(signal_token__in=lost)]
+    conditions = [Q(signal_token__in=held), Q(run=run.pk) | Q(minted_from=run.pk) | Q(signal_token__in=lost)]
     found = {each.pk: each for q in conditions for each in Webhook.objects.with_run().filter(q).order_by("-pk")[:_FEW]}
     return [found[pk] for pk in sorted(found, reverse=True)[:_FEW]]
 
 
 def _facts(site: AdminSite, run: Run, now: int) -> list[tuple[str, str]]:
-    about = {"name": run.workflow, "version": run.version, "queue": run.queue}
+    about = {"name": run.workflow, "version": run.version}
     facts = [
-        (_("Workflow"), _("%(name)s, version %(version)d, queue %(queue)s") % about),
+        (_("Workflow"), _("%(name)s, version %(version)d") % about),
+        (_("Queue"), run.queue),
+        (_("Priority"), str(run.priority)),
         (_("Subject"), _subject(site, run) if run.subject_id else ""),
         (_("Parent"), display.run_link(site, run.parent_id)),
         (_("Started"), display.when(run.created_at, now)),

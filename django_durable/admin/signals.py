@@ -17,7 +17,8 @@ from django_durable.store import pruning
 class SignalWaiterAdmin(ReadOnlyAdmin):
     list_display = fields = readonly_fields = ("token", "run_", "since", "until")
     list_display_links = None
-    search_fields = ("token",)
+    search_fields = ("token", "run__id")
+    search_help_text = _("A token, or a run's id.")
     ordering = ("token",)
     actions = None
 
@@ -35,17 +36,18 @@ class SignalWaiterAdmin(ReadOnlyAdmin):
 
 
 class BufferedSignalAdmin(ReadOnlyAdmin):
-    list_display = ("token", "payload_start", "sent")
-    fields = readonly_fields = ("token", "payload_", "idempotency_key", "sent")
-    search_fields = ("token",)
+    list_display = ("token", "run_", "payload_start", "sent")
+    fields = readonly_fields = ("token", "run_", "payload_", "idempotency_key", "sent")
+    search_fields = ("token", "run__id")
+    search_help_text = SignalWaiterAdmin.search_help_text
     ordering = ("-id",)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[BufferedSignal]:
         return BufferedSignal.objects.defer("payload").annotate(text=display.start_of("payload"))
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        """Not a signal that a run is about to take, or one of the engine's: its run would wait for ever."""
-        unclaimed = obj is None or BufferedSignal.objects.filter(pk=obj.pk).unclaimed().exists()
+        """Not a signal that a run is about to take, or a report, decision or callback: its run would wait for ever."""
+        unclaimed = obj is None or BufferedSignal.objects.filter(pk=obj.pk).discardable().exists()
         return may(request, "delete_bufferedsignal") and unclaimed
 
     def delete_model(self, request: HttpRequest, obj: BufferedSignal) -> None:
@@ -53,6 +55,10 @@ class BufferedSignalAdmin(ReadOnlyAdmin):
 
     def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
         pruning.discard_signals(queryset)
+
+    @admin.display(description=_("for run"))
+    def run_(self, signal: BufferedSignal) -> str | None:
+        return display.run_link(self.admin_site, signal.run_id) or None
 
     @admin.display(description=_("payload"))
     def payload_start(self, signal: Any) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from django.contrib.admin import AdminSite
 from django.core.paginator import Paginator
 from django.http import HttpRequest
+from django.utils.translation import gettext as _
 
 from django_durable import instants
 from django_durable.admin import buttons, display, nesting
@@ -28,7 +29,7 @@ def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_
     outline = list(checkpoints.order_by("position").values_list("position", "path", "kind", "status"))
     order = in_reading_order(each[:3] for each in outline)
     paginator = Paginator(order, _PER_PAGE)
-    here = {position for position, _, _, status in outline if status in OPEN or position == run.failed_position}
+    here = {position for position, _path, _kind, status in outline if status in OPEN or position == run.failed_position}
     page = paginator.get_page(request.GET.get("page") or _page_with(here, order) or paginator.num_pages)
 
     found = checkpoints.filter(position__in=list(page)).defer("result").annotate(text=display.start_of("result"))
@@ -38,9 +39,9 @@ def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_
     rows = [_row(site, each, approvals, now) for each in shown]
     for row in rows:
         if with_buttons and row["is_open"]:
-            row["buttons"] = buttons.for_checkpoint(request, run, row["checkpoint"])
+            row["buttons"], row["missing"] = buttons.for_checkpoint(request, run, row["checkpoint"], now)
 
-    paths = {position: path for position, path, _, _ in outline}
+    paths = {position: path for position, path, _kind, _status in outline}
     start = (page.number - 1) * _PER_PAGE
     before, after = order[:start][-1:], order[start + _PER_PAGE :][:1]
     entries = nesting.nest(rows, map(paths.get, before), map(paths.get, after))
@@ -71,7 +72,7 @@ def _row(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: 
     # One that was cancelled has no outcome, and may never have begun.
     elif checkpoint.status != "cancelled":
         row.update(_outcome(site, checkpoint, approvals, now))
-    if checkpoint.error:
+    if checkpoint.error and "error" not in row:
         raised = "".join(checkpoint.error["types"][:1]).rpartition(".")[2]
         row["error"] = ": ".join(filter(None, [raised, first_line(checkpoint.error["message"])]))
         row["traceback"] = printable(checkpoint.error["traceback"])
@@ -89,6 +90,8 @@ def _outcome(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], n
         report = json.JSONDecoder().raw_decode(checkpoint.text, 1)[0]
         badge = display.badge(report["status"], Run.Status(report["status"]).label)
         return {"link": display.run_link(site, report["run_id"]), "badge": badge, "note": report["error"]}
+    if checkpoint.kind == "map" and (report := (checkpoint.detail or {}).get("failure")):
+        return {"link": display.run_link(site, report["run_id"]), "error": report["error"] or _("It was cancelled.")}
     if checkpoint.kind in _NO_RESULT:
         return {}
     return {"brief": display.preview(checkpoint.text), "result": display.preview(checkpoint.text, indent=2)}

@@ -3,22 +3,43 @@
 from contextlib import suppress
 from typing import Any
 
-from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
+from django.contrib import admin
+from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseNotAllowed
-from django.shortcuts import redirect
 from django.urls import URLPattern
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_durable import db
-from django_durable.admin import actions, display
+from django_durable.admin import acting, actions, display
 from django_durable.admin.base import ReadOnlyAdmin, admin_url, may
-from django_durable.admin.forms import MintForm
 from django_durable.client.webhooks import revoke_webhook
-from django_durable.errors import ConfigError, DurableError
-from django_durable.models import Webhook
+from django_durable.errors import ConfigError
+from django_durable.models import Run, Webhook
+
+
+def _revoke(request: HttpRequest, hook: Webhook) -> acting.Done:
+    if not revoke_webhook(hook.token):
+        raise ValidationError(_already_revoked())
+    affected = hook.run or actions.waiter_on(hook.signal_token) or Run.objects.filter(pk=hook.minted_from).first()
+    if hook.run_id:
+        return acting.Done(_("Revoked the run's own webhook. Its URL now answers 410."), affected)
+    text = _("Revoked a webhook for “%(token)s”. Its URL now answers 410.")
+    return acting.Done(text % {"token": hook.signal_token}, affected)
+
+
+def _already_revoked() -> str:
+    return _("The webhook was already revoked.")
+
+
+_REVOKE = acting.Action(
+    gettext_lazy("Revoke"),
+    "add_webhook",
+    _revoke,
+    explanation=gettext_lazy("Its URL will answer 410 from now on. This cannot be undone."),
+    obstacle=lambda hook: _already_revoked() if hook.revoked_at else "",
+)
 
 
 def describe(request: HttpRequest, site: admin.AdminSite, hook: Webhook, now: int) -> dict[str, Any]:
@@ -31,7 +52,7 @@ def describe(request: HttpRequest, site: admin.AdminSite, hook: Webhook, now: in
         "called": display.when(hook.last_called_at, now),
     }
     if status == "open" and may(request, "add_webhook"):
-        shown["revoke"] = admin_url(site, Webhook, "revoke", hook.pk)
+        shown["revoke"] = f"{admin_url(site, Webhook, 'revoke', hook.pk)}?key={acting.new_key()}"
         with suppress(ConfigError):
             shown["url"] = hook.url_for(request)
     return shown
@@ -39,7 +60,7 @@ def describe(request: HttpRequest, site: admin.AdminSite, hook: Webhook, now: in
 
 class WebhookAdmin(ReadOnlyAdmin):
     list_display = ("token_", "status", "run_", "verifier", "minted")
-    search_fields = ("signal_token", "run__id", "token__exact")
+    search_fields = ("signal_token", "run__id", "minted_from", "token__exact")
     ordering = ("-id",)
     actions = None
 
@@ -67,7 +88,7 @@ class WebhookAdmin(ReadOnlyAdmin):
 
     @admin.display(description=gettext_lazy("run"))
     def run_(self, hook: Webhook) -> str | None:
-        return display.run_link(self.admin_site, hook.run_id) or None
+        return display.run_link(self.admin_site, hook.run_id or hook.minted_from) or None
 
     @admin.display(description=gettext_lazy("minted"))
     def minted(self, hook: Webhook) -> str:
@@ -91,27 +112,17 @@ class WebhookAdmin(ReadOnlyAdmin):
         return self.render(request, "webhook", title=_("Webhook"), hooks=[shown], facts=[x for x in facts if x[1]])
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        if not self.has_add_permission(request):
-            raise PermissionDenied
-        form = MintForm(request.POST if request.method == "POST" else None)
-        if form.is_valid():
-            try:
-                with db.transaction():
-                    hook = actions.mint(request, **form.cleaned_data)
-                    self.log_addition(request, hook, _("Minted."))
-                return redirect(self.url("change", hook.pk))
-            except DurableError as error:
-                form.add_error(None, str(error))
-        title = actions.ACTIONS["mint"].label
-        return self.render(request, "action", form, name="mint", title=title, submit=title, back=self.url("changelist"))
+        def mint(request: HttpRequest, target: None, **given: Any) -> acting.Done:
+            hook, done = actions.mint(request, None, **given)
+            return done._replace(url=self.url("change", hook.pk))
+
+        action = actions.ACTIONS["mint"]._replace(perform=mint, obstacle=lambda target: "")
+        return acting.Visit(self, request, "mint", action, None, self.url("changelist")).respond()
 
     def revoke_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        if not self.has_add_permission(request):
-            raise PermissionDenied
-        hook = self.find(request, object_id)
-        if request.method == "POST":
-            with db.transaction():
-                if revoke_webhook(hook.token):
-                    self.log_change(request, hook, _("Revoked."))
-            self.message_user(request, _("The webhook is revoked. Its URL now answers 410."), messages.SUCCESS)
-        return redirect(self.url("change", hook.pk))
+        acting.require(request, _REVOKE)
+        hook, action = self.find(request, object_id), _REVOKE
+        if waiter := actions.waiter_on(hook.signal_token):
+            text = _("%(explanation)s Run “%(run)s” waits on it, and will need attention if it has no other webhook.")
+            action = action._replace(explanation=text % {"explanation": action.explanation, "run": waiter})
+        return acting.Visit(self, request, "revoke", action, hook, self.url("change", hook.pk)).respond()
