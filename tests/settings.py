@@ -4,9 +4,10 @@ import os
 import tempfile
 
 from testproject.settings import *  # noqa: F403
-from testproject.settings import DATABASES, DURABLE, INSTALLED_APPS
+from testproject.settings import DATABASES, DURABLE, INSTALLED_APPS, MIDDLEWARE
 
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.app"]
+MIDDLEWARE = [*MIDDLEWARE, "tests.policy.strict"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 
 DATABASES["other"] = copy.deepcopy(DATABASES["default"])

@@ -569,7 +569,7 @@ def test_whatever_happens_a_limit_holds_and_no_slot_is_lost(durable):
     assert events and all(later - each >= timedelta(minutes=1) for each, later in zip(events, events[2:], strict=False))
 
 
-def test_a_run_says_which_limit_it_waits_for_and_how_many_are_ahead(durable, holder, caller):
+def test_a_run_says_which_limit_it_waits_for_and_how_many_are_ahead(durable, holder, caller, admin_client):
     hold, call = holder(concurrency=2), caller(rate="1/m")
     for name in "abcde":
         hold("acme", name, priority=int(name == "e"))
@@ -579,3 +579,8 @@ def test_a_run_says_which_limit_it_waits_for_and_how_many_are_ahead(durable, hol
         "d": "limit held, key acme: 2 of 2 in use, 2 ahead",
         calls[1].id: "limit called, key k: 1 of 1 started in the last 1m, next in line",
     }
+    listed, page = (
+        admin_client.get(f"/admin/django_durable/run/{path}").text for path in ("", f"{calls[1].id}/change/")
+    )
+    assert "Waits for limit held, key acme: 2 of 2 in use, 2 ahead" in listed
+    assert "Waits for limit called, key k: 1 of 1 started" in page and "its turn at limit called" in page

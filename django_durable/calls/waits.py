@@ -75,6 +75,8 @@ def wait_for(
     codec: Codec = UNTYPED,
     label: str = "",
 ) -> Any:
+    if current.schemas is not None:
+        current.schemas[source.token] = codec
     if source.known:
         return source.read(source.known, codec)
     return _read(current, _wait(current, kind, name, [source], span, label or name), source, codec)
@@ -96,6 +98,8 @@ def wait_for_any(current: Pass, given: Mapping[str, str | Handle], span: int | N
     for key, source in zip(keys, sources, strict=True):
         if source.known:
             return key, source.read(source.known, UNTYPED)
+    if current.schemas is not None:
+        current.schemas.update({source.token: UNTYPED for source in sources})
     name = ", ".join(ascii(key).strip("'") for key in keys)
     entry = _wait(current, "any", name, sources, span, name)
     index = _tokens(entry).index(entry.token)

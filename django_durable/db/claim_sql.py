@@ -120,6 +120,11 @@ def claim_dispatched(sql: Dialect) -> str:
 
 
 @Statement
+def one(sql: Dialect) -> str:
+    return f"SELECT {_columns(sql)} FROM durable_runs WHERE id = %(run_id)s"
+
+
+@Statement
 def unfinished(sql: Dialect) -> str:
     return f"""
         SELECT {_columns(sql)} FROM durable_runs

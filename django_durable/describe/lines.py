@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
 from django_durable import instants
@@ -10,7 +9,7 @@ from django_durable.db import admission_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition import limit
 from django_durable.definition.limit import Terms
-from django_durable.describe.wording import When, length_of
+from django_durable.describe.wording import When, length_of, number
 
 
 def waits_for_limits(run_ids: Sequence[str], now: int, when: When) -> dict[str, str]:
@@ -22,7 +21,7 @@ def waits_for_limits(run_ids: Sequence[str], now: int, when: When) -> dict[str, 
         if paused_until:
             facts.insert(0, _("paused until %(when)s") % {"when": when(instants.to_datetime(paused_until), now)})
         count = _("%(count)s or more ahead") if ahead >= admission_sql.MOST_COUNTED else _("%(count)s ahead")
-        facts.append(count % {"count": _number(ahead)} if ahead else _("next in line"))
+        facts.append(count % {"count": number(ahead)} if ahead else _("next in line"))
         form = _("limit %(name)s, key %(key)s: %(facts)s") if key else _("limit %(name)s: %(facts)s")
         phrases[run_id] = form % {"name": name, "key": key, "facts": ", ".join(facts)}
     return phrases
@@ -31,12 +30,8 @@ def waits_for_limits(run_ids: Sequence[str], now: int, when: When) -> dict[str, 
 def _reasons(terms: Terms, held: int, counted: int) -> list[str]:
     reasons = []
     if terms.concurrency:
-        reasons.append(_("%(used)s of %(most)s in use") % {"used": _number(held), "most": _number(terms.concurrency)})
+        reasons.append(_("%(used)s of %(most)s in use") % {"used": number(held), "most": number(terms.concurrency)})
     if terms.rate and (counted >= terms.rate or not reasons):
-        words = {"used": _number(counted), "most": _number(terms.rate), "period": length_of(terms.period or 0)}
+        words = {"used": number(counted), "most": number(terms.rate), "period": length_of(terms.period or 0)}
         reasons.append(_("%(used)s of %(most)s started in the last %(period)s") % words)
     return reasons
-
-
-def _number(count: int) -> str:
-    return number_format(count, use_l10n=True, force_grouping=True)

@@ -11,6 +11,7 @@ from django.utils.translation import ngettext
 
 from django_durable import instants
 from django_durable.describe import wording
+from django_durable.describe.lines import waits_for_limits
 from django_durable.describe.wording import When
 from django_durable.errors import first_line
 from django_durable.models import Checkpoint, Run, Webhook
@@ -18,6 +19,7 @@ from django_durable.models.run import OVERDUE
 
 # Up to this many alike are named, and more are counted. No more than the first and the last are loaded.
 _NAMED = 2
+_STEPS = ("step", "undo")
 
 
 class _Alike(NamedTuple):
@@ -36,7 +38,7 @@ class _Alike(NamedTuple):
 
 
 def situations(runs: Sequence[Run], now: int, when: When) -> dict[str, str]:
-    """By the run's id, in at most five queries for all."""
+    """By the run's id, in at most six queries for all."""
     by_run: dict[str, list[_Alike]] = defaultdict(list)
     for group in (groups := _open_groups([run.pk for run in runs])):
         by_run[group.run_id].append(group)
@@ -44,7 +46,8 @@ def situations(runs: Sequence[Run], now: int, when: When) -> dict[str, str]:
     named = {each.pk: each for each in Checkpoint.objects.filter(pk__in=few).open().defer("result", "error")}
     titles = wording.approval_titles(named.values())
     troubles = _troubles([run.pk for run in runs], now)
-    waits = {run.pk: _waits(by_run[run.pk], named, now, when, titles) for run in runs}
+    lines = waits_for_limits([run.pk for run in runs], now, when)
+    waits = {run.pk: _waits(by_run[run.pk], named, now, when, titles, lines.get(run.pk)) for run in runs}
     return {
         run.pk: troubles.get(run.pk, "") + _situation(run, by_run[run.pk], waits[run.pk], now, when) for run in runs
     }
@@ -97,7 +100,7 @@ def _situation(run: Run, groups: list[_Alike], waits: str, now: int, when: When)
     if run.due_at and (late := now - instants.from_datetime(run.due_at)) >= instants.span(OVERDUE):
         text = _("Overdue by %(late)s. Is a worker running that has this workflow and queue?")
         return text % {"late": wording.length_of(late)}
-    if run.status == "suspended" and waits:
+    if waits and (run.status == "suspended" or (run.status == "pending" and not run.due_at)):
         return waits
     if run.cancelling:
         return _("Runs its undo steps before it is cancelled")
@@ -110,10 +113,20 @@ def _situation(run: Run, groups: list[_Alike], waits: str, now: int, when: When)
     return _("Waits for a worker") if run.due_at else _("Waits its turn in a fan-out")
 
 
-def _waits(groups: list[_Alike], named: Mapping[int, Checkpoint], now: int, when: When, titles: dict[str, str]) -> str:
-    if sum(group.size for group in groups) == 1 and groups[0].first_pk in named:
-        return wording.activity(named[groups[0].first_pk], now, when, titles)
+def _waits(
+    groups: list[_Alike],
+    named: Mapping[int, Checkpoint],
+    now: int,
+    when: When,
+    titles: dict[str, str],
+    line: str | None,
+) -> str:
     phrases = []
+    if line:
+        # It stands for the open steps, since those that wait for a limit wait behind the first.
+        phrases, groups = [line], [each for each in groups if not (each.kind in _STEPS and each.status == "waiting")]
+    elif sum(group.size for group in groups) == 1 and groups[0].first_pk in named:
+        return wording.activity(named[groups[0].first_pk], now, when, titles)
     for group in groups:
         if group.size > _NAMED:
             phrases.append(_counted(group, now, when))
@@ -160,7 +173,7 @@ def _counted(group: _Alike, now: int, when: When) -> str:
             "decision": ngettext("%(count)s decision", "%(count)s decisions", size),
             "join": ngettext("%(count)s child run", "%(count)s child runs", size),
             "map": ngettext("%(count)s fan-out", "%(count)s fan-outs", size),
-        }.get(group.kind) or ngettext("%(count)s step on a cluster", "%(count)s steps on clusters", size)
+        }.get(group.kind) or ngettext("%(count)s step", "%(count)s steps", size)
     what = noun % {"count": wording.number(size)}
     if group.wakes is None or (group.kind, group.status) == ("step", "waiting"):
         return what

@@ -36,6 +36,8 @@ def awaited(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, s
         return _("a sleep until %(when)s") % words
     if checkpoint.status == "retrying":
         return _("another try of step “%(name)s” at %(when)s") % words
+    if "limit" in words:
+        return _("its turn at limit %(limit)s, for step “%(name)s”") % words
     if checkpoint.kind in ("step", "undo"):
         return _("cluster “%(cluster)s” to run step “%(name)s”") % words
     if checkpoint.kind == "map":

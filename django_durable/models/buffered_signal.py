@@ -7,6 +7,7 @@ from django.utils.translation import gettext_lazy as _
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField, JSONTextField
 from django_durable.models.signal_waiter import SignalWaiter
+from django_durable.names import ENGINE_PREFIX
 
 
 class BufferedSignalQuerySet(PinnedQuerySet["BufferedSignal"]):
@@ -19,6 +20,11 @@ class BufferedSignalQuerySet(PinnedQuerySet["BufferedSignal"]):
     def unclaimed(self) -> Self:
         """Sent to an ordinary token on which nothing waits."""
         return self.filter(~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))), run=None)
+
+    def discardable(self) -> Self:
+        """Unclaimed, or an update that its run is not waiting for."""
+        is_users = Q(run=None) | Q(token__startswith=f"{ENGINE_PREFIX}update:")
+        return self.filter(is_users, ~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))))
 
 
 class BufferedSignal(PinnedModel):

@@ -3,6 +3,7 @@ from urllib.parse import unquote
 
 from django.db import models
 from django.db.models import Q
+from django.db.models.functions import Cast
 from django.utils.translation import gettext_lazy as _
 
 from django_durable.models.base import PinnedModel, PinnedQuerySet
@@ -13,6 +14,8 @@ SETTLED = ("completed", "failed", "timed_out")
 # The name of the sleeps behind asyncio.sleep() and asyncio.timeout().
 LOOP_TIMER = "asyncio timer"
 _REPLACED = Q(status="waiting", replaced_by__gt="")
+# A step that was sent to a cluster has a token, its ticket, while it waits. A wait gets its token as it ends.
+_DISPATCHED = Q(status="waiting", token__isnull=False)
 
 
 def branches_of(path: str | None) -> list[tuple[str, str]]:
@@ -33,6 +36,11 @@ class CheckpointQuerySet(PinnedQuerySet["Checkpoint"]):
     def replaced(self) -> Self:
         """Waits that lost a token to another run."""
         return self.filter(_REPLACED)
+
+    def untaken(self, before: int) -> Self:
+        """Steps begun before then, that had to be sent to their cluster again and are still not taken."""
+        sent = self.filter(_DISPATCHED, kind__in=["step", "undo"], created_at__lte=before, run__status="suspended")
+        return sent.alias(text=Cast("detail", models.TextField())).exclude(text__contains='"sent":1,')
 
 
 class Checkpoint(PinnedModel):
@@ -98,7 +106,10 @@ class Checkpoint(PinnedModel):
         verbose_name_plural = _("checkpoints")
         ordering = ["run_id", "position"]
         default_permissions = ()
-        indexes = [models.Index(name="durable_checkpoint_replaced", fields=["run"], condition=_REPLACED)]
+        indexes = [
+            models.Index(name="durable_checkpoint_replaced", fields=["run"], condition=_REPLACED),
+            models.Index(name="durable_checkpoint_dispatched", fields=["run"], condition=_DISPATCHED),
+        ]
         constraints = [
             models.UniqueConstraint(name="durable_checkpoint_position", fields=["run", "position"]),
             models.CheckConstraint(

@@ -16,6 +16,7 @@ from django_durable.errors import ConfigError, RunNotFoundError, RunTimeoutError
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.checkpoint import Checkpoint
 from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.models.webhook import Webhook
 from django_durable.names import check_name
 
 ENDED = ("completed", "failed", "cancelled")
@@ -55,10 +56,12 @@ class RunQuerySet(PinnedQuerySet["Run"]):
         return self.due(now - instants.span(OVERDUE))
 
     def needing_attention(self, now: int) -> Self:
-        """Blocked, failed, overdue or replaced. As a union, each kind is found through its own index."""
+        """Blocked, failed, overdue, replaced or waiting in vain. As a union, each kind uses its own index."""
         stuck = Run.objects.filter(status__in=["blocked", "failed"]).values("pk")
         replaced = Checkpoint.objects.replaced().order_by().values("run")
-        return self.filter(pk__in=stuck.union(Run.objects.overdue(now).values("pk"), replaced, all=True))
+        untaken = Checkpoint.objects.untaken(now - instants.span(OVERDUE)).order_by().values("run")
+        in_vain = untaken, Webhook.objects.waiters_cut_off(now).values("run")
+        return self.filter(pk__in=stuck.union(Run.objects.overdue(now).values("pk"), replaced, *in_vain, all=True))
 
     def newest_first(self) -> Self:
         return self.order_by("-created_at", "-id")

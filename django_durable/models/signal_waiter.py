@@ -5,6 +5,12 @@ from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField
 
 
+class SignalWaiterQuerySet(PinnedQuerySet["SignalWaiter"]):
+    def holder_of(self, token: str) -> str | None:
+        """The id of the run that waits on the token."""
+        return self.filter(token=token).values_list("run", flat=True).first()
+
+
 class SignalWaiter(PinnedModel):
     """The one run that waits on a token."""
 
@@ -16,7 +22,7 @@ class SignalWaiter(PinnedModel):
     in_branch = models.BooleanField(db_default=False)
     created_at = InstantField(_("since"))
 
-    objects = PinnedQuerySet.as_manager()
+    objects = SignalWaiterQuerySet.as_manager()
 
     class Meta(PinnedModel.Meta):
         db_table = "durable_signal_waiters"

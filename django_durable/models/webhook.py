@@ -2,6 +2,7 @@ import secrets
 from typing import Self
 
 from django.db import models
+from django.db.models import Exists, OuterRef, Q
 from django.http import HttpRequest
 from django.urls import NoReverseMatch, reverse
 from django.utils.translation import gettext_lazy as _
@@ -11,6 +12,7 @@ from django_durable.errors import ConfigError
 from django_durable.models.addresses import absolute_url
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField
+from django_durable.models.signal_waiter import SignalWaiter
 
 
 def new_token() -> str:
@@ -21,6 +23,16 @@ class WebhookQuerySet(PinnedQuerySet["Webhook"]):
     def with_run(self) -> Self:
         return self.select_related("run").defer("run__input", "run__result")
 
+    def waiters_cut_off(self, now: int) -> models.QuerySet[SignalWaiter]:
+        """Those whose last open hook was revoked. An ordinary token's earlier hooks are nothing to a later wait."""
+        revoked, same = self.filter(revoked_at__isnull=False), Q(signal_token=OuterRef("token"))
+        its_own = revoked.filter(same, Q(run__isnull=False) | Q(revoked_at__gte=OuterRef("created_at")))
+        still_open = self.filter(same, revoked_at=None).exclude(expires_at__lte=now)
+        # The first condition adds nothing, but lets the search start from the few hooks that are revoked.
+        return SignalWaiter.objects.filter(
+            Q(token__in=revoked.values("signal_token")), Exists(its_own), ~Exists(still_open)
+        )
+
 
 class Webhook(PinnedModel):
     """A secret URL whose callbacks become signals on `signal_token`."""
@@ -30,6 +42,8 @@ class Webhook(PinnedModel):
     signal_token = models.CharField(_("token"), max_length=255)
     # Set for ctx.webhook(), and not for mint_webhook().
     run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), null=True, related_name="webhooks")
+    # The run on whose page an operator minted it. Unlike `run`, it does not close the hook by ending.
+    minted_from = models.CharField(max_length=255, null=True)
     verifier = models.CharField(_("verifier"), max_length=255, blank=True)
     dedupe = models.BooleanField(_("ignores a repeated body"), default=True)
     created_at = InstantField(_("minted"))
@@ -45,6 +59,11 @@ class Webhook(PinnedModel):
         verbose_name = _("webhook")
         verbose_name_plural = _("webhooks")
         default_permissions = ("add", "view")
+        indexes = [
+            models.Index(name="durable_hook_token", fields=["signal_token"]),
+            models.Index(name="durable_hook_revoked", fields=["signal_token"], condition=Q(revoked_at__isnull=False)),
+            models.Index(name="durable_hook_minted", fields=["minted_from"], condition=Q(minted_from__isnull=False)),
+        ]
 
     def __str__(self) -> str:
         return self.signal_token

@@ -75,6 +75,12 @@ class Codec:
             "Correct the value or the annotation."
         )
 
+    def outline(self) -> tuple[str, Any]:
+        """For whoever has to type a value: the annotation's name, and its JSON Schema if it has one."""
+        with suppress(Exception):
+            return self._name, (self._adapter or _ANY).json_schema()
+        return self._name, {}
+
     def round_trip(self, value: Any, what: str) -> tuple[Encoded, Any]:
         """The text to store, and the value that every pass will get from it."""
         text = self.encode(value, what)

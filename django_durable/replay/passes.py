@@ -63,6 +63,8 @@ class Pass:
         # The run's end has to close approvals or waits.
         self.leaves_open = False
         self.undoing = False
+        # For a caller that asks: the codec of the latest wait on each token.
+        self.schemas: dict[str, Any] | None = None
         self.undo_steps: list[Callable[[], object]] = []
         self._depths = [(each, len(each.atomic_blocks)) for each in wrappers]
         self._thread = threading.get_ident()

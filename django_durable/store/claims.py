@@ -188,6 +188,11 @@ def expire(lease: Lease) -> None:
     run_sql.renew([{**lease.fence(), "span": 0}], aware=True)
 
 
+def snapshot(run_id: str) -> Snapshot | None:
+    """The run as it stands, with no lease taken."""
+    return next(map(_snapshot, claim_sql.one(run_id=run_id)), None)
+
+
 def unfinished() -> Iterator[Snapshot]:
     """Every run that has not ended, with no lease taken."""
     after = ""

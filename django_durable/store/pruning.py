@@ -40,4 +40,4 @@ def _delete(rows: QuerySet[Any]) -> int:
 def discard_signals(signals: QuerySet[BufferedSignal]) -> None:
     """Delete those of them that no run is about to take."""
     with db.transaction():
-        BufferedSignal.objects.unclaimed().filter(pk__in=signals.values("pk")).delete()
+        BufferedSignal.objects.discardable().filter(pk__in=signals.values("pk")).delete()

@@ -18,6 +18,11 @@ def mint(hook: Webhook, signal_token: str, now: int, span: int | None = None) ->
     hook.save()
 
 
+def list_with(hook: Webhook, run_id: str) -> None:
+    """Keep a hook on that run's page, whatever the run goes on to wait for."""
+    Webhook.objects.filter(pk=hook.pk).update(minted_from=run_id)
+
+
 def revoke(token: str) -> bool:
     with db.transaction():
         return bool(Webhook.objects.filter(token=token, revoked_at=None).update(revoked_at=db.now()))

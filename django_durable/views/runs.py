@@ -10,6 +10,7 @@ from django.http import HttpRequest, JsonResponse
 from django_durable import instants, limits
 from django_durable.client import runs, signals, updates
 from django_durable.describe import documents
+from django_durable.describe.masking import masked
 from django_durable.models import Run
 from django_durable.names import check_name, could_be_stored, update_token
 from django_durable.views import access, bodies
@@ -64,7 +65,7 @@ def create(request: HttpRequest) -> JsonResponse:
 
 
 def read(request: HttpRequest, path: str) -> JsonResponse:
-    access.require(request, "view_run")
+    user = access.require(request, "view_run")
     target = _target(path, [_Target(path, "run", ""), *_splits(path, "events")])
     if target.action == "run" and not (could_be_stored(path) and Run.objects.filter(pk=path).exists()):
         target = target._replace(run_id=path.removesuffix("/"))
@@ -76,7 +77,15 @@ def read(request: HttpRequest, path: str) -> JsonResponse:
     run = runs.get_run(target.run_id)
     latest = run.checkpoints.order_by("-position")[:_PAGE]
     checkpoints = [documents.checkpoint_document(each) for each in reversed(latest)]
-    return JsonResponse({**documents.run_document(run), "checkpoints": checkpoints})
+    return _without_secrets(user, {**documents.run_document(run), "checkpoints": checkpoints})
+
+
+def _without_secrets(user: Any, document: dict[str, Any]) -> JsonResponse:
+    """A webhook's URL lets its holder send signals, so it is only for those who may mint one."""
+    response = JsonResponse(document)
+    if not user.has_perm("django_durable.add_webhook"):
+        response.content = masked(response.content.decode())
+    return response
 
 
 def change(request: HttpRequest, path: str) -> JsonResponse:

@@ -6,7 +6,7 @@ from django_durable.db.indexes import AddIndexLive
 
 class Migration(migrations.Migration):
     atomic = False
-    dependencies = [("django_durable", "0090_minted_from")]
+    dependencies = [("django_durable", "0009_minted_from")]
 
     operations = [
         AddIndexLive("webhook", models.Index(name="durable_hook_token", fields=["signal_token"])),
