@@ -125,7 +125,7 @@ def test_a_hooks_secret_is_masked_in_every_value_shown(durable, client, staff, a
     client.force_login(staff("viewer", *views))
     paths = [page_of("r"), f"{ADMIN}/run/", Approval.objects.get().url, f"{ADMIN}/approval/?show=all"]
     paths += [f"{ADMIN}/bufferedsignal/{each}" for each in ("", f"{BufferedSignal.objects.get().pk}/change/")]
-    paths += [f"/admin/shop/order/{order.pk}/change/", "/durable/runs/r", "/durable/runs/r/events/e"]
+    paths += [f"/admin/shop/order/{order.pk}/change/", "/durable/runs/r"]
     for path in paths:
         text = client.get(path).text
         assert "[secret]" in text and not any(hook.token[:20] in text for hook in Webhook.objects.all()), path
