@@ -18,6 +18,7 @@ from django_durable.testing import Harness
 from testproject.provider.workflows import call_back, signed_headers
 from testproject.shop.models import Expense, Order, Subscription, Team
 from tests.processes import ROOT, eventually
+from tools.demo import stop
 from tools.postgres import free_port
 
 
@@ -129,17 +130,31 @@ def test_points_add_up_across_continue_as_new(durable, admin_client, admin_user)
     assert (get_event(f"points-{admin_user.pk}", "total"), Run.objects.get().input) == (520, 500)
 
 
-def test_the_demo_serves_works_and_stops_whole(sqlite_only, tmp_path):
+def test_the_demo_serves_works_and_stops_whole_on_ctrl_c(sqlite_only, tmp_path):
     port, log = free_port(), tmp_path / "log"
     environment = {"PORT": str(port), "DATABASE_URL": f"sqlite:///{tmp_path}/demo", "PATH": os.environ["PATH"]}
     with log.open("w") as output:
-        demo = subprocess.Popen([sys.executable, "-m", "tools.demo"], cwd=ROOT, env=environment, stdout=output)
+        demo = subprocess.Popen(
+            [sys.executable, "-m", "tools.demo"], cwd=ROOT, env=environment, stdout=output, start_new_session=True
+        )
     try:
         eventually(lambda: "The shop " in log.read_text())
         assert b"Log in" in build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/").read()
         eventually(lambda: "'first-report' completed" in log.read_text())
         children = psutil.Process(demo.pid).children(recursive=True)
+        # A terminal signals the whole group. A child in it would be told twice to stop, and might deadlock.
+        assert demo.pid not in {os.getpgid(child.pid) for child in children}
     finally:
-        demo.send_signal(signal.SIGINT)
+        os.killpg(demo.pid, signal.SIGINT)
     assert demo.wait(45) == 0
     eventually(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+
+
+def test_the_demo_leaves_nothing_that_its_processes_started():
+    with subprocess.Popen(
+        ["sh", "-c", "sleep 60 & echo; wait"], stdout=subprocess.PIPE, start_new_session=True
+    ) as child:
+        child.stdout.readline()
+        stop([child])
+        # The pipe stays open for as long as `sleep` lives.
+        child.communicate(timeout=30)

@@ -6,8 +6,10 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 MANAGE = [sys.executable, "manage.py"]
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 WELCOME = """
   The shop    {url}/
   The admin   {url}/admin/django_durable/run/
@@ -17,6 +19,7 @@ WELCOME = """
   2. As manager, approve the expense in {url}/admin/django_durable/approval/
      The stand-in provider calls back with a signed webhook, and the claim is paid.
   3. Place an order, press Ctrl-C here, and run `make demo` again. The run goes on from where it was.
+  4. As admin, import Acme's 500 contacts in {url}/imports/ and then Tiny's five, which do not wait for them.
 
   To start afresh, delete db.sqlite3*. Ctrl-C stops everything.
 """
@@ -33,7 +36,8 @@ def serve(port: int, children: list[subprocess.Popen[bytes]]) -> None:
             sys.exit(f"`manage.py {command[0]}` failed.")
     for command in (["runserver", "--noreload", f"127.0.0.1:{port}"], ["durable_worker"], ["qcluster"]):
         quiet = subprocess.DEVNULL if command[0] == "runserver" else None
-        children.append(subprocess.Popen([*MANAGE, *command], stdout=quiet))
+        # Its own session keeps Ctrl-C from it. That would be a second signal, on which qcluster can deadlock.
+        children.append(subprocess.Popen([*MANAGE, *command], stdout=quiet, start_new_session=True))
     welcomed = False
     while all(child.poll() is None for child in children):
         if not welcomed and listening(port):
@@ -43,6 +47,18 @@ def serve(port: int, children: list[subprocess.Popen[bytes]]) -> None:
     sys.exit("One of the demo's processes ended, so the others were stopped too.")
 
 
+def stop(children: list[subprocess.Popen[bytes]]) -> None:
+    for child in children:
+        child.terminate()
+    deadline = time.monotonic() + 10
+    for child in children:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(deadline - time.monotonic())
+        # The whole group, since qcluster's own processes outlive a qcluster that was killed.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+
 def main() -> None:
     port = os.environ.setdefault("PORT", "8000")
     if not (port.isdecimal() and 0 < int(port) < 65536):
@@ -50,7 +66,7 @@ def main() -> None:
     if listening(int(port)):
         sys.exit(f"Port {port} is in use. Choose another, as in `make demo PORT={int(port) + 1}`.")
     os.environ["PYTHONUNBUFFERED"] = "1"
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     children: list[subprocess.Popen[bytes]] = []
     try:
@@ -58,15 +74,9 @@ def main() -> None:
     except KeyboardInterrupt:
         print("\nStopping.")
     finally:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        for child in children:
-            child.terminate()
-        for child in children:
-            try:
-                child.wait(15)
-            except subprocess.TimeoutExpired:
-                child.kill()
+        stop(children)
 
 
 if __name__ == "__main__":
