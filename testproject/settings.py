@@ -71,8 +71,11 @@ if "sqlite" in DATABASES["default"]["ENGINE"]:
 
 PROVIDER_SECRET = "whsec_Zm9yLXRoZS1kZW1vLW9ubHktMDAwMDAw"
 
+SITE_URL = f"http://127.0.0.1:{os.environ.get('PORT', '8000')}"
+CRM_URL = f"{SITE_URL}/crm"
+
 DURABLE = {
-    "BASE_URL": f"http://127.0.0.1:{os.environ.get('PORT', '8000')}",
+    "BASE_URL": SITE_URL,
     "WEBHOOK_VERIFIERS": {"provider": StandardWebhooks(PROVIDER_SECRET)},
 }
 

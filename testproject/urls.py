@@ -2,6 +2,7 @@ from django.contrib import admin
 from django.contrib.auth.views import LoginView, LogoutView
 from django.urls import include, path
 
+from testproject.provider import views as provider
 from testproject.shop import views
 
 urlpatterns = [
@@ -16,6 +17,9 @@ urlpatterns = [
     path("points/", views.add_points, name="add-points"),
     path("expenses/", views.claim_expense, name="claim-expense"),
     path("expenses/<int:pk>/withdraw/", views.withdraw_expense, name="withdraw-expense"),
+    path("imports/", views.imports, name="imports"),
+    path("imports/<int:pk>/<uuid:key>/", views.start_import, name="start-import"),
+    path("crm/<int:tenant>/contacts/", provider.contacts),
     path("admin/", admin.site.urls),
     path("durable/", include("django_durable.urls")),
 ]

@@ -1,1 +1,1 @@
-"""A stand-in for a payment provider. It is not part of the shop, and reaches it only over HTTP."""
+"""A stand-in for a payment provider and a CRM. It is not part of the shop, and reaches it only over HTTP."""

@@ -1,7 +1,7 @@
 from django.contrib import admin
 
 from django_durable.admin import RunInline
-from testproject.shop.models import Expense, Order, Subscription, Team
+from testproject.shop.models import Contact, Expense, Order, Subscription, Team, Tenant
 
 
 @admin.register(Order, Subscription, Expense)
@@ -11,4 +11,10 @@ class SubjectAdmin(admin.ModelAdmin):
     inlines = [RunInline]
 
 
-admin.site.register(Team)
+@admin.register(Contact)
+class ContactAdmin(admin.ModelAdmin):
+    list_display = ["email", "tenant"]
+    search_fields = ["email"]
+
+
+admin.site.register([Team, Tenant])

@@ -55,3 +55,18 @@ class Expense(models.Model):
 
     def __str__(self) -> str:
         return f"{self.purpose}, {self.amount} EUR"
+
+
+class Tenant(models.Model):
+    name = models.CharField(max_length=100, unique=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Contact(models.Model):
+    tenant = models.ForeignKey(Tenant, models.CASCADE, related_name="contacts")
+    email = models.CharField(max_length=254)
+
+    def __str__(self) -> str:
+        return self.email

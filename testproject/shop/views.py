@@ -1,4 +1,5 @@
 from contextlib import suppress
+from uuid import UUID, uuid4
 
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required, permission_required
@@ -8,9 +9,11 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
 from django_durable import RunNotFoundError, get_event, signal, start
+from django_durable.models import Run
 from testproject.shop.forms import ExpenseForm, OrderForm
-from testproject.shop.models import Expense, Order, Subscription
+from testproject.shop.models import Expense, Order, Subscription, Tenant
 from testproject.shop.workflows.expenses import expense_claim
+from testproject.shop.workflows.imports import import_contacts
 from testproject.shop.workflows.loyalty import award
 from testproject.shop.workflows.orders import express, fulfil
 from testproject.shop.workflows.trials import TrialInput, trial
@@ -105,6 +108,28 @@ def withdraw_expense(request: HttpRequest, pk: int) -> HttpResponse:
         return _done(request, f"It is too late to withdraw: the claim is {expense.status}.")
     signal(f"withdraw:{expense.pk}", idempotency_key="withdrawal")
     return _done(request, "The claim will be withdrawn, unless it has just been decided.")
+
+
+@permission_required("shop.change_tenant")
+def imports(request: HttpRequest) -> HttpResponse:
+    latest = {
+        each: Run.objects.for_subject(each).order_by("created_at").last() for each in Tenant.objects.order_by("name")
+    }
+    rows = [
+        (tenant, run, run and run.children.filter(status="failed").order_by("ended_at"))
+        for tenant, run in latest.items()
+    ]
+    busy = any(run and not run.ended_at for run in latest.values())
+    return render(request, "shop/imports.html", {"rows": rows, "busy": busy, "key": uuid4()})
+
+
+@require_POST
+@permission_required("shop.change_tenant")
+def start_import(request: HttpRequest, pk: int, key: UUID) -> HttpResponse:
+    tenant = get_object_or_404(Tenant, pk=pk)
+    # The key was made with the page, so a second click names the same run.
+    start(import_contacts, tenant.pk, run_id=f"import-{tenant.pk}-{key.hex}", subject=tenant)
+    return redirect("imports")
 
 
 def _done(request: HttpRequest, message: str) -> HttpResponse:

@@ -1,3 +1,3 @@
 """Found by django_durable, as a `workflows.py` would be."""
 
-from testproject.shop.workflows import expenses, loyalty, orders, reports, trials  # noqa: F401
+from testproject.shop.workflows import expenses, imports, loyalty, orders, reports, trials  # noqa: F401

@@ -5,8 +5,15 @@ from django.core.management.base import BaseCommand
 from django.db import transaction
 
 from django_durable import start
-from testproject.shop.models import Expense, Order, Subscription, Team
+from testproject.shop.models import Contact, Expense, Order, Subscription, Team, Tenant
 from testproject.shop.workflows import expenses, loyalty, orders, reports, trials
+
+
+def add_tenant(name: str, contacts: int) -> None:
+    tenant, created = Tenant.objects.get_or_create(name=name)
+    if created:
+        emails = [f"person{n}{' at ' if n % 125 == 20 else '@'}example.com" for n in range(1, contacts + 1)]
+        Contact.objects.bulk_create(Contact(tenant=tenant, email=email) for email in emails)
 
 
 class Command(BaseCommand):
@@ -14,6 +21,8 @@ class Command(BaseCommand):
 
     @transaction.atomic
     def handle(self, *args: object, **options: object) -> None:
+        add_tenant("Acme", contacts=500)
+        add_tenant("Tiny", contacts=5)
         if Team.objects.exists():
             return
         admin = User.objects.create_superuser("admin", "admin@example.com", "admin")

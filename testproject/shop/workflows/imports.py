@@ -1,0 +1,62 @@
+"""An import of each tenant's contacts into a CRM, which limits its callers and refuses some records."""
+
+import json
+from datetime import UTC, datetime
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, Request, build_opener
+
+from django.conf import settings
+from django.utils.http import parse_http_date_safe
+
+from django_durable import Context, Limit, RetryAfter, current_step, step, workflow
+from testproject.shop.models import Contact
+
+# This is more than the CRM's quota allows for long, so that the demo meets some 429s. Give your provider's own figures.
+crm = Limit("crm", rate="20/s", concurrency=4, key=lambda tenant_id, contact_id: tenant_id)
+
+
+class RefusedError(Exception):
+    """Sending the same record again would not help."""
+
+
+@workflow(limit=Limit("imports", concurrency=1, key=lambda tenant_id: tenant_id))
+def import_contacts(ctx: Context, tenant_id: int) -> dict[str, int]:
+    rows = [(tenant_id, contact_id) for contact_id in ctx.step(contact_ids, tenant_id)]
+    # Without `concurrency` every child is due at once, and other tenants wait while each one joins the line.
+    results = ctx.map(import_contact, rows, concurrency=10, return_exceptions=True)
+    failed = sum(isinstance(each, Exception) for each in results)
+    return {"imported": len(results) - failed, "failed": failed}
+
+
+@workflow
+def import_contact(ctx: Context, row: tuple[int, int]) -> None:
+    ctx.step(push, *row)
+
+
+def contact_ids(tenant_id: int) -> list[int]:
+    return list(Contact.objects.filter(tenant=tenant_id).order_by("pk").values_list("pk", flat=True))
+
+
+@step(limit=crm, retries=5, retry_on=(OSError,))
+def push(tenant_id: int, contact_id: int) -> None:
+    body = urlencode({"email": Contact.objects.get(pk=contact_id).email}).encode()
+    request = Request(
+        f"{settings.CRM_URL}/{tenant_id}/contacts/", body, {"Idempotency-Key": current_step().idempotency_key}
+    )
+    try:
+        build_opener(ProxyHandler({})).open(request, timeout=10).close()
+    except HTTPError as response:
+        with response:
+            if response.status == 429:
+                raise RetryAfter(retry_time(response.headers.get("Retry-After", ""))) from None
+            if response.status == 422:
+                raise RefusedError(json.load(response)["error"]) from None
+            raise
+
+
+def retry_time(header: str) -> str | datetime:
+    """Retry-After holds seconds or a date, and may be missing."""
+    if date := parse_http_date_safe(header):
+        return datetime.fromtimestamp(date, UTC)
+    return f"{header}s" if header.isdecimal() else "10s"
