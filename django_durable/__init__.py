@@ -38,7 +38,8 @@ if TYPE_CHECKING:
     from django_durable.client.updates import UpdateResult, get_event, update
     from django_durable.client.webhooks import mint_webhook, revoke_webhook
     from django_durable.definition.limit import Limit
-    from django_durable.definition.steps import RetryAfter, step
+    from django_durable.definition.retry_after import RetryAfter
+    from django_durable.definition.steps import step
     from django_durable.definition.workflows import Workflow, workflow
     from django_durable.durations import parse_duration
     from django_durable.errors import (
@@ -134,7 +135,8 @@ _HOMES = {
     "client.webhooks": "mint_webhook revoke_webhook",
     "calls.builder": "State WorkflowBuilder create_workflow",
     "definition.limit": "Limit",
-    "definition.steps": "RetryAfter step",
+    "definition.retry_after": "RetryAfter",
+    "definition.steps": "step",
     "definition.workflows": "Workflow workflow",
     "durations": "parse_duration",
     "calls.approvals": "ApprovalRequest Decision",

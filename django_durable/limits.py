@@ -16,6 +16,7 @@ PRIORITY = 100
 LIMIT_COUNT = 100_000
 # How often in a row a step may raise RetryAfter without using an attempt.
 POSTPONEMENTS = 100
+RETRY_AFTER_DAYS = 366
 WAIT_SOURCES = 100
 INTERVAL_MILLISECONDS = 100
 SCHEDULE_INPUT_BYTES = 64 * 1024

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 from django.utils import timezone
+from django.utils.http import http_date
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -455,6 +456,9 @@ def test_one_name_is_one_limit_and_a_limit_is_no_number():
     "error",
     [
         lambda: RetryAfter("90s"),
+        lambda: RetryAfter(" 90 "),
+        lambda: RetryAfter(http_date(timezone.now().timestamp() + 90)),
+        lambda: RetryAfter(f"{http_date(timezone.now().timestamp() + 90)}s"),
         lambda: RetryAfter(timezone.now() + timedelta(seconds=90)),
         lambda: ExceptionGroup("tasks", [RetryAfter("1s"), RetryAfter("90s")]),
     ],
@@ -489,7 +493,7 @@ def test_retry_after_is_free_only_so_many_times_in_a_row(durable, log):
     assert run.wait().result is True and len(log) == limits.POSTPONEMENTS + 1
 
 
-@pytest.mark.parametrize("when", [30, None, "soon", "Nones"])
+@pytest.mark.parametrize("when", [30, None, "soon", "Nones", "1798288000s"])
 def test_retry_after_refuses_what_is_no_time(when):
     with pytest.raises(ConfigError):
         RetryAfter(when)

@@ -1,9 +1,7 @@
 """The demo's import of contacts."""
 
 import re
-from datetime import UTC, datetime
 
-import pytest
 from django.core.cache import cache
 
 from django_durable import retry, start
@@ -12,7 +10,7 @@ from django_durable.testing import Harness
 from testproject.provider import views as provider
 from testproject.shop.management.commands.seed_demo import add_tenant
 from testproject.shop.models import Contact, Tenant
-from testproject.shop.workflows.imports import import_contacts, push, retry_time
+from testproject.shop.workflows.imports import import_contacts, push
 
 
 def tenant(name, contacts):
@@ -92,11 +90,3 @@ def test_the_crms_429_is_obeyed_and_a_refused_record_is_shown(live_server, setti
         Contact.objects.filter(pk=bad.pk).update(email="somebody@example.com")
         retry(failed.id)
         assert failed.wait().status == "completed"
-
-
-@pytest.mark.parametrize(
-    ("header", "when"),
-    [("120", "120s"), ("Tue, 01 Jan 2030 09:00:00 GMT", datetime(2030, 1, 1, 9, tzinfo=UTC)), ("", "10s")],
-)
-def test_retry_after_may_hold_seconds_a_date_or_nothing(header, when):
-    assert retry_time(header) == when

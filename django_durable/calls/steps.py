@@ -14,7 +14,8 @@ from django_durable.calls import dispatch, limited, overruns
 from django_durable.calls.attempts import Attempt
 from django_durable.calls.limited import StepTurn
 from django_durable.definition.limit import Line
-from django_durable.definition.steps import StepOptions, arguments_of, delays_asked_by, name_of, options_of
+from django_durable.definition.retry_after import delays_asked_by
+from django_durable.definition.steps import StepOptions, arguments_of, name_of, options_of
 from django_durable.definition.workflows import Workflow
 from django_durable.errors import (
     FAILURES,

@@ -4,42 +4,20 @@ import functools
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 
 from django_durable import instants
 from django_durable.definition.limit import Limit, Rule, rule_of
-from django_durable.durations import Delay, Duration, delay_of, fixed_duration
-from django_durable.errors import ConfigError, DurableError, PayloadError
+from django_durable.durations import Duration, fixed_duration
+from django_durable.errors import ConfigError, PayloadError
 from django_durable.names import check_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 Errors = type[BaseException] | Sequence[type[BaseException]]
 
 _LONGEST_BACKOFF = 3600 * instants.SECOND
-
-
-class RetryAfter(DurableError):
-    """Raised in a step: try it again after a duration or at a datetime, without using an attempt."""
-
-    def __init__(self, when: Duration | datetime) -> None:
-        super().__init__(when)
-        if when is None:
-            raise ConfigError('RetryAfter needs a duration or a datetime, as in RetryAfter("30s").')
-        delay_of(when)
-
-    def __str__(self) -> str:
-        return f"The step asked to be tried again after {self.args[0]}."
-
-
-def delays_asked_by(error: BaseException) -> list[Delay]:
-    """None, unless it is a RetryAfter or a group of nothing else."""
-    if isinstance(error, BaseExceptionGroup):
-        asked = list(map(delays_asked_by, error.exceptions))
-        return [each for delays in asked for each in delays] if all(asked) else []
-    return [delay_of(error.args[0])] if isinstance(error, RetryAfter) else []
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,11 @@
 """An import of each tenant's contacts into a CRM, which limits its callers and refuses some records."""
 
 import json
-from datetime import UTC, datetime
 from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
 from django.conf import settings
-from django.utils.http import parse_http_date_safe
 
 from django_durable import Context, Limit, RetryAfter, current_step, step, workflow
 from testproject.shop.models import Contact
@@ -49,14 +47,7 @@ def push(tenant_id: int, contact_id: int) -> None:
     except HTTPError as response:
         with response:
             if response.status == 429:
-                raise RetryAfter(retry_time(response.headers.get("Retry-After", ""))) from None
+                raise RetryAfter(response.headers.get("Retry-After", "10s")) from None
             if response.status == 422:
                 raise RefusedError(json.load(response)["error"]) from None
             raise
-
-
-def retry_time(header: str) -> str | datetime:
-    """Retry-After holds seconds or a date, and may be missing."""
-    if date := parse_http_date_safe(header):
-        return datetime.fromtimestamp(date, UTC)
-    return f"{header}s" if header.isdecimal() else "10s"
