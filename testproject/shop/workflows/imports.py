@@ -11,14 +11,14 @@ from django_durable import Context, Limit, RetryAfter, current_step, step, workf
 from testproject.shop.models import Contact
 
 # This is more than the CRM's quota allows for long, so that the demo meets some 429s. Give your provider's own figures.
-crm = Limit("crm", rate="20/s", concurrency=4, key=lambda tenant_id, contact_id: tenant_id)
+crm = Limit("crm api", rate="20/s", concurrency=4, key=lambda tenant_id, contact_id: tenant_id)
 
 
 class RefusedError(Exception):
     """Sending the same record again would not help."""
 
 
-@workflow(limit=Limit("imports", concurrency=1, key=lambda tenant_id: tenant_id))
+@workflow(limit=Limit("contact imports", concurrency=1, key=lambda tenant_id: tenant_id))
 def import_contacts(ctx: Context, tenant_id: int) -> dict[str, int]:
     rows = [(tenant_id, contact_id) for contact_id in ctx.step(contact_ids, tenant_id)]
     # Without `concurrency` every child is due at once, and other tenants wait while each one joins the line.
