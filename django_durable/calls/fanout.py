@@ -68,7 +68,7 @@ def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any
         ]
     if progress["failure"] is None:
         raise PayloadError(json.loads(entry.error or "")["message"])
-    raise _error(progress["failure"], workflow, inputs)
+    raise current.blame(_error(progress["failure"], workflow, inputs), entry)
 
 
 def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any]) -> ChildError:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from django_durable import instants, limits, log
 from django_durable.durations import Duration, timeout_span
-from django_durable.errors import ConfigError, PayloadError, SignalTimeoutError
+from django_durable.errors import ChildError, ConfigError, PayloadError, SignalTimeoutError
 from django_durable.models.checkpoint import SETTLED
 from django_durable.names import check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
@@ -139,6 +139,9 @@ def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
     was_refused = _REFUSED in (entry.detail or "")
     try:
         value = source.read(payload, codec)
+    except ChildError as error:
+        current.blame(error, entry)
+        raise
     except PayloadError as misfit:
         # Format 1 did not record refusals, so there the workflow may well have met this one before.
         if not was_refused and (is_latest or current.run.format > 1):
@@ -171,10 +174,14 @@ def _look(current: Pass, entry: Entry, sources: Sequence[Source], span: int | No
             entry.wake_at = min((each for each in bounds if each is not None), default=None)
         # A wait keeps the tokens and the deadline that it began with, whatever the code says now.
         by_token = dict(zip(_tokens(entry), sources, strict=False))
-        held = _park(current, entry, list(by_token))
+        # Parking for a signal that is offered again would take the token from a run that has come to wait on it.
+        is_offered = current.offers.has_any(by_token)
+        held = [] if is_offered else _park(current, entry, list(by_token))
         deadline = _NEVER if entry.wake_at is None else entry.wake_at
         cutoffs = {token: _NEVER if is_new or by_token[token].beats_deadline else deadline for token in held}
-        arrived = waiters.take_oldest(cutoffs) if takes else None
+        arrived = None
+        if takes:
+            arrived = current.offers.take(by_token) if is_offered else waiters.take_oldest(cutoffs)
         if arrived is None and takes and now >= deadline:
             expired = [each for each in by_token.items() if (each[1].expires_at or _NEVER) <= now]
             arrived = (expired[0][0], expired[0][1].expire()) if expired else None

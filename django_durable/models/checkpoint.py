@@ -42,9 +42,16 @@ class CheckpointQuerySet(PinnedQuerySet["Checkpoint"]):
         sent = self.filter(_DISPATCHED, kind__in=["step", "undo"], created_at__lte=before, run__status="suspended")
         return sent.alias(text=Cast("detail", models.TextField())).exclude(text__contains='"sent":1,')
 
+    def cut_short(self) -> Self:
+        """Closed by their run's end, and so never shown to the workflow."""
+        return self.filter(Q(seen=None) | Q(seen=0), status="cancelled")
 
-class Checkpoint(PinnedModel):
-    """The record of one durable call, at its position in a run's history."""
+    def without_values(self) -> Self:
+        return self.defer("result", "error")
+
+
+class Record(PinnedModel):
+    """What is known of one durable call."""
 
     class Kind(models.TextChoices):
         STEP = "step", _("Step")
@@ -74,13 +81,14 @@ class Checkpoint(PinnedModel):
         TIMED_OUT = "timed_out", _("Timed out")
         CANCELLED = "cancelled", _("Cancelled")
 
-    run = models.ForeignKey("Run", models.CASCADE, related_name="checkpoints", db_index=False)
     # From 1.
     position = models.IntegerField(_("position"))
     # Its branch and its count within that, as in "3:paid.2". NULL if it is the same as the position.
     path = models.TextField(null=True)
     # NULL outside branches. Otherwise the order in which the workflow saw outcomes, or 0 until it has seen this one.
     seen = models.BigIntegerField(null=True)
+    # NULL outside branches. Otherwise the `seen` of the last outcome that the workflow had seen when it made the call.
+    began_after = models.BigIntegerField(null=True)
     kind = models.CharField(_("kind"), max_length=16, choices=Kind)
     name = models.TextField(_("name"))
     status = models.CharField(_("status"), max_length=16, choices=Status)
@@ -97,6 +105,23 @@ class Checkpoint(PinnedModel):
     replaced_by = models.CharField(_("replaced by"), max_length=255, blank=True)
     created_at = InstantField(_("started"))
     ended_at = InstantField(_("ended"), null=True)
+
+    class Meta(PinnedModel.Meta):
+        abstract = True
+
+    def __str__(self) -> str:
+        return f"{self.position}. {self.kind} {self.name}"
+
+    @property
+    def branch(self) -> list[str]:
+        """The keys of the branches that the call was made in, outermost first. A task is "task 3"."""
+        return [label for _, label in branches_of(self.path)]
+
+
+class Checkpoint(Record):
+    """The record of one durable call, at its position in a run's history."""
+
+    run = models.ForeignKey("Run", models.CASCADE, related_name="checkpoints", db_index=False)
 
     objects = CheckpointQuerySet.as_manager()
 
@@ -122,10 +147,8 @@ class Checkpoint(PinnedModel):
             ),
         ]
 
-    def __str__(self) -> str:
-        return f"{self.position}. {self.kind} {self.name}"
-
-    @property
-    def branch(self) -> list[str]:
-        """The keys of the branches that the call was made in, outermost first. A task is "task 3"."""
-        return [label for _, label in branches_of(self.path)]
+    def follows(self, other: "Checkpoint") -> bool:
+        """Whether the call was made once the workflow had seen the other's outcome."""
+        if self.began_after is None or other.seen is None:
+            return self.position > other.position
+        return 0 < other.seen <= self.began_after

@@ -15,11 +15,13 @@ from django.db.models.functions import Cast
 from django_durable import limits
 from django_durable.definition.definitions import Definition
 from django_durable.definition.limit import Line
-from django_durable.models import BufferedSignal, Checkpoint, Run
+from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
+from django_durable.models.run import RunQuerySet
 from django_durable.names import MAP_PREFIX
 from django_durable.payloads import dumps
 from django_durable.store import endings, runs, waiters
 from django_durable.store.claims import Snapshot
+from django_durable.store.families import batches
 
 _BATCH = 500
 _BATCH_BYTES = 8 * 2**20
@@ -30,7 +32,7 @@ class Fanout:
     """The columns of its checkpoint."""
 
     name: str
-    # "prefix", "total", "released", "done", "collects" if failures do not end it, and at the end perhaps "failure".
+    # "prefix", "total", "width", "released", "done", "collects" if failures do not end it, and perhaps "failure".
     progress: dict[str, Any]
     status: str = "waiting"
     result: str | None = None
@@ -55,7 +57,7 @@ def start(
     collects: bool,
 ) -> Fanout:
     token, total = MAP_PREFIX + prefix, len(inputs)
-    counts = {"total": total, "released": min(width, total), "done": 0}
+    counts = {"total": total, "width": width, "released": min(width, total), "done": 0}
     fanout = Fanout(workflow.name, {"prefix": prefix, **counts, "collects": collects})
     if not inputs:
         fanout.status, fanout.result = "completed", "[]"
@@ -78,14 +80,15 @@ def collect(run_id: str, position: int, now: int) -> Fanout:
     reports = dict(BufferedSignal.objects.filter(token=token).values_list("pk", "payload")[:_BATCH])
     BufferedSignal.objects.filter(pk__in=reports).delete()
     failures = [report for report in reports.values() if report["status"] != "completed"]
+    width = _width(progress)
     progress["done"] += len(reports)
-    members = Run.objects.filter(parent=run_id, parent_token=token)
+    members = members_of(run_id, progress)
     if failures and not progress.get("collects"):
         endings.cancel_families(members.lock_unfinished(), compensate=False)
         fanout.fail(failures[0], f"Child run {failures[0]['run_id']!r} {failures[0]['status']}.")
     elif progress["done"] == progress["total"]:
         _gather(fanout, members)
-    elif indexes := range(progress["released"], min(progress["released"] + len(reports), progress["total"])):
+    elif indexes := range(progress["released"], min(progress["done"] + width, progress["total"])):
         runs.release([f"{progress['prefix']}-{index}" for index in indexes], now)
         progress["released"] = indexes.stop
     if fanout.status != "waiting":
@@ -95,8 +98,50 @@ def collect(run_id: str, position: int, now: int) -> Fanout:
 
 def abandon(run_id: str, progress: str | None) -> None:
     """Cancel the children that have not ended."""
-    token = MAP_PREFIX + json.loads(progress or "")["prefix"]
-    endings.cancel_families(Run.objects.filter(parent=run_id, parent_token=token).lock_unfinished(), compensate=False)
+    endings.cancel_families(members_of(run_id, json.loads(progress or "")).lock_unfinished(), compensate=False)
+
+
+def members_of(run_id: str, progress: dict[str, Any]) -> RunQuerySet:
+    return Run.objects.filter(parent=run_id, parent_token=MAP_PREFIX + progress["prefix"])
+
+
+def _width(progress: dict[str, Any]) -> int:
+    """The released code stores none, but keeps that many children ahead of those it has counted."""
+    return int(progress.setdefault("width", max(progress["released"] - progress["done"], 1)))
+
+
+def reopen(checkpoint: Checkpoint) -> None:
+    """Wait again, for the children that have just been made due. The caller holds all of their rows too."""
+    run_id, progress = checkpoint.run_id, checkpoint.detail
+    members, token, total = members_of(run_id, progress), MAP_PREFIX + progress["prefix"], progress["total"]
+    width, done = _width(progress), members.count() - members.unfinished().count()
+    released = max(progress["released"], min(done + width, total))
+    for held in batches([f"{progress['prefix']}-{index}" for index in range(released, total)]):
+        Run.objects.filter(pk__in=held, status="pending").update(due_at=None)
+    BufferedSignal.objects.filter(token=token).delete()
+    if done == total:
+        # Only a report makes it look at its children.
+        done -= 1
+        endings.tell_parent(f"{progress['prefix']}-0")
+    progress.pop("failure", None)
+    detail = {**progress, "done": done, "released": released}
+    seen = None if checkpoint.seen is None else 0
+    Checkpoint.objects.filter(pk=checkpoint.pk).update(
+        status="waiting", detail=detail, error=None, seen=seen, ended_at=None
+    )
+    waiters.park(run_id, checkpoint.position, [token], None, in_branch=True)
+
+
+def uncount(child: Run) -> None:
+    """An ended child is to go on. If its map still waits, it must not count the child twice."""
+    if not (child.has_ended and child.parent_id and (child.parent_token or "").startswith(MAP_PREFIX)):
+        return
+    for waiter in SignalWaiter.objects.filter(token=child.parent_token, run=child.parent_id):
+        reports = BufferedSignal.objects.filter(token=waiter.token)
+        if not reports.filter(pk__in=[each.pk for each in reports if each.payload["run_id"] == child.pk]).delete()[0]:
+            row = Checkpoint.objects.filter(run=waiter.run_id, position=waiter.position)
+            progress = row.values_list("detail", flat=True).get()
+            row.update(detail={**progress, "width": _width(progress), "done": progress["done"] - 1})
 
 
 def _gather(fanout: Fanout, members: QuerySet[Run]) -> None:

@@ -6,15 +6,16 @@ from typing import Any
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from django_durable import db, instants
-from django_durable.models import BufferedSignal, Run, SignalReceipt, Webhook
+from django_durable.models import BufferedSignal, Run, SetAside, SignalReceipt, Webhook
 
 _BATCH = 200
 
 
 def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, int]:
     cutoff = db.now() - instants.span(older_than)
-    # A fan-out reads its children's results when the last one ends.
-    parent_at_work = Exists(Run.objects.filter(pk=OuterRef("parent")).unfinished())
+    # A fan-out reads its children's results when the last one ends, which for a failed parent is after its retry.
+    may_go_on = Q(ended_at=None) | Q(status__in=["failed", "cancelled"], ended_at__gt=cutoff)
+    parent_at_work = Exists(Run.objects.filter(may_go_on, pk=OuterRef("parent")))
     doomed: dict[str, QuerySet[Any]] = {
         "runs": Run.objects.ended_before(cutoff).filter(~parent_at_work),
         "webhooks": Webhook.objects.filter(Q(expires_at__lte=cutoff) | Q(revoked_at__lte=cutoff)),
@@ -22,6 +23,8 @@ def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, i
     if signals:
         doomed["signals"] = BufferedSignal.objects.unclaimed().filter(sent_at__lte=cutoff)
         doomed["idempotency_keys"] = SignalReceipt.objects.filter(created_at__lte=cutoff)
+    if not dry_run:
+        _delete(SetAside.objects.orphaned())
     return {name: rows.count() if dry_run else _delete(rows) for name, rows in doomed.items()}
 
 

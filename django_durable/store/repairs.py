@@ -1,77 +1,108 @@
 """What an operator does to get a run going again."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from django.db.models import Exists, OuterRef
+from django.utils.translation import gettext as _
+
 from django_durable import db
-from django_durable.models import Approval, BufferedSignal, Checkpoint, Run
-from django_durable.models.checkpoint import LOOP_TIMER
-from django_durable.names import CHILD_PREFIX
-from django_durable.store import endings
+from django_durable.models import Checkpoint, Run
+from django_durable.models.run import RunQuerySet
+from django_durable.names import MAP_PREFIX
+from django_durable.store import fanouts, reopening
+from django_durable.store.cuts import DISOWNED_PREFIX
+from django_durable.store.families import lock_for_repair
+from django_durable.store.reopening import Refused, Reopening
 
-_NEVER = 2**62
+
+class RetryPlan(NamedTuple):
+    # Why `retry()` would return False, with or without `force`. Empty if it would not.
+    refusal: str = ""
+    # A plain retry would replay the history as it is, and meet the same failure.
+    needs_force: bool = False
+    # What `force` would set aside, in the run and in the children that failed it. They come without their values.
+    set_aside: Sequence[Checkpoint] = ()
+    # Why the retry may not help, although it can be made.
+    doubt: str = ""
 
 
-def retry(run_id: str) -> bool:
-    """Make the run pending, and reopen the checkpoint that stopped it. False if there is nothing to retry."""
-    with db.transaction():
-        run = Run.objects.locked().named(run_id)
-        checkpoints = Checkpoint.objects.filter(run=run.pk)
-        if run.status == "running" or (run.status == "failed" and checkpoints.filter(kind="undo").exists()):
-            return False
-        if not checkpoints.replaced().update(replaced_by="") and run.status not in ("failed", "blocked"):
-            return False
-        if run.failed_position is not None:
-            _reopen_from(checkpoints.get(position=run.failed_position))
-        if run.status == "failed":
-            Approval.objects.filter(run=run.pk, status="closed").update(status="open")
-            _report_cancelled_children(run)
-        Run.objects.filter(pk=run.pk).update(
-            status="pending",
-            due_at=db.now(),
-            ended_at=None,
-            error="",
-            failed_position=None,
-            setbacks=0,
-            crashes=0,
+def plan_retry(run: Run) -> RetryPlan:
+    """It changes nothing, and takes no lock."""
+    try:
+        failures = _survey(run, force=True, locks=False).failures
+    except Refused as refusal:
+        return RetryPlan(str(refusal))
+    cuts = [failure.cut for _run, failure in failures if failure.cut]
+    doubt = ""
+    if any(each.status == "failed" and failure.checkpoint is None for each, failure in failures):
+        doubt = _(
+            "The error came from the workflow's own code, and a retry gives it the same answers. "
+            "That helps only if the code has changed. Otherwise rewind to the checkpoint whose answer was wrong."
         )
-        db.notify()
+    elif run.status == "blocked" and run.due_at:
+        doubt = _(
+            "It is tried again by itself, and stays blocked until the cause is mended. "
+            "If the code has changed for good, rewind to the checkpoint where it differs."
+        )
+    return RetryPlan("", bool(cuts), [each for cut in cuts for each in cut.doomed], doubt)
+
+
+def parent_warning(run: Run) -> str:
+    """Why an ended child that goes on would do so for nothing. Empty if its parent would still hear of it."""
+    if not (run.has_ended and run.parent_id and (token := run.parent_token)):
+        return ""
+    if token.startswith(DISOWNED_PREFIX):
+        return _("Its parent was rewound to before this run's start, and will not hear of it again.")
+    if token.startswith(MAP_PREFIX) and Run.objects.filter(pk=run.parent_id, waiters__token=token).exists():
+        return ""
+    return _("Its parent has been told how this run ended, and may have acted on that. Repair the parent instead.")
+
+
+def retry(run_id: str, *, force: bool = False) -> bool:
+    """Make the run pending, and reopen the checkpoint that stopped it. False if that cannot be done."""
+    with db.transaction():
+        run = lock_for_repair(run_id)
+        try:
+            found = _survey(run, force=force, locks=True)
+        except Refused:
+            return False
+        fanouts.uncount(run)
+        Checkpoint.objects.filter(run=run.pk).replaced().update(replaced_by="")
+        found.apply()
     return True
 
 
-def _report_cancelled_children(run: Run) -> None:
-    """Rows that a format 1 process cancelled along with an ancestor never told their own parent."""
-    children = Run.objects.filter(parent=run.pk, status="cancelled", parent_token__startswith=CHILD_PREFIX)
-    unheard = children.exclude(parent_token__in=BufferedSignal.objects.filter(run=run.pk).values("token")).exclude(
-        parent_token__in=Checkpoint.objects.filter(run=run.pk, token__isnull=False).values("token")
-    )
-    for child_id in unheard.values_list("pk", flat=True):
-        endings.tell_parent(child_id)
+def _survey(run: Run, *, force: bool, locks: bool) -> Reopening:
+    checkpoints = Checkpoint.objects.filter(run=run.pk)
+    if run.status == "failed" and checkpoints.filter(kind="undo").exists():
+        raise Refused(_("Its undo steps have run, so it cannot go on from where it failed. Rewind it to the start."))
+    if run.status == "running" or not (run.status in ("failed", "blocked") or checkpoints.replaced().exists()):
+        reason = _("It is %(status)s, and has nothing to retry. To do a part of it again, rewind it.")
+        raise Refused(reason % {"status": run.get_status_display().lower()})
+    found = Reopening(force=force, locks=locks)
+    found.add_stopped(run)
+    return found
 
 
-def _reopen_from(failure: Checkpoint) -> None:
-    """In a branch, the failure also cancelled the calls of other branches, and steps in flight may have failed too."""
-    later = Checkpoint.objects.filter(run=failure.run_id, seen__gt=failure.seen or _NEVER)
-    cancelled = later.filter(status="cancelled")
-    # Its children have been cancelled, and new ones would do again what they had done.
-    if cancelled.filter(kind="map", detail__isnull=False).exists():
-        return
-    # A timer of asyncio's may be a timeout around the very call that is retried, so it starts again.
-    sleeps = cancelled.filter(kind="sleep", wake_at__isnull=False).exclude(name=LOOP_TIMER)
-    sleeps.update(status="sleeping", seen=0, ended_at=None)
-    cancelled.delete()
-    for each in (failure, *later.filter(kind="step", status="failed")):
-        _reopen(each)
-
-
-def _reopen(checkpoint: Checkpoint) -> None:
-    """It keeps its position, so that no other step can be given its idempotency key."""
-    row = Checkpoint.objects.filter(pk=checkpoint.pk)
-    row.filter(seen__gt=0).update(seen=0)
-    if checkpoint.kind == "sleep":
-        row.delete()
-    elif checkpoint.status == "failed":
-        row.update(status="retrying", attempts=0, error=None, wake_at=db.now(), ended_at=None)
-    else:
-        detail = {**checkpoint.detail, "reopened": True}
-        row.update(status="waiting", detail=detail, wake_at=None, replaced_by="", ended_at=None)
+def retry_simple_ones(runs: RunQuerySet, *, dry_run: bool) -> list[str]:
+    """Retry at one stroke those that a step failed, with no branch, undo step or relative to see to. Returns them."""
+    steps = Checkpoint.objects.filter(kind="step", seen=None)
+    failed_step = Exists(steps.filter(run=OuterRef("pk"), position=OuterRef("failed_position")))
+    has_children = Exists(Run.objects.filter(parent=OuterRef("pk")))
+    simple = runs.filter(failed_step, ~reopening.HAS_UNDONE, ~has_children, status="failed")
+    simple = simple.exclude(parent_token__startswith=MAP_PREFIX)
+    if dry_run:
+        return list(simple.values_list("pk", flat=True))
+    with db.transaction():
+        # Waiting for one would hold up all the others.
+        ids = list(Run.objects.filter(pk__in=simple.values("pk")).locked(skip=True).values_list("pk", flat=True))
+        # Asked again, since another repair may have committed while the locks were being taken.
+        ids = list(simple.filter(pk__in=ids).values_list("pk", flat=True))
+        its_failure = Exists(Run.objects.filter(pk=OuterRef("run"), failed_position=OuterRef("position")))
+        reopening.reopen_steps(steps.filter(its_failure, run__in=ids))
+        reopening.make_due(ids)
+    return ids
 
 
 def wake_now(run_id: str, position: int) -> bool:

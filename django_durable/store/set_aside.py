@@ -1,0 +1,49 @@
+"""Taking checkpoints out of a history, and keeping them readable. The caller holds the run's row."""
+
+from collections.abc import Sequence
+
+from django.db.models import Max, Min
+
+from django_durable.db import repair_sql
+from django_durable.db.dialects import to_json
+from django_durable.models import Checkpoint, Run, SetAside, SignalWaiter
+from django_durable.models.set_aside import Mended
+from django_durable.store import runs
+from django_durable.store.families import batches
+
+_BATCHES_REMEMBERED = 20
+
+
+def move(run: Run, doomed: Sequence[Checkpoint], offered: Sequence[Checkpoint], action: str) -> None:
+    """The signals of the `offered` go ahead of any that still are on offer, which were first consumed later."""
+    earlier = SetAside.objects.filter(run=run.pk)
+    if run.mended is None:
+        # Of another run that had this id.
+        earlier.delete()
+    known = earlier.aggregate(round=Max("round"), offer=Min("offer"))
+    turns = {each.position: turn for turn, each in enumerate(offered, (known["offer"] or 0) - len(offered))}
+    for positions in batches([each.position for each in doomed]):
+        rows = [{"run_id": run.pk, "place": at, "offer": turns.get(at)} for at in positions]
+        repair_sql.set_aside(rows=to_json(rows), round=(known["round"] or 0) + 1, action=str(action))
+        Checkpoint.objects.filter(run=run.pk, position__in=positions).delete()
+        SignalWaiter.objects.filter(run=run.pk, position__in=positions).delete()
+
+
+def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) -> None:
+    """New calls get new keys and ids. Handles keep working, since their checkpoints hold theirs."""
+    before = Mended(**run.mended or {})
+    paths = [each.path or str(each.position) for each in kept if each.kind == "step" and each.status != "completed"]
+    mended = Mended(
+        generations={path: before.generations.get(path, run.generation) for path in paths},
+        last_seen=max((each.seen for each in kept if each.seen), default=None),
+        batches=[*before.batches, *filter(None, [batch])][-_BATCHES_REMEMBERED:],
+    )
+    # A replay answers False again wherever a checkpoint that was kept lies beyond the patch.
+    patches = {name: True for name, answer in (run.patches or {}).items() if answer}
+    Run.objects.filter(pk=run.pk).update(generation=runs.new_generation(), mended=mended._asdict(), patches=patches)
+
+
+def outgrow(run_id: str, mended: str) -> None:
+    """At continue_as_new they go with the history. Signals stay on offer, as they would have stayed in the buffer."""
+    SetAside.objects.filter(run=run_id, offer=None).delete()
+    Run.objects.filter(pk=run_id).update(mended=Mended(batches=Mended.read(mended).batches)._asdict())
