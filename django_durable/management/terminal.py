@@ -1,10 +1,13 @@
-"""Text for a terminal: tables, times, and users' strings made harmless."""
+"""Text for a terminal: tables, times, questions, progress, and users' strings made harmless."""
 
 import json
 import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import Any
+
+from django.core.management.base import OutputWrapper
 
 from django_durable import instants
 from django_durable.describe.wording import relative
@@ -38,3 +41,37 @@ def brief(value: Any, length: int = 200) -> str:
 
 def when(moment: datetime | None, now: int) -> str:
     return "" if moment is None else f"{instants.in_words(instants.from_datetime(moment))} ({relative(moment, now)})"
+
+
+def agrees(stream: OutputWrapper, *lines: str) -> bool:
+    """Ask a question. With nobody there to answer, the answer is no."""
+    stream.write("\n".join(map(inert, lines)) + " [y/N] ", style_func=str, ending="")
+    stream.flush()
+    try:
+        return input().strip().lower() in ("y", "yes")
+    except (EOFError, OSError, UnicodeError):
+        stream.write("", style_func=str)
+        return False
+
+
+class ProgressBar(AbstractContextManager["ProgressBar"]):
+    """Redrawn in place on a terminal. A log gets a line for each tenth."""
+
+    def __init__(self, stream: OutputWrapper) -> None:
+        self._stream = stream
+        self._tenths: int | None = None
+
+    def show(self, done: int, total: int) -> None:
+        if not total:
+            return
+        line, tenths = f"[{'#' * (30 * done // total):.<30}] {done:,}/{total:,}", 10 * done // total
+        if self._stream.isatty():
+            self._stream.write(f"\r{line}", style_func=str, ending="")
+        elif tenths != self._tenths:
+            self._stream.write(line, style_func=str)
+        self._stream.flush()
+        self._tenths = tenths
+
+    def __exit__(self, *raised: object) -> None:
+        if self._tenths is not None and self._stream.isatty():
+            self._stream.write("", style_func=str)

@@ -10,10 +10,10 @@ from django_durable.client import runs, signals, upkeep
 from django_durable.describe import documents
 from django_durable.durations import fixed_duration
 from django_durable.errors import DurableError, first_line, printable
-from django_durable.management import reports
+from django_durable.management import repairing, reports
 from django_durable.management import schedules as schedule_verbs
 from django_durable.management.terminal import inert
-from django_durable.models import Run
+from django_durable.models import Run, SetAside
 from django_durable.models.run import OVERDUE
 from django_durable.names import check_name
 from django_durable.payloads import parse_json
@@ -45,9 +45,7 @@ class Command(BaseCommand):
         sub = action("signal", "Send a signal.", "token")
         sub.add_argument("payload", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
         sub.add_argument("--idempotency-key", metavar="KEY", help="A repeat with this key does nothing.")
-        sub = action("cancel", "Cancel a run.", "run_id")
-        sub.add_argument("--compensate", action="store_true", help="Run its undo steps first.")
-        action("retry", "Continue a failed or blocked run.", "run_id")
+        repairing.add_actions(action)
         sub = action("stats", "Count runs. Exits 1 if work has been due for too long.")
         sub.add_argument("--max-age", default=OVERDUE, metavar="D", help="How long is too long (1m).")
         action("check", "Replay unfinished runs against this code. Exits 1 if any would block.")
@@ -86,7 +84,9 @@ class Command(BaseCommand):
         events = {event.key: event.value for event in run.events.all()}
         history = [documents.checkpoint_document(each) for each in checkpoints]
         document = {**documents.run_document(run), "events": events, "checkpoints": history}
-        self._print(document, *([] if self._json else reports.run_page(run, checkpoints, events, db.now())))
+        aside = list(SetAside.objects.of(run))
+        document["set_aside"] = [documents.set_aside_document(each) for each in aside]
+        self._print(document, *([] if self._json else reports.run_page(run, checkpoints, events, db.now(), aside)))
 
     def _start(self, workflow: str, input: str, run_id: str | None, **options: Any) -> None:
         value = _read_json(input, "The input")
@@ -102,16 +102,11 @@ class Command(BaseCommand):
         line = f"Delivered to run {sent.run_id}." if sent.delivered else waiting
         self._print({**sent._asdict(), "duplicate": sent.duplicate}, line)
 
-    def _cancel(self, run_id: str, compensate: bool, **options: Any) -> None:
-        done = runs.cancel(run_id, compensate=compensate)
-        state = "will be cancelled after its undo steps" if compensate else "is cancelled"
-        self._print({"id": run_id, "cancelled": done}, f"Run {run_id} {state if done else 'had already ended'}.")
+    def _repair(self, **options: Any) -> None:
+        document, lines = getattr(repairing.Repairing(self.stderr, options), options["action"])()
+        self._print(document, *lines)
 
-    def _retry(self, run_id: str, **options: Any) -> None:
-        done = runs.retry(run_id)
-        outcome = "will continue" if done else f"is {runs.get_run(run_id).status}, and has nothing to retry"
-        line = f"Run {run_id} {outcome}."
-        self._print({"id": run_id, "retried": done}, line)
+    _retry = _rewind = _cancel = _forget = _repair
 
     def _stats(self, max_age: str, **options: Any) -> None:
         limit = fixed_duration(max_age).total_seconds()

@@ -1,0 +1,163 @@
+"""One repair for many runs, in short transactions beside live workers. What it has done stays done if it stops."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from django.db.models import Exists, F, OuterRef, Q
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+
+from django_durable import db, instants
+from django_durable.db.connections import is_postgres
+from django_durable.errors import RunNotFoundError, printable
+from django_durable.models import Checkpoint, Run
+from django_durable.models.run import RunQuerySet
+from django_durable.models.set_aside import Mended
+from django_durable.names import check_name
+from django_durable.store import endings, repairs, rewinds
+from django_durable.store.families import batches, lock_for_repair
+
+_BATCH = 100
+ALREADY_REWOUND = gettext_lazy("This same repair has rewound it already.")
+
+
+class Outcome(NamedTuple):
+    run_id: str
+    # Why it was left as it is. Empty if it was not.
+    refusal: str = ""
+    # The names of the steps that were set aside.
+    steps: Sequence[str] = ()
+
+
+class Progress(NamedTuple):
+    done: int
+    total: int
+    # Of the batch that has just been committed.
+    outcomes: Sequence[Outcome]
+
+
+def select(
+    *,
+    workflow: str | None = None,
+    status: str | None = None,
+    failed_at: str | None = None,
+    error: str | None = None,
+    since: timedelta | None = None,
+) -> RunQuerySet:
+    """`error` is a part of the run's error. `since` goes by a run's end, or by its start if it has not ended."""
+    runs = Run.objects.all()
+    if workflow is not None:
+        runs = runs.filter(workflow=check_name(workflow, "workflow name"))
+    if status is not None:
+        runs = runs.filter(status=status)
+    if failed_at is not None:
+        named = Checkpoint.objects.filter(run=OuterRef("pk"), name=check_name(failed_at, "step's name"))
+        # Once a `finally` step has followed the failure, only the error tells of it.
+        told = Q(Exists(named.filter(status="failed")), error__contains=f'Step "{failed_at}" failed with')
+        at_it = Exists(named.filter(position=OuterRef("failed_position"))) | (Q(failed_position=None) & told)
+        runs = runs.filter(at_it, status__in=["failed", "blocked"])
+    if error is not None:
+        runs = runs.filter(error__contains=printable(error))
+    if since is not None:
+        cutoff = db.now() - instants.span(since)
+        runs = runs.filter(Q(ended_at__gte=cutoff) | Q(created_at__gte=cutoff))
+    return runs
+
+
+def retry_all(
+    runs: RunQuerySet, *, force: bool = False, as_is: bool = False, dry_run: bool = False
+) -> Iterator[Progress]:
+    """A run that would meet its failure again is left alone, unless `force` reopens it or `as_is` replays it."""
+
+    def retry(run: Run) -> Outcome:
+        plan = repairs.plan_retry(run)
+        steps = step_names(plan.set_aside)
+        if plan.refusal:
+            return Outcome(run.pk, plan.refusal)
+        if plan.needs_force and not (force or as_is):
+            return Outcome(run.pk, needs_force(steps))
+        if not (dry_run or repairs.retry(run.pk, force=force)):
+            return Outcome(run.pk, repairs.plan_retry(run).refusal)
+        return Outcome(run.pk, "", steps if force else ())
+
+    return _each(runs, retry, dry_run, lambda some: repairs.retry_simple_ones(some, dry_run=dry_run))
+
+
+def needs_force(steps: Sequence[str]) -> str:
+    if not steps:
+        return _("The workflow caught the failure, so a plain retry would meet it again. Force the retry, or rewind.")
+    reason = _("Steps followed the failure (%(names)s), so a plain retry would meet it again. Force it, or rewind.")
+    return reason % {"names": ", ".join(steps)}
+
+
+def rewind_all(
+    runs: RunQuerySet, to: int | str, *, batch: str, redeliver: bool = True, dry_run: bool = False
+) -> Iterator[Progress]:
+    """`batch` names this repair. Given again, as after an interruption, it rewinds no run for a second time."""
+    rewinds.check_target(to)
+
+    def rewind(run: Run) -> Outcome:
+        if _is_in(batch, run.mended):
+            return Outcome(run.pk, str(ALREADY_REWOUND))
+        if run.parent_id and _is_in(
+            batch, Run.objects.filter(pk=run.parent_id).values_list("mended", flat=True).first()
+        ):
+            return Outcome(run.pk, _("This same repair has rewound its parent."))
+        plan = rewinds.plan_rewind(run, to)
+        if not (plan.refusal or dry_run):
+            rewinds.rewind(run.pk, to, redeliver=redeliver, batch=batch)
+        return Outcome(run.pk, plan.refusal, step_names(plan.set_aside))
+
+    return _each(runs, rewind, dry_run)
+
+
+def _is_in(batch: str, mended: dict[str, Any] | None) -> bool:
+    return batch in Mended(**mended or {}).batches
+
+
+def cancel_all(runs: RunQuerySet, *, compensate: bool = False, dry_run: bool = False) -> Iterator[Progress]:
+    def cancel(run: Run) -> Outcome:
+        if run.has_ended:
+            return Outcome(run.pk, _("It has already ended."))
+        if compensate and run.cancelling:
+            return Outcome(run.pk, _("It is already being cancelled."))
+        if not dry_run:
+            endings.cancel(run.pk, compensate=compensate)
+        return Outcome(run.pk)
+
+    return _each(runs, cancel, dry_run)
+
+
+def step_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
+    return list(dict.fromkeys(each.name for each in checkpoints if each.kind in ("step", "child", "map")))
+
+
+def _each(
+    runs: RunQuerySet,
+    repair: Callable[[Run], Outcome],
+    dry_run: bool,
+    at_once: Callable[[RunQuerySet], Sequence[str]] = lambda runs: (),
+) -> Iterator[Progress]:
+    """The first is yielded before any change. `at_once` repairs those of a batch that it can, and returns them."""
+    # Listed once, so that a run which fails again is not met again. Parents first, as they see to their children.
+    ids = list(runs.order_by("created_at", F("parent_token").asc(nulls_first=True), "pk").values_list("pk", flat=True))
+    yield Progress(done := 0, len(ids), [])
+    for batch in batches(ids, _BATCH):
+        began = time.monotonic()
+        repaired = set(at_once(runs.filter(pk__in=batch)))
+        outcomes = [Outcome(pk) if pk in repaired else _one(runs, pk, repair, dry_run) for pk in batch]
+        if not (dry_run or is_postgres() or db.in_transaction()):
+            # SQLite has one writer and no queue for it, so workers get their turn only in a pause.
+            time.sleep(min((time.monotonic() - began) / 2, 0.25))
+        yield Progress(done := done + len(batch), len(ids), outcomes)
+
+
+def _one(runs: RunQuerySet, run_id: str, repair: Callable[[Run], Outcome], dry_run: bool) -> Outcome:
+    with suppress(RunNotFoundError), nullcontext() if dry_run else db.transaction():
+        run = Run.objects.without_values().named(run_id) if dry_run else lock_for_repair(run_id)
+        if runs.filter(pk=run_id).exists():
+            return repair(run)
+    return Outcome(run_id, _("It has changed since it was selected."))
