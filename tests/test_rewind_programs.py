@@ -13,6 +13,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from django_durable import (
+    Limit,
     StepError,
     cancel,
     current_step,
@@ -27,14 +28,23 @@ from django_durable import (
 )
 from django_durable.client import upkeep
 from django_durable.definition import registry
-from django_durable.models import Approval, BufferedSignal, Run, SetAside, SignalWaiter, Webhook
+from django_durable.models import Approval, BufferedSignal, Run, SetAside, SignalWaiter, Turn, Webhook
 from django_durable.store import webhooks
 from tests.processes import PATIENCE, eventually, in_thread
 
-LEAVES = ["step", "atomic", "fail", "flaky", "sleep", "signals", "update", "any", "map", "patch", "event", "withdrawn"]
+STEPS = ["step", "atomic", "fail", "flaky", "limited"]
+LEAVES = [*STEPS, "sleep", "signals", "update", "any", "map", "patch", "event", "withdrawn"]
 GROUPS = ["parallel", "narrow", "race", "in turn", "finally", "handles"]
 ASYNC_GROUPS = ["gather", "task group", "timeout"]
-EVERYTHING = ("handles", [("parallel", ["signals", "map", "flaky"]), ("race", ["patch", "any"]), "withdrawn", "update"])
+EVERYTHING = (
+    "handles",
+    [
+        ("parallel", ["signals", "map", "flaky", "limited", "limited"]),
+        ("race", ["patch", "any"]),
+        "withdrawn",
+        "update",
+    ],
+)
 
 
 def programs(is_async):
@@ -72,7 +82,10 @@ class World:
         async def awaiting(ctx):
             return await self.run(ctx, program, "r")
 
-        workflow(name="generated")(awaiting if is_async else lambda ctx: finish(awaiting(ctx)))
+        self.limit = Limit("steps", concurrency=1, rate="1/4ms")
+        workflow(name="generated", limit=Limit("runs", concurrency=1))(
+            awaiting if is_async else lambda ctx: finish(awaiting(ctx))
+        )
 
     def begin(self):
         """Signals and updates are sent once, and never again after a rewind."""
@@ -103,7 +116,8 @@ class World:
         return await call if self.is_async else call
 
     def step(self, ctx, kind, at):
-        options = step(name=at, atomic=kind == "atomic", retries=int(kind == "flaky"), backoff="5ms")
+        limit = self.limit if kind in ("limited", "flaky") else None
+        options = step(name=at, atomic=kind == "atomic", retries=int(kind == "flaky"), backoff="5ms", limit=limit)
         return self.got(ctx.step(options(partial(self.work, kind, at))))
 
     async def leaf(self, ctx, kind, at):
@@ -173,6 +187,7 @@ class World:
         assert run.status == "completed", run.error
         assert not (run.checkpoints.open().exists() or SignalWaiter.objects.exists())
         assert not (SetAside.objects.offered().exists() or BufferedSignal.objects.filter(run=None).exists())
+        assert not Turn.objects.filter(state__in=["waiting", "admitted"]).exists()
         calls = sorted(run.checkpoints.values_list("kind", "name", "status"))
         return run.result, calls, dict(run.events.values_list("key", "value"))
 
@@ -190,17 +205,19 @@ def test_a_run_that_is_rewound_to_any_position_ends_as_a_fresh_one(durable, admi
             if world.answer():
                 break
 
-    @settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
+    @settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
     @given(
         program=programs(is_async), stage=st.sampled_from(["ended", "halfway", "cancelled"]), rounds=st.integers(1, 2)
     )
     @example(program=EVERYTHING, stage="ended", rounds=0)
+    @example(program=("handles", ["step", ("parallel", ["flaky", "sleep"])]), stage="halfway", rounds=0)
+    @example(program=("handles", ["step", ("parallel", ["flaky", "sleep"])]), stage="cancelled", rounds=0)
     def check(program, stage, rounds):
         world = World(program, is_async, admin_user)
         world.begin(), play(world)
         fresh = world.ending()
         if stage != "ended":
-            world.begin(), play(world, rounds)
+            world.begin(), durable.drain(), play(world, rounds)
         if stage == "cancelled":
             cancel(world.run_id)
         before, done = list(world.executions), world.steps()

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from django.db.models import Max, Min
 
+from django_durable import limits
 from django_durable.db import repair_sql
 from django_durable.db.dialects import to_json
 from django_durable.models import Checkpoint, Run, SetAside, SignalWaiter
 from django_durable.models.set_aside import Mended
 from django_durable.store import runs
 from django_durable.store.families import batches
-
-_BATCHES_REMEMBERED = 20
 
 
 def move(run: Run, doomed: Sequence[Checkpoint], offered: Sequence[Checkpoint], action: str) -> None:
@@ -36,7 +35,7 @@ def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) ->
     mended = Mended(
         generations={path: before.generations.get(path, run.generation) for path in paths},
         last_seen=max((each.seen for each in kept if each.seen), default=None),
-        batches=[*before.batches, *filter(None, [batch])][-_BATCHES_REMEMBERED:],
+        batches=[*before.batches, *filter(None, [batch])][-limits.BULK_REWINDS :],
     )
     # A replay answers False again wherever a checkpoint that was kept lies beyond the patch.
     patches = {name: True for name, answer in (run.patches or {}).items() if answer}
