@@ -24,6 +24,7 @@ from django_durable import (
     parse_duration,
     retry,
     rewind,
+    schedule,
     signal,
     start,
     step,
@@ -336,6 +337,7 @@ def test_forget_deletes_every_run_about_an_object_and_all_that_is_theirs(durable
 
     person, other = Mark.objects.create(key="person"), Mark.objects.create(key="other")
     run, kept = start(rich, subject=person), start("heavy", subject=other)
+    schedule("hourly", "heavy", every="1h", subject=person)
     start("heavy", subject=person), update(run.id, "taken", idempotency_key="k"), update(run.id, "never taken")
     durable.drain(), rewind(run.id, "taken"), durable.drain()
     assert (async_to_sync(aforget)(person), forget(person)) == (8, 0)

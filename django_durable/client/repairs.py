@@ -3,7 +3,6 @@
 from django.db.models import Model
 
 from django_durable import db
-from django_durable.models.run import subject_key
 from django_durable.store import forgetting, rewinds
 
 
@@ -15,5 +14,5 @@ def rewind(run_id: str, to: int | str, *, redeliver: bool = True) -> None:
 
 @db.needs_tables
 def forget(subject: Model) -> int:
-    """Cancel and delete every run about `subject`, with its descendants. Returns how many were deleted in all."""
-    return forgetting.forget(*subject_key(subject))
+    """Cancel and delete every run and schedule about `subject`. Returns how many runs, descendants included."""
+    return forgetting.forget(subject)

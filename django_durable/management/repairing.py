@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from django.apps import apps
-from django.core.exceptions import ValidationError
 from django.core.management.base import CommandError, OutputWrapper
 
 from django_durable.client import repairs as client
@@ -20,7 +18,7 @@ from django_durable.management.terminal import ProgressBar, agrees, inert
 from django_durable.models import Run
 from django_durable.models.run import RunQuerySet
 from django_durable.names import digest
-from django_durable.store import bulk, repairs, rewinds
+from django_durable.store import bulk, forgetting, repairs, rewinds
 
 # A document for --json, and the same in lines.
 Report = tuple[dict[str, Any], list[str]]
@@ -151,21 +149,13 @@ class Repairing:
 
     def forget(self) -> Report:
         label, pk = self.options["model"], self.options["pk"]
-        try:
-            model = apps.get_model(label)
-            subject = model(pk=model._meta.pk.to_python(pk))
-        except (LookupError, ValueError):
-            raise CommandError(f"There is no model {label!r}. Give its app and its name, as in shop.Order.") from None
-        except ValidationError:
-            raise CommandError(f"{pk!r} is not a primary key of {label}. Check the key.") from None
+        subject = forgetting.stand_in(label, pk)
         count = Run.objects.for_subject(subject).count()
         found = f"{_runs(count)} about {label} {pk}"
         if self._is_dry:
-            return {"runs": count, "dry_run": True}, [f"Would delete {found}, with any descendants."]
-        if (
-            count
-            and self.options["asks"]
-            and not agrees(self.stderr, f"Delete {found} for good, with any descendants?")
+            return {"runs": count, "dry_run": True}, [f"Would delete {found}, with any descendants and schedules."]
+        if self.options["asks"] and not agrees(
+            self.stderr, f"Delete {found} for good, with any descendants and schedules?"
         ):
             raise CommandError("Nothing was deleted. To go on without being asked, add --noinput.")
         deleted = client.forget(subject)

@@ -6,7 +6,7 @@ import django_durable.models.fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_durable", "0006_claimed_at"),
+        ("django_durable", "0008_captured"),
     ]
 
     operations = [

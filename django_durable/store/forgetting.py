@@ -1,16 +1,36 @@
 """Deleting all that is stored about one object."""
 
+from django.apps import apps
+from django.core.exceptions import ValidationError
+from django.db.models import Model
+
 from django_durable import db
+from django_durable.errors import ConfigError
 from django_durable.models import Checkpoint, Run, SignalReceipt
 from django_durable.names import ENGINE_PREFIX
-from django_durable.store import endings
+from django_durable.store import endings, timetable
 from django_durable.store.families import batches, lock_with_descendants
 
 
-def forget(subject_type: str, subject_id: str) -> int:
-    """Returns how many runs were deleted, descendants included. The object itself may be gone."""
+def stand_in(label: str, pk: str) -> Model:
+    """An unsaved instance with that key, for an object that may be gone."""
+    try:
+        model = apps.get_model(label)
+    except (LookupError, ValueError):
+        raise ConfigError(f"There is no model {label!r}. Give its app and its name, as in shop.Order.") from None
+    try:
+        subject: Model = model(pk=model._meta.pk.to_python(pk))
+    except (ValidationError, ValueError):
+        raise ConfigError(f"{pk!r} is not a primary key of {label}. Check the key.") from None
+    return subject
+
+
+def forget(subject: Model) -> int:
+    """Returns how many runs were deleted, descendants included."""
     with db.transaction():
-        runs = lock_with_descendants(Run.objects.filter(subject_type=subject_type, subject_id=subject_id))
+        # First, so that a run which one of them is starting is found too.
+        timetable.forget(subject)
+        runs = lock_with_descendants(Run.objects.for_subject(subject))
         endings.cancel_families([pk for pk, is_unfinished in runs.items() if is_unfinished], compensate=False)
         # Children first, or each batch would rewrite the next one's rows.
         for ids in batches(list(reversed(runs))):
