@@ -6,7 +6,7 @@ import django_durable.models.fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_durable", "0008_captured"),
+        ("django_durable", "0010_hook_and_cluster_indexes"),
     ]
 
     operations = [
