@@ -17,17 +17,20 @@ if TYPE_CHECKING:
     from django_durable.calls.entry import current_context
     from django_durable.calls.webhooks import Hook
     from django_durable.client.approvals import decide
+    from django_durable.client.repairs import forget, rewind
     from django_durable.client.runs import cancel, get_run, retry, start
     from django_durable.client.schedules import schedule, unschedule
     from django_durable.client.signals import signal, signal_with_start
     from django_durable.client.twins import (
         acancel,
         adecide,
+        aforget,
         aget_event,
         aget_run,
         amint_webhook,
         aretry,
         arevoke_webhook,
+        arewind,
         aschedule,
         asignal,
         asignal_with_start,
@@ -49,6 +52,7 @@ if TYPE_CHECKING:
         ConfigError,
         DurableError,
         PayloadError,
+        RewindError,
         RunConflictError,
         RunNotFoundError,
         SignalTimeoutError,
@@ -75,6 +79,7 @@ __all__ = [
     "Limit",
     "PayloadError",
     "RetryAfter",
+    "RewindError",
     "RunConflictError",
     "RunNotFoundError",
     "SignalResult",
@@ -88,11 +93,13 @@ __all__ = [
     "WorkflowSuspended",
     "acancel",
     "adecide",
+    "aforget",
     "aget_event",
     "aget_run",
     "amint_webhook",
     "aretry",
     "arevoke_webhook",
+    "arewind",
     "aschedule",
     "asignal",
     "asignal_with_start",
@@ -104,12 +111,14 @@ __all__ = [
     "current_context",
     "current_step",
     "decide",
+    "forget",
     "get_event",
     "get_run",
     "mint_webhook",
     "parse_duration",
     "retry",
     "revoke_webhook",
+    "rewind",
     "schedule",
     "signal",
     "signal_with_start",
@@ -124,12 +133,13 @@ __all__ = [
 # Imported on first use: INSTALLED_APPS imports this package before models may be defined.
 _HOMES = {
     "client.approvals": "decide",
+    "client.repairs": "forget rewind",
     "client.runs": "cancel get_run retry start",
     "client.schedules": "schedule unschedule",
     "client.signals": "signal signal_with_start",
     "client.twins": (
         "acancel adecide aget_event aget_run amint_webhook aretry arevoke_webhook "
-        "aschedule asignal asignal_with_start astart aunschedule aupdate"
+        "aschedule asignal asignal_with_start astart aunschedule aupdate aforget arewind"
     ),
     "client.updates": "UpdateResult get_event update",
     "client.webhooks": "mint_webhook revoke_webhook",
@@ -149,7 +159,7 @@ _HOMES = {
     "store.signals": "SignalResult",
     "calls.webhooks": "Hook",
     "errors": (
-        "ApprovalClosedError ApprovalNotFoundError ChildError ConfigError "
+        "ApprovalClosedError ApprovalNotFoundError ChildError ConfigError RewindError "
         "DurableError PayloadError RunConflictError RunNotFoundError SignalTimeoutError StepError WorkflowNotFoundError"
     ),
     "worker.tick": "tick",

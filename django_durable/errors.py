@@ -47,6 +47,10 @@ class RunConflictError(DurableError):
     """The run id is taken by a run of another workflow."""
 
 
+class RewindError(DurableError):
+    """The run cannot go again from that checkpoint. Nothing has changed."""
+
+
 class RunTimeoutError(DurableError, TimeoutError):
     """`run.wait()` gave up."""
 

@@ -24,6 +24,8 @@ SCHEDULE_INPUT_BYTES = 64 * 1024
 SCHEDULE_BATCH = 50
 MAP_INPUTS = 100_000
 MAP_RESULT_BYTES = 64 * 1024 * 1024
+# The latest that a run remembers, so that none of them rewinds it twice.
+BULK_REWINDS = 20
 # A run whose worker dies this many times in a row, with no new checkpoint, is blocked.
 CRASHES = 5
 # A run whose passes are put back this many times in a row, with no new checkpoint, is blocked. It is still tried.

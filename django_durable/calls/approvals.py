@@ -86,6 +86,7 @@ class ApprovalRequest(waits.Handle):
         current, source = self._pass.admit(), self._source
 
         def withdraw(entry: Entry, now: int) -> Any:
+            entry.token = source.token
             return approvals.withdraw(self.id, now, is_awaited=current.pace.listens_on(source.token))
 
         if source.known is None:

@@ -57,9 +57,9 @@ def current_step() -> StepInfo:
         raise ConfigError("current_step() was called outside a step. Call the function through ctx.step().")
     entry, run = attempt.entry, attempt.current.run
     # The key follows the call and not its position, which a patch or an undo step can give to another.
-    key = (
-        run.derive(entry.position) if run.format == 1 and entry.seen is None else digest(run.generation, *attempt.names)
-    )
+    generation = attempt.current.mended.generations.get(str(entry.path or entry.position), run.generation)
+    by_position = run.format == 1 and entry.seen is None
+    key = f"{generation}-{entry.position}" if by_position else digest(generation, *attempt.names)
     return StepInfo(entry.run_id, entry.name, entry.attempts, key, run.workflow, lambda: attempt.is_cancelled)
 
 
@@ -85,6 +85,7 @@ class Attempt:
         self.entry = Entry(
             *(entry.run_id, entry.position, entry.kind, entry.name, "completed", None, entry.error, None, entry.detail),
             *(entry.attempts + 1, None, entry.path, entry.seen),
+            began_after=entry.began_after,
         )
         self.error: BaseException | None = None
         self.is_timed = options.timeout is not None

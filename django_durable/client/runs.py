@@ -79,6 +79,9 @@ def cancel(run_id: str, *, compensate: bool = False) -> bool:
 
 
 @db.needs_tables
-def retry(run_id: str) -> bool:
-    """Continue a failed or blocked run, or make a replaced waiter wait again. False if there is nothing to retry."""
-    return repairs.retry(run_id)
+def retry(run_id: str, *, force: bool = False) -> bool:
+    """Continue a failed or blocked run, or make a replaced waiter wait again. False if there is nothing to retry.
+
+    With `force`, the calls that followed the failure are set aside, so that the failed one can be reopened.
+    """
+    return repairs.retry(run_id, force=force)

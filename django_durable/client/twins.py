@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from django_durable.client import approvals, runs, schedules, signals, updates, webhooks
+from django_durable.client import approvals, repairs, runs, schedules, signals, updates, webhooks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,6 +27,8 @@ acancel = twin(runs.cancel)
 aretry = twin(runs.retry)
 aschedule = twin(schedules.schedule)
 aunschedule = twin(schedules.unschedule)
+arewind = twin(repairs.rewind)
+aforget = twin(repairs.forget)
 asignal = twin(signals.signal)
 asignal_with_start = twin(signals.signal_with_start)
 aupdate = twin(updates.update)

@@ -91,9 +91,10 @@ def _record(sql: Dialect) -> str:
     return f"""
         INSERT INTO durable_checkpoints (
             run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen,
-            replaced_by, created_at, ended_at)
+            began_after, replaced_by, created_at, ended_at)
         SELECT run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen,
-            '', {sql.now} - took, CASE WHEN status NOT IN ('sleeping', 'waiting', 'retrying') THEN {sql.now} END
+            began_after, '', {sql.now} - took,
+            CASE WHEN status NOT IN ('sleeping', 'waiting', 'retrying') THEN {sql.now} END
         FROM fenced WHERE true
         ON CONFLICT (run_id, position) DO UPDATE SET
             status = excluded.status, result = excluded.result, error = excluded.error, token = excluded.token,
@@ -140,7 +141,7 @@ def _renew(sql: Dialect) -> str:
 record = FencedWrite(
     _record,
     **dict.fromkeys(("kind", "name", "status", "result", "error", "token", "detail", "path"), "text"),
-    **dict.fromkeys(("position", "attempts", "wake_at", "seen", "took"), "bigint"),
+    **dict.fromkeys(("position", "attempts", "wake_at", "seen", "began_after", "took"), "bigint"),
 )
 finish = FencedWrite(
     _finish,

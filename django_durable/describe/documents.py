@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from django_durable import instants
-from django_durable.models import Checkpoint, Run
+from django_durable.models import Checkpoint, Run, SetAside
 
 
 def run_summary(run: Run) -> dict[str, Any]:
@@ -42,6 +42,11 @@ def checkpoint_document(checkpoint: Checkpoint) -> dict[str, Any]:
         "created_at": timestamp(checkpoint.created_at),
         "ended_at": timestamp(checkpoint.ended_at),
     }
+
+
+def set_aside_document(aside: SetAside) -> dict[str, Any]:
+    repair = {"round": aside.round, "action": aside.action, "set_aside_at": timestamp(aside.set_aside_at)}
+    return {**checkpoint_document(aside.checkpoint), **repair, "offered": aside.offer is not None}
 
 
 def timestamp(moment: datetime | None) -> str | None:

@@ -1,6 +1,7 @@
 """Runs in words, for `manage.py durable list` and `show`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from django_durable import instants
@@ -11,7 +12,7 @@ from django_durable.describe.situations import situations
 from django_durable.describe.wording import length_of, relative
 from django_durable.errors import clipped, first_line
 from django_durable.management.terminal import brief, table, when
-from django_durable.models import Checkpoint, Run
+from django_durable.models import Checkpoint, Run, SetAside
 from django_durable.models.checkpoint import OPEN
 
 
@@ -31,7 +32,9 @@ def run_table(runs: Sequence[Run], now: int) -> list[str]:
     )
 
 
-def run_page(run: Run, checkpoints: Sequence[Checkpoint], events: Mapping[str, Any], now: int) -> list[str]:
+def run_page(
+    run: Run, checkpoints: Sequence[Checkpoint], events: Mapping[str, Any], now: int, aside: Sequence[SetAside]
+) -> list[str]:
     situation = "" if run.error or run.has_ended else situations([run], now, when)[run.id]
     facts = {
         "Run": run.id,
@@ -52,8 +55,22 @@ def run_page(run: Run, checkpoints: Sequence[Checkpoint], events: Mapping[str, A
         *(f"{label + ':':10}{value}" for label, value in facts.items() if value),
         "",
         *(table([_row(by_position[each], now) for each in order]) or ["No checkpoints."]),
+        *_set_aside(aside, now),
         *(["", *run.error.split("\n")] if run.error else []),
     ]
+
+
+def _set_aside(aside: Sequence[SetAside], now: int) -> Iterator[str]:
+    for _, group in groupby(aside, lambda each: each.round):
+        rows = list(group)
+        yield from ("", f"Set aside by a {rows[0].get_action_display().lower()}, {when(rows[0].set_aside_at, now)}:")
+        yield from table(
+            [
+                {**_row(each.checkpoint, now), "signal": "" if each.offer is None else "offered again"}
+                | ({"status": "cut short", "detail": ""} if each.status in OPEN else {})
+                for each in rows
+            ]
+        )
 
 
 def _row(checkpoint: Checkpoint, now: int) -> dict[str, object]:

@@ -6,6 +6,7 @@ from django_durable.models.checkpoint import Checkpoint
 from django_durable.models.event import Event
 from django_durable.models.run import Run
 from django_durable.models.schedule import Schedule
+from django_durable.models.set_aside import SetAside
 from django_durable.models.signal_waiter import SignalWaiter
 from django_durable.models.turn import Turn as Turn
 from django_durable.models.webhook import Webhook
@@ -18,6 +19,7 @@ __all__ = [
     "Event",
     "Run",
     "Schedule",
+    "SetAside",
     "SignalReceipt",
     "SignalWaiter",
     "Webhook",

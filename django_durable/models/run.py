@@ -152,6 +152,8 @@ class Run(PinnedModel):
     setbacks = models.IntegerField(default=0)
     # The checkpoint that retry() reopens.
     failed_position = models.IntegerField(null=True)
+    # NULL unless checkpoints were ever set aside. See `set_aside.Mended`.
+    mended = JSONTextField(null=True)
 
     objects = RunQuerySet.as_manager()
 
@@ -159,7 +161,11 @@ class Run(PinnedModel):
         db_table = "durable_runs"
         verbose_name = _("run")
         verbose_name_plural = _("runs")
-        permissions = [("send_signal", _("Can send signals and updates"))]
+        permissions = [
+            ("send_signal", _("Can send signals and updates")),
+            ("rewind_run", _("Can rewind runs")),
+            ("forget_run", _("Can forget every run about an object")),
+        ]
         indexes = [
             models.Index(name="durable_run_due", fields=["due_at"], condition=Q(due_at__isnull=False)),
             models.Index(*lane_sql.COLUMNS, LANE_DUE, name="durable_run_lane", condition=IN_A_LANE),

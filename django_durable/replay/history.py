@@ -40,6 +40,8 @@ class Entry:
     number: int = 0
     # What its step's latest attempt in this pass raised.
     raised: BaseException | None = None
+    # Of a new call in a branch. It is written once, and never loaded.
+    began_after: int | None = None
 
 
 class History:
@@ -126,7 +128,7 @@ def load(run: Snapshot, *, claimed: bool) -> History:
         return History([])
     entries = [Entry(run.run_id, *row) for row in sorted(json.loads(run.checkpoints or "[]"))]
     # A claim reads these before it has the run's row. A sender, a cancel or the last holder may have written since.
-    if len(entries) == run.last.position and not (claimed and (run.crashes or run.cancelling)):
+    if len(entries) == run.last.position and not (claimed and (run.crashes or run.cancelling or run.mended)):
         last = entries[-1]
         if last.seen is not None:
             # With branches, any of them may be open.

@@ -85,6 +85,7 @@ class Journal:
             "wake_at": entry.wake_at,
             "path": None if entry.path in (None, entry.position) else str(entry.path),
             "seen": entry.seen,
+            "began_after": entry.began_after,
             "took": took,
         }
 

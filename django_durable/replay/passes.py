@@ -15,6 +15,7 @@ from django_durable.db import faults, sessions
 from django_durable.db.faults import Blame
 from django_durable.errors import ConfigError, first_line, message_of
 from django_durable.models.checkpoint import SETTLED
+from django_durable.models.set_aside import Mended
 from django_durable.payloads import dumps
 from django_durable.replay import mismatches, outcomes, stacks
 from django_durable.replay.history import NEW, Entry, History
@@ -26,7 +27,7 @@ from django_durable.replay.timekeeping import Clock
 from django_durable.replay.turns import Turns
 from django_durable.replay.work import Work, step_at_work
 from django_durable.replay.wrapping import Wrapping
-from django_durable.store import runs
+from django_durable.store import runs, waiters
 from django_durable.store.claims import Claim
 
 E = TypeVar("E", bound=BaseException)
@@ -59,6 +60,9 @@ class Pass:
         self.outcome: Outcome | None = None
         self.interruption: BaseException | None = None
         self.most_branches = 0
+        # The `seen` of the latest outcome that a branch was shown.
+        self.shown = 0
+        self.mended = Mended.read(claim.run.mended)
         self.has_written = False
         # The run's end has to close approvals or waits.
         self.leaves_open = False
@@ -247,6 +251,11 @@ class Pass:
             with self.guarded():
                 self.journal.confirm()
         self.pace.stop_if_cancelling()
+
+    @cached_property
+    def offers(self) -> waiters.Offers:
+        """The first use may make a query."""
+        return waiters.Offers(self.run.run_id if self.run.mended else None)
 
     @cached_property
     def _patches(self) -> dict[str, bool]:

@@ -74,6 +74,8 @@ class Pauses:
         """Whose signal was sent first, or whose time came first. If `patient`, a look for signals can be put off."""
         current, (moment, fiber) = self._pass, self._first_timer()
         with current.guarded():
+            if current.offers and (position := current.offers.first_among(self._awaited())):
+                return self._listeners[position]
             if not (fiber and moment <= current.clock.estimate() and current.clock.has_come(int(moment))):
                 moment, fiber = inf, None
             if self._listeners and (fiber or not patient or time.monotonic() >= self._look_at):
@@ -90,6 +92,11 @@ class Pauses:
             self._admitted.extend(filter(self._in_line.get, turns.admitted_calls(self._pass.run.run_id)))
             self._look_for_turns_at = time.monotonic() + _POLL_TURNS
         return self._in_line[self._admitted.popleft()] if self._admitted else None
+
+    def _awaited(self) -> dict[str, int]:
+        """The position of the wait on each token."""
+        details = {at: json.loads(self._paused[fiber].entry.detail or "") for at, fiber in self._listeners.items()}
+        return {token: at for at, detail in details.items() for token in detail.get("tokens", ())}
 
     def _first_timer(self) -> tuple[float, Fiber | None]:
         timers = [(moment, fiber) for fiber, each in self._paused.items() if (moment := each.entry.wake_at) is not None]

@@ -131,6 +131,7 @@ class Scheduler(Pace):
                 self.ready.popleft()()
             elif self._settled and self._is_next(self._settled[0][0]):
                 self.seen, _, fiber = heapq.heappop(self._settled)
+                current.shown = self.seen
                 self._resume(fiber)
             elif self._settled or self._working or self._writes or self._pauses or self._flights or self._is_holding:
                 self._check_may_work()
@@ -225,7 +226,7 @@ class Scheduler(Pace):
 
     @property
     def is_behind(self) -> bool:
-        return self._is_echo or self.has_followers
+        return (self._is_echo and self.seen != self.current.mended.last_seen) or self.has_followers
 
     @property
     def has_followers(self) -> bool:
@@ -249,7 +250,7 @@ class Scheduler(Pace):
         # It is from before the workflow became async, when there was only one order.
         if entry.seen is None and entry.status in SETTLED:
             return
-        entry.seen, run = 0, current.run
+        entry.seen, entry.began_after, run = 0, current.shown, current.run
         self._is_echo |= entry.status != NEW
         # A cancel has closed it, or this is a cluster that was sent another step.
         if (run.cancelling and entry.status not in SETTLED) or current.runner.ticket not in (None, entry.token):

@@ -39,6 +39,7 @@ class Snapshot:
     # None if it was too large to come with the claim.
     input: str | None
     patches: str | None
+    mended: str | None
     crashes: int
     setbacks: int
     cancelling: bool
@@ -158,8 +159,8 @@ def _terms(queues: Sequence[str]) -> dict[str, Any]:
 def _claims(rows: list[Any], token: str, asked_at: float) -> list[Claim]:
     runs = [_snapshot(row) for row in rows]
     for run in runs:
-        if run.crashes:
-            # The last holder may have committed a checkpoint after the claim began, and before it had the row.
+        if run.crashes or run.mended:
+            # The last holder, or a rewind, may have committed after the claim began, and before it had the row.
             run.last = _last(claim_sql.last_checkpoint(run_id=run.run_id)[0][0])
     return [Claim(run, Lease(run.run_id, token, asked_at, asked_at, asked_at, run.crashes)) for run in runs]
 

@@ -16,7 +16,7 @@ from django_durable.models.fields import InstantField
 from django_durable.models.run import ENDED, FORMAT
 from django_durable.names import ENGINE_PREFIX, MAP_PREFIX
 from django_durable.payloads import Encoded, dumps
-from django_durable.store import runs, signals, turns
+from django_durable.store import runs, set_aside, signals, turns
 from django_durable.store.claims import Claim, Lease
 
 _BATCH = 500
@@ -62,6 +62,8 @@ def finish(claim: Claim, state: NextState, *, has_open: bool = False) -> None:
     run_sql.finish([state.row(claim.lease)], aware=True)
     if state.restart:
         _restart(run.run_id, *state.restart)
+        if run.mended:
+            set_aside.outgrow(run.run_id, run.mended)
     elif state.status in ENDED:
         if has_open:
             _close_open([run.run_id], db.now())

@@ -118,6 +118,8 @@ class Writer:
             # Answers come by run. A pass whose run this worker has since claimed again must not get the newer one's.
             if self._slots.holds(write.lease):
                 by_statement[write.statement].append(write)
+            elif write.statement is lost:
+                write.made = True
         for statement, batch in by_statement.items():
             asked_at = time.monotonic()
             made = statement([row for write in batch for row in write.rows])
