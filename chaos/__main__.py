@@ -12,10 +12,8 @@ from pathlib import Path
 
 from chaos.campaign import Campaign
 from chaos.checker import Checker
-from chaos.sabotage import EXPECTED
+from chaos.sabotage import EXPECTED, RUNS
 from tools.postgres import Cluster, PostgresUnavailable
-
-SABOTAGE_RUNS = 400
 
 
 def trial(database: str, seed: int, runs: int, sabotage: str | None = None) -> bool:
@@ -32,7 +30,7 @@ def trial(database: str, seed: int, runs: int, sabotage: str | None = None) -> b
         print(f"  {count:>7,}  {name}")
     for kind, case in violations[: 3 if sabotage else 30]:
         print(f"  {kind}: {case}")
-    passed = bool(kinds.keys() & EXPECTED[sabotage]) if sabotage else not violations
+    passed = all(kinds.keys() & each for each in EXPECTED[sabotage]) if sabotage else not violations
     if passed:
         shutil.rmtree(folder)
     print(f"  {'Caught' if sabotage else 'Passed'}." if passed else f"  FAILED. The logs are in {folder}.", flush=True)
@@ -52,7 +50,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         passed = [
-            trial("postgres", options.seed, SABOTAGE_RUNS, name)
+            trial("postgres", options.seed, RUNS[name], name)
             if name in EXPECTED
             else trial(name, options.seed, options.runs)
             for name in options.only

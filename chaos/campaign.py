@@ -94,6 +94,9 @@ class Campaign:
         rates = FAULTS | SERVER_FAULTS if self.cluster else FAULTS
         faults = [kind for kind, rate in rates.items() for _ in range(-(-rate * self.runs // 10_000))]
         self.draw.shuffle(faults)
+        if self.sabotage == "limits":
+            # They fail without a fault, and most faults would excuse an overlap.
+            return ["kill worker"] * 4
         # A missing fence shows only when a paused worker comes back.
         return ["pause worker"] * len(faults) if self.sabotage == "fence" else faults
 
@@ -110,23 +113,31 @@ class Campaign:
         if fault == "pause worker":
             victim.paused_at = ledger.now()
             victim.popen.send_signal(signal.SIGSTOP)
-        elif fault == "drop connections":
+        elif fault in SERVER_FAULTS:
+            self._cut_off(fault)
+        else:
+            victim.kill()
+            ledger.note(self.folder, "kill", killed=victim.popen.pid)
+            victim.start()
+        self.counts[fault] += 1
+
+    def _cut_off(self, fault: str) -> None:
+        if fault == "restart server":
+            # A worker that finds no database at its start exits, as it should.
+            self._wait(lambda: all(each.is_up() for each in self.workers), 60)
+        since = ledger.now()
+        if fault == "drop connections":
             others = "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
             database.query(self.url, f"SELECT pg_terminate_backend(pid) {others}")
         elif fault == "restart server":
-            # A worker that finds no database at its start exits, as it should.
-            self._wait(lambda: all(each.is_up() for each in self.workers), 60)
             assert self.cluster
             self.cluster.stop("immediate")
             self.cluster.start()
         elif fault == "silence connections":
             self._silence()
-        elif fault == "lose a COMMIT":
-            self._lose_commit()
         else:
-            victim.kill()
-            victim.start()
-        self.counts[fault] += 1
+            self._lose_commit()
+        ledger.note(self.folder, "cut", since=since)
 
     def _silence(self) -> None:
         assert self.relay
@@ -168,6 +179,8 @@ class Campaign:
             if not self._wait(lambda: left() < before, 15):
                 break
         self._wait(lambda: not any(each.paused_at for each in self.workers), 10)
+        # The last starts count against their rates for a little longer.
+        self._wait(lambda: before > 0 or not self._count("durable_turns"), RECOVERY)
 
     def _wait(self, condition: Callable[[], bool], patience: float) -> bool:
         give_up = time.monotonic() + patience

@@ -7,8 +7,9 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from chaos import database, ledger, plans, trees
+from chaos import database, ledger, limit_plans, plans, trees
 from chaos.branch_checker import BranchChecker, Violation
+from chaos.limit_checker import LimitChecker
 from chaos.timeline import Call
 
 # The checkpoints that each operation must leave, by kind.
@@ -57,6 +58,8 @@ class Checker:
         # The calls of runs with branches, by run and path.
         self.calls: dict[tuple[str, str], Call] = {}
         self.figures: Counter[str] = Counter()
+        self.limits = LimitChecker(seed, self.ledger, self.actions, self.figures)
+        self.turns_left = table("durable_turns")
 
     def violations(self) -> Iterator[Violation]:
         for each in self.garbled:
@@ -68,6 +71,9 @@ class Checker:
         yield from self._keys()
         yield from self._effects()
         yield from self._others()
+        yield from self.limits.violations()
+        for each in self.turns_left:
+            yield "leak", f"limit {each.name}, key {each.key}: a turn of {each.run_id} is left, and is {each.state}"
 
     def _run(self, number: int) -> Iterator[Violation]:
         run, actions = self.runs.get(plans.run_id(number)), self.actions[number]
@@ -87,6 +93,9 @@ class Checker:
             return
         if self.waiters[run.id] or any(each.ended_at is None for each in self.histories[run.id]):
             yield "record", "it has ended, and has an open checkpoint or a waiter"
+            return
+        if plan["workflow"] in limit_plans.WORKFLOWS:
+            yield from self.limits.outcome(plan, run)
             return
         history = [each for each in self.histories[run.id] if each.kind != "undo"]
         if plan["workflow"] != "planned":
@@ -184,7 +193,9 @@ class Checker:
 
     def _recorded_calls(self) -> Iterator[tuple[Any, int | str]]:
         """Each completed step's checkpoint, and what the workflow named that call in the ledger."""
-        for history in self.histories.values():
+        for run_id, history in self.histories.items():
+            if self.runs[run_id].workflow in (*limit_plans.WORKFLOWS, *limit_plans.RUN_LIMITS):
+                continue
             steps = [each for each in history if each.kind == "step"]
             for number, each in enumerate(steps):
                 if each.status == "completed":
@@ -224,6 +235,7 @@ class Checker:
     def _keys(self) -> Iterator[Violation]:
         """Every execution of a call, recorded or not, has the same idempotency key, and no other call has it."""
         uses = {(each["run"], each["call"], each["key"]) for each in (*self.ledger["step"], *self.ledger["failure"])}
+        uses |= {(each.run, each.call, each.idempotency_key) for each in self.limits.executions}
         for (run_id, call), keys in Counter(use[:2] for use in uses).items():
             if keys > 1:
                 yield "key", f"{run_id}: call {call} had {keys} idempotency keys"

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from chaos import trees
+from chaos import limit_plans, trees
 
 _WEIGHTS = {
     "step": 5,
@@ -17,14 +17,16 @@ _WEIGHTS = {
     "child": 0.7,
     "map": 0.4,
 }
-# In a row, with branches, and async.
-_WORKFLOWS = ["planned", "planned", "branches", "tasks"]
+# In a row, with branches, async, and under limits.
+_WORKFLOWS = ["planned", "planned", "branches", "tasks", "limited"]
 
 
 def plan(seed: int, number: int) -> dict[str, Any]:
     """The run's input: operations, each with a number of milliseconds, and how it ends."""
     draw = random.Random(f"{seed}:{number}")
     workflow = draw.choice(_WORKFLOWS)
+    if workflow == "limited":
+        return limit_plans.plan(draw, number)
     operations: list[Any]
     if workflow == "planned":
         kinds = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(2, 6))
@@ -37,6 +39,8 @@ def plan(seed: int, number: int) -> dict[str, Any]:
 def script(seed: int, number: int) -> list[tuple[str, Any]]:
     """The sender's actions for the run, in order. A signal's token is the run's id and then its lane."""
     draw, planned = random.Random(f"{seed}:{number}:sender"), plan(seed, number)
+    if planned["workflow"] in limit_plans.WORKFLOWS:
+        return [("start", None), *limit_plans.script(draw, planned)]
     if in_a_row := planned["workflow"] == "planned":
         calls = [(kind, "") for kind, _ in planned["operations"]]
     else:

@@ -3,12 +3,18 @@
 import json
 import os
 
-# What each must make the checker complain of.
-EXPECTED = {"fence": {"record", "rerun", "atomic"}, "routing": {"unfinished"}}
+# What each must make the checker complain of: a kind from each of these sets.
+EXPECTED = {
+    "fence": [{"record", "rerun", "atomic"}],
+    "routing": [{"unfinished"}],
+    "limits": [{"concurrency", "rate"}, {"overlap"}],
+}
+RUNS = {"fence": 400, "routing": 400, "limits": 200}
 
 
 def apply() -> None:
     from django_durable.db import run_sql, signal_sql
+    from django_durable.store import admission
 
     if os.environ.get("CHAOS_SABOTAGE") == "fence":
         fences = {
@@ -21,3 +27,5 @@ def apply() -> None:
                 statement.text = {vendor: text.replace(fence, "true") for vendor, text in statement.text.items()}
     elif os.environ.get("CHAOS_SABOTAGE") == "routing":
         signal_sql.wake = lambda run_ids: [[each] for each in json.loads(run_ids)]
+    elif os.environ.get("CHAOS_SABOTAGE") == "limits":
+        admission._room = lambda terms, held, counted: 100

@@ -15,6 +15,9 @@ from django.test import Client
 import django_durable
 from chaos import ledger, plans
 
+# The actions that wait for their run, and for which statuses.
+_READY = {"retry": ["failed"], "see it begin": ["running", "suspended", "completed", "failed"]}
+
 
 class Sender:
     def __init__(self, seed: int) -> None:
@@ -27,9 +30,11 @@ class Sender:
     def act(self, number: int, turn: int, kind: str, argument: Any) -> bool:
         """False if the run is not ready for it yet."""
         from chaos.project.models import Action
-        from django_durable.models import Approval, Webhook
+        from django_durable.models import Approval, Run, Webhook
 
         run_id, target = plans.run_id(number), None
+        if kind in _READY and not Run.objects.filter(pk=run_id, status__in=_READY[kind]).exists():
+            return False
         if kind in ("approval", "webhook"):
             rows = {"approval": Approval, "webhook": Webhook}[kind].objects.filter(run=run_id).order_by("created_at")
             if (target := rows[argument : argument + 1].first()) is None:
@@ -41,13 +46,15 @@ class Sender:
                 action = Action.objects.create(number=number, turn=turn, kind=kind, began_at=ledger.now())
                 if kind == "start":
                     plan = plans.plan(self.seed, number)
-                    django_durable.start(plan["workflow"], plan, run_id=run_id)
+                    django_durable.start(plan["workflow"], plan, run_id=run_id, **plan.get("options", {}))
                 elif kind == "signal":
                     lane, hold = argument
                     django_durable.signal(run_id + lane, turn)
                     time.sleep(hold)
                 elif kind == "approval":
                     django_durable.decide(target.pk, self.user, approved=True, comment=str(turn))
+                elif kind == "retry":
+                    django_durable.retry(run_id)
                 elif kind == "cancel":
                     action.accepted = django_durable.cancel(run_id, compensate=argument)
                     action.save()
