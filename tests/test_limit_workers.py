@@ -1,11 +1,15 @@
 """Limits across real workers and open transactions."""
 
+import signal
 from itertools import accumulate
 
 import pytest
+from django.db import OperationalError
 
-from django_durable import cancel, get_run, start, tick
+from django_durable import Limit, cancel, db, get_run, lifecycle, retry, start, step, tick, workflow
+from django_durable.db import turn_sql
 from django_durable.models import Checkpoint, Run, Turn
+from django_durable.store import admission
 from tests.processes import Gate, eventually, in_thread, open_transaction
 from tests.shorthand import marks
 
@@ -64,6 +68,66 @@ def test_a_run_keeps_its_turn_through_a_crash(worker, gate, other_gate):
     doomed.kill(), gate.open()
     eventually(lambda: (tick(), get_run(second.id).status == "completed")[1])
     assert Checkpoint.objects.get(run=first.id).ended_at < Checkpoint.objects.get(run=second.id).ended_at
+
+
+def freeze_past_its_lease(frozen, run):
+    """Meanwhile a worker that has no room for the run, or serves another queue, looks at its line."""
+    frozen.send(signal.SIGSTOP)
+    turn = Turn.objects.filter(run=run.id)
+    lapses_at = max(turn.get().expires_at, db.now() + 1_500_000)
+    eventually(lambda: db.now() > lapses_at)
+    admission.admit_due()
+    frozen.send(signal.SIGCONT)
+
+
+def test_a_run_that_outlives_a_freeze_frees_its_slot_at_its_end(postgres_only, worker, gate, other_gate):
+    frozen, first = worker(durable={"LEASE": "1s"}), start("run_behind_limit", gate.path)
+    gate.reached(), other_gate.open()
+    second = start("run_behind_limit", other_gate.path)
+    eventually(lambda: stands_in_line(second))
+    freeze_past_its_lease(frozen, first)
+    gate.open()
+    assert [each.wait("20s").status for each in (first, second)] == ["completed"] * 2
+
+
+def test_a_run_that_is_retried_the_moment_that_it_fails_goes_to_the_back_of_the_line():
+    log = []
+
+    @workflow(limit=Limit("retried at once", concurrency=1))
+    def job(ctx, name: str):
+        ctx.step(attempt, name)
+
+    def attempt(name):
+        log.append(name)
+        assert len(log) > 1
+
+    def try_again(run, **_):
+        retry(run.id)
+
+    start(job, "a"), start(job, "b")
+    lifecycle.run_ended.connect(try_again)
+    try:
+        eventually(lambda: (tick(), len(log) == 3)[1])
+    finally:
+        lifecycle.run_ended.disconnect(try_again)
+    assert log == ["a", "b", "a"]
+
+
+def test_a_turn_that_the_database_would_not_take_back_is_not_used_twice(monkeypatch):
+    attempts = []
+
+    @step(limit=Limit("hourly", rate="1/h"), retries=1, backoff="0s")
+    def push():
+        attempts.append(1)
+        raise ConnectionError
+
+    def fail(**_):
+        raise OperationalError("The connection was lost.")
+
+    monkeypatch.setattr(turn_sql, "leave", fail), monkeypatch.setattr(turn_sql, "leave_when_unlocked", fail)
+    run = start(workflow(name="job")(lambda ctx: ctx.step(push)))
+    eventually(lambda: (tick(), get_run(run.id).status in ("suspended", "failed"))[1])
+    assert len(attempts) == 1
 
 
 def test_an_open_transaction_that_starts_a_run_holds_up_no_start_and_no_line(postgres_only, gate):
