@@ -35,7 +35,7 @@ class StepTurn:
             current.turns.leave(self._call)
             if self._call in current.turns.unused:
                 with current.guarded(), current.journal.fenced():
-                    turns.drop(self._entry.run_id, [self._call])
+                    turns.drop([self._entry.run_id], [self._call])
                 current.turns.unused.discard(self._call)
 
     def resume(self) -> None:
@@ -65,7 +65,9 @@ class StepTurn:
         if pause_until:
             with self._pass.guarded():
                 admission.mark(self._line, "pause", pause_until)
-        self._pass.turns.leave(self._call)
+        # This pass would keep the slot alive, and its next attempt would start on the same turn.
+        if fault := self._pass.turns.leave(self._call):
+            self._pass.stop(self._pass.dropped(fault))
 
 
 def lines_for_children(current: Pass, kind: str, workflow: Definition, inputs: Sequence[str]) -> list[Line | None]:

@@ -108,5 +108,5 @@ def drop(sql: Dialect) -> str:
         UPDATE durable_turns AS turn SET
             state = 'spent', lease = NULL, look_at = {sql.now},
             counts_until = CASE WHEN state = 'taken' THEN counts_until END
-        WHERE run_id = %(run_id)s AND call IN ({sql.texts("calls")})
+        WHERE run_id {sql.among(sql.texts("run_ids"))} AND call IN ({sql.texts("calls")})
             AND ({_STATE} IN ('waiting', 'admitted') OR ({_STATE} = 'taken' AND call = '')) RETURNING id"""

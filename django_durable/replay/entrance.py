@@ -26,7 +26,7 @@ def enter(current: Pass, workflow: Definition, input: str) -> None:
     if (line := workflow.line_for(input)) is None:
         # The limit has been taken out of the code.
         with current.guarded(), current.journal.fenced():
-            turns.drop(run.run_id, [WHOLE_RUN])
+            turns.drop([run.run_id], [WHOLE_RUN])
         return
     with current.guarded(), current.journal.fenced():
         may_go = turns.stand_in_line(row := row_for(current, WHOLE_RUN, line))

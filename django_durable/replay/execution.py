@@ -201,7 +201,7 @@ def _store(current: Pass, outcome: Outcome) -> Outcome:
     def store_locked() -> Outcome:
         stored = outcome if journal.cancelling == knew else outcomes.HANDED_BACK
         if current.has_turns and (orphans := current.turns.orphans(stored)):
-            turns.drop(claim.run.run_id, orphans)
+            turns.drop([claim.run.run_id], orphans)
         endings.finish(claim, stored, has_open=current.leaves_open or journal.cancelling)
         return stored
 

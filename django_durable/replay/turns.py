@@ -38,8 +38,8 @@ class Turns:
             self.unused.discard(call)
         return is_made
 
-    def leave(self, *calls: str) -> None:
-        """Those of them that are in use. If the database fails, they expire as after a crash."""
+    def leave(self, *calls: str) -> Error | None:
+        """Those of them that are in use. It returns any fault of the database: they expire once the pass has ended."""
         rows = [self._leaving(call) for call in calls if call in self._taken]
         if rows and not self._submit(turns.leave, rows):
             try:
@@ -47,6 +47,8 @@ class Turns:
                     turns.leave_when_unlocked(rows)
             except Error as error:
                 faults.recover(error)
+                return error
+        return None
 
     def _leaving(self, call: str) -> Row:
         began = self._taken.pop(call)

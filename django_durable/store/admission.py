@@ -65,7 +65,9 @@ def _line_of(turn: _Due) -> Line:
 
 def _revised(turn: _Due, take_over: bool) -> dict[str, object]:
     now, state = turn.now, turn.state
-    expiry = max(turn.expires_at or 0, turn.run_expires_at or 0, 0 if take_over else now + instants.SECOND)
+    # Until its run is taken over, a pass that was held up can go on. It needs its lease here to free the slot.
+    may_go_on = not take_over or (turn.call == WHOLE_RUN and turn.run_expires_at)
+    expiry = max(turn.expires_at or 0, turn.run_expires_at or 0, now + instants.SECOND if may_go_on else 0)
     lease = turn.lease if expiry > now else None
     is_over = turn.run_expires_at is None or (state == "taken" and turn.call != WHOLE_RUN)
     counts_until = turn.counts_until if (turn.counts_until or 0) > now else None

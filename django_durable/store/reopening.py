@@ -12,8 +12,9 @@ from django_durable import db
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SetAside
 from django_durable.models.checkpoint import LOOP_TIMER, CheckpointQuerySet
 from django_durable.models.run import RunQuerySet
+from django_durable.models.turn import WHOLE_RUN
 from django_durable.names import CHILD_PREFIX
-from django_durable.store import cuts, endings, fanouts
+from django_durable.store import cuts, endings, fanouts, turns
 from django_durable.store.failures import Failure, failed_child, failure_of
 from django_durable.store.families import batches
 
@@ -109,6 +110,8 @@ def make_due(run_ids: Sequence[str]) -> None:
     runs = Run.objects.filter(pk__in=run_ids)
     ended = runs.filter(ended_at__isnull=False)
     Approval.objects.filter(run__in=ended.values("pk"), status="closed").update(status="open")
+    # If no worker has freed its slot yet, it would go before those who wait. A cancelled one's step may still be in it.
+    turns.drop(ended.exclude(status="cancelled").values_list("pk", flat=True), [WHOLE_RUN])
     # A run that is blocked on its way to being cancelled goes on that way.
     ended.filter(cancelling=True).update(cancelling=False)
     fresh = {"result": None, "error": "", "failed_position": None, "setbacks": 0, "crashes": 0}

@@ -85,9 +85,9 @@ def leave_when_unlocked(rows: list[Row]) -> None:
         db.notify()
 
 
-def drop(run_id: str, calls: Iterable[str]) -> None:
-    """Give up turns that no step is using. The caller holds the run's row."""
-    if turn_sql.drop(run_id=run_id, calls=to_json(list(calls))):
+def drop(run_ids: Iterable[str], calls: Iterable[str]) -> None:
+    """Give up turns that no step is using. The caller holds the runs' rows."""
+    if turn_sql.drop(run_ids=to_json(list(run_ids)), calls=to_json(list(calls))):
         db.notify()
 
 
