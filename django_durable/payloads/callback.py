@@ -1,0 +1,41 @@
+"""A request as it came, and its stored form."""
+
+import base64
+from contextlib import suppress
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, model_serializer
+from pydantic.dataclasses import dataclass
+
+from django_durable.errors import PayloadError
+from django_durable.payloads.annotations import codec_for
+from django_durable.payloads.codec import UNTYPED, Codec
+
+# The first key of the stored form. By it a wait on an ordinary token, which knows of no hook, tells a Callback.
+_MARK = "durable:callback"
+
+
+def _from_base64(value: Any) -> Any:
+    return base64.b64decode(value, validate=True) if isinstance(value, str) else value
+
+
+@dataclass(frozen=True)
+class Callback:
+    """What `raw=True` gives. `content_type` is the whole header. In `query`, a repeated key has a list."""
+
+    body: Annotated[bytes, BeforeValidator(_from_base64)]
+    content_type: str
+    query: dict[str, Any]
+
+    @model_serializer
+    def _stored(self) -> dict[str, Any]:
+        body = base64.b64encode(self.body).decode()
+        return {_MARK: 1, "content_type": self.content_type, "query": self.query, "body": body}
+
+
+def read_payload(text: str, codec: Codec) -> Any:
+    """A signal's payload, of which a Callback needs no schema."""
+    if codec is UNTYPED and text.startswith(f'{{"{_MARK}":1,'):
+        with suppress(PayloadError):
+            return codec_for(Callback, "The payload").decode(text, "The payload")
+    return codec.decode(text, "The payload")
