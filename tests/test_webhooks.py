@@ -10,7 +10,6 @@ from decimal import Decimal
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.http import HttpResponseForbidden
-from django.test import Client
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,20 +25,11 @@ from django_durable import (
     start,
     workflow,
 )
-from django_durable.models import BufferedSignal, Webhook
+from django_durable.models import Webhook
 from django_durable.verifiers import StandardWebhooks
 from testproject.provider.workflows import signed_headers
 from tests.processes import in_thread
-
-JSON, FORM = "application/json", "application/x-www-form-urlencoded"
-
-
-def post(url, body=b"{}", content_type=JSON, **headers):
-    return Client(enforce_csrf_checks=True).generic("POST", url, body, content_type, headers=headers)
-
-
-def buffered():
-    return [each.payload for each in BufferedSignal.objects.all()]
+from tests.providers import FORM, JSON, buffered, post
 
 
 @pytest.fixture
@@ -159,7 +149,7 @@ def test_a_bad_hook_is_not_minted(db, options):
     assert not Webhook.objects.exists()
 
 
-@pytest.mark.parametrize("header", ["webhook-id", "Idempotency-Key"])
+@pytest.mark.parametrize("header", ["webhook-id", "svix-id", "X-GitHub-Delivery", "Idempotency-Key"])
 def test_a_repeated_id_is_delivered_once_and_another_id_is_no_repeat(listener, durable, header):
     run, url = listener(count=3)
     codes = []
@@ -179,6 +169,12 @@ def test_with_no_id_only_the_previous_body_within_a_day_is_a_repeat(durable):
     durable.advance("1m")
     assert post(url, b"1").status_code == 202
     assert buffered() == [1, 2, 1, 1]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_with_no_id_another_query_string_is_no_repeat(db, raw):
+    url = mint_webhook("t", raw=raw).url
+    assert [post(f"{url}?status={each}", b"").status_code for each in ("queued", "paid", "paid")] == [202, 202, 200]
 
 
 def test_dedupe_false_turns_off_only_the_body_rule(listener):
@@ -212,6 +208,7 @@ def test_five_copies_at_once_are_one_delivery(transactional_db, headers):
         (FORM, b"a=1&b=x+y&a=2&empty=&%C3%A9=%C3%A9", {"a": ["1", "2"], "b": "x y", "empty": "", "é": "é"}),
         (f"{FORM}; charset=windows-1252", b"name=Ren%E9", {"name": "René"}),
         (FORM, b'{"sent": "by curl -d"}', {"sent": "by curl -d"}),
+        (FORM, b'"yes"', "yes"),
         (FORM, b"[a]=1", {"[a]": "1"}),
         ("text/plain", b'{"not": "parsed"}', '{"not": "parsed"}'),
         ("text/plain; charset=iso-8859-1", b"caf\xe9\r\n", "café\r\n"),
@@ -244,7 +241,9 @@ REFUSED = {
     "large": ("text/plain", b"x" * (2 * 2**20 + 1), {}, 413),
     "very large": (JSON, b" " * (3 * 2**20), {}, 413),
     "large once stored": ("text/plain", "é".encode() * 500_000, {}, 413),
-    "compressed": (JSON, gzip.compress(b"{}"), {"Content-Encoding": "gzip"}, 415),
+    "unknown encoding": (JSON, b"{}", {"Content-Encoding": "br"}, 415),
+    "compressed twice": (JSON, gzip.compress(gzip.compress(b"{}")), {"Content-Encoding": "gzip, gzip"}, 415),
+    "endless exponent": (JSON, b"1e-" + b"9" * 30, {}, 400),
     "chunked": (JSON, b"", {"Transfer-Encoding": "chunked"}, 411),
 }
 

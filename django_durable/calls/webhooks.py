@@ -5,6 +5,7 @@ from typing import Any
 from django_durable import conf
 from django_durable.calls import waits
 from django_durable.durations import Duration, timeout_span
+from django_durable.errors import ConfigError
 from django_durable.models import Webhook
 from django_durable.names import ENGINE_PREFIX
 from django_durable.replay.history import Entry
@@ -21,16 +22,23 @@ class Hook(waits.Handle):
         self.url = url
 
     def wait(self, timeout: Duration | None = None, schema: Any = None) -> Any:
-        """The next callback's body: JSON or a form as data, anything else as text."""
+        """The next callback's body: JSON or a form as data, anything else as text. If raw, a Callback."""
         self._pass.admit()
         codec = waits.schema_codec(schema)
         return waits.wait_for(self._pass, "callback", "webhook", self._source, timeout_span(timeout), codec)
 
 
-def mint(current: Pass, verifier: str | None, dedupe: bool) -> Hook:
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise ConfigError(f"{name}={value!r} is not a boolean. Use True or False.")
+
+
+def mint(current: Pass, verifier: str | None, dedupe: bool, raw: bool) -> Hook:
+    check_flags(raw=raw)
     if verifier is not None:
         conf.verifier(verifier)
-    hook = Webhook(run_id=current.run.run_id, verifier=verifier or "", dedupe=dedupe)
+    hook = Webhook(run_id=current.run.run_id, verifier=verifier or "", dedupe=dedupe, raw=raw)
     url = hook.url
 
     def save(entry: Entry, now: int) -> list[str]:

@@ -3,8 +3,8 @@
 from typing import Any, Literal
 
 from django_durable import conf, db
+from django_durable.calls.webhooks import check_flags
 from django_durable.durations import Duration, timeout_span
-from django_durable.errors import ConfigError
 from django_durable.models import Webhook
 from django_durable.names import check_name, check_token, digest
 from django_durable.payloads import UNTYPED
@@ -13,14 +13,14 @@ from django_durable.store import webhooks
 
 @db.needs_tables
 def mint_webhook(
-    token: str, *, expires: Duration | None = None, verifier: str | None = None, dedupe: bool = True
+    token: str, *, expires: Duration | None = None, verifier: str | None = None, dedupe: bool = True, raw: bool = False
 ) -> Webhook:
     """Give an ordinary token a secret `.url`, on which each POST becomes a signal."""
     if verifier is not None:
         conf.verifier(verifier)
-    if not isinstance(dedupe, bool):
-        raise ConfigError(f"dedupe={dedupe!r} is not a boolean. Use True or False.")
-    hook, span, token = Webhook(verifier=verifier or "", dedupe=dedupe), timeout_span(expires), check_token(token)
+    check_flags(dedupe=dedupe, raw=raw)
+    hook = Webhook(verifier=verifier or "", dedupe=dedupe, raw=raw)
+    span, token = timeout_span(expires), check_token(token)
     with db.transaction():
         webhooks.mint(hook, token, db.now(), span)
     return hook
@@ -32,8 +32,8 @@ def revoke_webhook(token: str) -> bool:
     return webhooks.revoke(check_name(token, "webhook's token"))
 
 
-def receive(hook: Webhook, payload: Any, delivery_id: str | None) -> Literal["accepted", "repeat", "gone"]:
+def receive(hook: Webhook, payload: Any, delivery_id: str | None, query: str) -> Literal["accepted", "repeat", "gone"]:
     """Send a verified callback on as a signal."""
     text = UNTYPED.encode(payload, "The callback's body")
     key = f"webhook:{digest(hook.token, delivery_id)}" if delivery_id else None
-    return webhooks.receive(hook, text, key)
+    return webhooks.receive(hook, text, key, query)

@@ -46,6 +46,8 @@ class Webhook(PinnedModel):
     minted_from = models.CharField(max_length=255, null=True)
     verifier = models.CharField(_("verifier"), max_length=255, blank=True)
     dedupe = models.BooleanField(_("ignores a repeated body"), default=True)
+    # NULL in a hook that version 0.1 minted.
+    raw = models.BooleanField(_("keeps bodies as they came"), null=True)
     created_at = InstantField(_("minted"))
     expires_at = InstantField(_("expires"), null=True)
     revoked_at = InstantField(_("revoked"), null=True)
@@ -88,3 +90,20 @@ class Webhook(PinnedModel):
         if self.expires_at is not None and instants.from_datetime(self.expires_at) <= now:
             return "expired"
         return "ended" if self.run and (self.run.has_ended or self.run.cancelling) else "open"
+
+
+class Delivery(PinnedModel):
+    """Remembers that a `webhook_endpoint` has handled a delivery."""
+
+    # A digest of the endpoint and the provider's id, which may have any length and any character.
+    key = models.CharField(max_length=32, primary_key=True)
+    received_at = InstantField(db_index=True)
+
+    objects = PinnedQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_deliveries"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.key

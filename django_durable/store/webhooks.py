@@ -1,10 +1,11 @@
-"""Minting and revoking webhooks, and turning their callbacks into signals."""
+"""Minting and revoking webhooks, turning their callbacks into signals, and remembering endpoints' deliveries."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Literal
 
 from django_durable import db, instants
-from django_durable.models import BufferedSignal, SignalReceipt, Webhook
+from django_durable.models import BufferedSignal, Delivery, SignalReceipt, Webhook
 from django_durable.names import digest
 from django_durable.store.signals import send
 
@@ -28,9 +29,9 @@ def revoke(token: str) -> bool:
         return bool(Webhook.objects.filter(token=token, revoked_at=None).update(revoked_at=db.now()))
 
 
-def receive(hook: Webhook, text: str, key: str | None) -> Literal["accepted", "repeat", "gone"]:
+def receive(hook: Webhook, text: str, key: str | None, query: str) -> Literal["accepted", "repeat", "gone"]:
     # Of the parsed body: a multipart sender may draw a new boundary when it retries.
-    body = digest(text)
+    body = digest(text, query) if query else digest(text)
     with db.transaction():
         # Callbacks on one hook take turns, so that two copies arriving at once still see each other.
         hook = Webhook.objects.with_run().select_for_update(of=["self"]).get(pk=hook.pk)
@@ -43,6 +44,18 @@ def receive(hook: Webhook, text: str, key: str | None) -> Literal["accepted", "r
         send(hook.signal_token, text, key, owner=hook.run_id)
         Webhook.objects.filter(pk=hook.pk).update(last_called_at=now, last_body_digest=body)
     return "accepted"
+
+
+def deliver_once(key: str, deliver: Callable[[], None]) -> bool:
+    """Call `deliver` in the transaction that remembers `key`. False, with no call, if the key is known."""
+    with db.transaction():
+        # A second copy waits at this insert for the first, and takes its place if that rolls back.
+        delivery, is_new = Delivery.objects.get_or_create(key=key, defaults={"received_at": db.now()})
+        if is_new:
+            deliver()
+            # This raises if `deliver` hid a database error. The commit would roll back unnoticed, under a 202.
+            delivery.refresh_from_db()
+    return is_new
 
 
 def _was_sent(hook: Webhook, key: str) -> bool:

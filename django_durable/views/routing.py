@@ -32,6 +32,13 @@ class Refusal(Exception):
         self.response = refusal(status, code, detail)
 
 
+class SiteError(Exception):
+    """Carries an error of the site's own code past the answers above, which would blame the sender and log nothing."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 def refusal(status: int, code: str, detail: str, **more: object) -> JsonResponse:
     return JsonResponse({"error": code, "detail": detail, **more}, status=status)
 
@@ -39,7 +46,7 @@ def refusal(status: int, code: str, detail: str, **more: object) -> JsonResponse
 def route(**handlers: View) -> View:
     """One view from a handler for each method."""
 
-    def view(request: HttpRequest, **arguments: str) -> JsonResponse:
+    def view(request: HttpRequest, /, *args: str, **kwargs: str) -> JsonResponse:
         method = "GET" if request.method == "HEAD" else request.method
         if method not in handlers:
             response = refusal(405, "method_not_allowed", f"Use {' or '.join(handlers)}.")
@@ -47,9 +54,11 @@ def route(**handlers: View) -> View:
             return response
         try:
             faults.witness(db.connection())
-            return db.needs_tables(handlers[method])(request, **arguments)
+            return db.needs_tables(handlers[method])(request, *args, **kwargs)
         except Refusal as refused:
             return refused.response
+        except SiteError as carrier:
+            failure = carrier.error
         except (BadRequest, MultiPartParserError, SuspiciousOperation) as error:
             return refusal(400, "malformed_body", f"The request cannot be read: {error} Send application/json.")
         except (errors.DurableError, PermissionDenied) as error:
@@ -61,6 +70,7 @@ def route(**handlers: View) -> View:
             if not faults.blame_for(error):
                 raise
             return refusal(503, "unavailable", "The database is unavailable. Send the request again.")
+        raise failure
 
     # Each write is one transaction of its own. On SQLite, one that began with the session's read could not write.
     for alias in settings.DATABASES:
