@@ -59,8 +59,10 @@ if TYPE_CHECKING:
         StepError,
         WorkflowNotFoundError,
     )
+    from django_durable.payloads.callback import Callback
     from django_durable.replay.outcomes import BranchCancelled, WorkflowSuspended
     from django_durable.store.signals import SignalResult
+    from django_durable.views.endpoints import webhook_endpoint
     from django_durable.worker.tick import tick
 
 __all__ = [
@@ -69,6 +71,7 @@ __all__ = [
     "ApprovalRequest",
     "AsyncContext",
     "BranchCancelled",
+    "Callback",
     "Child",
     "ChildError",
     "ConfigError",
@@ -127,6 +130,7 @@ __all__ = [
     "tick",
     "unschedule",
     "update",
+    "webhook_endpoint",
     "workflow",
 ]
 
@@ -158,6 +162,8 @@ _HOMES = {
     "replay.outcomes": "BranchCancelled WorkflowSuspended",
     "store.signals": "SignalResult",
     "calls.webhooks": "Hook",
+    "payloads.callback": "Callback",
+    "views.endpoints": "webhook_endpoint",
     "errors": (
         "ApprovalClosedError ApprovalNotFoundError ChildError ConfigError RewindError "
         "DurableError PayloadError RunConflictError RunNotFoundError SignalTimeoutError StepError WorkflowNotFoundError"

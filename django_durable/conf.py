@@ -129,4 +129,7 @@ def verifier(name: str) -> Callable[..., Any]:
     verifiers = get().webhook_verifiers
     if not isinstance(name, str) or name not in verifiers:
         raise ConfigError(f'There is no webhook verifier {name!r}. Add it to DURABLE["WEBHOOK_VERIFIERS"].')
-    return load_function(verifiers[name], f'DURABLE["WEBHOOK_VERIFIERS"][{name!r}]')
+    setting = f'DURABLE["WEBHOOK_VERIFIERS"][{name!r}]'
+    if isinstance(found := load_function(verifiers[name], setting), type) and hasattr(found, "delivery_id"):
+        raise ConfigError(f"{setting} is a class. Give it its secret: {found.__name__}(secret).")
+    return found

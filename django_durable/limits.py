@@ -17,6 +17,10 @@ LIMIT_COUNT = 100_000
 # How often in a row a step may raise RetryAfter without using an attempt.
 POSTPONEMENTS = 100
 RETRY_AFTER_DAYS = 366
+# How far a signature's timestamp may be from now. The standardwebhooks package has the same figure.
+SIGNATURE_SECONDS = 300
+# Of one part of a multipart body, as in Django.
+PART_HEADER_BYTES = 1024
 WAIT_SOURCES = 100
 INTERVAL_MILLISECONDS = 100
 SCHEDULE_INPUT_BYTES = 64 * 1024

@@ -62,12 +62,12 @@ def test_the_example_verifier_and_api_key_accept_only_the_right_secret(rf, setti
     names = {}
     for page in ("docs/webhooks.md", "docs/http.md"):
         exec(examples_of(page)[-1].text, names)
-    settings.GITHUB_SECRET, settings.ROBOT_KEY, robot = "key", "secret", staff("robot")
+    settings.CARRIER_SECRET, settings.ROBOT_KEY, robot = "key", "secret", staff("robot")
     # The HMAC-SHA256 of the empty message under the key "key".
     signature = "sha256=5d5d139563c95b5967b9bd9a8c9b233a9dedb45072794cd232dc1b74832607d0"
-    right = rf.get("/", headers={"X-Hub-Signature-256": signature, "Authorization": "Bearer secret"})
-    assert (names["verify_github"](right), names["api_user"](right)) == (True, robot)
-    assert (names["verify_github"](rf.get("/")), names["api_user"](rf.get("/"))) == (False, None)
+    right = rf.get("/", headers={"X-Signature": signature, "Authorization": "Bearer secret"})
+    assert (names["verify_carrier"](right), names["api_user"](right)) == (True, robot)
+    assert (names["verify_carrier"](rf.get("/")), names["api_user"](rf.get("/"))) == (False, None)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -76,9 +76,12 @@ def approve_tokens(wait: Checkpoint) -> list[str]:
     return [token for token in wording.ordinary_tokens(wait) if token.startswith("approve")]
 
 
-def mint(request: HttpRequest, run: Run | None, token: str, expires: Any, verifier: str) -> tuple[Webhook, Done]:
+def mint(
+    request: HttpRequest, run: Run | None, token: str, expires: Any, verifier: str, raw: bool
+) -> tuple[Webhook, Done]:
     Webhook().url_for(request)  # Without the route, this refuses before anything is stored.
-    hook, affected = webhooks.mint_webhook(token, expires=expires, verifier=verifier or None), waiter_on(token) or run
+    hook = webhooks.mint_webhook(token, expires=expires, verifier=verifier or None, raw=raw)
+    affected = waiter_on(token) or run
     if shown_on := run or affected:
         list_with(hook, shown_on.pk)
     text = _("Minted a webhook for “%(token)s”. Its URL is under Webhooks.") % {"token": token}

@@ -97,6 +97,9 @@ class MintForm(_TokenForm):
         required=False,
         choices=lambda: [("", _("None: the URL is the only secret")), *((x, x) for x in conf.get().webhook_verifiers)],
     )
+    raw = forms.BooleanField(
+        label=_("Raw bodies"), required=False, help_text=_("The run gets each body as bytes, in a Callback.")
+    )
 
     def clean_expires(self) -> Any:
         given = self.cleaned_data["expires"]

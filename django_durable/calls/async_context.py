@@ -126,8 +126,8 @@ class AsyncContext:
     def set_event(self, key: str, value: Any) -> Awaited[None]:
         return _later(self._loop, self._ctx.set_event, key, value)
 
-    def webhook(self, verifier: str | None = None, *, dedupe: bool = True) -> Awaited[AsyncHook]:
-        return self._handle(AsyncHook, self._ctx.webhook, verifier, dedupe=dedupe)
+    def webhook(self, verifier: str | None = None, *, dedupe: bool = True, raw: bool = False) -> Awaited[AsyncHook]:
+        return self._handle(AsyncHook, self._ctx.webhook, verifier, dedupe=dedupe, raw=raw)
 
     def request_approval(
         self,

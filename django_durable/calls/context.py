@@ -105,9 +105,9 @@ class Context:
         """Publish a value for `get_event()`."""
         events.set_event(self._pass.admit(), check_name(key, "event key"), value)
 
-    def webhook(self, verifier: str | None = None, *, dedupe: bool = True) -> webhooks.Hook:
+    def webhook(self, verifier: str | None = None, *, dedupe: bool = True, raw: bool = False) -> webhooks.Hook:
         """Mint a secret URL on which this run can be called back."""
-        return webhooks.mint(self._pass.admit(), verifier, dedupe)
+        return webhooks.mint(self._pass.admit(), verifier, dedupe, raw)
 
     def request_approval(
         self,

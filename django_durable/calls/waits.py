@@ -11,6 +11,7 @@ from django_durable.errors import ChildError, ConfigError, PayloadError, SignalT
 from django_durable.models.checkpoint import SETTLED
 from django_durable.names import check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
+from django_durable.payloads.callback import read_payload
 from django_durable.replay.history import NEW, Entry
 from django_durable.replay.mismatches import place_of
 from django_durable.replay.outcomes import Outcome
@@ -44,7 +45,7 @@ class Source:
         self.token = token
 
     def read(self, payload: str, codec: Codec) -> Any:
-        return codec.decode(payload, "The payload")
+        return read_payload(payload, codec)
 
     def expire(self) -> str:
         """The payload that stands for no signal having come by `expires_at`."""

@@ -9,6 +9,7 @@ from django_durable.models.schedule import Schedule
 from django_durable.models.set_aside import SetAside
 from django_durable.models.signal_waiter import SignalWaiter
 from django_durable.models.turn import Turn as Turn
+from django_durable.models.webhook import Delivery as Delivery
 from django_durable.models.webhook import Webhook
 
 __all__ = [

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from django_durable import limits
 from django_durable.errors import PayloadError, PayloadTooLargeError, clipped, message_of
+from django_durable.payloads import digits
 from django_durable.payloads.comparison import is_same, lost_field, swapped_classes
 from django_durable.payloads.storable import TOO_DEEP, TOO_LARGE, Survey, Unstorable
 
@@ -39,12 +40,12 @@ class Codec:
 
     def encode(self, value: Any, what: str) -> Encoded:
         try:
-            if not Survey(value).plain:
+            if not (survey := Survey(value)).plain:
                 # By field name: an alias may serve one direction only, and the field would come back as its default.
                 value = (self._adapter or _ANY).dump_python(
                     value, mode="json", by_alias=False, round_trip=True, warnings=False
                 )
-            text = dumps(value)
+            text = Encoded(digits.write(value, _write)) if survey.has_long_number else dumps(value)
             if len(text) > limits.PAYLOAD_BYTES:
                 raise Unstorable(*TOO_LARGE)
         except Unstorable as error:
@@ -136,6 +137,9 @@ def _merged(sent: Any, filled: Any) -> Any:
 
 
 def _validate(adapter: TypeAdapter[Any], text: str) -> Any:
+    # pydantic's JSON reader takes every fraction through a float.
+    if digits.are_in(text) and "'decimal'" in repr(adapter.core_schema):
+        return adapter.validate_python(json.loads(text, parse_float=digits.read_number), strict=False, by_name=True)
     try:
         return adapter.validator.validate_json(text, by_name=True)
     except ValidationError as error:
@@ -158,7 +162,8 @@ def parse_json(text: str | bytes, what: str) -> Any:
         raise ValueError(f"{constant} is not a JSON value")
 
     try:
-        value = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, parse_constant=refuse)
+        source = text.removeprefix("\ufeff") if isinstance(text, str) else text
+        value = json.loads(source, parse_constant=refuse, parse_float=digits.read_number)
     except RecursionError:
         raise unstorable(what, Unstorable(*TOO_DEEP)) from None
     except ValueError as error:

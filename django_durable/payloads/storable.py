@@ -16,6 +16,7 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
 from django_durable import limits
+from django_durable.payloads.digits import LongNumber
 
 TOO_LARGE = f"over {limits.PAYLOAD_BYTES // 2**20} MiB of JSON", "Save it elsewhere and pass a reference."
 TOO_DEEP = f"a value nested past {limits.PAYLOAD_DEPTH} levels, or a circular one", "Flatten it."
@@ -49,6 +50,7 @@ class Survey:
 
     def __init__(self, value: Any) -> None:
         self.plain = True
+        self.has_long_number = False
         # A lower bound on the JSON's length, so that a huge value is refused without being walked whole.
         self.size = 0
         self._surrogate_key = False
@@ -65,7 +67,8 @@ class Survey:
         if value is None or kind is str or kind is int or kind is bool:
             return
         if isinstance(value, float | Decimal):
-            self.plain &= kind is float
+            self.plain &= kind is float or kind is LongNumber
+            self.has_long_number |= kind is LongNumber
             if not (value.is_finite() if isinstance(value, Decimal) else math.isfinite(value)):
                 raise Unstorable(f"{value} (NaN or infinity)", "Use None instead.")
             return

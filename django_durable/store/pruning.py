@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from django_durable import db, instants
-from django_durable.models import BufferedSignal, Run, SetAside, SignalReceipt, Webhook
+from django_durable.models import BufferedSignal, Delivery, Run, SetAside, SignalReceipt, Webhook
 
 _BATCH = 200
 
@@ -19,6 +19,7 @@ def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, i
     doomed: dict[str, QuerySet[Any]] = {
         "runs": Run.objects.ended_before(cutoff).filter(~parent_at_work),
         "webhooks": Webhook.objects.filter(Q(expires_at__lte=cutoff) | Q(revoked_at__lte=cutoff)),
+        "delivery_ids": Delivery.objects.filter(received_at__lte=cutoff),
     }
     if signals:
         doomed["signals"] = BufferedSignal.objects.unclaimed().filter(sent_at__lte=cutoff)
