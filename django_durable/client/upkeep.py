@@ -3,34 +3,60 @@
 from collections.abc import Iterator
 from typing import Any
 
-from django.db.models import Count
+from django.db.models import QuerySet
 
-from django_durable import db, instants
+from django_durable import db
 from django_durable.calls.entry import call_workflow
+from django_durable.client import census, failures
+from django_durable.db import counting
 from django_durable.definition import registry
-from django_durable.models import Approval, BufferedSignal, Run, SignalWaiter
+from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter
+from django_durable.models.worker import Worker
 from django_durable.replay import execution
 from django_durable.store import claims
 from django_durable.store.claims import Snapshot
 
 
-def stats() -> dict[str, Any]:
+@db.needs_tables
+def stats(*, exact: bool = False) -> dict[str, Any]:
+    """The Overview's facts, as JSON. "approximate" names those that are not exact; `exact` reads all that it takes."""
     now = db.now()
-    counts = dict(Run.objects.values_list("status").annotate(count=Count("*")))
-    due = Run.objects.due(now)
+    counts = {name: counting.count(rows, along, exact=exact) for name, (rows, along) in _counted(now).items()}
+    workers = list(Worker.objects.live(now))
+    # A short backlog is counted in full, however it is spread over the lanes.
+    lanes = census.due_lanes(now, exact=counts["due"].exact)
+    known = {each.queue for each in registry.workflows.values()}
+    groups = failures.groups(exact=exact)
+    lists = {
+        "queues": census.queues(lanes, workers, known, counts["due"].number, now),
+        "unserved": census.unserved(lanes, workers, now),
+        "endings": census.endings(now, exact=exact),
+        "failures": [census.failure_group(each, now) for each in groups],
+    }
     # A signal that no worker has routed is work that is due, although its run does not say so yet.
-    oldest = [
-        due.order_by("due_at").values_list("due_at", flat=True).first(),
-        BufferedSignal.objects.filter(routed=False).values_list("sent_at", flat=True).first(),
-    ]
-    since = min((instants.from_datetime(moment) for moment in oldest if moment), default=None)
+    unrouted = BufferedSignal.objects.filter(routed=False).values_list("sent_at", flat=True)[:1]
+    moments = [*(each.head for each in lanes), *unrouted]
     return {
-        "runs": {status: counts.get(status, 0) for status in Run.Status.values},
-        "due": due.count(),
-        "oldest_due_seconds": None if since is None else round((now - since) / instants.SECOND, 3),
-        "waiters": SignalWaiter.objects.count(),
-        "buffered_signals": BufferedSignal.objects.count(),
-        "open_approvals": Approval.objects.open().count(),
+        "runs": {status: counts[f"runs.{status}"].number for status in Run.Status.values},
+        **{name: each.number for name, each in counts.items() if "." not in name},
+        "oldest_due_seconds": max((census.seconds_since(each, now) for each in moments), default=None),
+        "workers": [census.worker(each, now) for each in workers],
+        **lists,
+        "approximate": [
+            *(name for name, each in counts.items() if not each.exact),
+            *(name for name, rows in lists.items() if not all(each["exact"] for each in rows)),
+        ],
+    }
+
+
+def _counted(now: int) -> dict[str, tuple[QuerySet[Any], str]]:
+    return {
+        **{f"runs.{status}": (Run.objects.filter(status=status), "created_at") for status in Run.Status.values},
+        "due": (Run.objects.due(now), "due_at"),
+        "waiters": (SignalWaiter.objects.all(), "pk"),
+        "replaced_waits": (Checkpoint.objects.replaced(), "run_id"),
+        "buffered_signals": (BufferedSignal.objects.all(), "pk"),
+        "open_approvals": (Approval.objects.open(), "created_at"),
     }
 
 

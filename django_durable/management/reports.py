@@ -1,4 +1,4 @@
-"""Runs in words, for `manage.py durable list` and `show`."""
+"""Runs in words, for `manage.py durable list`, `show` and `stats`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -14,6 +14,7 @@ from django_durable.errors import clipped, first_line
 from django_durable.management.terminal import brief, table, when
 from django_durable.models import Checkpoint, Run, SetAside
 from django_durable.models.checkpoint import OPEN
+from django_durable.models.run import ENDED
 
 
 def run_table(runs: Sequence[Run], now: int) -> list[str]:
@@ -91,4 +92,64 @@ def _row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
         "began": instants.in_words(began),
         "took": ended and length_of(instants.from_datetime(ended) - began),
         "detail": detail,
+    }
+
+
+def stats_page(stats: Mapping[str, Any]) -> list[str]:
+    figures = {
+        **{f"runs.{status}": count for status, count in stats["runs"].items()},
+        **{name: value for name, value in stats.items() if not isinstance(value, dict | list)},
+        "workers": len(stats["workers"]),
+        **{f"{status}_last_day": sum(each[status] for each in stats["endings"]) for status in ENDED},
+    }
+    notes = dict.fromkeys(stats["approximate"], " (estimated)")
+    notes |= {f"{status}_last_day": " (at least)" for status in ENDED if "endings" in notes}
+    lines = [
+        f"{name.removeprefix('runs.').replace('_', ' '):20}{'-' if value is None else value}{notes.get(name, '')}"
+        for name, value in figures.items()
+    ]
+    for name, row in (("workers", _worker), ("queues", _queue), ("unserved", _unserved), ("failures", _failure)):
+        lines += ["", *table([row(each) for each in stats[name]])] if stats[name] else []
+    return [*lines, "", "Use --exact to count everything."] if notes else lines
+
+
+def _length(seconds: float | None) -> str:
+    return "" if seconds is None else length_of(round(seconds * instants.SECOND))
+
+
+def _worker(worker: Mapping[str, Any]) -> dict[str, object]:
+    running = [f"{each['id']} ({', '.join(each['steps']) or each['workflow']})" for each in worker["running"]]
+    return {
+        "worker": f"{worker['host']}:{worker['pid']}{' (stopping)' if worker['stopping'] else ''}",
+        "queues": ", ".join(worker["queues"]) or "all",
+        "up": _length(worker["up_seconds"]),
+        "last beat": f"{_length(worker['last_beat_seconds'])} ago",
+        "busy": f"{worker['busy']} of {worker['concurrency']}",
+        "running": clipped(", ".join(running), 400),
+    }
+
+
+def _queue(queue: Mapping[str, Any]) -> dict[str, object]:
+    return {
+        "queue": queue["name"],
+        "due": f"{queue['due']}{'' if queue['exact'] else ' (estimated)'}",
+        "oldest": _length(queue["oldest_due_seconds"]),
+        "workers": str(queue["workers"]),
+    }
+
+
+def _unserved(runs: Mapping[str, Any]) -> dict[str, object]:
+    return {
+        "no worker can take": f"{runs['workflow']} v{runs['version']}",
+        "queue": runs["queue"],
+        "due": f"{runs['due']}{'' if runs['exact'] else '+'}",
+        "because": {"worker": "none is running", "queue": "none serves it", "code": "none has its code"}[runs["lacks"]],
+    }
+
+
+def _failure(group: Mapping[str, Any]) -> dict[str, object]:
+    return {
+        "needs attention": f"{group['count']}{'' if group['exact'] else '+'} {group['status']}",
+        **{name: clipped(group[name], 120) for name in ("workflow", "step", "error")},
+        "such as": group["run_id"],
     }

@@ -7,13 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from math import inf
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_durable import conf
+from django_durable import conf, db
 from django_durable.calls.entry import call_workflow
 from django_durable.db import run_sql
 from django_durable.db.run_sql import FencedWrite, Row
@@ -23,6 +25,7 @@ from django_durable.replay.runner import Runner, StepCall
 from django_durable.store.claims import Claim, Lease
 from django_durable.worker.claimer import Claimer
 from django_durable.worker.links import Outage
+from django_durable.worker.presence import HealthFile, Presence
 from django_durable.worker.reservoir import Lent, Reservoir
 from django_durable.worker.silence import Silence
 from django_durable.worker.slots import Slots, give_back
@@ -32,27 +35,43 @@ from django_durable.worker.writer import Writer
 # For this long, a fenced write vouches for the lease, and a step may start without asking again.
 _TRUST = 0.05
 _LONGEST_ROUND = 3.0
+# A claim may go unanswered for this many rounds, as when it waits its turn on SQLite, before the worker is unhealthy.
+_PATIENCE = 3
 
 
 class Worker(Runner):
     overlaps_steps = True
 
     def __init__(
-        self, *, concurrency: int, queues: Sequence[str] = (), poll_interval: float, once: bool = False
+        self,
+        *,
+        concurrency: int,
+        queues: Sequence[str] = (),
+        poll_interval: float,
+        once: bool = False,
+        health_file: Path | None = None,
     ) -> None:
         self._reservoir = Reservoir()
         outage = Outage(self._reservoir)
         self._slots = Slots(concurrency, self._reservoir, self._run_pass, self._pass_ended)
-        self._writer = Writer(self._slots, outage)
+        self._presence = Presence(queues, concurrency, self._slots.running, lambda: self.stopping)
+        self._writer = Writer(self._slots, outage, self._presence)
         self._claimer = Claimer(self._slots, outage, queues, poll_interval, once)
         self._round = min(conf.get().lease.total_seconds() / 10, _LONGEST_ROUND)
         self._silence = Silence(self._reservoir, self._round)
         self._attempts = Threads("durable-attempt")
         self._round_at = 0.0
+        self._health_file = health_file and HealthFile(health_file)
+        self._touch_at = 0.0 if health_file else inf
         self._claiming = True
         self._pooled = [alias for alias in connections if connections.settings[alias]["OPTIONS"].get("pool")]
         # A thread's fatal error, an event to set, or None for "look around". Safe to use in a signal handler.
         self._inbox: SimpleQueue[BaseException | threading.Event | None] = SimpleQueue()
+
+    def register(self) -> None:
+        """Be listed from now on. If the database cannot be written to yet, the writer does it when it can."""
+        with suppress(Error):
+            db.needs_tables(self._presence.arrive)()
 
     def stop(self) -> None:
         """Let the steps in flight finish, hand the runs back, and return from `run()`."""
@@ -72,7 +91,7 @@ class Worker(Runner):
             self._claimer.stop()
             self._writer.stop()
         for thread in threads:
-            thread.join(self._round)
+            thread.join(_LONGEST_ROUND)
         self._slots.close()
         self._attempts.close()
         self._reservoir.drain()
@@ -99,12 +118,20 @@ class Worker(Runner):
                 self._round_at = now + self._round
                 self._silence.look()
                 self._slots.report_long_steps(now)
+            if self._health_file and now >= self._touch_at:
+                self._touch_at = now + min(self._round, 1)
+                if self._is_well():
+                    self._health_file.touch()
             with suppress(Empty):
-                message = self._inbox.get(timeout=self._round_at - now)
+                message = self._inbox.get(timeout=min(self._round_at, self._touch_at) - now)
                 if isinstance(message, BaseException):
                     raise message
                 if message:
                     message.set()
+
+    def _is_well(self) -> bool:
+        can_claim = self._claimer.is_answered(within=_PATIENCE * self._round) and not self.stopping
+        return can_claim and self._writer.is_well
 
     # The rest is called by the passes' threads.
 

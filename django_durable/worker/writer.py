@@ -1,4 +1,4 @@
-"""The thread that renews the worker's leases, and commits the writes of many passes in one statement."""
+"""The thread that renews the worker's leases and its row, and commits the writes of many passes in one statement."""
 
 import threading
 import time
@@ -8,6 +8,8 @@ from itertools import pairwise
 from math import inf
 from queue import Empty, SimpleQueue
 
+from django.db import Error
+
 from django_durable import conf, instants
 from django_durable.db import locking
 from django_durable.db.run_sql import FencedWrite, Row, finish, lost
@@ -16,6 +18,7 @@ from django_durable.store import claims
 from django_durable.store.claims import Lease
 from django_durable.worker.gathering import ENOUGH, gather
 from django_durable.worker.links import Link, Outage
+from django_durable.worker.presence import Presence
 from django_durable.worker.slots import Slots
 
 
@@ -33,7 +36,8 @@ class Write:
 
 
 class Writer:
-    def __init__(self, slots: Slots, outage: Outage) -> None:
+    def __init__(self, slots: Slots, outage: Outage, presence: Presence) -> None:
+        self._presence = presence
         self._slots = slots
         self._outage = outage
         self._link = Link(outage)
@@ -68,9 +72,20 @@ class Writer:
                         self._keep_leases()
                         self._commit(writes)
                 _answer(writes)
+                # After the answers, so that no pass waits for it.
+                if time.monotonic() >= self._presence.due_at and not self._link.failures:
+                    with self._link.use(), self._outage.turn:
+                        self._presence.keep()
+            # If this fails, the row expires by itself.
+            with suppress(Error):
+                self._presence.leave()
+
+    @property
+    def is_well(self) -> bool:
+        return not self._link.failures and self._presence.is_kept
 
     def _receive(self) -> list[Write]:
-        wake_at = self._link.retry_at if self._link.failures else self._beat_at
+        wake_at = self._link.retry_at if self._link.failures else min(self._beat_at, self._presence.due_at)
         with suppress(Empty):
             self._bell.get(timeout=max(wake_at - time.monotonic(), 0))
             gather(self._missing, self._pause)

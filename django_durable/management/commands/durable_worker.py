@@ -2,7 +2,8 @@ import logging
 import os
 from argparse import ArgumentParser
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
@@ -14,7 +15,7 @@ from django_durable.db import claim_sql
 from django_durable.definition import registry
 from django_durable.errors import DurableError, first_line
 from django_durable.log import logger
-from django_durable.worker import process
+from django_durable.worker import process, reloading
 from django_durable.worker.overseer import Worker
 
 
@@ -32,14 +33,39 @@ class Command(BaseCommand):
         )
         parser.add_argument("--poll-interval", metavar="D", help='Such as "500ms" (DURABLE["POLL_INTERVAL"]).')
         parser.add_argument("--once", action="store_true", help="Exit when nothing is due.")
+        parser.add_argument("--health-file", metavar="PATH", help="Touch this file while it can claim and commit.")
+        parser.add_argument("--reload", action="store_true", help="Restart when code changes. For development.")
 
     def run_from_argv(self, argv: list[str]) -> None:
         super().run_from_argv(argv)
         process.exit_past_abandoned_threads()
 
     def handle(self, *args: Any, **options: Any) -> None:
-        concurrency, given = options["concurrency"], options["poll_interval"]
         queues = [options["queue"]] if isinstance(options["queue"], str) else options["queue"] or []
+        worker, reloader = self._worker(queues, options), self._reloader(options)
+        if reloader and reloading.is_trial():
+            return
+
+        def stop() -> None:
+            if reloader:
+                reloader.call_off()
+            worker.stop()
+
+        with (
+            self._logging(options["verbosity"]),
+            process.stopped_by_signals(stop),
+            reloader.watching(worker.stop) if reloader else nullcontext(),
+        ):
+            try:
+                worker.register()
+            except DurableError as error:
+                raise CommandError(error) from error
+            _announce(queues, options["concurrency"])
+            worker.run()
+            logger.info("Worker %d stopped.", os.getpid())
+
+    def _worker(self, queues: list[str], options: dict[str, Any]) -> Worker:
+        concurrency, given = options["concurrency"], options["poll_interval"]
         if concurrency < 1:
             raise CommandError(f"--concurrency {concurrency} would run nothing. Give 1 or more.")
         try:
@@ -49,25 +75,22 @@ class Command(BaseCommand):
             raise CommandError(error) from error
         except Error as error:
             raise CommandError(f"The database cannot be used: {first_line(str(error))}. Check DATABASES.") from error
-        worker = Worker(
+        return Worker(
             concurrency=concurrency,
             queues=queues,
             poll_interval=interval.total_seconds(),
             once=options["once"],
+            health_file=None if options["health_file"] is None else _health_file(options["health_file"]),
         )
-        with self._logging(options["verbosity"]), process.stopped_by_signals(worker.stop):
-            of_tasks = {name for each in getattr(settings, "TASKS", {}).values() for name in each.get("QUEUES", ())}
-            for queue in set(queues) - {each.queue for each in registry.workflows.values()} - of_tasks:
-                logger.warning("No workflow here uses the queue %r. Check its spelling.", queue)
-            logger.info(
-                "Worker %d started: %d workflows, concurrency %d, queues: %s",
-                os.getpid(),
-                len(registry.workflows),
-                concurrency,
-                ", ".join(queues) or "all",
-            )
-            worker.run()
-            logger.info("Worker %d stopped.", os.getpid())
+
+    def _reloader(self, options: dict[str, Any]) -> reloading.Reloader | None:
+        if not options["reload"]:
+            return None
+        if options["once"]:
+            raise CommandError("--reload keeps the worker running, and --once ends it. Give one of them.")
+        if not self._called_from_command_line:  # type: ignore[attr-defined]
+            raise CommandError("--reload starts the command line again, so it cannot be used with call_command().")
+        return reloading.Reloader()
 
     @contextmanager
     def _logging(self, verbosity: int) -> Iterator[None]:
@@ -84,3 +107,27 @@ class Command(BaseCommand):
         finally:
             logger.removeHandler(handler)
             logger.setLevel(level)
+
+
+def _health_file(given: str) -> Path:
+    """It is not made here, since a probe would take that for health."""
+    # Absolute, since a step may change the working directory.
+    path = Path(os.path.abspath(os.path.expanduser(given)))
+    if os.path.isdir(path):
+        raise CommandError(f"--health-file {given!r} is a directory. Give a file's path, such as /tmp/worker.ok.")
+    if not (os.path.isdir(path.parent) and os.access(path if os.path.exists(path) else path.parent, os.W_OK)):
+        raise CommandError(f"--health-file {given!r} cannot be written. Use a directory that exists and is writable.")
+    return path
+
+
+def _announce(queues: list[str], concurrency: int) -> None:
+    of_tasks = {name for each in getattr(settings, "TASKS", {}).values() for name in each.get("QUEUES", ())}
+    for queue in set(queues) - {each.queue for each in registry.workflows.values()} - of_tasks:
+        logger.warning("No workflow here uses the queue %r. Check its spelling.", queue)
+    logger.info(
+        "Worker %d started: %d workflows, concurrency %d, queues: %s",
+        os.getpid(),
+        len(registry.workflows),
+        concurrency,
+        ", ".join(queues) or "all",
+    )

@@ -1,0 +1,105 @@
+"""Failed and blocked runs, in groups that have one cause."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from django_durable import db, limits
+from django_durable.db import census_sql
+from django_durable.models import Run
+from django_durable.names import digest
+from django_durable.store import excuses
+
+STATUSES = ("blocked", "failed")
+_ALL = 2**62
+_PAGE = 1000
+_LEAST_SHARE = 10
+_VARYING = re.compile(
+    r"""(?<![\w-])(?:
+        (?!(?:^|(?<=with\ ))[A-Z]\w*:)      # Not the name of an exception, such as Http404.
+        [\w-]*\d[\w-]*(?:[.,:/]\d[\w-]*)*   # A number, a time, or an id with a digit.
+        | [a-z]{2,5}_(?=[a-z]*[A-Z])[A-Za-z]{12,}   # An id such as cus_NffrFeUfNVHibz.
+        | [\w.+-]+@[\w.-]+
+        | for\ input\ \d+\ \(.*?\),         # Which child of a map it was.
+    )""",
+    re.VERBOSE,
+)
+
+# A place among one workflow's runs: when one was started, and its id.
+Cursor = tuple[int, str]
+START: Cursor = (-_ALL, "")
+
+
+class Failure(NamedTuple):
+    created_at: int
+    run_id: str
+    # None if it is blocked.
+    ended_at: int | None
+    error: str
+    step: str
+    # The same for failures at one step whose errors differ only in ids and numbers.
+    cause: str
+
+
+@dataclass
+class Group:
+    status: str
+    workflow: str
+    # Of the run that was started last.
+    example: Failure
+    # False if only some of the workflow's failures were read.
+    exact: bool
+    count: int = 0
+    last_ended_at: int = 0
+
+
+def _failure(row: Any) -> Failure:
+    created_at, run_id, ended_at, error, step = row
+    line, step = error.strip().partition("\n")[0], step or ""
+    # A function's name is whole, digits and all. Another may have been made for one item, as "row 17" is.
+    cause = _digest(step if step.isidentifier() else _VARYING.sub("#", step), _VARYING.sub("#", line))
+    return Failure(created_at, run_id, ended_at, line, step, cause)
+
+
+_digest = lru_cache(256)(digest)
+
+
+def groups(*, exact: bool = False) -> list[Group]:
+    """The largest first. Workflows share the runs that may be read, so that a flood in one hides no other."""
+    budget = _ALL if exact else limits.GROUPED
+    sizes = sorted(
+        (size, status, workflow)
+        for status in STATUSES
+        for workflow, size in census_sql.troubled_workflows(status=status, limit=budget + 1)
+    )
+    found: dict[tuple[str, str, str], Group] = {}
+    for index, (size, status, workflow) in enumerate(sizes):
+        share = min(size, max(budget // (len(sizes) - index), _LEAST_SHARE))
+        budget -= share
+        for each in walk(status, workflow) if exact else _newest(status, workflow, share):
+            if (group := found.get(key := (status, workflow, each.cause))) is None:
+                group = found[key] = Group(status, workflow, each, share == size)
+            group.count += 1
+            group.example = max(group.example, each)
+            group.last_ended_at = max(group.last_ended_at, each.ended_at or 0)
+    return sorted(found.values(), key=lambda each: (-each.count, -each.last_ended_at))
+
+
+def _newest(status: str, workflow: str, limit: int) -> Iterator[Failure]:
+    return map(_failure, census_sql.newest_troubled(status=status, workflow=workflow, limit=limit))
+
+
+def walk(status: str, workflow: str, after: Cursor = START) -> Iterator[Failure]:
+    """All of a workflow's that need attention, in the order of their starts."""
+    asked = {"status": status, "workflow": workflow, "limit": _PAGE}
+    while rows := census_sql.next_troubled(created_at=after[0], id=after[1], **asked):
+        yield from map(_failure, rows)
+        after = rows[-1][:2]
+
+
+@db.needs_tables
+def dismiss(run_id: str) -> bool:
+    """Say that a failed run needs no attention, unless it fails again. False if it has not failed, or was dismissed."""
+    return bool(excuses.dismiss([Run.objects.only("pk").named(run_id).pk]))

@@ -1,0 +1,45 @@
+"""The list of workers."""
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from django_durable import conf, instants, limits
+from django_durable.db import worker_sql
+from django_durable.db.dialects import to_json
+from django_durable.definition import registry
+from django_durable.errors import printable
+from django_durable.models.run import FORMAT
+
+
+class Registration:
+    """This process's row."""
+
+    def __init__(self, queues: Sequence[str], concurrency: int) -> None:
+        self._id = secrets.token_hex(16)
+        self._began = time.monotonic()
+        self._constants = {
+            "host": printable(socket.gethostname()),
+            "pid": os.getpid(),
+            "queues": to_json(list(queues)),
+            "workflows": to_json([f"{name}:{version}" for name, version in registry.workflows]),
+            "format": FORMAT,
+            "concurrency": concurrency,
+            "span": 2 * instants.span(conf.get().lease),
+        }
+
+    def beat(self, running: Sequence[Any], *, stopping: bool) -> int:
+        """Returns the time."""
+        age = round((time.monotonic() - self._began) * instants.SECOND)
+        listed = to_json(running[: limits.LISTED_PASSES])
+        rows = worker_sql.beat(
+            id=self._id, busy=len(running), running=listed, stopping=stopping, age=age, **self._constants
+        )
+        return int(rows[0][0])
+
+    def clear(self) -> None:
+        """Delete it, and those of workers that died."""
+        worker_sql.clear(id=self._id)
