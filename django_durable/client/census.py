@@ -35,16 +35,20 @@ def seconds_since(moment: int | datetime, now: int) -> float:
 
 
 def worker(row: Worker, now: int) -> Document:
+    beat_at = instants.from_datetime(row.beat_at)
     return {
         **{name: getattr(row, name) for name in ("id", "host", "pid", "queues", "concurrency", "busy", "running")},
         "stopping": row.stopping,
+        # It beats three times in a lease, and is listed for two.
+        "late": 4 * (now - beat_at) > instants.from_datetime(row.expires_at) - beat_at,
         "up_seconds": seconds_since(row.started_at, now),
         "last_beat_seconds": seconds_since(row.beat_at, now),
     }
 
 
-def due_lanes(now: int, *, exact: bool) -> list[Lane]:
-    limit = _ALL if exact else limits.COUNTED_IN_LANE
+def due_lanes(now: int, due: counting.Counted) -> list[Lane]:
+    # A short backlog is counted in full, however it is spread over the lanes.
+    limit = limits.COUNTED_IN_LANE + (due.number if due.exact else 0)
     rows = census_sql.due_lanes(moment=now, limit=limit + 1)
     return [Lane._make([*row[:-1], min(row[-1], limit), row[-1] <= limit]) for row in rows]
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from django_durable import db, limits
-from django_durable.db import census_sql
+from django_durable.db import census_sql, counting
 from django_durable.models import Run
 from django_durable.names import digest
 from django_durable.store import excuses
@@ -64,6 +64,12 @@ def _failure(row: Any) -> Failure:
 
 
 _digest = lru_cache(256)(digest)
+
+
+def count(*, exact: bool) -> counting.Counted:
+    """The failed runs that need attention."""
+    found = census_sql.open_failures(limit=_ALL if exact else limits.COUNTED + 1)[0][0]
+    return counting.Counted(found, True) if exact else counting.settle(found, Run.objects.troubled().filter(status="failed"))
 
 
 def groups(*, exact: bool = False) -> list[Group]:

@@ -22,9 +22,9 @@ def stats(*, exact: bool = False) -> dict[str, Any]:
     """The Overview's facts, as JSON. "approximate" names those that are not exact; `exact` reads all that it takes."""
     now = db.now()
     counts = {name: counting.count(rows, along, exact=exact) for name, (rows, along) in _counted(now).items()}
+    counts["open_failures"] = failures.count(exact=exact)
     workers = list(Worker.objects.live(now))
-    # A short backlog is counted in full, however it is spread over the lanes.
-    lanes = census.due_lanes(now, exact=counts["due"].exact)
+    lanes = census.due_lanes(now, counts["due"])
     known = {each.queue for each in registry.workflows.values()}
     groups = failures.groups(exact=exact)
     lists = {

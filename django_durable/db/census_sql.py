@@ -61,6 +61,14 @@ def troubled_workflows(sql: Dialect) -> str:
             FROM hops WHERE name IS NOT NULL) found"""
 
 
+@Statement
+def open_failures(sql: Dialect) -> str:
+    return f"""
+        SELECT count(*) FROM (
+            SELECT 1 FROM {_runs(sql, "durable_run_trouble")} WHERE {_TROUBLED} AND status = 'failed'
+            ORDER BY workflow, created_at, id LIMIT %(limit)s) counted"""
+
+
 def _troubled(beyond: str, direction: str) -> Statement:
     return Statement(
         lambda sql: (

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from django.db.models import BooleanField, Exists, OuterRef, QuerySet
+from django.db.models import BooleanField, QuerySet
 from django.db.models.expressions import RawSQL
 
 from django_durable import limits
@@ -23,7 +23,14 @@ def count(rows: QuerySet[Any], along: str, *, exact: bool = False) -> Counted:
     """`along` is the column in whose order an index has these rows. Unordered, PostgreSQL may scan the table."""
     if exact:
         return Counted(rows.count(), True)
-    found = rows.order_by(along).values(along)[: limits.COUNTED + 1].count()
+    query, parameters = _sql(rows.order_by(along).values(along))
+    # Not knowing the limit, PostgreSQL follows the index, even if it thinks that a table which has just grown is small.
+    found = _row(f"SELECT count(*) FROM ({query} LIMIT (SELECT {limits.COUNTED + 1})) counted", parameters)[0]
+    return settle(found, rows)
+
+
+def settle(found: int, rows: QuerySet[Any]) -> Counted:
+    """`found` is how many there were when counting stopped, just past the limit."""
     return Counted(found, True) if found <= limits.COUNTED else Counted(estimate(rows, least=limits.COUNTED), False)
 
 
@@ -40,11 +47,21 @@ def _planned(rows: QuerySet[Any]) -> float:
 def _sampled(rows: QuerySet[Any]) -> float:
     """SQLite keeps no statistics unless it is told to, but it numbers its rows."""
     table = rows.model._meta.db_table
-    with connection().cursor() as cursor:
-        cursor.execute(f"SELECT (SELECT min(rowid) FROM {table}), (SELECT max(rowid) FROM {table})")
-        first, last = (each or 0 for each in cursor.fetchone())
-    span = last - first + 1
-    picked = {first + int(index * _GOLDEN % 1 * span) for index in range(_SAMPLE)}
+    first, last = _row(f"SELECT (SELECT min(rowid) FROM {table}), (SELECT max(rowid) FROM {table})")
+    span = (last or 0) - (first or 0) + 1
+    picked = {(first or 0) + int(index * _GOLDEN % 1 * span) for index in range(_SAMPLE)}
     is_picked = RawSQL("rowid IN (SELECT value FROM json_each(%s))", [json.dumps(list(picked))], BooleanField())
-    hits = rows.model.objects.filter(is_picked, Exists(rows.filter(pk=OuterRef("pk")))).count()
-    return float(span * hits / len(picked))
+    query, parameters = _sql(rows.filter(is_picked).order_by().values("pk"))
+    # Or it would follow the index that has all of these rows.
+    query = query.replace(f'FROM "{table}"', f'FROM "{table}" NOT INDEXED', 1)
+    return float(span * _row(f"SELECT count(*) FROM ({query})", parameters)[0] / len(picked))
+
+
+def _sql(rows: QuerySet[Any, Any]) -> tuple[str, Any]:
+    return rows.query.get_compiler(rows.db).as_sql()
+
+
+def _row(query: str, parameters: Any = ()) -> Any:
+    with connection().cursor() as cursor:
+        cursor.execute(query, parameters)
+        return cursor.fetchone()

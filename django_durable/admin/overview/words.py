@@ -1,0 +1,39 @@
+"""The figures of `stats()`, as people read them."""
+
+import re
+from urllib.parse import urlencode
+
+from django.contrib.admin import AdminSite
+from django.utils.formats import number_format
+from django.utils.translation import gettext as _
+
+from django_durable import instants, limits
+from django_durable.admin.base import admin_url
+from django_durable.describe.wording import length_of
+from django_durable.models import Run
+
+_WRAPPING = re.compile(r'StepError: Step ".*?" failed with ')
+
+
+def number(count: int, exact: bool = True) -> str:
+    """One that is not exact is the least that it can be."""
+    return f"{number_format(count, use_l10n=True, force_grouping=True)}{'' if exact else '+'}"
+
+
+def estimated(count: int, exact: bool) -> str:
+    if exact or count <= limits.COUNTED:
+        return number(count, exact)
+    return _("about %(count)s") % {"count": number(count)}
+
+
+def length(seconds: float | None) -> str:
+    return "" if seconds is None else length_of(max(round(seconds), 1) * instants.SECOND)
+
+
+def error(line: str) -> str:
+    """The step is named beside it."""
+    return line[wrapping.end() :] if (wrapping := _WRAPPING.match(line)) else line
+
+
+def runs_url(site: AdminSite, **filters: str) -> str:
+    return f"{admin_url(site, Run, 'changelist')}?{urlencode(filters)}"
