@@ -64,7 +64,12 @@ def test_figures_that_are_not_exact_say_so_and_the_confirmation_has_the_true_cou
     fail(*[f"<b>Order {number}</b>" for number in range(12)])
     durable.drain()
     page = text_of(admin_client.get(OVERVIEW))
-    assert "12 runs have failed" in page and "10+ failed" in page and "Count everything" in page and "ValueError: <b>Order " in page
+    assert (
+        "12 runs have failed" in page
+        and "10+ failed" in page
+        and "Count everything" in page
+        and "ValueError: <b>Order " in page
+    )
     assert "12 failed" in text_of(admin_client.get(f"{OVERVIEW}?exact"))
     assert "Retry 12 runs" in text_of(admin_client.get(address(admin_client, "retry")))
 

@@ -46,12 +46,12 @@ def test_a_worker_tallies_endings_once_there_are_many(worker):
 
     ended = db.now() - 60 * 10**6
     Run.objects.bulk_create(
-        Run(id=number, workflow="quick", status="completed", created_at=ended, ended_at=ended) for number in range(2100)
+        Run(id=number, workflow="quick", status="completed", created_at=ended, ended_at=ended) for number in range(1100)
     )
     assert stats()["approximate"] == ["endings"]
     worker()
     eventually(Tally.objects.exists)
-    assert (sum(each["completed"] for each in stats()["endings"]), stats()["approximate"]) == (2100, [])
+    assert (sum(each["completed"] for each in stats()["endings"]), stats()["approximate"]) == (1100, [])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from django.db import connection
 
 from django_durable import (
     ChildError,
+    Limit,
     RunNotFoundError,
     cancel,
     db,
@@ -84,6 +85,7 @@ def test_due_runs_are_counted_by_queue_with_why_no_worker_can_take_them(durable)
         ("No row 0b0e5c1e-8f3c-4c58-9d3c-5a1f7e2f9a10", "No row fa0e5c1e-aaaa-4c58-bbbb-5a1f7e2f9abc", True),
         ("No such customer: 'cus_NffrFeUfNVHibz'", "No such customer: 'cus_9s6XKzkNRiz8i3'", True),
         ("ann@example.com bounced at 2026-01-02T10:00:01", "bo.b@x.org bounced at 2026-11-12T09:10:11", True),
+        pytest.param("Order 1: " + "long " * 300, "Order 1000: " + "long " * 300, True, id="long"),
         ("Order 12 is gone", "Order 12 is locked", False),
         ("No key 'name'", "No key 'price'", False),
     ],
@@ -157,6 +159,20 @@ def test_endings_are_charted_by_hour_and_workers_tally_them_once(durable, monkey
     assert [tallies.advance(db.now()) for _ in range(3)] == [True, True, False]
     start("quick", "later").wait()
     assert chart() == [(6, 1, True), (6, 1, True), (1, 0, True)]
+
+
+def test_limits_at_which_runs_wait_are_listed(durable, admin_client, monkeypatch):
+    crm = Limit("crm", concurrency=1, key=lambda tenant: tenant)
+    sync = workflow(name="sync", limit=crm)(lambda ctx, tenant: ctx.sleep("1h"))
+    for tenant in "aaabbc":
+        start(sync, tenant)
+    durable.drain()
+    assert [(each["key"], each["in_use"], each["waiting"]) for each in stats()["limits"]] == [("a", 1, 2), ("b", 1, 1)]
+    assert "Busy limits" in admin_client.get("/admin/django_durable/overview/").text
+    monkeypatch.setattr(limits, "COUNTED_IN_LINE", 1)
+    assert stats()["approximate"] == ["limits"]
+    monkeypatch.setattr(limits, "LINES_READ", 2)
+    assert "limits.keys" in stats()["approximate"] and len(stats(exact=True)["limits"]) == 2
 
 
 def test_a_dismissed_failure_needs_no_attention_until_it_fails_again(durable, capsys):

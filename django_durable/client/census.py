@@ -1,5 +1,6 @@
 """The parts of `stats()`, as JSON. None reads more than a bounded number of runs unless it is to be `exact`."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
@@ -112,6 +113,19 @@ def endings(now: int, *, exact: bool) -> list[Document]:
         {"hour": instants.to_utc(hour * HOUR).isoformat(), **counts, "exact": hour not in unread}
         for hour, counts in hours.items()
     ]
+
+
+def busy_limits(*, exact: bool) -> tuple[list[Document], bool]:
+    """The keys of limits at which runs wait, the longest line first, and whether every key was looked at."""
+    most, limit = (_ALL, _ALL) if exact else (limits.LINES_READ, limits.COUNTED_IN_LINE)
+    rows = census_sql.lines(lines=most + 1, limit=limit + 1)
+    found = [
+        dict(zip(("name", "key", "concurrency"), json.loads(terms), strict=True))
+        | {"in_use": in_use, "waiting": min(waiting, limit), "exact": waiting <= limit}
+        for terms, in_use, waiting in rows[:most]
+        if terms
+    ]
+    return sorted(found, key=lambda each: (-each["waiting"], each["name"], each["key"])), len(rows) <= most
 
 
 def failure_group(group: failures.Group, now: int) -> Document:

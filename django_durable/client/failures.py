@@ -15,6 +15,7 @@ from django_durable.store import excuses
 STATUSES = ("blocked", "failed")
 _ALL = 2**62
 _PAGE = 1000
+_SHOWN = 400
 _LEAST_SHARE = 10
 _VARYING = re.compile(
     r"""(?<![\w-])(?:
@@ -59,8 +60,10 @@ def _failure(row: Any) -> Failure:
     created_at, run_id, ended_at, error, step = row
     line, step = error.strip().partition("\n")[0], step or ""
     # A function's name is whole, digits and all. Another may have been made for one item, as "row 17" is.
-    cause = _digest(step if step.isidentifier() else _VARYING.sub("#", step), _VARYING.sub("#", line))
-    return Failure(created_at, run_id, ended_at, line, step, cause)
+    place = step if step.isidentifier() else _VARYING.sub("#", step)
+    # Cut after the ids are gone, or a longer id would move the cut.
+    cause = _digest(place, _VARYING.sub("#", line)[:_SHOWN])
+    return Failure(created_at, run_id, ended_at, f"{line[:_SHOWN]}…" if line[_SHOWN:] else line, step, cause)
 
 
 _digest = lru_cache(256)(digest)
@@ -69,7 +72,11 @@ _digest = lru_cache(256)(digest)
 def count(*, exact: bool) -> counting.Counted:
     """The failed runs that need attention."""
     found = census_sql.open_failures(limit=_ALL if exact else limits.COUNTED + 1)[0][0]
-    return counting.Counted(found, True) if exact else counting.settle(found, Run.objects.troubled().filter(status="failed"))
+    return (
+        counting.Counted(found, True)
+        if exact
+        else counting.settle(found, Run.objects.troubled().filter(status="failed"))
+    )
 
 
 def groups(*, exact: bool = False) -> list[Group]:

@@ -27,9 +27,11 @@ def stats(*, exact: bool = False) -> dict[str, Any]:
     lanes = census.due_lanes(now, counts["due"])
     known = {each.queue for each in registry.workflows.values()}
     groups = failures.groups(exact=exact)
+    busy, saw_all_limits = census.busy_limits(exact=exact)
     lists = {
         "queues": census.queues(lanes, workers, known, counts["due"].number, now),
         "unserved": census.unserved(lanes, workers, now),
+        "limits": busy,
         "endings": census.endings(now, exact=exact),
         "failures": [census.failure_group(each, now) for each in groups],
     }
@@ -45,6 +47,7 @@ def stats(*, exact: bool = False) -> dict[str, Any]:
         "approximate": [
             *(name for name, each in counts.items() if not each.exact),
             *(name for name, rows in lists.items() if not all(each["exact"] for each in rows)),
+            *([] if saw_all_limits else ["limits.keys"]),
         ],
     }
 

@@ -73,7 +73,7 @@ def _troubled(beyond: str, direction: str) -> Statement:
     return Statement(
         lambda sql: (
             f"""
-            SELECT created_at, id, ended_at, substr(error, 1, 400),
+            SELECT created_at, id, ended_at, substr(error, 1, 1000),
                 (SELECT name FROM durable_checkpoints WHERE run_id = run.id AND position = run.failed_position)
             FROM {_runs(sql, "durable_run_trouble")}
             WHERE {_TROUBLED} AND status = %(status)s AND workflow = %(workflow)s {beyond}
@@ -84,3 +84,22 @@ def _troubled(beyond: str, direction: str) -> Statement:
 
 newest_troubled = _troubled("", "DESC")
 next_troubled = _troubled("AND (created_at, id) > (%(created_at)s, %(id)s)", "ASC")
+
+
+@Statement
+def lines(sql: Dialect) -> str:
+    """Up to `lines` of the limits' lines: the name and key, the slots in use, and those waiting, up to `limit`."""
+    own = "FROM durable_turns WHERE line = hops.line"
+    return f"""
+        SELECT * FROM (
+            WITH RECURSIVE hops(line, hop) AS (
+                SELECT min(line), 1 FROM durable_turns UNION ALL
+                SELECT (SELECT min(line) FROM durable_turns WHERE line > hops.line), hop + 1
+                FROM hops WHERE line IS NOT NULL AND hop < %(lines)s)
+            SELECT
+                (SELECT {sql.json_list("name, key, concurrency")} {own} AND state = 'waiting'
+                 ORDER BY priority DESC, id LIMIT 1) AS terms,
+                (SELECT count(*) {own} AND state IN ('admitted', 'taken')) AS in_use,
+                (SELECT count(*) FROM (
+                    SELECT 1 {own} AND state = 'waiting' ORDER BY priority DESC, id LIMIT %(limit)s) counted) AS waiting
+            FROM hops WHERE line IS NOT NULL) found"""

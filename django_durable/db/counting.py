@@ -58,7 +58,8 @@ def _sampled(rows: QuerySet[Any]) -> float:
 
 
 def _sql(rows: QuerySet[Any, Any]) -> tuple[str, Any]:
-    return rows.query.get_compiler(rows.db).as_sql()
+    query, parameters = rows.query.get_compiler(rows.db).as_sql()
+    return query, parameters
 
 
 def _row(query: str, parameters: Any = ()) -> Any:

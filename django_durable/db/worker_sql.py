@@ -14,8 +14,8 @@ def beat(sql: Dialect) -> str:
             %(id)s, %(host)s, %(pid)s, %(queues)s, %(workflows)s, %(format)s, %(concurrency)s, %(busy)s, %(running)s,
             %(stopping)s, {sql.now} - %(age)s, {sql.now}, {sql.now} + %(span)s)
         ON CONFLICT (id) DO UPDATE SET
-            busy = excluded.busy, running = excluded.running, stopping = excluded.stopping,
-            beat_at = excluded.beat_at, expires_at = excluded.expires_at
+            workflows = excluded.workflows, busy = excluded.busy, running = excluded.running,
+            stopping = excluded.stopping, beat_at = excluded.beat_at, expires_at = excluded.expires_at
         RETURNING beat_at"""
 
 

@@ -108,9 +108,10 @@ def stats_page(stats: Mapping[str, Any]) -> list[str]:
         f"{name.removeprefix('runs.').replace('_', ' '):20}{'-' if value is None else value}{notes.get(name, '')}"
         for name, value in figures.items()
     ]
-    for name, row in (("workers", _worker), ("queues", _queue), ("unserved", _unserved), ("failures", _failure)):
+    tables = {"workers": _worker, "queues": _queue, "unserved": _unserved, "limits": _limit, "failures": _failure}
+    for name, row in tables.items():
         lines += ["", *table([row(each) for each in stats[name]])] if stats[name] else []
-    return [*lines, "", "Use --exact to count everything."] if notes else lines
+    return [*lines, "", "Not everything was read. Use --exact for that."] if notes else lines
 
 
 def _length(seconds: float | None) -> str:
@@ -145,6 +146,11 @@ def _unserved(runs: Mapping[str, Any]) -> dict[str, object]:
         "due": f"{runs['due']}{'' if runs['exact'] else '+'}",
         "because": {"worker": "none is running", "queue": "none serves it", "code": "none has its code"}[runs["lacks"]],
     }
+
+
+def _limit(line: Mapping[str, Any]) -> dict[str, object]:
+    waiting = f"{line['waiting']}{'' if line['exact'] else '+'}"
+    return {"busy limit": line["name"], "key": line["key"], "in use": str(line["in_use"]), "waiting": waiting}
 
 
 def _failure(group: Mapping[str, Any]) -> dict[str, object]:

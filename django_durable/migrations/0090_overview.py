@@ -5,7 +5,7 @@ from django_durable.models import fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_durable", "0004_lanes"),
+        ("django_durable", "0006_claimed_at"),
     ]
 
     operations = [

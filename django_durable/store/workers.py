@@ -25,7 +25,6 @@ class Registration:
             "host": printable(socket.gethostname()),
             "pid": os.getpid(),
             "queues": to_json(list(queues)),
-            "workflows": to_json([f"{name}:{version}" for name, version in registry.workflows]),
             "format": FORMAT,
             "concurrency": concurrency,
             "span": 2 * instants.span(conf.get().lease),
@@ -34,9 +33,15 @@ class Registration:
     def beat(self, running: Sequence[Any], *, stopping: bool) -> int:
         """Returns the time."""
         age = round((time.monotonic() - self._began) * instants.SECOND)
-        listed = to_json(running[: limits.LISTED_PASSES])
         rows = worker_sql.beat(
-            id=self._id, busy=len(running), running=listed, stopping=stopping, age=age, **self._constants
+            id=self._id,
+            # It learns of a task only once it has met a run of it.
+            workflows=to_json([f"{name}:{version}" for name, version in registry.workflows]),
+            busy=len(running),
+            running=to_json(running[: limits.LISTED_PASSES]),
+            stopping=stopping,
+            age=age,
+            **self._constants,
         )
         return int(rows[0][0])
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from django_durable import conf
+from django_durable.definition import registry
 from django_durable.log import logger
 from django_durable.store import tallies
 from django_durable.store.workers import Registration
@@ -36,10 +37,11 @@ class Presence:
     def keep(self) -> None:
         now, running, stopping = time.monotonic(), self._running(), self._stopping()
         self.due_at = now + min(_FRESH, self._beat)
-        if (running, stopping) == self._shown and self.due_at < self._written_at + self._beat:
+        state = running, stopping, len(registry.workflows)
+        if state == self._shown and self.due_at < self._written_at + self._beat:
             return
         moment = self._row.beat(running, stopping=stopping)
-        self._shown, self._written_at = (running, stopping), now
+        self._shown, self._written_at = state, now
         if now >= self._tally_at:
             if tallies.advance(moment):
                 self._shown = None

@@ -29,6 +29,7 @@ def context(site: AdminSite, *, exact: bool) -> dict[str, Any]:
         "chart": chart.draw(stats["endings"]),
         "workers": [_worker(each, site) for each in stats["workers"]],
         "queues": [_queue(each) for each in stats["queues"]],
+        "limits": [{**each, "waiting": words.number(each["waiting"], each["exact"])} for each in stats["limits"]],
         "approximate": stats["approximate"],
     }
 
@@ -36,7 +37,11 @@ def context(site: AdminSite, *, exact: bool) -> dict[str, Any]:
 def _tiles(stats: dict[str, Any], site: AdminSite) -> list[dict[str, Any]]:
     def runs(status: str) -> dict[str, str]:
         figure = words.estimated(stats["runs"][status], f"runs.{status}" not in stats["approximate"])
-        return {"label": str(Run.Status(status).label), "figure": figure, "url": words.runs_url(site, status__exact=status)}
+        return {
+            "label": str(Run.Status(status).label),
+            "figure": figure,
+            "url": words.runs_url(site, status__exact=status),
+        }
 
     workers, age = stats["workers"], words.length(stats["oldest_due_seconds"])
     slots = {"busy": sum(each["busy"] for each in workers), "all": sum(each["concurrency"] for each in workers)}

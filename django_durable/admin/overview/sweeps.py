@@ -73,7 +73,7 @@ class Sweep:
             if chosen := [each for each in batch if each.cause == selection.cause and self.covers(each)]:
                 with db.transaction():
                     changed = [Run(pk=each) for each in remedy.apply(self, self._lock(chosen, user))]
-                    LogEntry.objects.log_actions(user.pk, changed, CHANGE, str(remedy.logged))  # type: ignore[arg-type]
+                    LogEntry.objects.log_actions(user.pk, changed, CHANGE, str(remedy.logged))
                 self.changed += len(changed)
             self.cursor = batch[-1].created_at, batch[-1].run_id
             if time.monotonic() >= stop_at:
@@ -84,7 +84,7 @@ class Sweep:
         """Those that stand as they were found. A second click waits here for the first, and then finds none."""
         ended = {each.run_id: each.ended_at for each in chosen}
         locked = Run.objects.filter(pk__in=ended).locked().only("status", "ended_at", "parent", "parent_token")
-        rows = locked.annotate(instant=Cast("ended_at", BigIntegerField()))
+        rows: Any = locked.annotate(instant=Cast("ended_at", BigIntegerField()))
         same = [each for each in rows if each.status in failures.STATUSES and each.instant == ended[each.pk]]
         # A run that is blocked again bears no new time, so only the log can tell that it has had its retry.
         log = LogEntry.objects.filter(user=user.pk, action_time__gte=self.logged_since)
