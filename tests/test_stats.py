@@ -1,6 +1,7 @@
 """`stats()`, and which failures need attention."""
 
 import json
+import time
 from contextlib import suppress
 
 import pytest
@@ -139,6 +140,47 @@ def test_past_the_limit_a_count_is_an_estimate_and_says_so(durable, monkeypatch,
     call_command("durable", "stats", "--exact", "--json")
     found = json.loads(capsys.readouterr().out)
     assert (found["approximate"], found["unserved"][0]["due"], found["workers"]) == ([], 40, [])
+
+
+def work_of(call):
+    """What the database does meanwhile: SQLite's instructions, or the rows and index entries that PostgreSQL reads."""
+    if connection.vendor == "sqlite":
+        steps = []
+        connection.connection.set_progress_handler(lambda: steps.append(1), 100)
+        call()
+        connection.connection.set_progress_handler(None, 0)
+        return len(steps)
+    read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE starts_with(relname, 'durable_run')"
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE durable_runs")
+        cursor.execute(read)
+        before = cursor.fetchone()[0]
+        call()
+        cursor.execute(read)
+        return cursor.fetchone()[0] - before
+
+
+def test_stats_reads_no_more_when_there_are_many_times_the_runs(db, monkeypatch):
+    for name in ("COUNTED", "COUNTED_IN_LANE", "GROUPED", "CHARTED"):
+        monkeypatch.setattr(limits, name, 20)
+
+    def add(first, last):
+        connection.cursor().execute(f"""
+            INSERT INTO durable_runs (
+                id, workflow, version, queue, status, error, generation, created_at, ended_at, due_at,
+                woken, cancelling, crashes, setbacks)
+            WITH RECURSIVE numbers(n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM numbers WHERE n < {last}),
+                states(status, ended, due) AS (
+                    VALUES ('completed', 0, NULL), ('failed', 0, NULL), ('pending', NULL, 0), ('suspended', NULL, 1e12))
+            SELECT status || n, 'quick', 1, 'default', status, 'Down', '', n, {now} + ended - n, {now} + due - n,
+                false, false, 0, 0
+            FROM numbers, states""")
+
+    now = time.time_ns() // 1000
+    add(1, 500)
+    few = work_of(stats)
+    add(501, 5000)
+    assert work_of(stats) < 2 * few
 
 
 def test_endings_are_charted_by_hour_and_workers_tally_them_once(durable, monkeypatch):
