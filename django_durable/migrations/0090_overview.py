@@ -5,7 +5,7 @@ from django_durable.models import fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_durable", "0006_claimed_at"),
+        ("django_durable", "0008_captured"),
     ]
 
     operations = [
