@@ -10,7 +10,7 @@ from django.db import transaction
 from django.test import Client
 from playwright.sync_api import expect
 
-from django_durable import ChildError, db, get_run, limits, start, stats, tick, workflow
+from django_durable import ChildError, db, get_run, limits, mint_webhook, revoke_webhook, start, stats, tick, workflow
 from django_durable.admin.overview import sweeps
 from django_durable.models import Run
 from tests.processes import eventually, in_thread
@@ -19,6 +19,7 @@ from tests.test_browser import browser, log_in  # noqa: F401
 from tests.test_stats import attention, charge, enlist, fail
 
 OVERVIEW = "/admin/django_durable/overview/"
+RUNS = "/admin/django_durable/run/"
 
 
 def text_of(response):
@@ -45,7 +46,11 @@ def test_it_says_what_is_wrong_and_what_to_do(durable, admin_client):
 
     start("heavy"), start("heavy")
     assert "No worker is running. 2 runs are due" in page()
+    assert "No worker is up" in admin_client.get(RUNS).text
     enlist("default")
+    assert "No worker is up" not in admin_client.get(RUNS).text
+    link = re.search(f'href="({RUNS}[?]due[^"]*)"', admin_client.get(OVERVIEW).text)[1]
+    assert admin_client.get(html.unescape(link)).context["cl"].result_count == 2
     assert "No worker can take 2 due runs of “heavy”. None serves the queue “heavy”" in page()
     enlist("heavy")
     assert "All is well" in page()
@@ -57,6 +62,14 @@ def test_it_says_what_is_wrong_and_what_to_do(durable, admin_client):
     enlist()
     Run.objects.filter(pk=start("quick").pk).update(due_at=db.now() - 90 * 10**6)
     assert "The queue “default” is 1m 30s behind" in page()
+
+
+def test_all_is_not_well_while_a_wait_may_never_end(durable, admin_client):
+    start("awaits", "t"), start("awaits", "shared"), start("awaits", "shared")
+    durable.drain()
+    revoke_webhook(mint_webhook("t").token)
+    page = text_of(admin_client.get(OVERVIEW))
+    assert "1 wait may never end" in page and "1 wait has lost its token" in page
 
 
 def test_figures_that_are_not_exact_say_so_and_the_confirmation_has_the_true_count(durable, admin_client, monkeypatch):

@@ -5,12 +5,13 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from django_durable import db
+from django_durable import db, instants
 from django_durable.calls.entry import call_workflow
 from django_durable.client import census, failures
 from django_durable.db import counting
 from django_durable.definition import registry
-from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter
+from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter, Webhook
+from django_durable.models.run import OVERDUE
 from django_durable.models.worker import Worker
 from django_durable.replay import execution
 from django_durable.store import claims
@@ -42,6 +43,7 @@ def stats(*, exact: bool = False) -> dict[str, Any]:
         "runs": {status: counts[f"runs.{status}"].number for status in Run.Status.values},
         **{name: each.number for name, each in counts.items() if "." not in name},
         "oldest_due_seconds": max((census.seconds_since(each, now) for each in moments), default=None),
+        "stranded_waits": _stranded(now),
         "workers": [census.worker(each, now) for each in workers],
         **lists,
         "approximate": [
@@ -50,6 +52,11 @@ def stats(*, exact: bool = False) -> dict[str, Any]:
             *([] if saw_all_limits else ["limits.keys"]),
         ],
     }
+
+
+def _stranded(now: int) -> int:
+    untaken = Checkpoint.objects.untaken(now - instants.span(OVERDUE))
+    return untaken.count() + Webhook.objects.waiters_cut_off(now).count()
 
 
 def _counted(now: int) -> dict[str, tuple[QuerySet[Any], str]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from django_durable import instants
+from django_durable import instants, limits
 from django_durable.describe import wording
 from django_durable.describe.documents import checkpoint_document
 from django_durable.describe.outline import in_reading_order
@@ -102,7 +102,9 @@ def stats_page(stats: Mapping[str, Any]) -> list[str]:
         "workers": len(stats["workers"]),
         **{f"{status}_last_day": sum(each[status] for each in stats["endings"]) for status in ENDED},
     }
-    notes = dict.fromkeys(stats["approximate"], " (estimated)")
+    notes = {
+        name: " (at least)" if figures.get(name) == limits.COUNTED else " (estimated)" for name in stats["approximate"]
+    }
     notes |= {f"{status}_last_day": " (at least)" for status in ENDED if "endings" in notes}
     lines = [
         f"{name.removeprefix('runs.').replace('_', ' '):20}{'-' if value is None else value}{notes.get(name, '')}"

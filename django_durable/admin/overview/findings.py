@@ -28,7 +28,7 @@ class Finding(NamedTuple):
 def find(stats: Stats, site: AdminSite) -> list[Finding]:
     has_worker = not all(each["stopping"] for each in stats["workers"])
     work = [*_unserved(stats, site), *_behind(stats)] if has_worker else [_no_worker(stats, site)]
-    found = [*work, *_late_workers(stats), *_failures(stats), *_replaced(stats, site)]
+    found = [*work, *_late_workers(stats), *_failures(stats), *_replaced(stats, site), *_stranded(stats, site)]
     return sorted(found, key=lambda each: each.tone != "bad")
 
 
@@ -41,7 +41,7 @@ def _no_worker(stats: Stats, site: AdminSite) -> Finding:
         "count": words.estimated(due, "due" not in stats["approximate"]),
         "age": words.length(stats["oldest_due_seconds"]),
     }
-    url = words.runs_url(site, status__exact="pending")
+    url = words.runs_url(site, due="now")
     return Finding("bad", f"{what} {waiting}", remedy, "manage.py durable_worker", _("Show runs"), url)
 
 
@@ -59,7 +59,7 @@ def _unserved(stats: Stats, site: AdminSite) -> Iterator[Finding]:
         else:
             remedy = _("None that serves “%(queue)s” has the code of version %(version)s. Deploy it, and restart them.")
         command = f"manage.py durable_worker --queue {shlex.quote(each['queue'])}" if each["lacks"] == "queue" else ""
-        url = words.runs_url(site, workflow=each["workflow"])
+        url = words.runs_url(site, due="now", queue=each["queue"], workflow=each["workflow"])
         yield Finding("bad", what % facts, remedy % facts, command, _("Show runs"), url)
     if rest := longest[_MOST_UNSERVED:]:
         count = words.number(sum(each["due"] for each in rest), all(each["exact"] for each in rest))
@@ -111,3 +111,11 @@ def _replaced(stats: Stats, site: AdminSite) -> Iterator[Finding]:
         ) % {"count": words.estimated(count, "replaced_waits" not in stats["approximate"])}
         remedy = _("Give each run its own token. A retry makes a run wait again.")
         yield Finding("warning", what, remedy, link=_("Show runs"), url=words.runs_url(site, attention="needed"))
+
+
+def _stranded(stats: Stats, site: AdminSite) -> Iterator[Finding]:
+    if count := stats["stranded_waits"]:
+        what = ngettext("%(count)s wait may never end.", "%(count)s waits may never end.", count)
+        remedy = _("A webhook was revoked, or a cluster is not taking steps. Each run says which.")
+        url = words.runs_url(site, attention="needed")
+        yield Finding("warning", what % {"count": words.number(count)}, remedy, link=_("Show runs"), url=url)

@@ -4,12 +4,11 @@ import re
 from urllib.parse import urlencode
 
 from django.contrib.admin import AdminSite
-from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
 from django_durable import instants, limits
 from django_durable.admin.base import admin_url
-from django_durable.describe.wording import length_of
+from django_durable.describe import wording
 from django_durable.models import Run
 
 _WRAPPING = re.compile(r'StepError: Step ".*?" failed with ')
@@ -17,7 +16,7 @@ _WRAPPING = re.compile(r'StepError: Step ".*?" failed with ')
 
 def number(count: int, exact: bool = True) -> str:
     """One that is not exact is the least that it can be."""
-    return f"{number_format(count, use_l10n=True, force_grouping=True)}{'' if exact else '+'}"
+    return f"{wording.number(count)}{'' if exact else '+'}"
 
 
 def estimated(count: int, exact: bool) -> str:
@@ -27,7 +26,7 @@ def estimated(count: int, exact: bool) -> str:
 
 
 def length(seconds: float | None) -> str:
-    return "" if seconds is None else length_of(max(round(seconds), 1) * instants.SECOND)
+    return "" if seconds is None else wording.length_of(max(round(seconds), 1) * instants.SECOND)
 
 
 def error(line: str) -> str:
