@@ -137,6 +137,7 @@ def test_an_interrupted_retry_can_be_asked_for_again(durable, admin_client, monk
     durable.drain()
     with monkeypatch.context() as patch:
         patch.setattr(sweeps, "SECONDS", 0)
+        patch.setattr(sweeps, "BATCH", 1)
         assert "1 of 3 done" in confirm(admin_client, "retry")
     assert "2 runs were retried" in confirm(admin_client, "retry")
     assert (stats()["runs"]["pending"], LogEntry.objects.count()) == (3, 3)
@@ -179,6 +180,7 @@ def test_an_operator_retries_and_dismisses_on_a_phone_under_a_strict_policy(
 ):
     staff("operator", "view_run", "change_run")
     monkeypatch.setattr(sweeps, "SECONDS", 0)
+    monkeypatch.setattr(sweeps, "BATCH", 1)
     # The worker has code for these that works.
     with transaction.atomic():
         orders = [start("quick", str(number)) for number in range(3)]

@@ -5,7 +5,7 @@ from django_durable.models import fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_durable", "0010_hook_and_cluster_indexes"),
+        ("django_durable", "0012_providers"),
     ]
 
     operations = [

@@ -5,26 +5,31 @@ interrupted is simply asked for again.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.core import signing
-from django.db.models import BigIntegerField
-from django.db.models.functions import Cast
+from django.db.models import Q
+from django.db.models.functions import Lower
 from django.utils import timezone
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy
 
 from django_durable import db
-from django_durable.client import failures, runs
+from django_durable.client import failures
 from django_durable.client.failures import Failure
+from django_durable.errors import RunNotFoundError
 from django_durable.models import BufferedSignal, Run
-from django_durable.store import excuses
+from django_durable.models.run import RunQuerySet
+from django_durable.store import bulk, excuses, repairs
+from django_durable.store.families import lock_for_repair
 
 SECONDS = 2.0
+BATCH = 100
+_REASONS = 5
 
 
 class Selection(NamedTuple):
@@ -61,65 +66,74 @@ class Sweep:
     def done(self) -> int:
         return min(self.changed + sum(self.left.values()), self.total)
 
-    def covers(self, failure: Failure) -> bool:
-        """One that has failed since, perhaps on this very retry, is not among those that were agreed to."""
-        return (failure.ended_at or failure.created_at) <= self.asked_at
-
     def go_on(self, selection: Selection, remedy: "Remedy", user: Any) -> bool:
         """Returns whether it has come to the end."""
         stop_at = time.monotonic() + SECONDS
         remaining = failures.walk(selection.status, selection.workflow, self.cursor)
-        while batch := list(islice(remaining, remedy.batch)):
-            if chosen := [each for each in batch if each.cause == selection.cause and self.covers(each)]:
-                with db.transaction():
-                    changed = [Run(pk=each) for each in remedy.apply(self, self._lock(chosen, user))]
-                    LogEntry.objects.log_actions(user.pk, changed, CHANGE, str(remedy.logged))
-                self.changed += len(changed)
+        while batch := list(islice(remaining, BATCH)):
+            if chosen := [each.run_id for each in batch if each.cause == selection.cause]:
+                remedy.apply(self, chosen, user)
             self.cursor = batch[-1].created_at, batch[-1].run_id
             if time.monotonic() >= stop_at:
                 return False
         return True
 
-    def _lock(self, chosen: Sequence[Failure], user: Any) -> list[Run]:
-        """Those that stand as they were found. A second click waits here for the first, and then finds none."""
-        ended = {each.run_id: each.ended_at for each in chosen}
-        locked = Run.objects.filter(pk__in=ended).locked().only("status", "ended_at", "parent", "parent_token")
-        rows: Any = locked.annotate(instant=Cast("ended_at", BigIntegerField()))
-        same = [each for each in rows if each.status in failures.STATUSES and each.instant == ended[each.pk]]
-        # A run that is blocked again bears no new time, so only the log can tell that it has had its retry.
-        log = LogEntry.objects.filter(user=user.pk, action_time__gte=self.logged_since)
-        return [each for each in same if each.ended_at or not log.filter(object_id=each.pk).exists()]
+    def agreed(self, run_ids: Sequence[str]) -> RunQuerySet:
+        """One that has failed since, perhaps on this very retry, is not among those that were agreed to."""
+        in_time = Q(ended_at__lte=self.asked_at) | Q(ended_at=None, created_at__lte=self.asked_at)
+        # By their ids alone. Given the status as it is, SQLite would go through every failed run.
+        found = Run.objects.filter(pk__in=run_ids).alias(state=Lower("status"))
+        return found.filter(in_time, state__in=failures.STATUSES, excused=None)
+
+    def log(self, run_ids: Sequence[str], user: Any, text: str) -> None:
+        """In the transaction of the change."""
+        LogEntry.objects.log_actions(user.pk, [Run(pk=each) for each in run_ids], CHANGE, text)
+        self.changed += len(run_ids)
 
     def leave(self, reason: str) -> None:
+        # A reason may name a run, and each would be a message of its own.
+        if reason not in self.left and len(self.left) >= _REASONS:
+            reason = _("There were other reasons.")
         self.left[reason] = self.left.get(reason, 0) + 1
 
 
-def _retry(sweep: Sweep, locked: list[Run]) -> Iterator[str]:
-    for run in locked:
-        if run.ended_at and run.parent_id and not BufferedSignal.objects.filter(token=run.parent_token).exists():
-            sweep.leave(_("A parent has already acted on the failure."))
-        elif runs.retry(run.pk):
-            yield run.pk
-        else:
-            sweep.leave(_("A retry cannot help, as when undo steps have run. A run's own page says more."))
+def _retry(sweep: Sweep, run_ids: list[str], user: Any) -> None:
+    text = _("Retried, from the Overview.")
+    with db.transaction():
+        simple = repairs.retry_simple_ones(sweep.agreed(run_ids).filter(parent=None), dry_run=False)
+        sweep.log(simple, user, text)
+    # One at a time: a retry locks relatives too, and with several families that could deadlock.
+    for run_id in [each for each in run_ids if each not in simple]:
+        with suppress(RunNotFoundError), db.transaction():
+            # A second click waits here for the first, and then finds nothing to do.
+            run = lock_for_repair(run_id)
+            # A run that is blocked again bears no new time, so only the log can tell that it has had its retry.
+            logged = LogEntry.objects.filter(user=user.pk, action_time__gte=sweep.logged_since, object_id=run_id)
+            if not sweep.agreed([run_id]).exists() or (run.status == "blocked" and logged.exists()):
+                continue
+            if refusal := _retry_one(run):
+                sweep.leave(refusal)
+            else:
+                sweep.log([run_id], user, text)
+
+
+def _retry_one(run: Run) -> str:
+    """Why it was left alone, or ""."""
+    if run.has_ended and run.parent_id and not BufferedSignal.objects.filter(token=run.parent_token).exists():
+        return _("Its parent has already acted on the failure.")
+    *_earlier, last = bulk.retry_all(Run.objects.filter(pk=run.pk))
+    return last.outcomes[0].refusal
+
+
+def _dismiss(sweep: Sweep, run_ids: list[str], user: Any) -> None:
+    with db.transaction():
+        locked = list(sweep.agreed(run_ids).locked().values_list("pk", flat=True))
+        sweep.log(excuses.dismiss(locked), user, _("Dismissed, from the Overview."))
 
 
 class Remedy(NamedTuple):
     statuses: tuple[str, ...]
-    # Of this many runs at a time, in one transaction.
-    batch: int
-    # Given locked runs, it returns the ids of those that it changed.
-    apply: Callable[[Sweep, list[Run]], Iterable[str]]
-    logged: Any
+    apply: Callable[[Sweep, list[str], Any], None]
 
 
-REMEDIES = {
-    # One at a time: a retry locks children too, and with several families that could deadlock.
-    "retry": Remedy(failures.STATUSES, 1, _retry, gettext_lazy("Retried, from the Overview.")),
-    "dismiss": Remedy(
-        ("failed",),
-        500,
-        lambda sweep, locked: excuses.dismiss([each.pk for each in locked]),
-        gettext_lazy("Dismissed, from the Overview."),
-    ),
-}
+REMEDIES = {"retry": Remedy(failures.STATUSES, _retry), "dismiss": Remedy(("failed",), _dismiss)}
