@@ -18,6 +18,7 @@ from benchmarks.workloads import (
     history,
     latency,
     limits,
+    overview,
     schedules,
     tasks,
     throughput,
@@ -80,6 +81,7 @@ WORKLOADS = {
         Workload("map", bulk.fan_out, (DURABLE,), repeated=False),
         Workload("soak", bulk.soak, (DURABLE,), repeated=False),
         Workload("admin", admin.admin, (ADMIN,), repeated=False),
+        Workload("overview", overview.overview, (ADMIN,), repeated=False),
         # Last, so that no other workload shares the server with its tables.
         Workload("growth", growth.growth, (DURABLE, FULL, BACKLOG)),
     )

@@ -93,6 +93,10 @@ def _admin(label: str, figure: str) -> Bound:
     return Bound(label, "admin", figure, f"small_{figure}", at_most(1.5), "durable-admin")
 
 
+def _overview(label: str, figure: str) -> Bound:
+    return Bound(label, "overview", figure, f"small_{figure}", at_most(2), "durable-admin")
+
+
 BOUNDS = (
     _growth("Full tables against empty: drain, ms per run", "run_ms", 1.5),
     _growth("– signal to next step, p50 ms", "p50_ms", 1.5),
@@ -195,4 +199,8 @@ BOUNDS = (
     _admin("– those that need attention, ms", "attention_ms"),
     _admin("– a manager's inbox, ms", "inbox_ms"),
     _admin("– an empty inbox, ms", "empty_inbox_ms"),
+    _overview("The Overview with 1,000,000 ended runs against 200, ms", "ended_page_ms"),
+    *(_overview(f"– {state} runs, ms", f"{state}_page_ms") for state in ("sleeping", "due", "failed")),
+    _overview("`stats` with 1,000,000 ended runs against 200, ms", "ended_stats_ms"),
+    *(_overview(f"– {state} runs, ms", f"{state}_stats_ms") for state in ("sleeping", "due", "failed")),
 )

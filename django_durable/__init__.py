@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from django_durable.calls.entry import current_context
     from django_durable.calls.webhooks import Hook
     from django_durable.client.approvals import decide
+    from django_durable.client.failures import dismiss
     from django_durable.client.repairs import forget, rewind
     from django_durable.client.runs import cancel, get_run, retry, start
     from django_durable.client.schedules import schedule, unschedule
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from django_durable.client.twins import (
         acancel,
         adecide,
+        adismiss,
         aforget,
         aget_event,
         aget_run,
@@ -35,10 +37,12 @@ if TYPE_CHECKING:
         asignal,
         asignal_with_start,
         astart,
+        astats,
         aunschedule,
         aupdate,
     )
     from django_durable.client.updates import UpdateResult, get_event, update
+    from django_durable.client.upkeep import stats
     from django_durable.client.webhooks import mint_webhook, revoke_webhook
     from django_durable.definition.limit import Limit
     from django_durable.definition.retry_after import RetryAfter
@@ -96,6 +100,7 @@ __all__ = [
     "WorkflowSuspended",
     "acancel",
     "adecide",
+    "adismiss",
     "aforget",
     "aget_event",
     "aget_run",
@@ -107,6 +112,7 @@ __all__ = [
     "asignal",
     "asignal_with_start",
     "astart",
+    "astats",
     "aunschedule",
     "aupdate",
     "cancel",
@@ -114,6 +120,7 @@ __all__ = [
     "current_context",
     "current_step",
     "decide",
+    "dismiss",
     "forget",
     "get_event",
     "get_run",
@@ -126,6 +133,7 @@ __all__ = [
     "signal",
     "signal_with_start",
     "start",
+    "stats",
     "step",
     "tick",
     "unschedule",
@@ -137,15 +145,17 @@ __all__ = [
 # Imported on first use: INSTALLED_APPS imports this package before models may be defined.
 _HOMES = {
     "client.approvals": "decide",
+    "client.failures": "dismiss",
     "client.repairs": "forget rewind",
     "client.runs": "cancel get_run retry start",
     "client.schedules": "schedule unschedule",
     "client.signals": "signal signal_with_start",
     "client.twins": (
         "acancel adecide aget_event aget_run amint_webhook aretry arevoke_webhook "
-        "aschedule asignal asignal_with_start astart aunschedule aupdate aforget arewind"
+        "aschedule asignal asignal_with_start astart aunschedule aupdate aforget arewind adismiss astats"
     ),
     "client.updates": "UpdateResult get_event update",
+    "client.upkeep": "stats",
     "client.webhooks": "mint_webhook revoke_webhook",
     "calls.builder": "State WorkflowBuilder create_workflow",
     "definition.limit": "Limit",

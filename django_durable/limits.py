@@ -30,6 +30,18 @@ MAP_INPUTS = 100_000
 MAP_RESULT_BYTES = 64 * 1024 * 1024
 # The latest that a run remembers, so that none of them rewinds it twice.
 BULK_REWINDS = 20
+# The Overview and stats(): rows that are counted before the rest is estimated, and then those of each lane.
+COUNTED = 2000
+COUNTED_IN_LANE = 500
+# Failures that they read to make groups, and endings that no worker has tallied.
+GROUPED = 250
+CHARTED = 1000
+# Keys of limits that they look at, and the runs that they count in the line of each.
+LINES_READ = 50
+COUNTED_IN_LINE = 200
+# Of one worker's passes in flight, those that its row names.
+LISTED_PASSES = 100
+SHOWN_GROUPS = 20
 # A run whose worker dies this many times in a row, with no new checkpoint, is blocked.
 CRASHES = 5
 # A run whose passes are put back this many times in a row, with no new checkpoint, is blocked. It is still tried.

@@ -84,11 +84,11 @@ def test_a_runs_page_says_why_each_missing_action_is_missing(durable, client, st
     durable.drain()
     client.force_login(staff("operator", "view_run", "change_run"))
     assert reasons(client.get(page_of("asleep"))) == {
-        "Retry": "The run has not failed, and is not blocked.",
+        "Retry, Dismiss": "The run has not failed, and is not blocked.",
         "Send signal, Send update": "You lack the permission send_signal.",
         "Mint webhook": "You lack the permission add_webhook.",
     }
-    everything = "Retry, Send signal, Send update, Mint webhook, Cancel run"
+    everything = "Retry, Dismiss, Send signal, Send update, Mint webhook, Cancel run"
     assert reasons(client.get(page_of("done"))) == {everything: "The run has ended (completed)."}
 
 

@@ -11,7 +11,7 @@ from django.utils.translation import gettext_lazy
 from django_durable import db
 from django_durable.admin import forms, obstacles
 from django_durable.admin.acting import Action, Done
-from django_durable.client import runs, signals, updates, webhooks
+from django_durable.client import failures, runs, signals, updates, webhooks
 from django_durable.describe import wording
 from django_durable.models import Checkpoint, Run, SignalWaiter, Webhook
 from django_durable.store import repairs
@@ -30,6 +30,12 @@ def _retry(request: HttpRequest, run: Run) -> Done:
     if not runs.retry(run.pk):
         raise ValidationError(_("There is nothing to retry."))
     return Done(_("Retried."))
+
+
+def _dismiss(request: HttpRequest, run: Run) -> Done:
+    if not failures.dismiss(run.pk):
+        raise ValidationError(_("There is nothing to dismiss."))
+    return Done(_("Dismissed."))
 
 
 def _wake(request: HttpRequest, run: Run, position: int) -> Done:
@@ -113,6 +119,7 @@ ACTIONS = {
         obstacle=obstacles.to_retry,
         warns=obstacles.parent_has_heard,
     ),
+    "dismiss": Action(gettext_lazy("Dismiss"), "change_run", _dismiss, asks=False, obstacle=obstacles.to_dismiss),
     "signal": Action(
         gettext_lazy("Send signal"), "send_signal", _signal, forms.SignalForm, obstacle=obstacles.not_listening
     ),

@@ -28,6 +28,12 @@ def to_retry(run: Run) -> str:
     return _("The run has not failed, and is not blocked.")
 
 
+def to_dismiss(run: Run) -> str:
+    if run.status != "failed":
+        return to_retry(run) or _("The run has not failed.")
+    return _("Its failure has been dismissed.") if run.excused == Run.DISMISSED else ""
+
+
 def to_wake(run: Run, timer: Checkpoint, now: int) -> str:
     if timer.wake_at and instants.from_datetime(timer.wake_at) <= now:
         return _("It is already due, and waits for a worker.")

@@ -16,7 +16,7 @@ from django_durable.admin import acting, actions, bulk, buttons, display, run_pa
 from django_durable.admin.base import ReadOnlyAdmin, may
 from django_durable.admin.filters import AttentionFilter, DueFilter, WorkflowFilter, due_runs
 from django_durable.describe.wording import number
-from django_durable.models import Run
+from django_durable.models import Run, Worker
 
 
 class RunAdmin(ReadOnlyAdmin):
@@ -44,8 +44,9 @@ class RunAdmin(ReadOnlyAdmin):
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         context = {}
         if request.method != "POST" and self.has_view_permission(request):
-            due = due_runs(db.now()).count()
-            context = {"due": due, "due_text": number(due)}
+            due = due_runs(now := db.now()).count()
+            no_worker = not Worker.objects.live(now).filter(stopping=False).exists()
+            context = {"due": due, "due_text": number(due), "no_worker": no_worker}
         return super().changelist_view(request, {**context, **(extra_context or {})})
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from django_durable.client import approvals, repairs, runs, schedules, signals, updates, webhooks
+from django_durable.client import approvals, failures, repairs, runs, schedules, signals, updates, upkeep, webhooks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,6 +29,8 @@ aschedule = twin(schedules.schedule)
 aunschedule = twin(schedules.unschedule)
 arewind = twin(repairs.rewind)
 aforget = twin(repairs.forget)
+adismiss = twin(failures.dismiss)
+astats = twin(upkeep.stats)
 asignal = twin(signals.signal)
 asignal_with_start = twin(signals.signal_with_start)
 aupdate = twin(updates.update)

@@ -21,10 +21,11 @@ def is_served(sql: Dialect, row: str) -> str:
     return f"({_in_queues(sql, row)} AND {has_code} AND {row}.format <= %(format)s)"
 
 
-def lanes(sql: Dialect) -> str:
-    """For WITH RECURSIVE: each lane in use, its earliest time, and whether this process serves it."""
+def lanes(sql: Dialect, *, every: bool = False) -> str:
+    """For WITH RECURSIVE: each lane in use, its earliest time, and whether this process serves it, or `every` one."""
     lane = ", ".join(COLUMNS)
-    found = f"{', '.join(f'found.{each}' for each in COLUMNS)}, found.due_at, {is_served(sql, 'found')}"
+    served = "true" if every else is_served(sql, "found")
+    found = f"{', '.join(f'found.{each}' for each in COLUMNS)}, found.due_at, {served}"
     # A lane that is not served takes its other priorities with it.
     priority = f"CASE WHEN lanes.served THEN lanes.priority + 1 ELSE {limits.PRIORITY + 1} END"
     # SQLite seeks by all of a row's values only if they have no type of their own, which a plus takes away.

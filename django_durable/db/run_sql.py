@@ -111,7 +111,7 @@ def _finish(sql: Dialect) -> str:
     return f"""
         UPDATE durable_runs SET
             status = fenced.status, result = fenced.result, error = fenced.error, lease = NULL,
-            setbacks = fenced.setbacks, failed_position = fenced.failed_position,
+            setbacks = fenced.setbacks, failed_position = fenced.failed_position, excused = NULL,
             crashes = CASE WHEN fenced.status = 'pending' THEN crashes ELSE 0 END,
             ended_at = CASE WHEN fenced.status IN ('completed', 'failed', 'cancelled') THEN {sql.now} END,
             due_at = CASE

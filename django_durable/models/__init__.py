@@ -8,9 +8,11 @@ from django_durable.models.run import Run
 from django_durable.models.schedule import Schedule
 from django_durable.models.set_aside import SetAside
 from django_durable.models.signal_waiter import SignalWaiter
+from django_durable.models.tally import Tally as Tally
 from django_durable.models.turn import Turn as Turn
 from django_durable.models.webhook import Delivery as Delivery
 from django_durable.models.webhook import Webhook
+from django_durable.models.worker import Worker as Worker
 
 __all__ = [
     "Approval",

@@ -3,7 +3,7 @@ from urllib.parse import unquote
 
 from django.db import models
 from django.db.models import Q
-from django.db.models.functions import Cast
+from django.db.models.functions import Cast, Lower
 from django.utils.translation import gettext_lazy as _
 
 from django_durable.models.base import PinnedModel, PinnedQuerySet
@@ -39,7 +39,9 @@ class CheckpointQuerySet(PinnedQuerySet["Checkpoint"]):
 
     def untaken(self, before: int) -> Self:
         """Steps begun before then, that had to be sent to their cluster again and are still not taken."""
-        sent = self.filter(_DISPATCHED, kind__in=["step", "undo"], created_at__lte=before, run__status="suspended")
+        sent = self.filter(_DISPATCHED, kind__in=["step", "undo"], created_at__lte=before)
+        # Compared as it is, the status would have SQLite start from every suspended run.
+        sent = sent.alias(state=Lower("run__status")).filter(state="suspended")
         return sent.alias(text=Cast("detail", models.TextField())).exclude(text__contains='"sent":1,')
 
     def cut_short(self) -> Self:

@@ -30,6 +30,7 @@ FORMAT = 2
 # As `lane_sql.DUE`.
 LANE_DUE = Coalesce("due_at", -1, output_field=models.BigIntegerField())
 IN_A_LANE = Q(GreaterThanOrEqual(LANE_DUE, 0))
+_TROUBLED = Q(status__in=["blocked", "failed"], excused__isnull=True)
 
 
 def subject_key(subject: object) -> tuple[str, str]:
@@ -55,13 +56,20 @@ class RunQuerySet(PinnedQuerySet["Run"]):
     def overdue(self, now: int) -> Self:
         return self.due(now - instants.span(OVERDUE))
 
+    def troubled(self) -> Self:
+        """Blocked, or failed with no excuse."""
+        return self.filter(_TROUBLED)
+
     def needing_attention(self, now: int) -> Self:
         """Blocked, failed, overdue, replaced or waiting in vain. As a union, each kind uses its own index."""
-        stuck = Run.objects.filter(status__in=["blocked", "failed"]).values("pk")
+        stuck = Run.objects.troubled().values("pk")
+        felled = Run.objects.troubled().filter(error__startswith="ChildError").values("pk")
+        unhandled = Run.objects.filter(parent__in=felled, excused=Run.PASSED_ON, status="failed").values("pk")
         replaced = Checkpoint.objects.replaced().order_by().values("run")
         untaken = Checkpoint.objects.untaken(now - instants.span(OVERDUE)).order_by().values("run")
         in_vain = untaken, Webhook.objects.waiters_cut_off(now).values("run")
-        return self.filter(pk__in=stuck.union(Run.objects.overdue(now).values("pk"), replaced, *in_vain, all=True))
+        overdue = Run.objects.overdue(now).values("pk")
+        return self.filter(pk__in=stuck.union(unhandled, overdue, replaced, *in_vain, all=True))
 
     def newest_first(self) -> Self:
         return self.order_by("-created_at", "-id")
@@ -101,6 +109,8 @@ class Run(PinnedModel):
         COMPLETED = "completed", _("Completed")
         FAILED = "failed", _("Failed")
         CANCELLED = "cancelled", _("Cancelled")
+
+    DISMISSED, PASSED_ON = "dismissed", "passed on"
 
     id = models.CharField(_("id"), primary_key=True, max_length=255)
     workflow = models.CharField(_("workflow"), max_length=255)
@@ -154,6 +164,8 @@ class Run(PinnedModel):
     failed_position = models.IntegerField(null=True)
     # NULL unless checkpoints were ever set aside. See `set_aside.Mended`.
     mended = JSONTextField(null=True)
+    # Why its failure needs no attention: someone has DISMISSED it, or it was PASSED_ON to its parent.
+    excused = models.CharField(max_length=16, null=True)
 
     objects = RunQuerySet.as_manager()
 
@@ -171,6 +183,10 @@ class Run(PinnedModel):
             models.Index(*lane_sql.COLUMNS, LANE_DUE, name="durable_run_lane", condition=IN_A_LANE),
             models.Index(name="durable_run_created", fields=["created_at", "id"]),
             models.Index(name="durable_run_status", fields=["status", "created_at"]),
+            models.Index(name="durable_run_ended", fields=["ended_at", "status"], condition=Q(ended_at__isnull=False)),
+            models.Index(
+                name="durable_run_trouble", fields=["status", "workflow", "created_at", "id"], condition=_TROUBLED
+            ),
             models.Index(name="durable_run_workflow", fields=["workflow", "created_at"]),
             models.Index(name="durable_run_parent", fields=["parent"], condition=Q(parent__isnull=False)),
             models.Index(

@@ -16,7 +16,7 @@ from django_durable.models.fields import InstantField
 from django_durable.models.run import ENDED, FORMAT
 from django_durable.names import ENGINE_PREFIX, MAP_PREFIX
 from django_durable.payloads import Encoded, dumps
-from django_durable.store import runs, set_aside, signals, turns
+from django_durable.store import excuses, runs, set_aside, signals, turns
 from django_durable.store.claims import Claim, Lease
 
 _BATCH = 500
@@ -98,8 +98,8 @@ def tell_parent(run_id: str) -> None:
         if token.startswith(MAP_PREFIX):
             # One of many reports: the parent collects them, and none ends its wait.
             signals.buffer(token, report, owner=parent)
-        else:
-            signals.send(token, f"[{report},{result or 'null'}]", owner=parent)
+        elif signals.send(token, f"[{report},{result or 'null'}]", owner=parent).delivered and status == "failed":
+            excuses.pass_to_parent([run_id])
 
 
 def cancel(run_id: str, *, compensate: bool) -> bool:

@@ -19,7 +19,7 @@ from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
 from django_durable.models.run import RunQuerySet
 from django_durable.names import MAP_PREFIX
 from django_durable.payloads import dumps
-from django_durable.store import endings, runs, waiters
+from django_durable.store import endings, excuses, runs, waiters
 from django_durable.store.claims import Snapshot
 from django_durable.store.families import batches
 
@@ -80,6 +80,7 @@ def collect(run_id: str, position: int, now: int) -> Fanout:
     reports = dict(BufferedSignal.objects.filter(token=token).values_list("pk", "payload")[:_BATCH])
     BufferedSignal.objects.filter(pk__in=reports).delete()
     failures = [report for report in reports.values() if report["status"] != "completed"]
+    excuses.pass_to_parent([report["run_id"] for report in failures])
     width = _width(progress)
     progress["done"] += len(reports)
     members = members_of(run_id, progress)

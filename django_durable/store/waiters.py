@@ -7,6 +7,7 @@ from django.db.models.functions import Cast
 
 from django_durable.db import signal_sql
 from django_durable.models import Checkpoint, Run, SetAside, SignalWaiter
+from django_durable.store import excuses
 
 
 class TokenBusy(Exception):
@@ -92,4 +93,5 @@ def take_oldest(cutoffs: Mapping[str, int]) -> tuple[str, str] | None:
             return None
         for token, payload, key in signal_sql.take(id=min(heads)):
             if key is None or signal_sql.keep_receipt(token=token, key=key):
+                excuses.note_taken(token, payload)
                 return token, payload or "null"

@@ -40,6 +40,7 @@ class Claimer:
         self._selector.register(self._alarm, selectors.EVENT_READ)
         # On the monotonic clock.
         self._look_at, self._burst_ends_at = 0.0, inf
+        self._unanswered_since = -inf
         self._scheduling = Scheduling(outage.turn)
         self._route_after = 0
 
@@ -54,6 +55,10 @@ class Claimer:
     def stop(self) -> None:
         self._stopping = True
         self.pass_ended(0)
+
+    def is_answered(self, within: float) -> bool:
+        """From any thread. Whether its latest look for work succeeded, or has not yet taken that many seconds."""
+        return not self._link.failures and time.monotonic() < self._unanswered_since + within
 
     def run(self) -> None:
         """Until it is stopped or, with `once`, nothing is left to do."""
@@ -83,7 +88,9 @@ class Claimer:
             # A sender that has just notified keeps quiet for a moment, so what it does meanwhile needs one more look.
             if heard or now >= self._burst_ends_at:
                 self._burst_ends_at = now + wakeups.BURST if heard and self._ear and self._ear.socket else inf
+            self._unanswered_since = min(self._unanswered_since, now)
             self._look(now)
+            self._unanswered_since = inf
         else:
             interval = self._ear.interval if self._ear else inf
             # On a fixed beat, which the worker's own activity does not push back. It need not be to the millisecond.

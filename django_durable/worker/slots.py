@@ -191,6 +191,17 @@ class Slots:
         slots = list(self._slots.values())
         return sorted({each.step for slot in slots for each in slot.activities if each.ended > moment})
 
+    def running(self) -> list[dict[str, object]]:
+        """The passes in flight, oldest first, for the list of workers."""
+        return [
+            {
+                "id": slot.claim.run.run_id,
+                "workflow": slot.claim.run.workflow,
+                "steps": sorted({each.step for each in slot.activities if each.ended == inf}),
+            }
+            for slot in list(self._slots.values())
+        ]
+
     def report_long_steps(self, now: float) -> None:
         """After one lease, then each time that its length has doubled."""
         for slot in list(self._slots.values()):

@@ -6,7 +6,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from django_durable import db
-from django_durable.client import runs, signals, upkeep
+from django_durable.client import failures, runs, signals, upkeep
 from django_durable.describe import documents
 from django_durable.durations import fixed_duration
 from django_durable.errors import DurableError, first_line, printable
@@ -46,8 +46,10 @@ class Command(BaseCommand):
         sub.add_argument("payload", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
         sub.add_argument("--idempotency-key", metavar="KEY", help="A repeat with this key does nothing.")
         repairing.add_actions(action)
-        sub = action("stats", "Count runs. Exits 1 if work has been due for too long.")
+        action("dismiss", "Say that a failed run needs no attention.", "run_id")
+        sub = action("stats", "Show workers, queues and failures. Exits 1 if work has been due for too long.")
         sub.add_argument("--max-age", default=OVERDUE, metavar="D", help="How long is too long (1m).")
+        sub.add_argument("--exact", action="store_true", help="Estimate nothing, however many runs that reads.")
         action("check", "Replay unfinished runs against this code. Exits 1 if any would block.")
         schedule_verbs.add_arguments(action("schedules", "List and steer schedules."), _accept_djangos_options)
         sub = action("prune", "Delete ended runs.")
@@ -108,13 +110,16 @@ class Command(BaseCommand):
 
     _retry = _rewind = _cancel = _forget = _repair
 
-    def _stats(self, max_age: str, **options: Any) -> None:
+    def _dismiss(self, run_id: str, **options: Any) -> None:
+        done = failures.dismiss(run_id)
+        outcome = "is dismissed" if done else "has not failed, or was already dismissed"
+        self._print({"id": run_id, "dismissed": done}, f"Run {run_id} {outcome}.")
+
+    def _stats(self, max_age: str, exact: bool, **options: Any) -> None:
         limit = fixed_duration(max_age).total_seconds()
-        stats = upkeep.stats()
+        stats = upkeep.stats(exact=exact)
         healthy = (stats["oldest_due_seconds"] or 0) <= limit
-        flat = {**stats["runs"], **{key: value for key, value in stats.items() if key != "runs"}}
-        lines = [f"{key.replace('_', ' '):20}{'-' if value is None else value}" for key, value in flat.items()]
-        self._print({**stats, "healthy": healthy}, *lines)
+        self._print({**stats, "healthy": healthy}, *reports.stats_page(stats))
         if not healthy:
             raise CommandError(
                 f"Work has been due for {stats['oldest_due_seconds']:.0f} s. "

@@ -5,7 +5,7 @@ from django_durable.db.indexes import AddIndexLive
 
 class Migration(migrations.Migration):
     atomic = False
-    dependencies = [("django_durable", "0090_overview")]
+    dependencies = [("django_durable", "0013_overview")]
 
     operations = [
         AddIndexLive(
