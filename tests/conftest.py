@@ -13,6 +13,14 @@ settings.register_profile(
 settings.load_profile("suite")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log errors that hold a lone surrogate, which xdist could not send."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report
+
+
 @pytest.fixture(autouse=True)
 def own_workflows(monkeypatch):
     """A test may define workflows under any name."""
