@@ -1,7 +1,7 @@
 """How every action is carried out: with its permission, where it applies, once confirmed, once, and logged."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from django.contrib import messages
@@ -26,6 +26,8 @@ class Done(NamedTuple):
     on: Any = None
     # Where to go next, if not back.
     url: str = ""
+    # It has written its own line in the log.
+    is_logged: bool = False
 
 
 class Action(NamedTuple):
@@ -44,6 +46,9 @@ class Action(NamedTuple):
     obstacle: Callable[[Any], str] = lambda target: ""
     # What must be confirmed first, or "". Called with the target and the form's fields.
     warns: Callable[..., str] = lambda target, **given: ""
+    template: str = "action"
+    # More for its page, from the target and the form. A "warning" that is shown from the first need not be asked again.
+    page: Callable[[Any, Form], dict[str, Any]] = lambda target, form: {}
 
 
 def new_key() -> str:
@@ -70,7 +75,8 @@ def perform(
             if key and not submissions.is_first(key):
                 return None
             done = action.perform(request, target, **given)
-            admin.log_change(request, done.on or target, done.text)
+            if not done.is_logged:
+                admin.log_change(request, done.on or target, done.text)
     except DurableError as error:
         raise ValidationError(printable(str(error))) from error
     return done
@@ -79,6 +85,17 @@ def perform(
 def require(request: HttpRequest, action: Action) -> None:
     if not may(request, action.permission):
         raise PermissionDenied
+
+
+def _has_agreed(request: HttpRequest, warning: str) -> bool:
+    # To its words, so that agreeing to one warning is not agreeing to another.
+    return not warning or request.POST.get("confirmed") == digest(warning)
+
+
+def require_consent(request: HttpRequest, warning: str) -> None:
+    """For an action that holds its target's lock, in case there is more to warn of by now."""
+    if not _has_agreed(request, warning):
+        raise ValidationError(_("The run has just changed. Look at it again."))
 
 
 class Visit(NamedTuple):
@@ -114,9 +131,8 @@ class Visit(NamedTuple):
     def _submit(self, form: Form, key: str) -> HttpResponse:
         request = self.request
         warning = self.action.warns(self.target, **form.cleaned_data)
-        # Of its words, so that agreeing to one warning is not agreeing to another.
-        if warning and request.POST.get("confirmed") != digest(warning):
-            return self._page(form, [("confirmed", digest(warning))], warning=warning)
+        if not _has_agreed(request, warning):
+            return self._page(form, warning=warning)
         try:
             done = perform(self.admin, request, self.action, self.target, form.cleaned_data, key)
         except ValidationError as refusal:
@@ -133,12 +149,13 @@ class Visit(NamedTuple):
         self.admin.message_user(self.request, text, messages.ERROR)
         return redirect(self.back)
 
-    def _page(self, form: Form, hidden: Sequence[tuple[str, str]] = (), **context: Any) -> HttpResponse:
+    def _page(self, form: Form, **context: Any) -> HttpResponse:
         request, action = self.request, self.action
         key = request.POST.get("key") or request.GET.get("key") or new_key()
         context.update(title=action.label, submit=action.label, explanation=action.explanation, original=self.target)
-        hidden = [*hidden, ("key", key)]
-        return self.admin.render(request, "action", form, name=self.name, hidden=hidden, back=self.back, **context)
+        context = {**action.page(self.target, form), "may_rewind": may(request, "rewind_run"), **context}
+        hidden = [("key", key), *([("confirmed", digest(context["warning"]))] if context.get("warning") else [])]
+        return self.admin.render(request, action.template, form, name=self.name, hidden=hidden, back=self.back, **context)
 
     def _fresh_address(self) -> str:
         query = self.request.GET.copy()

@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_durable import db
-from django_durable.admin import forms, obstacles
+from django_durable.admin import forgetting, forms, obstacles, repairing
 from django_durable.admin.acting import Action, Done
 from django_durable.client import failures, runs, signals, updates, webhooks
 from django_durable.describe import wording
@@ -23,13 +23,7 @@ def _cancel(request: HttpRequest, run: Run, compensate: bool) -> Done:
         raise ValidationError(_("The run is already being cancelled, with its undo steps."))
     if not runs.cancel(run.pk, compensate=compensate):
         raise ValidationError(_("The run has ended."))
-    return Done(_("Asked it to run its undo steps, and then to be cancelled.") if compensate else _("Cancelled."))
-
-
-def _retry(request: HttpRequest, run: Run) -> Done:
-    if not runs.retry(run.pk):
-        raise ValidationError(_("There is nothing to retry."))
-    return Done(_("Retried."))
+    return Done(repairing.cancelled(compensate))
 
 
 def _dismiss(request: HttpRequest, run: Run) -> Done:
@@ -113,11 +107,27 @@ ACTIONS = {
     "retry": Action(
         gettext_lazy("Retry"),
         "change_run",
-        _retry,
+        repairing.retry,
+        forms.RetryForm,
         asks=False,
         explanation=gettext_lazy("A run goes on from where it stopped. Steps that have completed do not run again."),
-        obstacle=obstacles.to_retry,
-        warns=obstacles.parent_has_heard,
+        obstacle=lambda run: repairs.plan_retry(run).refusal,
+        warns=repairing.before_retry,
+        template="retry",
+        page=repairing.retry_page,
+    ),
+    "rewind": Action(
+        gettext_lazy("Rewind"),
+        "rewind_run",
+        repairing.rewind,
+        forms.RewindForm,
+        explanation=gettext_lazy(
+            "Nothing is undone. What came before the checkpoint is kept. The rest is set aside, and stays readable on "
+            "the run's page. Its children are cancelled, and its approvals and webhooks are closed."
+        ),
+        warns=repairing.before_rewind,
+        template="rewind",
+        page=repairing.rewind_page,
     ),
     "dismiss": Action(gettext_lazy("Dismiss"), "change_run", _dismiss, asks=False, obstacle=obstacles.to_dismiss),
     "signal": Action(
@@ -146,8 +156,20 @@ ACTIONS = {
         "change_run",
         _cancel,
         forms.CancelForm,
-        explanation=gettext_lazy("A cancelled run does not resume, and its children are cancelled too."),
+        explanation=gettext_lazy("A cancelled run cannot be retried, and its children are cancelled too."),
         obstacle=obstacles.ended,
+    ),
+    "forget": Action(
+        gettext_lazy("Forget subject"),
+        "forget_run",
+        forgetting.forget,
+        explanation=gettext_lazy(
+            "Runs that have not ended are cancelled, and no undo step runs. Their checkpoints, approvals, webhooks and "
+            "events are deleted, and their lines in the admin's log are blanked. The object itself is not deleted."
+        ),
+        obstacle=forgetting.obstacle,
+        warns=forgetting.warning,
+        page=forgetting.page,
     ),
 }
 # These name a checkpoint, so buttons.py offers them beside one. Every other is offered for the run as a whole.

@@ -1,14 +1,18 @@
-"""An action on many runs: a page with their true number, and then each run as if it were alone."""
+"""The pages of an action on many runs: one with their true number, one with its progress, and then its report."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from django.contrib import messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.core.exceptions import ValidationError
+from django.contrib.admin.views.main import PAGE_VAR
+from django.db import transaction
+from django.forms import Form
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
+from django.utils.encoding import escape_uri_path
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
@@ -16,73 +20,97 @@ from django_durable import db
 from django_durable.admin import acting
 from django_durable.admin.actions import ACTIONS
 from django_durable.admin.base import ReadOnlyAdmin
+from django_durable.admin.remedies import REMEDIES
+from django_durable.admin.sweeps import Group, Listed, Sweep
+from django_durable.client.failures import START
 from django_durable.describe.wording import number
-from django_durable.models import Run
-from django_durable.store import submissions
+from django_durable.models.run import RunQuerySet
+from django_durable.names import digest
+from django_durable.store import bulk, submissions
 
-_BATCH = 200
-# Of the reasons for which runs were left alone, this many are given.
-_REASONS = 5
-
-
-def respond(admin: ReadOnlyAdmin, request: HttpRequest, runs: Any, name: str, verb: str) -> HttpResponse:
-    """`verb` begins the page's title and its button, as in "Retry 3 runs"."""
-    action, back = ACTIONS[name], request.get_full_path()
-    acting.require(request, action)
-    form = action.form(request.POST if "confirmed" in request.POST else None)
-    counted_at = request.POST.get("counted_at", "")
-    moment = int(counted_at) if counted_at.isdecimal() and len(counted_at) < 19 else db.now()
-    # A run that started after the count is not among those that were agreed to.
-    runs = runs.filter(created_at__lte=moment)
-    if form.is_valid():
-        if (key := acting.key_of(request)) and not submissions.is_first(key):
-            return acting.repeated(admin, request, back)
-        _report(admin, request, Counter(_attempt(admin, request, action, each, form) for each in _fresh(runs)))
-        return redirect(back)
-    count = runs.count()
-    words = {"verb": verb, "count": number(count)}
-    kept = ("action", "select_across", ACTION_CHECKBOX_NAME)
-    hidden = [(field, value) for field in kept for value in request.POST.getlist(field)]
-    return admin.render(
-        request,
-        "action",
-        form,
-        name=name,
-        title=ngettext("%(verb)s %(count)s run", "%(verb)s %(count)s runs", count) % words,
-        explanation=action.explanation,
-        note=_("Any run to which this does not apply, or that needs a confirmation of its own, is left as it is."),
-        hidden=[*hidden, ("confirmed", "yes"), ("counted_at", str(moment)), ("key", acting.new_key())],
-        submit=_("%(verb)s runs") % words,
-        back=back,
-    )
+# What the list's own form says about the selection.
+_SELECTING = ("action", "select_across", ACTION_CHECKBOX_NAME)
+# This many runs are looked at for what the form should ask about.
+_SAMPLE = 100
 
 
-def _fresh(runs: Any) -> Iterator[Run]:
-    """Oldest first: a parent that outlived its children would act on their ends."""
-    ids = list(runs.order_by("created_at", "pk").values_list("pk", flat=True))
-    for start in range(0, len(ids), _BATCH):
-        yield from Run.objects.filter(pk__in=ids[start : start + _BATCH]).without_values().order_by("created_at", "pk")
+def unatomic(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    """Under ATOMIC_REQUESTS, every run that a request has repaired would stay locked until it was over."""
+    return transaction.non_atomic_requests(db.alias())(lambda request, **arguments: view(request, **arguments))
 
 
-def _attempt(admin: ReadOnlyAdmin, request: HttpRequest, action: acting.Action, run: Run, form: Any) -> str:
-    """Why the run was left alone, or ""."""
-    if obstacle := action.obstacle(run):
-        return obstacle
-    if action.warns(run, **form.cleaned_data):
-        return _("This has to be confirmed on the run's own page.")
-    try:
-        acting.perform(admin, request, action, run, form.cleaned_data)
-    except ValidationError as refusal:
-        return " ".join(refusal.messages)
-    return ""
+def respond_to_list(admin: ReadOnlyAdmin, request: HttpRequest, runs: RunQuerySet, name: str) -> HttpResponse:
+    visit = Visit(admin, request, name, Listed(runs))
+    return visit.go_on() or visit.ask("action", visit.sweep.counted(runs).count())
 
 
-def _report(admin: ReadOnlyAdmin, request: HttpRequest, outcomes: Counter[str]) -> None:
-    changed = outcomes.pop("", 0)
-    text = ngettext("%(count)s run was changed.", "%(count)s runs were changed.", changed) % {"count": number(changed)}
-    admin.message_user(request, text, messages.SUCCESS if changed else messages.WARNING)
-    told = outcomes.most_common(_REASONS)
-    rest = outcomes.total() - sum(count for _reason, count in told)
-    for reason, count in [*told, (_("There were other reasons."), rest)] if rest else told:
-        text = ngettext("%(count)s run was left alone. %(why)s", "%(count)s runs were left alone. %(why)s", count)
-        admin.message_user(request, text % {"count": number(count), "why": reason}, messages.WARNING)
+class Visit:
+    """`back` is where it ends, if not at the address that it was asked at."""
+
+    def __init__(self, admin: ReadOnlyAdmin, request: HttpRequest, name: str, selection: Group | Listed, back: str = "") -> None:
+        acting.require(request, ACTIONS[name])
+        self._admin, self._request, self._name, self._selection = admin, request, name, selection
+        self._remedy = REMEDIES[name]
+        query = request.GET.copy()
+        # As runs leave the list, a later page of it ceases to exist.
+        query.pop(PAGE_VAR, None)
+        self._address = f"{escape_uri_path(request.path)}?{query.urlencode()}"
+        self._back = back or self._address
+        self._purpose = f"django_durable.sweep {name} {digest(self._address, repr(self._posted(*_SELECTING)))}"
+        agreed = Sweep.unsigned(request.POST.get("sweep", ""), self._purpose)
+        self._data, self.sweep = request.POST if agreed else None, agreed or Sweep()
+
+    def ask(self, template: str, count: int, **context: Any) -> HttpResponse:
+        self.sweep.total = count
+        if self._data is None:
+            some = (run for runs, _cursor in self._selection.batches(START) for run in runs.without_values())
+            self.sweep.risks = self._remedy.risks(islice(some, _SAMPLE))
+        return self._page(template, self._form(), explanation=self._remedy.explanation, **context)
+
+    def go_on(self) -> HttpResponse | None:
+        """None until it has been agreed to."""
+        sweep, form = self.sweep, self._form()
+        if not form.is_valid():
+            return None
+        if submissions.was_made(sweep.key):
+            return acting.repeated(self._admin, self._request, self._back)
+        repair = partial(self._remedy.repair, sweep=sweep, user=self._request.user, **form.cleaned_data)
+        if not sweep.go_on(self._selection, repair):
+            counts = {"done": number(sweep.done), "total": number(sweep.total)}
+            return self._page("sweep", None, *form.fields, sweep=sweep, **counts)
+        with db.transaction():
+            submissions.is_first(sweep.key)
+        self._report()
+        return redirect(self._back)
+
+    def _form(self) -> Form:
+        return self._remedy.form(self._data, initial=self.sweep.risks)
+
+    def _posted(self, *names: str) -> list[tuple[str, str]]:
+        return [(name, value) for name in names for value in self._request.POST.getlist(name)]
+
+    def _page(self, template: str, form: Form | None, *kept: str, **context: Any) -> HttpResponse:
+        title = _counted(self._remedy.title, self.sweep.total)
+        hidden = [*self._posted(*_SELECTING, *kept), ("sweep", self.sweep.signed(self._purpose))]
+        context.update(title=title, submit=title, name=self._name, address=self._address, back=self._back)
+        return self._admin.render(self._request, template, form, hidden=hidden, **context)
+
+    def _report(self) -> None:
+        sweep, say = self.sweep, partial(self._admin.message_user, self._request)
+        if sweep.changed:
+            say(_counted(self._remedy.report, sweep.changed), messages.SUCCESS)
+        if rest := sweep.total - sweep.done + sweep.left.pop(str(bulk.CHANGED), 0):
+            text = ngettext(
+                "%(count)s run had moved on before its turn, by itself or with its parent.",
+                "%(count)s runs had moved on before their turn, by themselves or with their parents.",
+                rest,
+            )
+            say(text % {"count": number(rest)}, messages.INFO)
+        for why, count in sweep.left.items():
+            text = ngettext("%(count)s run was left alone. %(why)s", "%(count)s runs were left alone. %(why)s", count)
+            hint = f" {_('To do it once more, give a new label.')}" if why == bulk.ALREADY_REWOUND else ""
+            say(text % {"count": number(count), "why": why + hint}, messages.WARNING)
+
+
+def _counted(text: Any, count: int) -> str:
+    return str(text % {"number": count, "count": number(count)})

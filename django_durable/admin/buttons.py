@@ -11,6 +11,7 @@ from django_durable.admin.acting import new_key
 from django_durable.admin.actions import ACTIONS, ON_CHECKPOINTS, approve_tokens
 from django_durable.admin.base import may
 from django_durable.describe import wording
+from django_durable.errors import printable
 from django_durable.models import Checkpoint, Run
 
 # Of one wait's tokens, this many get buttons in the timeline. The forms take any other.
@@ -108,4 +109,5 @@ def initial(run: Run, query: QueryDict) -> dict[str, str]:
         "run": run.pk,
         "token": dict(enumerate(signals[0])).get(index, "") if len(signals) == 1 else "",
         "name": updates[0] if len(updates) == 1 else "",
+        "to": printable(query.get("to", "1")),
     }

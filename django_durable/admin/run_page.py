@@ -13,9 +13,10 @@ from django.utils.translation import gettext as _
 from django_durable import db
 from django_durable.admin import buttons, display, webhooks
 from django_durable.admin.base import admin_url
-from django_durable.admin.timeline import timeline
+from django_durable.admin.timeline import set_aside, timeline
 from django_durable.describe import wording
 from django_durable.models import Approval, Run, SignalWaiter, Webhook
+from django_durable.store import repairs
 
 # Of a run's children, events, approvals and webhooks, this many are shown.
 _FEW = 50
@@ -40,10 +41,12 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
         "title": _("Run %(id)s") % {"id": run.pk},
         "run": run,
         "offers": buttons.for_run(request, run, sole, now),
+        "doubt": repairs.plan_retry(run).doubt if run.status in ("failed", "blocked") else "",
         "progress": run.progress,
         "facts": _facts(site, run, now),
         "values": [(label, display.pretty(value)) for label, value in values],
         "timeline": timeline(request, site, run, now, with_buttons=sole is None),
+        "set_aside": set_aside(request, site, run),
         "events": [(each.key, display.preview(each.text) or "null") for each in events[:_FEW]],
         "approvals": _approvals(request, site, approvals, now),
         "hooks": [webhooks.describe(request, site, each, now) for each in _hooks(run)],
@@ -72,6 +75,7 @@ def _facts(site: AdminSite, run: Run, now: int) -> list[tuple[str, str]]:
         (_("Parent"), display.run_link(site, run.parent_id)),
         (_("Started"), display.when(run.created_at, now)),
         (_("Ended"), display.when(run.ended_at, now)),
+        (_("Attention"), _("Dismissed") if run.excused == Run.DISMISSED else ""),
         (_("Next try"), display.when(run.due_at, now) if run.status == "blocked" else ""),
     ]
     return [(label, value) for label, value in facts if value]

@@ -17,6 +17,7 @@ from django_durable.admin.base import ReadOnlyAdmin, may
 from django_durable.admin.filters import AttentionFilter, DueFilter, WorkflowFilter, due_runs
 from django_durable.describe.wording import number
 from django_durable.models import Run, Worker
+from django_durable.store import submissions
 
 
 class RunAdmin(ReadOnlyAdmin):
@@ -29,7 +30,7 @@ class RunAdmin(ReadOnlyAdmin):
     search_fields = ("id",)
     search_help_text = gettext_lazy("A run's id, its subject (“Order 12”), or a token that it waits on.")
     ordering = ("-created_at", "-id")
-    actions = ("retry_selected", "cancel_selected")
+    actions = ("retry_selected", "rewind_selected", "dismiss_selected", "cancel_selected")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
         return Run.objects.without_values()
@@ -70,22 +71,43 @@ class RunAdmin(ReadOnlyAdmin):
     def has_steer_permission(self, request: HttpRequest) -> bool:
         return may(request, "change_run")
 
+    def has_rewind_permission(self, request: HttpRequest) -> bool:
+        return may(request, "rewind_run")
+
     @admin.action(description=gettext_lazy("Retry selected runs"), permissions=["steer"])
-    def retry_selected(self, request: HttpRequest, queryset: QuerySet[Run]) -> HttpResponse:
-        return bulk.respond(self, request, queryset, "retry", _("Retry"))
+    def retry_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
+        return bulk.respond_to_list(self, request, queryset, "retry")
+
+    @admin.action(description=gettext_lazy("Rewind selected runs"), permissions=["rewind"])
+    def rewind_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
+        return bulk.respond_to_list(self, request, queryset, "rewind")
+
+    @admin.action(description=gettext_lazy("Dismiss selected runs"), permissions=["steer"])
+    def dismiss_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
+        return bulk.respond_to_list(self, request, queryset, "dismiss")
 
     @admin.action(description=gettext_lazy("Cancel selected runs"), permissions=["steer"])
-    def cancel_selected(self, request: HttpRequest, queryset: QuerySet[Run]) -> HttpResponse:
-        return bulk.respond(self, request, queryset, "cancel", _("Cancel"))
+    def cancel_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
+        return bulk.respond_to_list(self, request, queryset, "cancel")
 
     def get_urls(self) -> list[URLPattern]:
-        return [self.route("<str:object_id>/do/<slug:name>/", self.action_view, "do"), *super().get_urls()]
+        return [
+            self.route("", bulk.unatomic(self.changelist_view), "changelist"),
+            self.route("<str:object_id>/do/<slug:name>/", self.action_view, "do"),
+            *super().get_urls(),
+        ]
 
     def action_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
         if (action := actions.ACTIONS.get(name)) is None:
             raise Http404
         acting.require(request, action)
-        run = self.find(request, object_id)
+        try:
+            run = self.find(request, object_id)
+        except Http404:
+            # This very form may have deleted it.
+            if (key := acting.key_of(request)) and submissions.was_made(key):
+                return acting.repeated(self, request, self.url("changelist"))
+            raise
         visit = acting.Visit(self, request, name, action, run, self.url("change", run.pk))
         return visit.respond(**buttons.initial(run, request.GET))
 

@@ -1,6 +1,7 @@
 """A page of a run's checkpoints."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from django.contrib.admin import AdminSite
@@ -10,10 +11,11 @@ from django.utils.translation import gettext as _
 
 from django_durable import instants
 from django_durable.admin import buttons, display, nesting
+from django_durable.admin.base import admin_url, may
 from django_durable.describe import wording
 from django_durable.describe.outline import in_reading_order
 from django_durable.errors import first_line, printable
-from django_durable.models import Approval, Checkpoint, Run
+from django_durable.models import Approval, Checkpoint, Run, SetAside
 from django_durable.models.approval import approval_token
 from django_durable.models.checkpoint import OPEN
 from django_durable.names import CHILD_PREFIX
@@ -37,7 +39,10 @@ def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_
     awaited = Approval.objects.filter(pk__in=wording.approvals_awaited(shown)).defer("details", "data")
     approvals = {approval_token(each.pk): each for each in awaited}
     rows = [_row(site, each, approvals, now) for each in shown]
+    rewind = may(request, "rewind_run") and admin_url(site, Run, "do", run.pk, "rewind")
     for row in rows:
+        if rewind and row["checkpoint"].kind != "undo":
+            row["rewind"] = f"{rewind}?to={row['checkpoint'].position}"
         if with_buttons and row["is_open"]:
             row["buttons"], row["missing"] = buttons.for_checkpoint(request, run, row["checkpoint"], now)
 
@@ -46,6 +51,32 @@ def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_
     before, after = order[:start][-1:], order[start + _PER_PAGE :][:1]
     entries = nesting.nest(rows, map(paths.get, before), map(paths.get, after))
     return {"rows": rows, "entries": entries, "page": page, "numbers": paginator.get_elided_page_range(page.number)}
+
+
+def set_aside(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
+    """A page of what repairs took out of the history, by repair, the latest first."""
+    found = SetAside.objects.of(run).order_by("-round", "position")
+    paginator = Paginator(found.defer("result").annotate(text=display.start_of("result")), _PER_PAGE)
+    page, rounds = paginator.get_page(request.GET.get("aside")), []
+    for _round, members in groupby(page, lambda each: each.round):
+        records = {each.position: each for each in members}
+        order = in_reading_order((each.position, each.path, each.kind) for each in records.values())
+        rows = [_row_set_aside(site, records[position]) for position in order]
+        first = records[order[0]]
+        heading = f"{first.get_action_display()}, {display.moment(first.set_aside_at)}"
+        rounds.append({"heading": heading, "entries": nesting.nest(rows, [], [])})
+    return {"rounds": rounds, "page": page, "numbers": paginator.get_elided_page_range(page.number)}
+
+
+def _row_set_aside(site: AdminSite, record: Any) -> dict[str, Any]:
+    # Or the whole value would be fetched.
+    record.result = None
+    checkpoint = record.checkpoint
+    checkpoint.text = record.text
+    if checkpoint.status in OPEN:
+        checkpoint.status = "cancelled"
+    row = _row(site, checkpoint, {}, instants.from_datetime(record.set_aside_at))
+    return {**row, "note": _("It is on offer to the run again.")} if record.offer is not None else row
 
 
 def _page_with(positions: set[int], order: list[int]) -> int | None:

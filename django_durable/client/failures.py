@@ -17,6 +17,7 @@ _ALL = 2**62
 _PAGE = 1000
 _SHOWN = 400
 _LEAST_SHARE = 10
+STEP_ERROR = re.compile(r'StepError: Step "(.*?)" failed with ')
 _VARYING = re.compile(
     r"""(?<![\w-])(?:
         (?!(?:^|(?<=with\ ))[A-Z]\w*:)      # Not the name of an exception, such as Http404.
@@ -59,6 +60,9 @@ class Group:
 def _failure(row: Any) -> Failure:
     created_at, run_id, ended_at, error, step = row
     line, step = error.strip().partition("\n")[0], step or ""
+    # As for `--failed-at`: once a `finally` step has followed the failure, only the error tells of it.
+    if not step and (told := STEP_ERROR.match(line)):
+        step = told[1]
     # A function's name is whole, digits and all. Another may have been made for one item, as "row 17" is.
     place = step if step.isidentifier() else _VARYING.sub("#", step)
     # Cut after the ids are gone, or a longer id would move the cut.

@@ -1,6 +1,5 @@
 """`manage.py durable retry`, `rewind`, `cancel` and `forget`."""
 
-import re
 import sys
 from argparse import ArgumentParser
 from collections import defaultdict
@@ -17,7 +16,6 @@ from django_durable.errors import clipped
 from django_durable.management.terminal import ProgressBar, agrees, inert
 from django_durable.models import Run
 from django_durable.models.run import RunQuerySet
-from django_durable.names import digest
 from django_durable.store import bulk, forgetting, repairs, rewinds
 
 # A document for --json, and the same in lines.
@@ -116,10 +114,9 @@ class Repairing:
 
     def rewind(self) -> Report:
         runs, given, redeliver = self._selection(), self.options["to"], not self.options["no_redeliver"]
-        to = int(given) if re.fullmatch(r"\s*[0-9]{1,18}\s*", given) else given
+        to = bulk.read_target(given)
         if runs is not None:
-            # Not of the selection, which whoever comes back to an interrupted repair may word differently.
-            batch = digest(repr(to), str(redeliver), self.options["label"])
+            batch = bulk.batch_name(to, redeliver, self.options["label"])
             progress = bulk.rewind_all(runs, to, batch=batch, redeliver=redeliver, dry_run=self._is_dry)
             document, lines = self._follow("rewound", progress)
             if any(each["reason"] == bulk.ALREADY_REWOUND for each in document["skipped"]):

@@ -1,5 +1,6 @@
 """One repair for many runs, in short transactions beside live workers. What it has done stays done if it stops."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -16,12 +17,13 @@ from django_durable.errors import RunNotFoundError, printable
 from django_durable.models import Checkpoint, Run
 from django_durable.models.run import RunQuerySet
 from django_durable.models.set_aside import Mended
-from django_durable.names import check_name
-from django_durable.store import endings, repairs, rewinds
+from django_durable.names import check_name, digest
+from django_durable.store import endings, excuses, repairs, rewinds
 from django_durable.store.families import batches, lock_for_repair
 
 _BATCH = 100
 ALREADY_REWOUND = gettext_lazy("This same repair has rewound it already.")
+CHANGED = gettext_lazy("It has changed since it was selected.")
 
 
 class Outcome(NamedTuple):
@@ -37,6 +39,17 @@ class Progress(NamedTuple):
     total: int
     # Of the batch that has just been committed.
     outcomes: Sequence[Outcome]
+
+
+class Watch(NamedTuple):
+    """Both are called in the transaction of the change, and are given the steps that it sets aside."""
+
+    # Why a locked run that could be repaired is to be left as it is, or "".
+    objection: Callable[[Run, Sequence[str]], str] = lambda run, steps: ""
+    record: Callable[[Sequence[str], Sequence[str]], None] = lambda run_ids, steps: None
+
+
+_UNWATCHED = Watch()
 
 
 def select(
@@ -68,7 +81,7 @@ def select(
 
 
 def retry_all(
-    runs: RunQuerySet, *, force: bool = False, as_is: bool = False, dry_run: bool = False
+    runs: RunQuerySet, *, force: bool = False, as_is: bool = False, dry_run: bool = False, watch: Watch = _UNWATCHED
 ) -> Iterator[Progress]:
     """A run that would meet its failure again is left alone, unless `force` reopens it or `as_is` replays it."""
 
@@ -79,11 +92,17 @@ def retry_all(
             return Outcome(run.pk, plan.refusal)
         if plan.needs_force and not (force or as_is):
             return Outcome(run.pk, needs_force(steps))
+        if objection := watch.objection(run, steps):
+            return Outcome(run.pk, objection)
         if not (dry_run or repairs.retry(run.pk, force=force)):
             return Outcome(run.pk, repairs.plan_retry(run).refusal)
         return Outcome(run.pk, "", steps if force else ())
 
-    return _each(runs, retry, dry_run, lambda some: repairs.retry_simple_ones(some, dry_run=dry_run))
+    def at_once(some: RunQuerySet) -> list[str]:
+        # A watch may object on a parent's behalf.
+        return repairs.retry_simple_ones(some if watch is _UNWATCHED else some.filter(parent=None), dry_run=dry_run)
+
+    return _each(runs, retry, dry_run, watch, at_once)
 
 
 def needs_force(steps: Sequence[str]) -> str:
@@ -93,8 +112,18 @@ def needs_force(steps: Sequence[str]) -> str:
     return reason % {"names": ", ".join(steps)}
 
 
+def read_target(typed: str) -> int | str:
+    """A position, or else a name."""
+    return int(typed) if re.fullmatch(r"\s*[0-9]{1,18}\s*", typed) else typed
+
+
+def batch_name(to: int | str, redeliver: bool, label: str) -> str:
+    """Not of the selection, which whoever comes back to an interrupted repair may word differently."""
+    return digest(repr(to), str(redeliver), label)
+
+
 def rewind_all(
-    runs: RunQuerySet, to: int | str, *, batch: str, redeliver: bool = True, dry_run: bool = False
+    runs: RunQuerySet, to: int | str, *, batch: str, redeliver: bool = True, dry_run: bool = False, watch: Watch = _UNWATCHED
 ) -> Iterator[Progress]:
     """`batch` names this repair. Given again, as after an interruption, it rewinds no run for a second time."""
     rewinds.check_target(to)
@@ -107,28 +136,37 @@ def rewind_all(
         ):
             return Outcome(run.pk, _("This same repair has rewound its parent."))
         plan = rewinds.plan_rewind(run, to)
-        if not (plan.refusal or dry_run):
+        steps = step_names(plan.set_aside)
+        if not ((refusal := plan.refusal or watch.objection(run, steps)) or dry_run):
             rewinds.rewind(run.pk, to, redeliver=redeliver, batch=batch)
-        return Outcome(run.pk, plan.refusal, step_names(plan.set_aside))
+        return Outcome(run.pk, refusal, steps)
 
-    return _each(runs, rewind, dry_run)
+    return _each(runs, rewind, dry_run, watch)
 
 
 def _is_in(batch: str, mended: dict[str, Any] | None) -> bool:
     return batch in Mended(**mended or {}).batches
 
 
-def cancel_all(runs: RunQuerySet, *, compensate: bool = False, dry_run: bool = False) -> Iterator[Progress]:
+def cancel_all(runs: RunQuerySet, *, compensate: bool = False, dry_run: bool = False, watch: Watch = _UNWATCHED) -> Iterator[Progress]:
     def cancel(run: Run) -> Outcome:
         if run.has_ended:
             return Outcome(run.pk, _("It has already ended."))
         if compensate and run.cancelling:
             return Outcome(run.pk, _("It is already being cancelled."))
-        if not dry_run:
+        if not ((objection := watch.objection(run, ())) or dry_run):
             endings.cancel(run.pk, compensate=compensate)
-        return Outcome(run.pk)
+        return Outcome(run.pk, objection)
 
-    return _each(runs, cancel, dry_run)
+    return _each(runs, cancel, dry_run, watch)
+
+
+def dismiss_all(runs: RunQuerySet, *, watch: Watch = _UNWATCHED) -> Iterator[Progress]:
+    def at_once(some: RunQuerySet) -> list[str]:
+        return excuses.dismiss(list(some.locked().values_list("pk", flat=True)))
+
+    refusal = _("It has not failed, or was already dismissed.")
+    return _each(runs, lambda run: Outcome(run.pk, refusal), False, watch, at_once)
 
 
 def step_names(checkpoints: Sequence[Checkpoint]) -> list[str]:
@@ -139,6 +177,7 @@ def _each(
     runs: RunQuerySet,
     repair: Callable[[Run], Outcome],
     dry_run: bool,
+    watch: Watch,
     at_once: Callable[[RunQuerySet], Sequence[str]] = lambda runs: (),
 ) -> Iterator[Progress]:
     """The first is yielded before any change. `at_once` repairs those of a batch that it can, and returns them."""
@@ -147,17 +186,22 @@ def _each(
     yield Progress(done := 0, len(ids), [])
     for batch in batches(ids, _BATCH):
         began = time.monotonic()
-        repaired = set(at_once(runs.filter(pk__in=batch)))
-        outcomes = [Outcome(pk) if pk in repaired else _one(runs, pk, repair, dry_run) for pk in batch]
+        with nullcontext() if dry_run else db.transaction():
+            if repaired := at_once(runs.filter(pk__in=batch)):
+                watch.record(repaired, ())
+        # One at a time: a repair locks relatives too, and with several families that could deadlock.
+        outcomes = [Outcome(pk) if pk in repaired else _one(runs, pk, repair, dry_run, watch) for pk in batch]
         if not (dry_run or is_postgres() or db.in_transaction()):
             # SQLite has one writer and no queue for it, so workers get their turn only in a pause.
             time.sleep(min((time.monotonic() - began) / 2, 0.25))
         yield Progress(done := done + len(batch), len(ids), outcomes)
 
 
-def _one(runs: RunQuerySet, run_id: str, repair: Callable[[Run], Outcome], dry_run: bool) -> Outcome:
+def _one(runs: RunQuerySet, run_id: str, repair: Callable[[Run], Outcome], dry_run: bool, watch: Watch) -> Outcome:
     with suppress(RunNotFoundError), nullcontext() if dry_run else db.transaction():
         run = Run.objects.without_values().named(run_id) if dry_run else lock_for_repair(run_id)
         if runs.filter(pk=run_id).exists():
-            return repair(run)
-    return Outcome(run_id, _("It has changed since it was selected."))
+            if not (outcome := repair(run)).refusal:
+                watch.record([run_id], outcome.steps)
+            return outcome
+    return Outcome(run_id, str(CHANGED))

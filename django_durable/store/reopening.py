@@ -114,7 +114,7 @@ def make_due(run_ids: Sequence[str]) -> None:
     turns.drop(ended.exclude(status="cancelled").values_list("pk", flat=True), [WHOLE_RUN])
     # A run that is blocked on its way to being cancelled goes on that way.
     ended.filter(cancelling=True).update(cancelling=False)
-    fresh = {"result": None, "error": "", "failed_position": None, "setbacks": 0, "crashes": 0}
+    fresh = {"result": None, "error": "", "failed_position": None, "setbacks": 0, "crashes": 0, "excused": None}
     runs.update(status="pending", due_at=db.now(), lease=None, ended_at=None, **fresh)
     db.notify()
 

@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 from django_durable import db
 from django_durable.models import Checkpoint, Run
 from django_durable.models.run import RunQuerySet
-from django_durable.names import MAP_PREFIX
+from django_durable.names import CHILD_PREFIX, MAP_PREFIX
 from django_durable.store import fanouts, reopening
 from django_durable.store.cuts import DISOWNED_PREFIX
 from django_durable.store.families import lock_for_repair
@@ -49,12 +49,18 @@ def plan_retry(run: Run) -> RetryPlan:
 
 
 def parent_warning(run: Run) -> str:
-    """Why an ended child that goes on would do so for nothing. Empty if its parent would still hear of it."""
+    """Why an ended child that goes on would do so for nothing. Empty if its parent would hear, or never asked."""
     if not (run.has_ended and run.parent_id and (token := run.parent_token)):
         return ""
     if token.startswith(DISOWNED_PREFIX):
         return _("Its parent was rewound to before this run's start, and will not hear of it again.")
     if token.startswith(MAP_PREFIX) and Run.objects.filter(pk=run.parent_id, waiters__token=token).exists():
+        return ""
+    history = Checkpoint.objects.filter(run=run.parent_id)
+    if undone := ", ".join(history.filter(kind="undo").values_list("name", flat=True)[:5]):
+        return _("Its parent has already acted, with undo steps: %(names)s. Repair the parent instead.") % {"names": undone}
+    has_gone_by = Run.objects.filter(pk=run.parent_id, status="completed").exists()
+    if has_gone_by and token.startswith(CHILD_PREFIX) and not history.filter(token=token).exists():
         return ""
     return _("Its parent has been told how this run ended, and may have acted on that. Repair the parent instead.")
 

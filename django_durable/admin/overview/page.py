@@ -56,7 +56,7 @@ def _tiles(stats: dict[str, Any], site: AdminSite) -> list[dict[str, Any]]:
             "label": _("Due now"),
             "figure": words.estimated(stats["due"], "due" not in stats["approximate"]),
             "note": _("the oldest for %(age)s") % {"age": age} if stats["due"] else _("no run waits for a worker"),
-            "url": "#queues",
+            "url": words.runs_url(site, due="now"),
         },
         {**runs("running"), "note": _("taken by a worker")},
         {**runs("suspended"), "note": _("asleep or waiting")},

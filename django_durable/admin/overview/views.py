@@ -14,10 +14,10 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_durable import db
-from django_durable.admin import display
+from django_durable.admin import bulk, display
 from django_durable.admin.base import ReadOnlyAdmin, may
 from django_durable.admin.overview import page, words
-from django_durable.admin.overview.sweeps import REMEDIES, Selection, Sweep
+from django_durable.admin.sweeps import Group
 from django_durable.client import failures
 from django_durable.client.failures import Failure
 from django_durable.models import Run
@@ -34,12 +34,10 @@ class OverviewAdmin(ReadOnlyAdmin):
         return may(request, "view_run") or may(request, "change_run")
 
     def get_urls(self) -> list[URLPattern]:
-        # Under ATOMIC_REQUESTS, every run of a sweep would stay locked until its request was over.
-        sweep = transaction.non_atomic_requests(db.alias())(lambda request, name: self.sweep_view(request, name))
         return [
             self.route("", self.changelist_view, "changelist"),
             self.route("failures/", self.group_view, "group"),
-            self.route("failures/<slug:name>/", sweep, "do"),
+            self.route("failures/<slug:name>/", bulk.unatomic(self.sweep_view), "do"),
         ]
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
@@ -55,37 +53,24 @@ class OverviewAdmin(ReadOnlyAdmin):
 
     def sweep_view(self, request: HttpRequest, name: str) -> HttpResponse:
         selection = self._selection(request)
-        if name not in REMEDIES or selection.status not in REMEDIES[name].statuses:
+        if name != "retry" and (name, selection.status) != ("dismiss", "failed"):
             raise Http404
-        if not may(request, "change_run"):
-            raise PermissionDenied
-        purpose = f"django_durable.sweep {name} {urlencode(selection._asdict())}"
-        if (sweep := Sweep.unsigned(request.POST.get("sweep", ""), purpose)) is None:
-            return self._ask(request, selection, name, purpose)
-        if sweep.go_on(selection, REMEDIES[name], request.user):
-            self._report(request, name, sweep)
-            return redirect(self.url("changelist"))
-        counts = {"done": words.number(sweep.done), "total": words.number(sweep.total)}
-        title = _title(name, sweep.total)
-        return self._render(request, "progress", title=title, sweep=sweep, signed=sweep.signed(purpose), **counts)
-
-    def _ask(self, request: HttpRequest, selection: Selection, name: str, purpose: str) -> HttpResponse:
-        sweep = Sweep(0)
+        visit = bulk.Visit(self, request, name, selection, self.url("changelist"))
+        if response := visit.go_on():
+            return response
         if (group := self._group(selection)) is None:
             return self._nothing_left(request)
-        sweep.total = group["count"]
-        title = _title(name, sweep.total)
-        return self._render(request, "group", title=title, name=name, signed=sweep.signed(purpose), **group)
+        return visit.ask("overview/group", **group)
 
-    def _selection(self, request: HttpRequest) -> Selection:
+    def _selection(self, request: HttpRequest) -> Group:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        selection = Selection(*(request.GET.get(name, "") for name in Selection._fields))
+        selection = Group(*(request.GET.get(name, "") for name in Group._fields))
         if selection.status not in failures.STATUSES or not all(map(could_be_stored, selection)):
             raise Http404(_("There is no such group of failures."))
         return selection
 
-    def _group(self, selection: Selection) -> dict[str, Any] | None:
+    def _group(self, selection: Group) -> dict[str, Any] | None:
         """It reads all of the workflow's failures, since what is agreed to must be the true count."""
         newest = deque[tuple[int, Failure]](enumerate(selection.members(), 1), _LISTED)
         if not newest:
@@ -107,19 +92,6 @@ class OverviewAdmin(ReadOnlyAdmin):
         self.message_user(request, _("None of those runs needs attention any more. Nothing was changed."))
         return redirect(self.url("changelist"))
 
-    def _report(self, request: HttpRequest, name: str, sweep: Sweep) -> None:
-        if count := sweep.changed:
-            done = {
-                "retry": ngettext("%(count)s run was retried.", "%(count)s runs were retried.", count),
-                "dismiss": ngettext("%(count)s failure was dismissed.", "%(count)s failures were dismissed.", count),
-            }
-            self.message_user(request, done[name] % {"count": words.number(count)}, messages.SUCCESS)
-        elif not sweep.left:
-            self.message_user(request, _("Those runs had already been dealt with. Nothing was done again."))
-        for why, count in sweep.left.items():
-            text = ngettext("%(count)s run was left alone. %(why)s", "%(count)s runs were left alone. %(why)s", count)
-            self.message_user(request, text % {"count": words.number(count), "why": why}, messages.WARNING)
-
     def _render(self, request: HttpRequest, template: str, **context: Any) -> HttpResponse:
         return self.render(request, f"overview/{template}", may_act=may(request, "change_run"), **context)
 
@@ -128,6 +100,4 @@ def _title(kind: str, count: int) -> str:
     return {
         "failed": ngettext("%(count)s failed run", "%(count)s failed runs", count),
         "blocked": ngettext("%(count)s blocked run", "%(count)s blocked runs", count),
-        "retry": ngettext("Retry %(count)s run", "Retry %(count)s runs", count),
-        "dismiss": ngettext("Dismiss %(count)s failure", "Dismiss %(count)s failures", count),
     }[kind] % {"count": words.number(count)}

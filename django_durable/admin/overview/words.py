@@ -1,6 +1,5 @@
 """The figures of `stats()`, as people read them."""
 
-import re
 from urllib.parse import urlencode
 
 from django.contrib.admin import AdminSite
@@ -8,10 +7,9 @@ from django.utils.translation import gettext as _
 
 from django_durable import instants, limits
 from django_durable.admin.base import admin_url
+from django_durable.client.failures import STEP_ERROR
 from django_durable.describe import wording
 from django_durable.models import Run
-
-_WRAPPING = re.compile(r'StepError: Step ".*?" failed with ')
 
 
 def number(count: int, exact: bool = True) -> str:
@@ -31,7 +29,7 @@ def length(seconds: float | None) -> str:
 
 def error(line: str) -> str:
     """The step is named beside it."""
-    return line[wrapping.end() :] if (wrapping := _WRAPPING.match(line)) else line
+    return line[wrapping.end() :] if (wrapping := STEP_ERROR.match(line)) else line
 
 
 def runs_url(site: AdminSite, **filters: str) -> str:

@@ -1,4 +1,4 @@
-// Asks for the next batch of Retry all or Dismiss. Without scripts, the Continue button does.
+// Asks for the next batch of an action on many runs. Without scripts, the Continue button does.
 "use strict";
 // Coming back to the page must not start again what was stopped.
 if (performance.getEntriesByType("navigation")[0]?.type !== "back_forward") {
