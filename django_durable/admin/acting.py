@@ -155,7 +155,9 @@ class Visit(NamedTuple):
         context.update(title=action.label, submit=action.label, explanation=action.explanation, original=self.target)
         context = {**action.page(self.target, form), "may_rewind": may(request, "rewind_run"), **context}
         hidden = [("key", key), *([("confirmed", digest(context["warning"]))] if context.get("warning") else [])]
-        return self.admin.render(request, action.template, form, name=self.name, hidden=hidden, back=self.back, **context)
+        return self.admin.render(
+            request, action.template, form, name=self.name, hidden=hidden, back=self.back, **context
+        )
 
     def _fresh_address(self) -> str:
         query = self.request.GET.copy()

@@ -123,7 +123,7 @@ ACTIONS = {
         forms.RewindForm,
         explanation=gettext_lazy(
             "Nothing is undone. What came before the checkpoint is kept. The rest is set aside, and stays readable on "
-            "the run's page. Its children are cancelled, and its approvals and webhooks are closed."
+            "the run's page. Children from there on are cancelled, and approvals and webhooks are closed."
         ),
         warns=repairing.before_rewind,
         template="rewind",

@@ -15,7 +15,8 @@ from django.db.models import Model, QuerySet
 from django.forms import BaseForm
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, path, register_converter, reverse
+from django.urls.converters import PathConverter
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
@@ -47,6 +48,16 @@ def admin_url(site: admin.AdminSite, model: type[Model], page: str, *arguments: 
 
 def in_address(key: str) -> str:
     return _DOTS.get(key) or quote(key)
+
+
+class _KeyConverter(PathConverter):
+    """For links that Django makes itself, as in Recent actions. Their keys come quoted, but with their dots."""
+
+    def to_url(self, value: str) -> str:
+        return _DOTS.get(value, value)
+
+
+register_converter(_KeyConverter, "durable_key")
 
 
 def _with_dots(object_id: str) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from django.contrib import messages
@@ -22,7 +21,6 @@ from django_durable.admin.actions import ACTIONS
 from django_durable.admin.base import ReadOnlyAdmin
 from django_durable.admin.remedies import REMEDIES
 from django_durable.admin.sweeps import Group, Listed, Sweep
-from django_durable.client.failures import START
 from django_durable.describe.wording import number
 from django_durable.models.run import RunQuerySet
 from django_durable.names import digest
@@ -30,7 +28,7 @@ from django_durable.store import bulk, submissions
 
 # What the list's own form says about the selection.
 _SELECTING = ("action", "select_across", ACTION_CHECKBOX_NAME)
-# This many runs are looked at for what the form should ask about.
+# This many failed runs, the oldest, are looked at for what the form should ask about.
 _SAMPLE = 100
 
 
@@ -47,7 +45,9 @@ def respond_to_list(admin: ReadOnlyAdmin, request: HttpRequest, runs: RunQuerySe
 class Visit:
     """`back` is where it ends, if not at the address that it was asked at."""
 
-    def __init__(self, admin: ReadOnlyAdmin, request: HttpRequest, name: str, selection: Group | Listed, back: str = "") -> None:
+    def __init__(
+        self, admin: ReadOnlyAdmin, request: HttpRequest, name: str, selection: Group | Listed, back: str = ""
+    ) -> None:
         acting.require(request, ACTIONS[name])
         self._admin, self._request, self._name, self._selection = admin, request, name, selection
         self._remedy = REMEDIES[name]
@@ -63,8 +63,7 @@ class Visit:
     def ask(self, template: str, count: int, **context: Any) -> HttpResponse:
         self.sweep.total = count
         if self._data is None:
-            some = (run for runs, _cursor in self._selection.batches(START) for run in runs.without_values())
-            self.sweep.risks = self._remedy.risks(islice(some, _SAMPLE))
+            self.sweep.risks = self._remedy.risks(self._selection.failed(_SAMPLE))
         return self._page(template, self._form(), explanation=self._remedy.explanation, **context)
 
     def go_on(self) -> HttpResponse | None:
@@ -108,7 +107,7 @@ class Visit:
             say(text % {"count": number(rest)}, messages.INFO)
         for why, count in sweep.left.items():
             text = ngettext("%(count)s run was left alone. %(why)s", "%(count)s runs were left alone. %(why)s", count)
-            hint = f" {_('To do it once more, give a new label.')}" if why == bulk.ALREADY_REWOUND else ""
+            hint = f" {_('To do it once more, give a new label.')}" if why == str(bulk.ALREADY_REWOUND) else ""
             say(text % {"count": number(count), "why": why + hint}, messages.WARNING)
 
 

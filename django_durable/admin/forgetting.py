@@ -65,12 +65,16 @@ def forget(request: HttpRequest, run: Run) -> Done:
     for ids in batches(_doomed(subject)):
         _blank(Run, list(ids))
         _blank(Approval, [str(pk) for pk in Approval.objects.filter(run__in=ids).values_list("pk", flat=True)])
+    _blank(Schedule, [str(pk) for pk in Schedule.objects.for_subject(subject).values_list("pk", flat=True)])
     count = forgetting.forget(subject)
     text = ngettext(
         "Forgot one %(name)s, and deleted %(count)s run.", "Forgot one %(name)s, and deleted %(count)s runs.", count
     ) % {"name": subject._meta.verbose_name, "count": number(count)}
-    kind, user = get_content_type_for_model(run), request.user.pk
-    LogEntry.objects.create(user_id=user, content_type=kind, object_repr=text[:200], action_flag=DELETION, change_message=text)
+    user: Any = request.user
+    kind = get_content_type_for_model(run)
+    LogEntry.objects.create(
+        user_id=user.pk, content_type=kind, object_repr=text[:200], action_flag=DELETION, change_message=text
+    )
     site = request.resolver_match.namespace if request.resolver_match else "admin"
     return Done(text, url=reverse(f"{site}:django_durable_run_changelist"), is_logged=True)
 

@@ -128,7 +128,9 @@ class RetryManyForm(forms.Form):
     children = forms.BooleanField(
         label=_("Also retry children whose parents have been told"),
         required=False,
-        help_text=_("A parent may have acted on the failure, and will not hear of the retry. If it failed, retry it instead."),
+        help_text=_(
+            "A parent may have acted on the failure, and will not hear of the retry. If it failed, retry it instead."
+        ),
     )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -167,7 +169,9 @@ class RewindManyForm(RewindForm):
     label = _text_field(
         _("Label"),
         required=False,
-        help_text=_("No run is rewound twice with the same choices, so it is safe to ask again. To mean it, give a new label."),
+        help_text=_(
+            "No run is rewound twice with the same choices, so it is safe to ask again. To mean it, give a new label."
+        ),
     )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -27,8 +27,8 @@ class Remedy(NamedTuple):
     report: Any
     explanation: Any
     form: type[Form] = Form
-    # What some of the runs show to be worth asking about. The form gets it as its initial data.
-    risks: Callable[[Iterator[Run]], dict[str, Any]] = lambda runs: {}
+    # What some of the failed runs show to be worth asking about. The form gets it as its initial data.
+    risks: Callable[[RunQuerySet], dict[str, Any]] = lambda runs: {}
 
 
 def _logging(user: Any, text: Callable[[Sequence[str]], str]) -> Callable[[Sequence[str], Sequence[str]], None]:
@@ -39,10 +39,10 @@ def _logging(user: Any, text: Callable[[Sequence[str]], str]) -> Callable[[Seque
     return record
 
 
-def _retry_risks(runs: Iterator[Run]) -> dict[str, Any]:
+def _retry_risks(runs: RunQuerySet) -> dict[str, Any]:
     risks: dict[str, Any] = {}
-    for run in runs:
-        if run.status != "failed" or (plan := repairs.plan_retry(run)).refusal:
+    for run in runs.without_values():
+        if (plan := repairs.plan_retry(run)).refusal:
             continue
         if plan.needs_force:
             risks["steps"] = sorted({*risks.get("steps", ()), *bulk.step_names(plan.set_aside)})
@@ -51,7 +51,9 @@ def _retry_risks(runs: Iterator[Run]) -> dict[str, Any]:
     return risks
 
 
-def _retry(runs: RunQuerySet, sweep: Sweep, user: Any, force: bool = False, children: bool = False) -> Iterator[Progress]:
+def _retry(
+    runs: RunQuerySet, sweep: Sweep, user: Any, force: bool = False, children: bool = False
+) -> Iterator[Progress]:
     def objection(run: Run, steps: Sequence[str]) -> str:
         # Only the steps that the form named were agreed to.
         if not set(steps) <= set(sweep.risks.get("steps", ())):
@@ -65,7 +67,9 @@ def _retry(runs: RunQuerySet, sweep: Sweep, user: Any, force: bool = False, chil
     return bulk.retry_all(sweep.not_ended_since(runs), force=force, watch=watch)
 
 
-def _rewind(runs: RunQuerySet, sweep: Sweep, user: Any, to: int | str, redeliver: bool, label: str) -> Iterator[Progress]:
+def _rewind(
+    runs: RunQuerySet, sweep: Sweep, user: Any, to: int | str, redeliver: bool, label: str
+) -> Iterator[Progress]:
     text = repairing.rewound(to, redeliver)
     watch = Watch(lambda run, steps: repairs.parent_warning(run), _logging(user, lambda steps: text))
     return bulk.rewind_all(runs, to, batch=bulk.batch_name(to, redeliver, label), redeliver=redeliver, watch=watch)
@@ -77,7 +81,9 @@ def _cancel(runs: RunQuerySet, sweep: Sweep, user: Any, compensate: bool) -> Ite
 
 
 def _dismiss(runs: RunQuerySet, sweep: Sweep, user: Any) -> Iterator[Progress]:
-    return bulk.dismiss_all(sweep.not_ended_since(runs), watch=Watch(record=_logging(user, lambda steps: _("Dismissed."))))
+    return bulk.dismiss_all(
+        sweep.not_ended_since(runs), watch=Watch(record=_logging(user, lambda steps: _("Dismissed.")))
+    )
 
 
 REMEDIES = {
@@ -97,8 +103,8 @@ REMEDIES = {
         ngettext_lazy("Rewind %(count)s run", "Rewind %(count)s runs", "number"),
         ngettext_lazy("%(count)s run was rewound.", "%(count)s runs were rewound.", "number"),
         gettext_lazy(
-            "Each run goes again from the checkpoint, even if it has ended. Nothing is undone, and the steps from there "
-            "on run again with new idempotency keys. Runs that have no such checkpoint are left alone."
+            "Each run goes again from the checkpoint, even if it has ended. Nothing is undone, and the steps from "
+            "there on run again with new idempotency keys. Runs that have no such checkpoint are left alone."
         ),
         forms.RewindManyForm,
     ),
@@ -113,6 +119,8 @@ REMEDIES = {
         _dismiss,
         ngettext_lazy("Dismiss %(count)s failure", "Dismiss %(count)s failures", "number"),
         ngettext_lazy("%(count)s failure was dismissed.", "%(count)s failures were dismissed.", "number"),
-        gettext_lazy("The runs stay failed, and can still be retried. They no longer need attention, unless they fail again."),
+        gettext_lazy(
+            "The runs stay failed, and can still be retried. They no longer need attention, unless they fail again."
+        ),
     ),
 }

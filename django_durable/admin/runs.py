@@ -5,6 +5,7 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
+from django.shortcuts import redirect
 from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.text import Truncator
@@ -95,6 +96,8 @@ class RunAdmin(ReadOnlyAdmin):
             self.route("", bulk.unatomic(self.changelist_view), "changelist"),
             self.route("<str:object_id>/do/<slug:name>/", self.action_view, "do"),
             *super().get_urls(),
+            # Of two patterns with one name, links are made from the later.
+            self.route("<durable_key:object_id>/change/", self.change_view, "change"),
         ]
 
     def action_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
@@ -109,7 +112,11 @@ class RunAdmin(ReadOnlyAdmin):
                 return acting.repeated(self, request, self.url("changelist"))
             raise
         visit = acting.Visit(self, request, name, action, run, self.url("change", run.pk))
-        return visit.respond(**buttons.initial(run, request.GET))
+        response = visit.respond(**buttons.initial(run, request.GET))
+        # So may a first click, for which this one has had to wait.
+        if response.get("Location") == visit.back and not Run.objects.filter(pk=run.pk).exists():
+            return redirect(self.url("changelist"))
+        return response
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         run = self.find(request, object_id)

@@ -42,6 +42,10 @@ class Group(NamedTuple):
     def members(self) -> Iterator[Failure]:
         return (each for each in failures.walk(self.status, self.workflow) if each.cause == self.cause)
 
+    def failed(self, limit: int) -> RunQuerySet:
+        ids = [each.run_id for each in islice(self.members(), limit)] if self.status == "failed" else []
+        return Run.objects.filter(pk__in=ids)
+
     def batches(self, after: Cursor) -> Batches:
         remaining = failures.walk(self.status, self.workflow, after)
         while batch := list(islice(remaining, BATCH)):
@@ -54,6 +58,9 @@ class Listed(NamedTuple):
     """What was selected in the list of runs."""
 
     runs: RunQuerySet
+
+    def failed(self, limit: int) -> RunQuerySet:
+        return self.runs.filter(status="failed").order_by("created_at", "pk")[:limit]
 
     def batches(self, after: Cursor) -> Batches:
         places = self.runs.order_by("created_at", "pk").values_list("created_at", "pk")

@@ -102,7 +102,10 @@ def retry_all(
         # A watch may object on a parent's behalf.
         return repairs.retry_simple_ones(some if watch is _UNWATCHED else some.filter(parent=None), dry_run=dry_run)
 
-    return _each(runs, retry, dry_run, watch, at_once)
+    def spared(some: RunQuerySet) -> dict[str, str]:
+        return {run.pk: repairs.nothing_to_retry(run) for run in some.filter(status="completed").only("status")}
+
+    return _each(runs, retry, dry_run, watch, at_once, spared)
 
 
 def needs_force(steps: Sequence[str]) -> str:
@@ -123,7 +126,13 @@ def batch_name(to: int | str, redeliver: bool, label: str) -> str:
 
 
 def rewind_all(
-    runs: RunQuerySet, to: int | str, *, batch: str, redeliver: bool = True, dry_run: bool = False, watch: Watch = _UNWATCHED
+    runs: RunQuerySet,
+    to: int | str,
+    *,
+    batch: str,
+    redeliver: bool = True,
+    dry_run: bool = False,
+    watch: Watch = _UNWATCHED,
 ) -> Iterator[Progress]:
     """`batch` names this repair. Given again, as after an interruption, it rewinds no run for a second time."""
     rewinds.check_target(to)
@@ -148,17 +157,24 @@ def _is_in(batch: str, mended: dict[str, Any] | None) -> bool:
     return batch in Mended(**mended or {}).batches
 
 
-def cancel_all(runs: RunQuerySet, *, compensate: bool = False, dry_run: bool = False, watch: Watch = _UNWATCHED) -> Iterator[Progress]:
+def cancel_all(
+    runs: RunQuerySet, *, compensate: bool = False, dry_run: bool = False, watch: Watch = _UNWATCHED
+) -> Iterator[Progress]:
+    ended = _("It has already ended.")
+
+    def spared(some: RunQuerySet) -> dict[str, str]:
+        return dict.fromkeys(some.exclude(ended_at=None).values_list("pk", flat=True), ended)
+
     def cancel(run: Run) -> Outcome:
         if run.has_ended:
-            return Outcome(run.pk, _("It has already ended."))
+            return Outcome(run.pk, ended)
         if compensate and run.cancelling:
             return Outcome(run.pk, _("It is already being cancelled."))
         if not ((objection := watch.objection(run, ())) or dry_run):
             endings.cancel(run.pk, compensate=compensate)
         return Outcome(run.pk, objection)
 
-    return _each(runs, cancel, dry_run, watch)
+    return _each(runs, cancel, dry_run, watch, spared=spared)
 
 
 def dismiss_all(runs: RunQuerySet, *, watch: Watch = _UNWATCHED) -> Iterator[Progress]:
@@ -179,8 +195,12 @@ def _each(
     dry_run: bool,
     watch: Watch,
     at_once: Callable[[RunQuerySet], Sequence[str]] = lambda runs: (),
+    spared: Callable[[RunQuerySet], dict[str, str]] = lambda runs: {},
 ) -> Iterator[Progress]:
-    """The first is yielded before any change. `at_once` repairs those of a batch that it can, and returns them."""
+    """The first is yielded before any change.
+
+    `at_once` repairs those of a batch that it can, and returns them. `spared` gives the refusals that need no lock.
+    """
     # Listed once, so that a run which fails again is not met again. Parents first, as they see to their children.
     ids = list(runs.order_by("created_at", F("parent_token").asc(nulls_first=True), "pk").values_list("pk", flat=True))
     yield Progress(done := 0, len(ids), [])
@@ -189,8 +209,11 @@ def _each(
         with nullcontext() if dry_run else db.transaction():
             if repaired := at_once(runs.filter(pk__in=batch)):
                 watch.record(repaired, ())
+        settled = {**spared(runs.filter(pk__in=batch)), **dict.fromkeys(repaired, "")}
         # One at a time: a repair locks relatives too, and with several families that could deadlock.
-        outcomes = [Outcome(pk) if pk in repaired else _one(runs, pk, repair, dry_run, watch) for pk in batch]
+        outcomes = [
+            Outcome(pk, settled[pk]) if pk in settled else _one(runs, pk, repair, dry_run, watch) for pk in batch
+        ]
         if not (dry_run or is_postgres() or db.in_transaction()):
             # SQLite has one writer and no queue for it, so workers get their turn only in a pause.
             time.sleep(min((time.monotonic() - began) / 2, 0.25))

@@ -18,7 +18,6 @@ from django_durable.store import cuts, endings, fanouts, turns
 from django_durable.store.failures import Failure, failed_child, failure_of
 from django_durable.store.families import batches
 
-_NEVER = 2**62
 HAS_UNDONE = Exists(Checkpoint.objects.filter(run=OuterRef("pk"), kind="undo"))
 
 
@@ -137,7 +136,8 @@ def reopen_steps(steps: CheckpointQuerySet) -> None:
 
 
 def _seen_after(checkpoint: Checkpoint) -> CheckpointQuerySet:
-    return Checkpoint.objects.filter(run=checkpoint.run_id, seen__gt=checkpoint.seen or _NEVER)
+    history = Checkpoint.objects.filter(run=checkpoint.run_id)
+    return history.filter(seen__gt=checkpoint.seen) if checkpoint.seen else history.none()
 
 
 def _reopen_from(failure: Checkpoint) -> None:

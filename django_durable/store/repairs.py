@@ -58,7 +58,9 @@ def parent_warning(run: Run) -> str:
         return ""
     history = Checkpoint.objects.filter(run=run.parent_id)
     if undone := ", ".join(history.filter(kind="undo").values_list("name", flat=True)[:5]):
-        return _("Its parent has already acted, with undo steps: %(names)s. Repair the parent instead.") % {"names": undone}
+        return _("Its parent has already acted, with undo steps: %(names)s. Repair the parent instead.") % {
+            "names": undone
+        }
     has_gone_by = Run.objects.filter(pk=run.parent_id, status="completed").exists()
     if has_gone_by and token.startswith(CHILD_PREFIX) and not history.filter(token=token).exists():
         return ""
@@ -79,13 +81,17 @@ def retry(run_id: str, *, force: bool = False) -> bool:
     return True
 
 
+def nothing_to_retry(run: Run) -> str:
+    reason = _("It is %(status)s, and has nothing to retry. To do a part of it again, rewind it.")
+    return reason % {"status": run.get_status_display().lower()}
+
+
 def _survey(run: Run, *, force: bool, locks: bool) -> Reopening:
     checkpoints = Checkpoint.objects.filter(run=run.pk)
     if run.status == "failed" and checkpoints.filter(kind="undo").exists():
         raise Refused(_("Its undo steps have run, so it cannot go on from where it failed. Rewind it to the start."))
     if run.status == "running" or not (run.status in ("failed", "blocked") or checkpoints.replaced().exists()):
-        reason = _("It is %(status)s, and has nothing to retry. To do a part of it again, rewind it.")
-        raise Refused(reason % {"status": run.get_status_display().lower()})
+        raise Refused(nothing_to_retry(run))
     found = Reopening(force=force, locks=locks)
     found.add_stopped(run)
     return found

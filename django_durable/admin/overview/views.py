@@ -4,16 +4,13 @@ from collections import deque
 from typing import Any
 from urllib.parse import urlencode
 
-from django.contrib import messages
 from django.core.exceptions import PermissionDenied
-from django.db import transaction
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_durable import db
 from django_durable.admin import bulk, display
 from django_durable.admin.base import ReadOnlyAdmin, may
 from django_durable.admin.overview import page, words
