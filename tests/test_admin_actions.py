@@ -9,6 +9,7 @@ from django.contrib.admin.models import LogEntry
 from pydantic import BaseModel
 
 from django_durable import ChildError, cancel, get_run, mint_webhook, revoke_webhook, signal, start, step, workflow
+from django_durable.admin import sweeps
 from django_durable.models import BufferedSignal, Run, Webhook
 from tests.test_admin import ADMIN, listed, page_of
 
@@ -75,7 +76,8 @@ def test_a_form_sent_after_its_run_ended_says_so_and_changes_nothing(durable, ad
     cancel(start("awaits", "t", run_id="r").id)
     fields = {"token": "t", "name": "n", "payload": "1", "position": 1, "index": 0}
     answer = admin_client.post(page_of("r", action), fields, follow=True)
-    assert "The run has ended (cancelled). Nothing was changed." in answer.text
+    why = "To do a part of it again, rewind it." if action == "retry" else "The run has ended (cancelled)."
+    assert f"{why} Nothing was changed." in answer.text
     assert not (log() or BufferedSignal.objects.exists() or Webhook.objects.exists())
 
 
@@ -84,15 +86,22 @@ def test_a_runs_page_says_why_each_missing_action_is_missing(durable, client, st
     durable.drain()
     client.force_login(staff("operator", "view_run", "change_run"))
     assert reasons(client.get(page_of("asleep"))) == {
-        "Retry, Dismiss": "The run has not failed, and is not blocked.",
+        "Retry": "It is suspended, and has nothing to retry. To do a part of it again, rewind it.",
+        "Rewind": "You lack the permission rewind_run.",
+        "Dismiss": "The run has not failed.",
+        "Forget subject": "The run has no subject.",
         "Send signal, Send update": "You lack the permission send_signal.",
         "Mint webhook": "You lack the permission add_webhook.",
     }
-    everything = "Retry, Dismiss, Send signal, Send update, Mint webhook, Cancel run"
-    assert reasons(client.get(page_of("done"))) == {everything: "The run has ended (completed)."}
+    assert reasons(client.get(page_of("done"))) == {
+        "Retry": "It is completed, and has nothing to retry. To do a part of it again, rewind it.",
+        "Rewind": "You lack the permission rewind_run.",
+        "Dismiss, Send signal, Send update, Mint webhook, Cancel run": "The run has ended (completed).",
+        "Forget subject": "The run has no subject.",
+    }
 
 
-@pytest.mark.parametrize(("how", "words"), [("undoes", "with undo steps: refund"), ("catches", "already acted")])
+@pytest.mark.parametrize(("how", "words"), [("undoes", "with undo steps: refund"), ("catches", "may have acted")])
 def test_retrying_a_child_whose_parent_has_acted_must_be_confirmed(durable, admin_client, how, words):
     @workflow
     def orders(ctx):
@@ -106,8 +115,8 @@ def test_retrying_a_child_whose_parent_has_acted_must_be_confirmed(durable, admi
     parent = start(orders)
     durable.drain()
     child = parent.children.get()
-    chosen = {"action": "retry_selected", "_selected_action": child.pk, "confirmed": "yes"}
-    assert "1 run was left alone" in admin_client.post(f"{ADMIN}/run/", chosen, follow=True).text
+    form = admin_client.post(f"{ADMIN}/run/", {"action": "retry_selected", "_selected_action": child.pk})
+    assert "1 run was left alone" in admin_client.post(f"{ADMIN}/run/", hidden(form), follow=True).text
     question = admin_client.post(page_of(child.pk, "retry"))
     assert words in question.text and get_run(child.pk).status == "failed" and not log()
     admin_client.post(page_of(child.pk, "retry"), hidden(question))
@@ -207,7 +216,11 @@ def test_a_run_needs_attention_while_every_hook_that_it_waits_on_is_revoked(dura
 @pytest.mark.parametrize(
     ("name", "status", "becomes"), [("retry", "blocked", "pending"), ("cancel", "pending", "cancelled")]
 )
-def test_a_bulk_action_asks_with_the_true_count_and_acts_on_those_once(durable, admin_client, name, status, becomes):
+def test_a_bulk_action_asks_with_the_true_count_and_acts_on_those_once(
+    durable, admin_client, monkeypatch, name, status, becomes
+):
+    monkeypatch.setattr(sweeps, "SECONDS", 600)
+
     def add(prefix, count, **fields):
         Run.objects.bulk_create(
             Run(id=f"{prefix}{n}", **{"workflow": "w", "created_at": 0, **fields}) for n in range(count)
@@ -225,6 +238,7 @@ def test_a_bulk_action_asks_with_the_true_count_and_acts_on_those_once(durable, 
     assert f"{name.title()} 620 runs" in question.text and not log()
     add("later", 1, status=status, created_at=2**55)
     first, again = (admin_client.post(address, hidden(question), follow=True).text for _ in range(2))
-    assert "60 runs were changed" in first and "560 runs were left alone. The run has ended" in first
+    assert re.search(">60 runs were (retried|told to cancel)", first)
+    assert re.search("560 runs were left alone. It (is completed|has already ended)", first)
     assert "already sent" in again
     assert Run.objects.filter(status=becomes).count() == len(log()) == 60

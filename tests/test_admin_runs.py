@@ -1,13 +1,15 @@
 """What the list of runs and a run's page tell an operator."""
 
 import re
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 import pytest
+from django.contrib import admin
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_durable import db, get_run, instants, mint_webhook, signal, start, step, tick, workflow
+from django_durable.admin.base import admin_url
 from django_durable.models import Approval, BufferedSignal, Run, Webhook
 from testproject.shop.models import Order
 from tests.test_admin import ADMIN, listed, page_of
@@ -101,6 +103,17 @@ def test_ids_of_dots_have_pages_of_their_own(durable, admin_client):
         links = re.findall(r'href="([^"]*/run/([^"]*)/change/)"', admin_client.get(f"{ADMIN}/{page}/").text)
         assert not {".", ".."} & {part for _, part in links}
         assert sorted(admin_client.get(link).context["run"].pk for link, _ in links) == sorted(ids)
+
+
+def test_recent_actions_link_to_runs_whose_ids_are_dots(durable, admin_client):
+    ids = [".", "..", "_2E", "_2E_2E", "a/b"]
+    for run_id in ids:
+        start("quick", run_id=run_id)
+        admin_client.post(admin_url(admin.site, Run, "do", run_id, "cancel"))
+    links = re.findall(r'href="([^"]*/run/[^"]*/change/)"', admin_client.get("/admin/").text)
+    assert sorted(admin_client.get(urljoin("http://testserver", link)).context["run"].pk for link in links) == sorted(
+        ids
+    )
 
 
 def test_a_hooks_secret_is_masked_in_every_value_shown(durable, client, staff, admin_user):

@@ -10,8 +10,9 @@ from django.core.management import call_command
 from django.db import connections
 from playwright.sync_api import expect, sync_playwright
 
-from django_durable import get_run, start, tick, workflow
-from django_durable.models import Approval
+from django_durable import get_run, start, tick, update, workflow
+from django_durable.admin import sweeps
+from django_durable.models import Approval, Run
 from testproject.shop.models import Expense
 from tests.processes import eventually
 
@@ -165,13 +166,99 @@ def test_a_form_acts_once_and_what_is_risky_is_asked_first(log_in, staff):
     page.locator("[name=action]").select_option("cancel_selected")
     page.locator("[name=index]").click()
     expect(page.get_by_role("heading", name="Cancel 1 run")).to_be_visible()
-    press(page, "Cancel runs")
-    expect(messages).to_contain_text("1 run was changed")
+    press(page, "Cancel 1 run")
+    expect(messages).to_contain_text("1 run was told to cancel")
     page.goto(address)
     page.get_by_role("link", name="Operators' log").click()
     expect(page.locator("#change-history tbody tr")).to_have_count(4)
     page.locator(".breadcrumbs").get_by_role("link", name="..").click()
     expect(page).to_have_url(address)
+    page.goto("/admin/")
+    page.locator("#recent-actions-module").get_by_role("link", name="..").first.click()
+    expect(page).to_have_url(address)
+
+
+def fits(page):
+    return page.evaluate("Math.max(content.scrollWidth, document.documentElement.scrollWidth) <= innerWidth")
+
+
+def test_an_operator_forces_a_retry_rewinds_updates_rejects_dismisses_and_forgets(log_in, staff):
+    user = staff("operator", "view_run", "change_run", "send_signal", "rewind_run", "forget_run")
+    page = log_in("operator", viewport={"width": 390, "height": 800}, color_scheme="dark")
+    messages, main = page.locator(".messagelist"), page.locator("#content-main")
+
+    def open_run(run_id, status):
+        becomes(run_id, status)
+        page.goto(f"/admin/django_durable/run/{run_id}/change/")
+
+    start("mended", run_id="r", subject=user)
+    open_run("r", "failed")
+    press(page, "Retry")
+    expect(page.get_by_role("alert")).to_contain_text("may have been a refund: release_stock")
+    assert fits(page)
+    press(page, "Retry")
+    expect(messages).to_contain_text("Retried, setting aside: release_stock.")
+
+    open_run("r", "suspended")
+    expect(page.locator("#set-aside")).to_contain_text("release_stock")
+    page.get_by_role("link", name="Send update").click()
+    page.get_by_label("Payload").fill("0")
+    press(page, "Send update")
+    open_run("r", "failed")
+    expect(page.locator(".durable-banner")).to_contain_text("Otherwise rewind")
+    press(page, "Dismiss")
+    expect(messages).to_contain_text("Dismissed")
+
+    page.locator("#timeline li", has_text="guests").get_by_role("link", name="Rewind to here").click()
+    expect(page.locator("#doomed")).to_contain_text("1 checkpoint will be set aside")
+    assert fits(page)
+    page.get_by_label("Offer its signals again").uncheck()
+    press(page, "Rewind")
+    expect(messages).to_contain_text("Rewound to position 3.")
+    open_run("r", "suspended")
+    update("r", "guests", 4)
+    eventually(get_run("r").checkpoints.filter(kind="signal", status="waiting").exists)
+    open_run("r", "suspended")
+    assert fits(page)
+    press(page, "Reject")
+    assert becomes("r", "completed").result == [25, {"approved": False}]
+
+    page.get_by_role("link", name="Forget subject").click()
+    expect(main).to_contain_text("This deletes 1 run for good")
+    press(page, "Forget subject")
+    expect(messages).to_contain_text("Forgot one user, and deleted 1 run.")
+    assert (Run.objects.count(), LogEntry.objects.count()) == (0, 6)
+
+
+def test_a_selection_is_dismissed_retried_and_rewound_in_batches(log_in, staff, monkeypatch):
+    monkeypatch.setattr(sweeps, "SECONDS", 0)
+    monkeypatch.setattr(sweeps, "BATCH", 2)
+    staff("operator", "view_run", "change_run", "rewind_run")
+    runs = [start("mended") for _ in range(3)]
+    page = log_in("operator")
+    messages = page.locator(".messagelist")
+
+    def choose(action, status):
+        for each in runs:
+            becomes(each.id, status)
+        page.goto("/admin/django_durable/run/")
+        page.locator("#action-toggle").check()
+        page.locator("[name=action]").select_option(f"{action}_selected")
+        page.locator("[name=index]").click()
+
+    choose("dismiss", "failed")
+    press(page, "Dismiss 3 failures")
+    expect(messages).to_contain_text("3 failures were dismissed.")
+    choose("retry", "failed")
+    expect(page.locator("#content-main")).to_contain_text("may have been a refund: release_stock")
+    page.get_by_label("Also retry runs that went on").check()
+    press(page, "Retry 3 runs")
+    expect(messages).to_contain_text("3 runs were retried.")
+    choose("rewind", "suspended")
+    page.get_by_label("Go again from").fill("release_stock")
+    press(page, "Rewind 3 runs")
+    expect(messages).to_contain_text("3 runs were rewound.")
+    assert LogEntry.objects.count() == 9
 
 
 def test_a_runs_page_fits_a_narrow_screen(log_in, staff):

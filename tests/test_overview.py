@@ -11,7 +11,7 @@ from django.test import Client
 from playwright.sync_api import expect
 
 from django_durable import ChildError, db, get_run, limits, mint_webhook, revoke_webhook, start, stats, tick, workflow
-from django_durable.admin.overview import sweeps
+from django_durable.admin import sweeps
 from django_durable.models import Run
 from tests.processes import eventually, in_thread
 from tests.shorthand import job
