@@ -3,17 +3,20 @@
 import pytest
 from django.apps import apps
 from django.contrib.admin.models import LogEntry
+from django.contrib.auth.models import Group
 from django.test import Client
 
 from django_durable import mint_webhook, signal, start, workflow
 from django_durable.admin.actions import ACTIONS
 from django_durable.models import Approval, BufferedSignal
+from tests.test_admin_actions import hidden
 
 VIEWS = ["view_run", "view_approval", "view_signalwaiter", "view_bufferedsignal", "view_webhook"]
 ALL = [*VIEWS, "add_run", "change_run", "send_signal", "add_webhook", "delete_bufferedsignal", "decide_approval"]
+ALL += ["rewind_run", "forget_run"]
 TOKEN = "a" * 32
 ADMIN = "/admin/django_durable"
-SELECTED = {"_selected_action": ["waits", "failed"], "confirmed": "yes"}
+SELECTED = {"_selected_action": ["waits", "failed"]}
 
 # Method, path, body, and the permission that it needs.
 WRITES = [
@@ -32,9 +35,13 @@ WRITES = [
     ("post", ADMIN + "/run/waits/do/cancel/", {}, "change_run"),
     ("post", ADMIN + "/run/failed/do/retry/", {}, "change_run"),
     ("post", ADMIN + "/run/failed/do/dismiss/", {}, "change_run"),
+    ("post", ADMIN + "/run/failed/do/rewind/", {"to": 1}, "rewind_run"),
+    ("post", ADMIN + "/run/failed/do/forget/", {}, "forget_run"),
     ("post", ADMIN + "/run/sleeps/do/wake/", {"position": 1}, "change_run"),
     ("post", ADMIN + "/run/", {"action": "cancel_selected", **SELECTED}, "change_run"),
     ("post", ADMIN + "/run/", {"action": "retry_selected", **SELECTED}, "change_run"),
+    ("post", ADMIN + "/run/", {"action": "dismiss_selected", **SELECTED}, "change_run"),
+    ("post", ADMIN + "/run/", {"action": "rewind_selected", "to": 1, **SELECTED}, "rewind_run"),
     ("post", ADMIN + "/webhook/add/", {"token": "t"}, "add_webhook"),
     ("post", ADMIN + "/webhook/{hook}/revoke/", {}, "add_webhook"),
     ("post", ADMIN + "/bufferedsignal/{signal}/delete/", {"post": "yes"}, "delete_bufferedsignal"),
@@ -70,7 +77,7 @@ def scene(durable):
     start(workflow(name="updated")(lambda ctx: ctx.on_update("u")), run_id="updated")
     start("awaits", "approve:1", run_id="waits")
     start("naps", "1h", run_id="sleeps")
-    start("naps", "no duration", run_id="failed")
+    start("naps", "no duration", run_id="failed", subject=Group.objects.create())
     signal("unclaimed")
     durable.drain()
     hook = mint_webhook("approve:1")
@@ -100,6 +107,10 @@ def test_the_table_has_every_action():
 def test_a_write_needs_its_permission_and_the_csrf_token_and_is_no_get(scene, staff, method, path, body, needed):
     path, before = path.format(**scene), everything()
     permitted = staff("permitted", needed, *(VIEWS if path.startswith(ADMIN) else []))
+    if needed in ("rewind_run", "forget_run") or path == f"{ADMIN}/run/":
+        # These ask first.
+        body = {**hidden(send(permitted, method, path, body, csrf=True)), **body}
+        del body["csrfmiddlewaretoken"]
     others = [None, staff("nobody"), staff("viewer", *VIEWS), staff("nearly", *(set(ALL) - {needed}))]
     for user, csrf in [*((user, csrf) for user in others for csrf in (True, False)), (permitted, False)]:
         response = send(user, method, path, body, csrf=csrf)

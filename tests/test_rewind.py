@@ -145,7 +145,7 @@ def test_signals_on_offer_outlast_another_rewind_and_continue_as_new(durable):
 def test_a_payload_is_offered_again_digit_for_digit(durable):
     run = job(lambda ctx: ctx.webhook().wait())
     durable.drain()
-    webhooks.receive(Webhook.objects.get(), "1.123456789012345678", None)
+    webhooks.receive(Webhook.objects.get(), "1.123456789012345678", None, "")
     rewind(run.wait().id, 2)
     assert run.wait().result and run.checkpoints.filter(result=Encoded("1.123456789012345678")).exists()
 
@@ -194,7 +194,7 @@ def test_what_was_opened_after_the_cut_closes_for_good(durable, admin_user):
     assert sorted(Run.objects.values_list("status", flat=True)) == ["cancelled"] * 3 + ["completed", "failed"]
     assert not SignalWaiter.objects.exists() and (get_event(run.id, "kept"), get_event(run.id, "late")) == (1, None)
     retry(run.id)
-    assert webhooks.receive(Webhook.objects.get(), "1", None) == "gone"
+    assert webhooks.receive(Webhook.objects.get(), "1", None, "") == "gone"
     with pytest.raises(ApprovalClosedError):
         decide(Approval.objects.get().pk, admin_user, approved=True)
 

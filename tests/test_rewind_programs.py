@@ -101,7 +101,7 @@ class World:
         for approval in Approval.objects.open().exclude(title="withdrawn"):
             decide(approval.pk, self.user, approved=True, comment=approval.title)
         for hook in Webhook.objects.filter(last_called_at=None, revoked_at=None):
-            webhooks.receive(hook, '"called"', None)
+            webhooks.receive(hook, '"called"', None, "")
         return not Run.objects.unfinished().exists()
 
     def work(self, kind, at):
