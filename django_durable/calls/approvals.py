@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -14,12 +14,12 @@ from django.db.models import Model
 from django.forms import BaseForm, BaseModelForm, FileField
 from django.utils.functional import Promise
 
-from django_durable import conf, instants
+from django_durable import conf, instants, limits
 from django_durable.calls import waits
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ApprovalClosedError, ConfigError, clipped, dotted_name, printable
 from django_durable.models import Approval
-from django_durable.models.approval import approval_token, approval_url
+from django_durable.models.approval import approval_site_url, approval_token, approval_url
 from django_durable.names import check_name
 from django_durable.payloads import UNTYPED, Codec, dumps
 from django_durable.replay.history import Entry
@@ -36,10 +36,18 @@ class Decision:
     # The form's cleaned data, in JSON form.
     data: dict[str, Any]
     decided_at: datetime
+    # Each person's own decision, in order. The fields above are those of the last, and so a lone vote equals the whole.
+    votes: "tuple[Decision, ...]" = field(default=(), compare=False)
 
 
 def decision_from(payload: dict[str, Any]) -> Decision:
-    return Decision(**{**payload, "decided_at": instants.to_datetime(payload["decided_at"])})
+    votes = tuple(map(_vote_from, [*payload.get("earlier", ()), payload]))
+    return replace(votes[-1], votes=votes)
+
+
+def _vote_from(said: dict[str, Any]) -> Decision:
+    when = instants.to_datetime(said["decided_at"])
+    return Decision(said["approved"], said["user_id"], said["username"], said["comment"], said["data"], when)
 
 
 class _Verdict(waits.Source):
@@ -75,6 +83,19 @@ class ApprovalRequest(waits.Handle):
         """The absolute URL of its page in the admin."""
         return approval_url(self.id)
 
+    @property
+    def site_url(self) -> str:
+        """The absolute URL of its page outside the admin, for approvers who are not staff."""
+        return approval_site_url(self.id)
+
+    def escalate(self, *, users: Iterable[Any] = (), groups: Iterable[str] = ()) -> None:
+        """Add approvers. The others, their votes, the quorum, the exclusions and the deadline stay."""
+        current = self._pass.admit()
+        added = _named(_few(users, "users"), _few(groups, "groups"))
+        if not added:
+            raise ConfigError("escalate() was given nobody. Pass users= or groups=.")
+        current.once("escalation", "approval", lambda entry, now: approvals.escalate(self.id, added))
+
     def wait(self, timeout: Duration | None = None) -> Decision:
         """Raises SignalTimeoutError at this wait's `timeout`, and ApprovalClosedError once none can decide."""
         self._pass.admit()
@@ -102,18 +123,24 @@ def request(
     form: type[BaseForm] | None,
     approvers: list[tuple[str, str]],
     span: int | None,
+    quorum: int,
+    exclude: Any,
 ) -> ApprovalRequest:
     if not isinstance(title, str | Promise) or not title.strip():
         raise ConfigError(f"An approval's title must be some text, not {title!r}. Say what is to be decided.")
+    if isinstance(quorum, bool) or not isinstance(quorum, int) or not 1 <= quorum <= limits.QUORUM:
+        raise ConfigError(f"quorum={quorum!r} is not a number of people. Give one from 1 to {limits.QUORUM}.")
+    excluded = {_user_key(each, "exclude") for each in _few(exclude, "exclude")}
     approval = Approval(
         run_id=current.run.run_id,
         title=clipped(printable(str(title)), 1000),
         details=UNTYPED.encode(details, "The approval's details"),
         form=_form_path(form),
+        quorum=quorum,
     )
 
     def save(entry: Entry, now: int) -> list[Any]:
-        approvals.request(approval, approvers, now, span)
+        approvals.request(approval, approvers, excluded, now, span)
         entry.detail = dumps({"title": approval.title})
         return [str(approval.pk), approval.expires_at]
 
@@ -123,25 +150,35 @@ def request(
 
 
 def approvers_from(users: Any, groups: Any, permission: str | None) -> list[tuple[str, str]]:
-    named = [("user", _user_key(each)) for each in _several(users)]
-    named += [("group", check_name(each, "group's name")) for each in _several(groups)]
+    named = _named(_several(users), _several(groups))
     if permission is not None:
         if "." not in check_name(permission, "permission"):
             raise ConfigError(f'The permission {permission!r} has no app label. Use the form "shop.{permission}".')
         named.append(("permission", permission))
-    return sorted(set(named)) or [("permission", "django_durable.decide_approval")]
+    return sorted(named) or [("permission", "django_durable.decide_approval")]
+
+
+def _named(users: list[Any], groups: list[Any]) -> list[tuple[str, str]]:
+    named = {("user", _user_key(each, "users")) for each in users}
+    return sorted(named | {("group", check_name(each, "group's name")) for each in groups})
+
+
+def _few(given: Any, argument: str) -> list[Any]:
+    if len(listed := _several(given)) > limits.APPROVERS:
+        raise ConfigError(f"{argument}= has {len(listed):,} entries; the limit is {limits.APPROVERS:,}. Name fewer.")
+    return listed
 
 
 def _several(given: Any) -> list[Any]:
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
-def _user_key(user: Any) -> str:
+def _user_key(user: Any, argument: str) -> str:
     key = user.pk if isinstance(user, Model) else user
     if isinstance(key, int | str | uuid.UUID) and not isinstance(key, bool):
         with suppress(ValidationError):
             return check_name(str(get_user_model()._meta.pk.to_python(key)), "user's primary key")
-    raise ConfigError(f"users= has {user!r}, which is not a primary key. Pass users' primary keys.")
+    raise ConfigError(f"{argument}= has {user!r}, which is not a primary key. Pass users' primary keys.")
 
 
 def _form_path(form: type[BaseForm] | None) -> str:
@@ -149,7 +186,7 @@ def _form_path(form: type[BaseForm] | None) -> str:
         return ""
     if not (isinstance(form, type) and issubclass(form, BaseForm)) or issubclass(form, BaseModelForm):
         raise ConfigError(f"form={form!r} is not a form class. Pass a subclass of django.forms.Form.")
-    if any(isinstance(field, FileField) for field in getattr(form, "base_fields", {}).values()):
+    if any(isinstance(each, FileField) for each in getattr(form, "base_fields", {}).values()):
         raise ConfigError(f"The form {form.__name__} has a file field, which cannot be stored. Ask for a link instead.")
     path = dotted_name(form)
     if "." in form.__qualname__ or conf.load_function(path, f"The form {path}") is not form:

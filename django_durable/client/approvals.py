@@ -1,4 +1,4 @@
-"""Deciding an approval."""
+"""Deciding and withdrawing an approval."""
 
 import json
 import uuid
@@ -8,12 +8,14 @@ from typing import Any
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Model, QuerySet
 from django.forms import CharField
+from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 
 from django_durable import db, instants, limits
-from django_durable.calls.approvals import Decision, decision_from
-from django_durable.errors import ApprovalClosedError, ApprovalNotFoundError, ConfigError, printable
+from django_durable.calls.approvals import Decision
+from django_durable.errors import AlreadyVotedError, ApprovalClosedError, ApprovalNotFoundError, ConfigError, printable
 from django_durable.models import Approval, Run
+from django_durable.models.approval import Vote
 from django_durable.payloads import UNTYPED
 from django_durable.store import approvals
 
@@ -27,7 +29,7 @@ def decide(
     comment: str = "",
     data: Mapping[str, Any] | None = None,
 ) -> Decision:
-    """Record `user`'s decision and send it to the run. Only the first decision counts."""
+    """Record `user`'s vote, and return it. The run hears of it once the approval is decided."""
     if not isinstance(approved, bool):
         raise ConfigError(f"approved={approved!r} is not a boolean. Pass True or False.")
     if user is not None and not hasattr(user, "is_authenticated"):
@@ -35,21 +37,35 @@ def decide(
     approval = _find(approval_id)
     if not Approval.objects.filter(pk=approval.pk).addressed_to(user).exists():
         raise PermissionDenied(_("You may not decide this approval."))
-    _require_open(approval, db.now())
-    decided = {
-        "status": "approved" if approved else "rejected",
-        "user_id": _json_form(user.pk),
-        "username": printable(str(user.get_username())),
-        "comment": printable(CharField(required=False, max_length=limits.COMMENT_LENGTH).clean(comment)),
-        "data": _cleaned(approval, data, approved),
-    }
+    _require_open(approval, user, db.now())
+    vote = Vote(
+        user_key=str(user.pk),
+        approved=approved,
+        user_id=_json_form(user.pk),
+        username=printable(str(user.get_username())),
+        comment=printable(CharField(required=False, max_length=limits.COMMENT_LENGTH).clean(comment)),
+        data=_cleaned(approval, data, approved),
+    )
     with db.transaction():
-        # The run's lock orders this against another decision, the deadline, and the run's end.
-        Run.objects.filter(pk=approval.run_id).lock_unfinished()
-        now = db.now()
-        _require_open(_find(approval.pk), now)
-        payload = approvals.decide(approval, now, **decided)
-    return decision_from(payload)
+        approval, now = _lock(approval)
+        _require_open(approval, user, now)
+        approvals.cast(approval, vote, now)
+    return Decision(approved, vote.user_id, vote.username, vote.comment, vote.data, instants.to_datetime(now))
+
+
+@db.needs_tables
+def withdraw(approval_id: str | uuid.UUID) -> bool:
+    """Close the approval at once. False if it was decided first; otherwise nobody can decide it any more."""
+    with db.transaction():
+        approval, now = _lock(_find(approval_id))
+        approvals.withdraw_from_outside(approval, now)
+    return approval.decided_at is None
+
+
+def _lock(approval: Approval) -> tuple[Approval, int]:
+    """The approval and the time, under its run's lock. That orders votes, withdrawals, the deadline and repairs."""
+    list(Run.objects.filter(pk=approval.run_id).locked().values_list("pk"))
+    return _find(approval.pk), db.now()
 
 
 def _find(approval_id: str | uuid.UUID) -> Approval:
@@ -61,22 +77,23 @@ def _find(approval_id: str | uuid.UUID) -> Approval:
 
 def closed_reason(approval: Approval, now: int) -> str | None:
     """Why nobody can decide it any more, in words for the person who tried."""
-    who = {"name": approval.username}
-    if approval.decided_at:
-        who["when"] = instants.in_words(instants.from_datetime(approval.decided_at))
+    if approval.status == "approved":
+        names = get_text_list([each.username for each in approval.all_votes()], _("and"))
+        return _("This was already approved by %(name)s.") % {"name": names}
     reasons = {
-        "approved": _("This was already approved by %(name)s at %(when)s."),
-        "rejected": _("This was already rejected by %(name)s at %(when)s."),
+        "rejected": _("This was already rejected by %(name)s.") % {"name": approval.username},
         "expired": _("This approval has expired, and can no longer be decided."),
         "withdrawn": _("This approval was withdrawn, and can no longer be decided."),
         "closed": _("This approval closed when its run ended, and can no longer be decided."),
     }
-    status = approval.status_at(now)
-    return None if status == "open" else reasons[status] % who
+    return reasons.get(approval.status_at(now))
 
 
-def _require_open(approval: Approval, now: int) -> None:
-    if reason := closed_reason(approval, now):
+def _require_open(approval: Approval, user: Any, now: int) -> None:
+    reason = closed_reason(approval, now)
+    if approval.vote_of(user):
+        raise AlreadyVotedError(reason or _("You have already approved this. It is waiting for others."))
+    if reason:
         raise ApprovalClosedError(reason)
 
 

@@ -3,6 +3,7 @@ from typing import Any, Self
 
 from django.db import models
 from django.db.models import Exists, OuterRef, Q
+from django.db.models.functions import Cast
 from django.forms import BaseForm
 from django.urls import NoReverseMatch, reverse
 from django.utils.translation import gettext_lazy as _
@@ -14,6 +15,13 @@ from django_durable.models.addresses import absolute_url
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField, JSONTextField
 from django_durable.names import ENGINE_PREFIX
+from django_durable.payloads import dumps
+
+# Begins the `form` of an approval with a quorum or exclusions. A 0.1 process knows neither, and would let one person
+# decide. It refuses an approval whose form it cannot import, and shows this name.
+RULES_MARK = "needs-a-later-django_durable:"
+# The columns that a decided approval shares with its last vote.
+SAID = ("user_id", "username", "comment", "data", "decided_at")
 
 
 def approval_token(approval_id: object) -> str:
@@ -27,6 +35,15 @@ def approval_url(approval_id: object) -> str:
         raise ConfigError("An approval's page is in the admin. Add admin.site.urls to urlpatterns.") from None
 
 
+def approval_site_url(approval_id: object) -> str:
+    try:
+        return absolute_url(reverse("django_durable:approval", args=[approval_id]))
+    except NoReverseMatch:
+        raise ConfigError(
+            'An approval\'s site_url needs its route. Add path("durable/", include("django_durable.urls")).'
+        ) from None
+
+
 class ApprovalQuerySet(PinnedQuerySet["Approval"]):
     def open(self) -> Self:
         return self.filter(Q(expires_at=None) | Q(expires_at__gt=db.now()), status="open")
@@ -35,23 +52,34 @@ class ApprovalQuerySet(PinnedQuerySet["Approval"]):
         """Those that `user` may decide, or could have."""
         if not (user and user.is_authenticated and user.is_active):
             return self.none()
+        allowed = self.filter(~Exists(Exclusion.objects.filter(approval=OuterRef("pk"), user_key=str(user.pk))))
         if getattr(user, "is_superuser", False):
-            return self.all()
+            return allowed
         groups = list(user.groups.values_list("name", flat=True)) if hasattr(user, "groups") else []
         # One by one through has_perm(), since a backend need not be able to list a user's permissions.
         held = [name for (name,) in lookup_sql.named_permissions() if hasattr(user, "has_perm") and user.has_perm(name)]
         approvers = Approver.objects.filter(
             Q(kind="user", name=str(user.pk)) | Q(kind="group", name__in=groups) | Q(kind="permission", name__in=held)
         )
-        return self.filter(Exists(approvers.filter(approval=OuterRef("pk"))))
+        return allowed.filter(Exists(approvers.filter(approval=OuterRef("pk"))))
 
     def open_for(self, user: Any) -> Self:
         """The user's inbox."""
-        return self.open().addressed_to(user)
+        voted = Vote.objects.filter(approval=OuterRef("pk"), user_key=str(getattr(user, "pk", "")))
+        return self.open().addressed_to(user).filter(~Exists(voted))
+
+    def mentioning(self, word: str) -> Self:
+        """In the title or the details, in any case."""
+        # Details are ASCII JSON, in which the database cannot tell that "\u00c9" is the capital of "\u00e9".
+        spellings = {word, word.lower(), word.upper(), word.title()}
+        found = Q()
+        for each in spellings:
+            found |= Q(title__icontains=each) | Q(details_text__icontains=dumps(each)[1:-1])
+        return self.alias(details_text=Cast("details", models.TextField())).filter(found)
 
 
 class Approval(PinnedModel):
-    """A run's request for a person's decision."""
+    """A run's request for a decision. Once it is decided, it repeats the vote that decided it."""
 
     class Status(models.TextChoices):
         OPEN = "open", _("Open")
@@ -66,8 +94,11 @@ class Approval(PinnedModel):
     run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), related_name="approvals")
     title = models.TextField(_("title"))
     details = JSONTextField(_("details"), null=True)
-    # The dotted path of the form for extra fields.
+    # The dotted path of the form for extra fields, after RULES_MARK if it has that.
     form = models.TextField(blank=True)
+    quorum = models.SmallIntegerField(_("quorum"), db_default=1)
+    # How many have approved. Every vote writes this row, so under REPEATABLE READ no two can overlook each other.
+    in_favour = models.SmallIntegerField(db_default=0)
     status = models.CharField(_("status"), max_length=16, choices=Status, default=Status.OPEN)
     created_at = InstantField(_("requested"))
     expires_at = InstantField(_("expires"), null=True)
@@ -106,14 +137,30 @@ class Approval(PinnedModel):
         return approval_url(self.pk)
 
     @property
+    def site_url(self) -> str:
+        return approval_site_url(self.pk)
+
+    @property
     def form_class(self) -> type[BaseForm] | None:
-        found: Any = conf.load_function(self.form, f"The approval's form {self.form}") if self.form else None
+        path = self.form.removeprefix(RULES_MARK)
+        found: Any = conf.load_function(path, f"The approval's form {path}") if path else None
         return found  # type: ignore[no-any-return]
 
     def status_at(self, now: int) -> str:
         """An approval expires on time, whether or not a worker has looked."""
         expired = self.expires_at is not None and instants.from_datetime(self.expires_at) <= now
         return "expired" if expired and self.status == "open" else self.status
+
+    def all_votes(self) -> list["Vote"]:
+        """In order. A 0.1 process records its decision in this row alone."""
+        votes = list(self.votes.all())
+        if votes or self.decided_at is None:
+            return votes
+        said = {name: getattr(self, name) for name in SAID}
+        return [Vote(approval=self, user_key=str(self.user_id), approved=self.status == "approved", **said)]
+
+    def vote_of(self, user: Any) -> "Vote | None":
+        return next((each for each in self.all_votes() if each.user_key == str(user.pk)), None)
 
 
 class Approver(PinnedModel):
@@ -132,3 +179,48 @@ class Approver(PinnedModel):
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
+
+
+# The next two have no constraint on `approval`, which would keep a 0.1 process from deleting runs.
+class Exclusion(PinnedModel):
+    """A user who cannot decide an approval, whatever else they may do."""
+
+    approval = models.ForeignKey(
+        Approval, models.CASCADE, related_name="exclusions", db_constraint=False, db_index=False
+    )
+    user_key = models.CharField(max_length=255)
+
+    objects = PinnedQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_exclusions"
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(name="durable_exclusion_once", fields=["approval", "user_key"])]
+
+    def __str__(self) -> str:
+        return self.user_key
+
+
+class Vote(PinnedModel):
+    """One person's decision."""
+
+    approval = models.ForeignKey(Approval, models.CASCADE, related_name="votes", db_constraint=False, db_index=False)
+    # The primary key as text, for lookups; `user_id` keeps its type.
+    user_key = models.CharField(max_length=255)
+    approved = models.BooleanField()
+    user_id = JSONTextField()
+    username = models.TextField()
+    comment = models.TextField(blank=True)
+    data = JSONTextField()
+    decided_at = InstantField()
+
+    objects = PinnedQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_votes"
+        ordering = ["id"]
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(name="durable_vote_once", fields=["approval", "user_key"])]
+
+    def __str__(self) -> str:
+        return self.username

@@ -1,27 +1,53 @@
 """An approval's changes of state. The caller holds its run's row, which orders them against each other."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from django_durable import instants
 from django_durable.models import Approval, Approver, BufferedSignal
-from django_durable.models.approval import approval_token
+from django_durable.models.approval import RULES_MARK, SAID, Exclusion, Vote, approval_token
 from django_durable.payloads import dumps
 from django_durable.store import signals
 
 
-def request(approval: Approval, approvers: Iterable[tuple[str, str]], now: int, span: int | None) -> None:
+def request(
+    approval: Approval, approvers: Iterable[tuple[str, str]], excluded: Collection[str], now: int, span: int | None
+) -> None:
     approval.created_at = now
     approval.expires_at = None if span is None else now + span
+    if approval.quorum > 1 or excluded:
+        approval.form = RULES_MARK + approval.form.removeprefix(RULES_MARK)
     approval.save(force_insert=True)
     Approver.objects.bulk_create(Approver(approval_id=approval.pk, kind=kind, name=name) for kind, name in approvers)
+    Exclusion.objects.bulk_create(Exclusion(approval_id=approval.pk, user_key=key) for key in excluded)
 
 
-def decide(approval: Approval, now: int, **decision: Any) -> dict[str, Any]:
-    Approval.objects.filter(pk=approval.pk).update(decided_at=now, **decision)
-    payload = _report(Approval.objects.get(pk=approval.pk))
-    signals.send(approval_token(approval.pk), dumps(payload), owner=approval.run_id)
-    return payload
+def escalate(approval_id: str, approvers: Iterable[tuple[str, str]]) -> list[int]:
+    """Returns the keys of the rows that it added."""
+    present = set(Approver.objects.filter(approval=approval_id).values_list("kind", "name"))
+    added = [Approver(approval_id=approval_id, kind=kind, name=name) for kind, name in approvers]
+    return [each.pk for each in Approver.objects.bulk_create(a for a in added if (a.kind, a.name) not in present)]
+
+
+def cast(approval: Approval, vote: Vote, now: int) -> None:
+    """`approval` was read under the lock, and is open. Only the vote that decides it wakes the run."""
+    vote.approval_id, vote.decided_at = approval.pk, now
+    vote.save(force_insert=True)
+    row, in_favour = Approval.objects.filter(pk=approval.pk), approval.in_favour + vote.approved
+    if vote.approved and in_favour < approval.quorum:
+        row.update(in_favour=in_favour)
+        return
+    said = {name: getattr(vote, name) for name in SAID}
+    row.update(status="approved" if vote.approved else "rejected", in_favour=in_favour, **said)
+    _tell_run(row.get())
+
+
+def withdraw_from_outside(approval: Approval, now: int) -> None:
+    """One that closed with its run is withdrawn too, or a retry would open it again."""
+    if approval.status_at(now) in ("open", "closed"):
+        approval.status = "withdrawn"
+        approval.save(update_fields=["status"])
+        _tell_run(approval)
 
 
 def withdraw(approval_id: str, now: int, *, is_awaited: bool) -> dict[str, Any]:
@@ -41,15 +67,19 @@ def expire(approval_id: str) -> dict[str, Any]:
     return _report(Approval.objects.get(pk=approval_id))
 
 
+def _tell_run(approval: Approval) -> None:
+    signals.send(approval_token(approval.pk), dumps(_report(approval)), owner=approval.run_id)
+
+
 def _report(approval: Approval) -> dict[str, Any]:
     """The payload that tells a run how its approval ended."""
     if approval.decided_at is None:
         return {"closed": approval.status}
-    return {
-        "approved": approval.status == "approved",
-        "user_id": approval.user_id,
-        "username": approval.username,
-        "comment": approval.comment,
-        "data": approval.data,
-        "decided_at": instants.from_datetime(approval.decided_at),
-    }
+    *earlier, last = map(_report_of, approval.all_votes())
+    # A 0.1 worker would fail the run over a key that it does not know, so a lone vote adds none.
+    return {**last, "earlier": earlier} if earlier else last
+
+
+def _report_of(vote: Vote) -> dict[str, Any]:
+    said = {name: getattr(vote, name) for name in SAID}
+    return {"approved": vote.approved, **said, "decided_at": instants.from_datetime(vote.decided_at)}
