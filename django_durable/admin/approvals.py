@@ -1,152 +1,134 @@
-"""The inbox, and the page on which an approval is decided."""
+"""The page on which an approval is decided or withdrawn."""
 
 from typing import Any
 
-from django.contrib import admin, messages
+from django.contrib import messages
 from django.contrib.admin.helpers import AdminForm
-from django.core.exceptions import PermissionDenied, ValidationError
-from django.db.models import QuerySet
-from django.forms import Form
-from django.http import HttpRequest, HttpResponse
+from django.core.exceptions import ValidationError
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.utils.text import capfirst
+from django.urls import URLPattern
+from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_durable import db
-from django_durable.admin import display
-from django_durable.admin.base import ReadOnlyAdmin, may
-from django_durable.admin.filters import InboxFilter
-from django_durable.admin.forms import CommentForm
-from django_durable.client.approvals import closed_reason, decide
-from django_durable.errors import ApprovalClosedError, DurableError, printable
+from django_durable.admin import acting, display
+from django_durable.admin.base import may
+from django_durable.admin.inbox import InboxAdmin
+from django_durable.client.approvals import withdraw
+from django_durable.client.ballots import Ballot, TooLate
+from django_durable.describe import approvals as words
 from django_durable.models import Approval
 
 
-class ApprovalAdmin(ReadOnlyAdmin):
-    list_display = ("title", "status_", "requested", "outcome")
-    list_filter = (InboxFilter,)
-    allowed_lookups = ("show",)
-    search_fields = ("title",)
-    actions = None
+def _withdraw(request: HttpRequest, approval: Approval) -> acting.Done:
+    if not withdraw(approval.pk):
+        raise ValidationError(_("It was decided first."))
+    return acting.Done(_("Withdrew “%(title)s”.") % {"title": approval.title})
 
-    # Anyone on the staff has an inbox. What is in it is a matter for get_queryset().
-    def has_module_permission(self, request: HttpRequest) -> bool:
-        return self.has_view_permission(request)
 
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return self.admin_site.has_permission(request)
+def _not_open(approval: Approval) -> str:
+    return "" if approval.status_at(db.now()) == "open" else _("This approval is no longer open.")
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Approval]:
-        approvals = Approval.objects.defer("details", "data")
-        return approvals if may(request, "view_approval") else approvals.addressed_to(request.user)
 
-    def get_ordering(self, request: HttpRequest) -> list[Any]:
-        return ["-created_at", "-id"] if request.GET.get("show") else ["created_at", "id"]
+_WITHDRAW = acting.Action(
+    gettext_lazy("Withdraw"),
+    "change_run",
+    _withdraw,
+    explanation=gettext_lazy("Nobody will be able to decide it. Its run goes on, and gets ApprovalClosedError."),
+    obstacle=_not_open,
+)
 
-    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
-        title = _("All approvals") if request.GET.get("show") else _("Approvals waiting for you")
-        return super().changelist_view(request, {"title": title, **(extra_context or {})})
 
-    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
-        now = db.now()
-        for approval in rows:
-            approval.now = now
+class ApprovalAdmin(InboxAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        return [self.route("<str:object_id>/withdraw/", self.withdraw_view, "withdraw"), *super().get_urls()]
 
-    @admin.display(description=gettext_lazy("status"))
-    def status_(self, approval: Any) -> str:
-        return display.approval_badge(approval, approval.now)
-
-    @admin.display(description=gettext_lazy("requested"))
-    def requested(self, approval: Any) -> str:
-        return display.when(approval.created_at, approval.now)
-
-    @admin.display(description=gettext_lazy("deadline or decision"))
-    def outcome(self, approval: Any) -> str:
-        return display.decided_by(approval) or display.when(approval.expires_at, approval.now)
+    def withdraw_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        acting.require(request, _WITHDRAW)
+        approval = self.find(request, object_id)
+        return acting.Visit(self, request, "withdraw", _WITHDRAW, approval, self.url("change", approval.pk)).respond()
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
-        approval = self.find(request, object_id)
-        may_decide = Approval.objects.filter(pk=approval.pk).addressed_to(request.user).exists()
-        posted = request.POST if request.method == "POST" else None
-        if posted is not None and not may_decide:
-            raise PermissionDenied
-        self.prepare(request, [approval])
-        closed = closed_reason(approval, approval.now)
-        context = {"title": approval.title, "badge": self.status_(approval), **self._facts(request, approval)}
-        if closed and posted is not None:
-            return self._too_late(request, closed)
-        if closed or not may_decide:
-            notice = display.decided_by(approval) or closed or _("You may see this, but not decide it.")
-            return self.render(request, "approval", notice=notice, **context)
         try:
-            form_class = approval.form_class or Form
-        except DurableError as error:
-            return self.render(request, "approval", notice=str(error), **context)
-        form, comment = form_class(posted), CommentForm(posted)
-        if posted is not None and (response := self._decide(request, approval, form, comment)):
-            return response
+            approval = self.find(request, object_id)
+        except Http404:
+            return self._not_yours(request)
+        posted = request.POST if request.method == "POST" else None
+        ballot = Ballot(approval, request.user, posted)
+        if posted is not None and self._submit(request, ballot):
+            return redirect(request.get_full_path())
         fields: Any = [(None, {"fields": ["comment"]})]
-        return self.render(request, "approval", form, comment=AdminForm(comment, fields, {}), **context)  # type: ignore[arg-type]
+        context = {
+            "title": approval.title,
+            "badge": display.approval_badge(approval, ballot.now),
+            "notice": words.verdict(approval) or ballot.notice,
+            "details": [*words.rows(approval.details, _("Details")), *self._facts(request, approval, ballot.now)],
+            "votes": [_vote_rows(each, ballot.now) for each in approval.all_votes()],
+            "comment": ballot.form is not None and AdminForm(ballot.comment_form, fields, {}),  # type: ignore[arg-type]
+            **self._links(request, ballot),
+        }
+        return self.render(request, "approval", ballot.form, **context)
 
-    def _decide(self, request: HttpRequest, approval: Approval, form: Any, comment: CommentForm) -> HttpResponse | None:
-        approved = "_approve" in request.POST
-        if approved == ("_reject" in request.POST):
-            form.add_error(None, _("Choose Approve or Reject."))
-            return None
-        if not comment.is_valid():
-            return None
-        data = request.POST if approval.form else None
+    def _not_yours(self, request: HttpRequest) -> HttpResponse:
+        notice = words.not_yours(request.user)
+        response = self.render(request, "approval_not_found", title=_("Approval not found"), notice=notice)
+        response.status_code = 404
+        return response
+
+    def _submit(self, request: HttpRequest, ballot: Ballot) -> bool:
+        """False if the forms have errors."""
         try:
             with db.transaction():
-                decide(approval.pk, request.user, approved=approved, comment=comment.cleaned_data["comment"], data=data)
-                self.log_change(request, approval, _("Approved.") if approved else _("Rejected."))
-        except ApprovalClosedError as closed:
-            return self._too_late(request, str(closed))
-        except (DurableError, ValidationError) as error:
-            if form.is_valid():
-                form.add_error(None, error if isinstance(error, ValidationError) else printable(str(error)))
-            return None
-        done = _("You approved “%(title)s”.") if approved else _("You rejected “%(title)s”.")
-        self.message_user(request, done % {"title": approval.title}, messages.SUCCESS)
-        return redirect(request.path)
+                if not ballot.submit():
+                    return False
+                if not ballot.is_repeat:
+                    self.log_change(request, ballot.approval, _("Approved.") if ballot.approves else _("Rejected."))
+        except TooLate as late:
+            self._say_once(request, str(late), messages.ERROR)
+        else:
+            done = _("You approved “%(title)s”.") if ballot.approves else _("You rejected “%(title)s”.")
+            self._say_once(request, done % {"title": ballot.approval.title}, messages.SUCCESS)
+        return True
 
-    def _too_late(self, request: HttpRequest, reason: str) -> HttpResponse:
-        self.message_user(request, _("Your decision was not recorded. %(reason)s") % {"reason": reason}, messages.ERROR)
-        return redirect(request.path)
+    def _say_once(self, request: HttpRequest, text: str, level: int) -> None:
+        """After a double click, the first click's message has not been shown yet."""
+        waiting: Any = messages.get_messages(request)
+        if not any(each.message == text for each in waiting):
+            self.message_user(request, text, level)
+        waiting.used = False
 
-    def _facts(self, request: HttpRequest, approval: Any) -> dict[str, Any]:
-        now = approval.now
+    def _links(self, request: HttpRequest, ballot: Ballot) -> dict[str, str]:
+        links, search = {}, request.GET.get("_changelist_filters", "")
+        if may(request, _WITHDRAW.permission) and not _not_open(ballot.approval):
+            links["withdraw_url"] = f"{self.url('withdraw', ballot.approval.pk)}?key={acting.new_key()}"
+        if ballot.form is None:
+            links["inbox_url"] = f"{self.url('changelist')}?{search}".removesuffix("?")
+            if following := self.next_in_inbox(request):
+                query = f"?{urlencode({'_changelist_filters': search})}" if search else ""
+                links["next_url"] = self.url("change", following.pk) + query
+        return links
+
+    def _facts(self, request: HttpRequest, approval: Approval, now: int) -> list[tuple[str, str]]:
+        status, sees_all = approval.status_at(now), may(request, "view_approval")
+        deadline = display.when(approval.expires_at, now)
         facts = [
             (_("Requested"), display.when(approval.created_at, now)),
-            (_("Expires"), "" if approval.decided_at else display.when(approval.expires_at, now)),
-            (_("Addressed to"), _approvers(approval) if may(request, "view_approval") else ""),
+            (_("Expires"), deadline if status == "open" else ""),
+            (_("Expired"), deadline if status == "expired" else ""),
+            (_("Quorum"), words.tally(approval)),
+            (_("Addressed to"), words.approvers(approval) if sees_all else ""),
+            (_("Excluded"), words.excluded(approval) if sees_all else ""),
             (_("Run"), display.run_link(self.admin_site, approval.run_id) if may(request, "view_run") else ""),
         ]
-        decision = [
-            (_("Decided by"), approval.username),
-            (_("Decided"), display.when(approval.decided_at, now)),
-            (_("Comment"), approval.comment),
-        ]
-        return {
-            "details": [*_rows(approval.details, _("Details")), *(each for each in facts if each[1])],
-            "decision": [*(each for each in decision if each[1]), *_rows(approval.data, _("Data"))],
-        }
+        return [each for each in facts if each[1]]
 
 
-def _approvers(approval: Approval) -> str:
-    """As the workflow named them, so that a misspelt group or permission can be spotted."""
-    words = {"user": _("user %(name)s"), "group": _("group “%(name)s”"), "permission": _("holders of %(name)s")}
-    return ", ".join(words[each.kind] % {"name": each.name} for each in approval.approvers.order_by("pk"))
-
-
-def _rows(value: Any, label: str) -> list[tuple[str, str]]:
-    """A dict is shown as a table, and text as text, for people who do not read JSON."""
-    items = value.items() if isinstance(value, dict) else [] if value is None else [(label, value)]
-    return [(printable(capfirst(key.replace("_", " "))), _plain(each)) for key, each in items]
-
-
-def _plain(value: Any) -> str:
-    if isinstance(value, bool):
-        return _("Yes") if value else _("No")
-    return "" if value is None else printable(value) if isinstance(value, str) else display.pretty(value)
+def _vote_rows(vote: Any, now: int) -> list[tuple[str, str]]:
+    said = [
+        (_("Approved by") if vote.approved else _("Rejected by"), vote.username),
+        (_("Decided"), display.when(vote.decided_at, now)),
+        (_("Comment"), vote.comment),
+    ]
+    return [*(each for each in said if each[1]), *words.rows(vote.data, _("Data"))]
