@@ -66,9 +66,9 @@ class ExpenseTests(TestCase):
         self.client.post(f"/expenses/{self.expense.pk}/withdraw/")
         self.assertEqual((self.status(), Approval.objects.open().count()), ("withdrawn", 0))
 
-    def test_a_decision_that_was_accepted_beats_a_withdrawal_that_the_run_has_not_seen(self):
-        self.client.post(f"/expenses/{self.expense.pk}/withdraw/")
+    def test_a_decision_that_the_run_has_not_seen_beats_a_withdrawal(self):
         self.decide(False)
+        self.assertContains(self.client.post(f"/expenses/{self.expense.pk}/withdraw/", follow=True), "too late")
         self.assertEqual(self.status(), "rejected")
 
 

@@ -1,5 +1,6 @@
 import json
 from datetime import UTC, datetime
+from decimal import Decimal
 from urllib.request import ProxyHandler, Request, build_opener
 
 from django.conf import settings
@@ -7,9 +8,17 @@ from standardwebhooks import Webhook
 
 from django_durable import Context, current_step, start, step, workflow
 
+LARGEST_PAYOUT = 100_000
+
+
+class PayoutRefusedError(Exception):
+    """Nothing was paid, and nothing will be."""
+
 
 def create_payout(amount: str, callback_url: str, idempotency_key: str) -> None:
     """The provider's API."""
+    if Decimal(amount) > LARGEST_PAYOUT:
+        raise PayoutRefusedError(f"The largest payout is {LARGEST_PAYOUT} EUR.")
     start(provider_payout, {"amount": amount, "url": callback_url}, run_id=f"provider-{idempotency_key}")
 
 

@@ -9,7 +9,16 @@ def money() -> models.DecimalField:
     return models.DecimalField(max_digits=9, decimal_places=2, validators=[MinValueValidator(Decimal("0.01"))])
 
 
-class Order(models.Model):
+class Submitted(models.Model):
+    """A row that a form makes. The same form, sent twice, has the same key."""
+
+    key = models.UUIDField(null=True, unique=True, editable=False)
+
+    class Meta:
+        abstract = True
+
+
+class Order(Submitted):
     customer = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE)
     item = models.CharField(max_length=100)
     amount = money()
@@ -23,14 +32,14 @@ class Order(models.Model):
 class Payment(models.Model):
     """A charge, or with a negative amount a refund."""
 
-    order = models.ForeignKey(Order, models.CASCADE, related_name="payments")
+    order = models.ForeignKey(Order, models.PROTECT, related_name="payments")
     amount = models.DecimalField(max_digits=9, decimal_places=2)
 
     def __str__(self) -> str:
         return str(self.amount)
 
 
-class Subscription(models.Model):
+class Subscription(Submitted):
     customer = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE)
     status = models.CharField(max_length=20, default="new", editable=False)
 
@@ -46,12 +55,13 @@ class Team(models.Model):
         return self.name
 
 
-class Expense(models.Model):
+class Expense(Submitted):
     employee = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE)
     team = models.ForeignKey(Team, models.PROTECT)
     purpose = models.CharField(max_length=200)
     amount = money()
     status = models.CharField(max_length=20, default="submitted", editable=False)
+    comment = models.TextField("approver's comment", blank=True, editable=False)
 
     def __str__(self) -> str:
         return f"{self.purpose}, {self.amount} EUR"

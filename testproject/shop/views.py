@@ -1,22 +1,36 @@
+from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from uuid import UUID, uuid4
 
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required, permission_required
+from django.core.paginator import Paginator
 from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.views.decorators.http import require_POST
 
 from django_durable import RunNotFoundError, get_event, signal, start
 from django_durable.models import Run
-from testproject.shop.forms import ExpenseForm, OrderForm
+from testproject.shop.forms import ExpenseForm, OrderForm, TrialForm
 from testproject.shop.models import Expense, Order, Subscription, Tenant
-from testproject.shop.workflows.expenses import expense_claim
+from testproject.shop.workflows.expenses import expense_claim, withdraw_claim
 from testproject.shop.workflows.imports import import_contacts
 from testproject.shop.workflows.loyalty import award
 from testproject.shop.workflows.orders import express, fulfil
 from testproject.shop.workflows.trials import TrialInput, trial
+
+
+def button(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    """Only a POST acts. Someone whose session had ended comes back from the login with a GET."""
+
+    @wraps(view)
+    def guarded(request: HttpRequest, **arguments: object) -> HttpResponse:
+        if request.method == "POST":
+            return view(request, **arguments)
+        return _done(request, "Nothing was sent. Please try again.")
+
+    return guarded
 
 
 @login_required
@@ -25,38 +39,50 @@ def home(request: HttpRequest, **forms: object) -> HttpResponse:
     with suppress(RunNotFoundError):
         points = get_event(f"points-{user.pk}", "total", 0)
     orders = Order.objects.all() if user.has_perm("shop.change_order") else Order.objects.filter(customer=user)
+    lists = {
+        "orders": orders,
+        "subscriptions": Subscription.objects.filter(customer=user),
+        "expenses": Expense.objects.filter(employee=user),
+    }
     context = {
-        "orders": orders.order_by("-pk")[:20],
-        "subscriptions": Subscription.objects.filter(customer=user).order_by("-pk")[:20],
-        "expenses": Expense.objects.filter(employee=user).order_by("-pk")[:20],
+        **{name: Paginator(rows.order_by("-pk"), 20).get_page(request.GET.get(name)) for name, rows in lists.items()},
         "points": points,
         "order_form": OrderForm(initial={"item": "Desk lamp", "amount": "49.90"}),
         "expense_form": ExpenseForm(prefix="expense"),
+        "trial_form": TrialForm(prefix="trial"),
     }
     return render(request, "shop/home.html", {**context, **forms})
 
 
-@require_POST
+@button
 @login_required
 @transaction.atomic
 def place_order(request: HttpRequest) -> HttpResponse:
-    form = OrderForm(request.POST, instance=Order(customer=request.user))
+    form = OrderForm(request.POST)
     if not form.is_valid():
         return home(request, order_form=form)
-    order = form.save()
-    start(express if order.express else fulfil, order.pk, run_id=f"order-{order.pk}", subject=order)
+    order, is_new = form.save_once(customer=request.user)
+    if is_new:
+        start(express if order.express else fulfil, order.pk, run_id=f"order-{order.pk}", subject=order)
     return _done(request, f"{order} is placed.")
 
 
-@require_POST
+@button
 @permission_required("shop.change_order")
+@transaction.atomic
 def approve_order(request: HttpRequest, pk: int) -> HttpResponse:
-    order = get_object_or_404(Order, pk=pk)
-    signal(f"approve:{order.pk}", {"approved": "reject" not in request.POST}, idempotency_key="decision")
-    return _done(request, f"Your decision on {order} was sent.")
+    order = get_object_or_404(Order.objects.select_for_update(), pk=pk)
+    if order.status in ("placed", "charged"):
+        return _done(request, f"{order} does not need approval now.")
+    if order.status != "needs approval":
+        return _done(request, f"Already {order.status}.")
+    outcome = "rejected" if "reject" in request.POST else "approved"
+    Order.objects.filter(pk=pk).update(status=outcome)
+    signal(f"approve:{order.pk}", {"approved": outcome == "approved"})
+    return _done(request, f"{order} is {outcome}.")
 
 
-@require_POST
+@button
 @login_required
 def cancel_order(request: HttpRequest, pk: int) -> HttpResponse:
     order = get_object_or_404(Order, pk=pk, customer=request.user)
@@ -64,16 +90,20 @@ def cancel_order(request: HttpRequest, pk: int) -> HttpResponse:
     return _done(request, f"{order} will be cancelled, unless it is on its way.")
 
 
-@require_POST
+@button
 @login_required
 @transaction.atomic
 def start_trial(request: HttpRequest) -> HttpResponse:
-    subscription = Subscription.objects.create(customer=request.user)
-    start(trial, TrialInput(subscription.pk, "15s"), run_id=f"trial-{subscription.pk}", subject=subscription)
+    form = TrialForm(request.POST, prefix="trial")
+    if not form.is_valid():
+        return home(request, trial_form=form)
+    subscription, is_new = form.save_once(customer=request.user)
+    if is_new:
+        start(trial, TrialInput(subscription.pk, "15s"), run_id=f"trial-{subscription.pk}", subject=subscription)
     return _done(request, "Your trial has begun. It lasts 15 seconds.")
 
 
-@require_POST
+@button
 @login_required
 def pay(request: HttpRequest, pk: int) -> HttpResponse:
     subscription = get_object_or_404(Subscription, pk=pk, customer=request.user)
@@ -81,33 +111,33 @@ def pay(request: HttpRequest, pk: int) -> HttpResponse:
     return _done(request, "Thank you. The payment counts when the trial ends.")
 
 
-@require_POST
+@button
 @login_required
 def add_points(request: HttpRequest) -> HttpResponse:
     award(request.user.pk, 10)
     return _done(request, "Ten points are on their way.")
 
 
-@require_POST
+@button
 @login_required
 @transaction.atomic
 def claim_expense(request: HttpRequest) -> HttpResponse:
-    form = ExpenseForm(request.POST, prefix="expense", instance=Expense(employee=request.user))
+    form = ExpenseForm(request.POST, prefix="expense")
     if not form.is_valid():
         return home(request, expense_form=form)
-    expense = form.save()
-    start(expense_claim, expense.pk, run_id=f"expense-{expense.pk}", subject=expense)
-    return _done(request, f"Your claim has gone to {expense.team.manager}.")
+    expense, is_new = form.save_once(employee=request.user)
+    if is_new:
+        start(expense_claim, expense.pk, run_id=f"expense-{expense.pk}", subject=expense)
+    return _done(request, "Your claim has gone for approval.")
 
 
-@require_POST
+@button
 @login_required
 def withdraw_expense(request: HttpRequest, pk: int) -> HttpResponse:
     expense = get_object_or_404(Expense, pk=pk, employee=request.user)
-    if expense.status != "submitted":
-        return _done(request, f"It is too late to withdraw: the claim is {expense.status}.")
-    signal(f"withdraw:{expense.pk}", idempotency_key="withdrawal")
-    return _done(request, "The claim will be withdrawn, unless it has just been decided.")
+    if withdraw_claim(expense) or expense.status == "withdrawn":
+        return _done(request, "The claim is withdrawn.")
+    return _done(request, "It is too late to withdraw the claim.")
 
 
 @permission_required("shop.change_tenant")
@@ -123,7 +153,7 @@ def imports(request: HttpRequest) -> HttpResponse:
     return render(request, "shop/imports.html", {"rows": rows, "busy": busy, "key": uuid4()})
 
 
-@require_POST
+@button
 @permission_required("shop.change_tenant")
 def start_import(request: HttpRequest, pk: int, key: UUID) -> HttpResponse:
     tenant = get_object_or_404(Tenant, pk=pk)
@@ -133,5 +163,9 @@ def start_import(request: HttpRequest, pk: int, key: UUID) -> HttpResponse:
 
 
 def _done(request: HttpRequest, message: str) -> HttpResponse:
-    messages.info(request, message)
+    waiting = messages.get_messages(request)
+    # After a double click, the first click's message has not been shown yet.
+    if message not in map(str, waiting):
+        messages.info(request, message)
+    waiting.used = False
     return redirect("home")

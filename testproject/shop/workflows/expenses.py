@@ -1,66 +1,150 @@
 """An expense claim: an approval with reminders, a withdrawal, and a payout that is confirmed by a webhook."""
 
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NoReturn
 
+from django.contrib.auth.models import User
 from django.core.mail import send_mail
+from django.db import transaction
+from django.db.models.signals import pre_delete
+from django.dispatch import receiver
 
-from django_durable import ApprovalClosedError, Context, current_step, step, workflow
-from testproject.provider.workflows import create_payout
+from django_durable import ApprovalClosedError, Context, SignalTimeoutError, StepError, cancel, step, withdraw, workflow
+from django_durable.models import Approval, Run
+from testproject.provider.workflows import PayoutRefusedError, create_payout
 from testproject.shop.forms import BookingForm
 from testproject.shop.models import Expense
+
+
+@dataclass
+class Claim:
+    """Read once, so that the amount which is shown, mailed and paid is the same, whatever happens to the row."""
+
+    id: int
+    title: str
+    amount: Decimal
+    details: dict[str, str]
+    employee: int
+    approvers: list[int]
+    all_are_staff: bool
+
+
+@dataclass
+class Receipt:
+    status: str
+    amount: Decimal
 
 
 @workflow
 def expense_claim(ctx: Context, expense_id: int) -> str:
     claim = ctx.step(describe, expense_id)
+    if claim is None:
+        return "withdrawn"
     approval = ctx.request_approval(
-        claim["title"], details=claim["details"], form=BookingForm, users=[claim["manager"]], timeout="4 days"
+        claim.title,
+        details=claim.details,
+        form=BookingForm,
+        users=claim.approvers,
+        exclude=[claim.employee],
+        timeout="4 days",
     )
-    ctx.step(email_manager, expense_id, "Please decide", approval.url)
 
-    def remind_daily() -> NoReturn:
+    def ask_daily() -> NoReturn:
+        subject = "Please decide"
         while True:
+            # The request is in the inbox anyway, and a mail server that is down must not close it.
+            with suppress(StepError):
+                ctx.step(email_approvers, claim, subject, approval.url if claim.all_are_staff else approval.site_url)
+                subject = "Reminder"
             ctx.sleep("1 day")
-            ctx.step(email_manager, expense_id, "Reminder", approval.url)
 
     try:
-        first, value = ctx.race(
-            {
-                "decision": approval.wait,
-                "withdrawal": lambda: ctx.wait_for_signal(f"withdraw:{expense_id}"),
-                "reminders": remind_daily,
-            }
-        )
+        _, decision = ctx.race({"decision": approval.wait, "reminders": ask_daily})
     except ApprovalClosedError:
-        return ctx.step(set_status, expense_id, "expired")
+        return ctx.step(settle, expense_id, "expired")
+    status = ctx.step(settle, expense_id, "approved" if decision.approved else "rejected", decision.comment)
+    return ctx.step(set_status, expense_id, pay(ctx, claim)) if decision.approved and status == "approved" else status
 
-    decision = value if first == "decision" else approval.close()
-    if decision is None:
-        return ctx.step(set_status, expense_id, "withdrawn")
-    if not decision.approved:
-        return ctx.step(set_status, expense_id, "rejected")
 
-    ctx.step(set_status, expense_id, "approved")
+def pay(ctx: Context, claim: Claim) -> str:
     hook = ctx.webhook(verifier="provider")
-    ctx.step(request_payout, expense_id, hook.url)
-    return ctx.step(set_status, expense_id, hook.wait(timeout="7 days")["status"])
+    try:
+        ctx.step(request_payout, claim, hook.url)
+    except StepError as error:
+        # After any other error the money may have left, and only the provider's callback can tell.
+        if error.is_a(PayoutRefusedError):
+            return "payout refused"
+    try:
+        receipt = hook.wait(timeout="7 days", schema=Receipt)
+    except SignalTimeoutError:
+        ctx.step(set_status, claim.id, "unconfirmed")
+        ctx.logger.error("The provider has not confirmed the payout of expense %s. Ask it what happened.", claim.id)
+        receipt = hook.wait(schema=Receipt)
+    if receipt.status == "failed":
+        return "payout failed"
+    if receipt != Receipt("paid", claim.amount):
+        ctx.logger.error("Expense %s is of %s EUR, but the provider sent %s.", claim.id, claim.amount, receipt)
+        return "unconfirmed"
+    return "paid"
 
 
-def describe(expense_id: int) -> dict[str, Any]:
-    expense = Expense.objects.get(pk=expense_id)
-    details = {"employee": str(expense.employee), "team": str(expense.team), "amount": f"{expense.amount} EUR"}
-    return {"title": f"Expense: {expense}", "details": details, "manager": expense.team.manager_id}
+@transaction.atomic
+def withdraw_claim(expense: Expense) -> bool:
+    """It needs no worker. False if the claim was decided first."""
+    # The row's lock holds up `settle`, and so any payout, until this is known.
+    if not Expense.objects.select_for_update().filter(pk=expense.pk, status="submitted"):
+        return False
+    for run in Run.objects.for_subject(expense).unfinished():
+        approvals = Approval.objects.filter(run=run)
+        if not approvals:
+            cancel(run.id)
+        elif not all(withdraw(each.pk) for each in approvals):
+            return False
+    set_status(expense.pk, "withdrawn")
+    return True
 
 
-@step(retries=5)
-def email_manager(expense_id: int, subject: str, url: str) -> None:
-    expense = Expense.objects.get(pk=expense_id)
-    send_mail(f"{subject}: expense {expense.pk}", f"{expense}\n{url}", None, [expense.team.manager.email])
+@receiver(pre_delete, sender=Expense)
+def withdraw_when_deleted(instance: Expense, **kwargs: Any) -> None:
+    withdraw_claim(instance)
 
 
-@step(retries=5)
-def request_payout(expense_id: int, callback_url: str) -> None:
-    create_payout(str(Expense.objects.get(pk=expense_id).amount), callback_url, current_step().idempotency_key)
+def describe(expense_id: int) -> Claim | None:
+    expense = Expense.objects.filter(pk=expense_id, status="submitted").first()
+    if expense is None:
+        return None
+    others = User.objects.filter(is_active=True).exclude(pk=expense.employee_id)
+    approvers = others.filter(pk=expense.team.manager_id) or others.filter(is_superuser=True)
+    return Claim(
+        id=expense.pk,
+        title=f"Expense: {expense}",
+        amount=expense.amount,
+        details={"employee": str(expense.employee), "team": str(expense.team), "amount": f"{expense.amount} EUR"},
+        employee=expense.employee_id,
+        approvers=[each.pk for each in approvers],
+        all_are_staff=all(each.is_staff for each in approvers),
+    )
+
+
+@step(retries=5, timeout="30s")
+def email_approvers(claim: Claim, subject: str, url: str) -> None:
+    addresses = list(User.objects.filter(pk__in=claim.approvers).values_list("email", flat=True))
+    send_mail(f"{subject}: expense {claim.id}", f"{claim.title}\n{url}", None, addresses)
+
+
+@step(retries=5, retry_on=(OSError,), timeout="30s")
+def request_payout(claim: Claim, callback_url: str) -> None:
+    # The claim's key and not the step's, which a rewind would change: a claim is paid once.
+    create_payout(str(claim.amount), callback_url, idempotency_key=f"expense-{claim.id}")
+
+
+def settle(expense_id: int, status: str, comment: str = "") -> str:
+    """Returns the status that stands: a claim that was withdrawn or deleted meanwhile stays so."""
+    expense = Expense.objects.filter(pk=expense_id)
+    expense.filter(status="submitted").update(status=status, comment=comment)
+    return expense.values_list("status", flat=True).first() or "withdrawn"
 
 
 def set_status(expense_id: int, status: str) -> str:

@@ -16,6 +16,7 @@ def fulfil(ctx: Context, order_id: int) -> str:
         outcome = "approved" if decision["approved"] else "rejected"
     except SignalTimeoutError:
         outcome = "expired"
+    outcome = ctx.step(settle, order_id, outcome)
     if outcome != "approved":
         ctx.step(refund, order_id)
     return ctx.step(set_status, order_id, outcome)
@@ -44,14 +45,26 @@ def ship(ctx: Context, order_id: int) -> str:
 def charge(order_id: int) -> Decimal:
     order = Order.objects.get(pk=order_id)
     set_status(order_id, "charged")
-    return order.payments.create(amount=order.amount).amount
+    # A run that is rewound comes here again.
+    return paid_for(order) or order.payments.create(amount=order.amount).amount
 
 
 @step(atomic=True)
 def refund(order_id: int) -> Decimal:
     order = Order.objects.get(pk=order_id)
     set_status(order_id, "refunded")
-    return order.payments.create(amount=-order.amount).amount
+    paid = paid_for(order)
+    return paid and order.payments.create(amount=-paid).amount
+
+
+def paid_for(order: Order) -> Decimal:
+    return sum((payment.amount for payment in order.payments.all()), Decimal(0))
+
+
+def settle(order_id: int, outcome: str) -> str:
+    """The shop's buttons write their decision to the row, and have then said that it stands."""
+    Order.objects.filter(pk=order_id, status="needs approval").update(status=outcome)
+    return Order.objects.get(pk=order_id).status
 
 
 @step(retries=2)
