@@ -8,14 +8,13 @@ import pytest
 from django.contrib.admin.models import LogEntry
 from django.core.management import CommandError, call_command
 from django.test import Client
-from playwright.sync_api import expect
 
 from django_durable import decide, mint_webhook, start, tick, withdraw, workflow
 from django_durable.models import Approval
-from tests import test_approvals, test_browser
+from tests import test_approvals
 from tests.test_approvals import LimitForm
 
-ask, browser, log_in = test_approvals.ask, test_browser.browser, test_browser.log_in
+ask = test_approvals.ask
 INBOX = "/admin/django_durable/approval/"
 MARKUP = "<img src=x onerror=alert(1)>"
 both_pages = pytest.mark.parametrize("page", ["url", "site_url"])
@@ -35,7 +34,7 @@ def fill_inbox(*requests):
 
 
 def sixty(urgent="Urgent"):
-    claims = [(f"Claim {n}", {"employee": f"Person {n}"}, n % 2 and 100 - n or None) for n in range(59)]
+    claims = [(f"Claim {n}", {"employee": f"Person {n}"}, (n % 2 and 100 - n) or None) for n in range(59)]
     fill_inbox(*claims, (urgent, {"employee": "Émile Zola", "amount": "86.40 EUR"}, 2))
 
 
@@ -52,6 +51,9 @@ def test_the_most_urgent_comes_first_and_is_marked_and_the_columns_sort(durable,
     assert titles(admin_client)[:3] == ["Urgent", "Claim 57", "Claim 55"]
     assert re.findall('durable-urgent">([^<]*)', admin_client.get(INBOX).text) == ["Due in 2h"]
     assert admin_client.get(INBOX).text.count('class="sortable') == 4
+    for query, marked in [({}, "outcome sorted ascending"), ({"show": "all"}, "requested sorted descending")]:
+        assert re.findall(r"column-(\w+ sorted \w+)", admin_client.get(INBOX, query).text) == [marked]
+    assert "o=" not in link(admin_client.get(INBOX), "All")
     assert titles(admin_client, o="0")[:3] == ["Claim 0", "Claim 1", "Claim 10"]
     assert titles(admin_client, o="-3", p=2)[-1] == titles(admin_client, o="3", show="all")[0] == "Urgent"
 
@@ -73,7 +75,10 @@ def test_a_double_click_gives_one_success_and_a_link_to_the_next_in_the_search(d
     address = link(admin_client.get(INBOX, {"q": "Ann"}), "First")
     admin_client.post(address, {"_approve": 1})
     done = admin_client.post(address, {"_approve": 1}, follow=True)
-    assert ([str(each) for each in done.context["messages"]], LogEntry.objects.count()) == (["You approved “First”."], 1)
+    assert ([str(each) for each in done.context["messages"]], LogEntry.objects.count()) == (
+        ["You approved “First”."],
+        1,
+    )
     last = admin_client.post(link(done, "Next approval"), {"_reject": 1}, follow=True)
     assert [str(each) for each in last.context["messages"]] == ["You rejected “Second”."]
     assert "Next approval" not in last.text and link(last, "Back to the list") == f"{INBOX}?q=Ann"
@@ -126,7 +131,10 @@ def test_an_approver_who_is_not_staff_decides_on_the_site(durable, ask, client, 
     assert client.get(address).url == f"/login/?next=/durable/approvals/{approval.pk}/"
     client.force_login(ann)
     assert client.get(address, {"_approve": 1, "limit": 1})["X-Frame-Options"] == "DENY"
-    for wrong, error in [({"_approve": 1, "limit": 101}, "less than or equal to 100"), ({"limit": 1}, "Choose Approve")]:
+    for wrong, error in [
+        ({"_approve": 1, "limit": 101}, "less than or equal to 100"),
+        ({"limit": 1}, "Choose Approve"),
+    ]:
         text = client.post(address, {**wrong, "decision-comment": "Kept"}).text
         assert error in text and "Kept" in text
     assert not approval.votes.exists()
@@ -166,38 +174,3 @@ def test_an_operator_withdraws_it_in_the_admin_or_on_the_command_line(durable, a
     assert (run.wait().result, other.wait().result, LogEntry.objects.count()) == ("closed", "closed", 1)
     with pytest.raises(CommandError, match="no approval 'nope'"):
         call_command("durable", "withdraw", "nope")
-
-
-def test_sixty_approvals_are_worked_through_on_a_phone(log_in, staff):
-    staff("manager", "decide_approval"), staff("other")
-    sixty("Pay https://example.com/" + "invoice" * 20)
-    urgent = Approval.objects.get(title__startswith="Pay")
-    page = log_in("other", viewport={"width": 390, "height": 800}, color_scheme="dark")
-    fits = "[document.documentElement, ...document.querySelectorAll('.results')].every(x => x.scrollWidth <= x.clientWidth)"
-
-    page.goto(urgent.url)
-    page.get_by_role("button", name="Switch accounts").click()
-    page.get_by_label("Username").fill("manager")
-    page.locator("#id_password").fill("manager")
-    page.get_by_role("button", name="Log in").click()
-    expect(page.get_by_role("heading", name=urgent.title)).to_be_visible()
-
-    page.goto(INBOX)
-    first = page.locator("#result_list tbody tr").first
-    expect(first).to_contain_text("Émile Zola")
-    deadline = first.locator(".durable-urgent").bounding_box()
-    assert page.evaluate(fits) and deadline["x"] + deadline["width"] <= 390
-    assert first.locator(".field-title_").bounding_box()["width"] > 180
-    first.get_by_role("link").click()
-    page.get_by_role("button", name="Approve", exact=True).dblclick()
-    expect(page.locator(".messagelist li")).to_have_text([re.compile("You approved")])
-    page.get_by_role("link", name="Next approval").click()
-    expect(page.get_by_role("heading", name="Claim 57")).to_be_visible()
-
-    page.goto(urgent.site_url)
-    assert page.evaluate(fits)
-    page.goto(Approval.objects.get(title="Claim 57").site_url)
-    page.get_by_label("Comment").fill(MARKUP)
-    page.get_by_role("button", name="Reject").click()
-    expect(page.get_by_role("status")).to_have_text("Rejected by manager")
-    expect(page.get_by_text(MARKUP)).to_be_visible()

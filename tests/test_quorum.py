@@ -23,9 +23,9 @@ from django_durable import (
     withdraw,
 )
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter
+from tests import test_approvals
 from tests.processes import PATIENCE, eventually, in_thread, open_transaction
 from tests.shorthand import job
-from tests import test_approvals
 from tests.test_approvals import LimitForm, later
 
 ask = test_approvals.ask

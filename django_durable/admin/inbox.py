@@ -8,7 +8,9 @@ from typing import Any
 from django.apps import apps
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
-from django.db.models import F, QuerySet, prefetch_related_objects
+from django.contrib.admin.views.main import ORDER_VAR
+from django.db.models import BigIntegerField, QuerySet, prefetch_related_objects
+from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.utils.html import format_html
 from django.utils.text import capfirst, smart_split
@@ -26,14 +28,15 @@ from django_durable.models import Approval
 from django_durable.names import could_be_stored
 
 _URGENT = 24 * 3600 * instants.SECOND
-_SOONEST = F("expires_at").asc(nulls_last=True)
+# Those with no deadline come last, on either database.
+_DEADLINE = Coalesce("expires_at", 2**63 - 1, output_field=BigIntegerField())
 # Of a search. SQLite refuses a query with hundreds.
 _WORDS = 20
 
 
 class InboxAdmin(ReadOnlyAdmin):
     list_display = ("title_", "status_", "requested", "outcome")
-    sortable_by = list_display
+    sortable_by = list_display  # type: ignore[assignment]
     list_filter = (InboxFilter,)
     allowed_lookups = ("show",)
     search_fields = ("title",)
@@ -51,11 +54,18 @@ class InboxAdmin(ReadOnlyAdmin):
         return self.admin_site.has_permission(request)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Approval]:
-        approvals = Approval.objects.defer("details", "data").order_by()
+        approvals = Approval.objects.defer("details", "data").alias(deadline=_DEADLINE).order_by()
         return approvals if may(request, "view_approval") else approvals.addressed_to(request.user)
 
     def get_ordering(self, request: HttpRequest) -> list[Any]:
-        return ["-created_at", "-id"] if request.GET.get("show") else [_SOONEST, "created_at", "id"]
+        return ["-created_at", "-id"] if request.GET.get("show") else ["deadline", "created_at", "id"]
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        listing = super().get_changelist_instance(request)
+        # The table's head does not ask get_ordering(), and would mark the column of the model's own order.
+        sign, column = ("-", "requested") if request.GET.get("show") else ("", "outcome")
+        listing.params.setdefault(ORDER_VAR, f"{sign}{self.list_display.index(column)}")
+        return listing
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
         for word in [each.strip("\"'") for each in smart_split(search_term)][:_WORDS]:
@@ -102,7 +112,7 @@ class InboxAdmin(ReadOnlyAdmin):
     def requested(self, approval: Any) -> str:
         return display.when(approval.created_at, approval.now)
 
-    @admin.display(description=gettext_lazy("deadline or decision"), ordering=_SOONEST)  # type: ignore[call-overload,untyped-decorator,unused-ignore]
+    @admin.display(description=gettext_lazy("deadline or decision"), ordering="deadline")
     def outcome(self, approval: Any) -> str:
         status = approval.status_at(approval.now)
         if status != "open":

@@ -1,13 +1,16 @@
 """An approval's changes of state. The caller holds its run's row, which orders them against each other."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+
+from django.db.models import Exists, OuterRef, QuerySet
 
 from django_durable import instants
 from django_durable.models import Approval, Approver, BufferedSignal
 from django_durable.models.approval import RULES_MARK, SAID, Exclusion, Vote, approval_token
 from django_durable.payloads import dumps
 from django_durable.store import signals
+from django_durable.store.families import batches
 
 
 def request(
@@ -24,9 +27,32 @@ def request(
 
 def escalate(approval_id: str, approvers: Iterable[tuple[str, str]]) -> list[int]:
     """Returns the keys of the rows that it added."""
-    present = set(Approver.objects.filter(approval=approval_id).values_list("kind", "name"))
+    present = set(Approver.objects.filter(approval__pk=approval_id).values_list("kind", "name"))
     added = [Approver(approval_id=approval_id, kind=kind, name=name) for kind, name in approvers]
     return [each.pk for each in Approver.objects.bulk_create(a for a in added if (a.kind, a.name) not in present)]
+
+
+def take_back_escalation(added: Sequence[int]) -> None:
+    for keys in batches(added):
+        Approver.objects.filter(pk__in=keys).delete()
+
+
+def open_afresh(approval_id: str, now: int) -> int | None:
+    """With no votes and its whole timeout. Returns the new deadline."""
+    row = Approval.objects.filter(pk=approval_id)
+    began, expiry = row.values_list("created_at", "expires_at").get()
+    expires_at = None if expiry is None else now + instants.from_datetime(expiry) - instants.from_datetime(began)
+    undecided = {"decided_at": None, "user_id": None, "username": "", "comment": "", "data": None, "in_favour": 0}
+    row.update(status="open", created_at=now, expires_at=expires_at, **undecided)
+    Vote.objects.filter(approval__pk=approval_id).delete()
+    BufferedSignal.objects.filter(token=approval_token(approval_id)).delete()
+    return expires_at
+
+
+def orphans() -> list[QuerySet[Any]]:
+    """Their approval was deleted by a 0.1 process, which knows nothing of these tables."""
+    is_gone = ~Exists(Approval.objects.filter(pk=OuterRef("approval")))
+    return [Vote.objects.filter(is_gone), Exclusion.objects.filter(is_gone)]
 
 
 def cast(approval: Approval, vote: Vote, now: int) -> None:
