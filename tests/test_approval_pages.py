@@ -53,7 +53,7 @@ def test_the_most_urgent_comes_first_and_is_marked_and_the_columns_sort(durable,
     assert admin_client.get(INBOX).text.count('class="sortable') == 4
     for query, marked in [({}, "outcome sorted ascending"), ({"show": "all"}, "requested sorted descending")]:
         assert re.findall(r"column-(\w+ sorted \w+)", admin_client.get(INBOX, query).text) == [marked]
-    assert "o=" not in link(admin_client.get(INBOX), "All")
+    assert 'name="o"' not in admin_client.get(INBOX).text
     assert titles(admin_client, o="0")[:3] == ["Claim 0", "Claim 1", "Claim 10"]
     assert titles(admin_client, o="-3", p=2)[-1] == titles(admin_client, o="3", show="all")[0] == "Urgent"
 

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from django_durable import decide, get_run, start, tick, workflow
+from django_durable import decide, get_run, start, tick, withdraw, workflow
 from django_durable.models import Approval
 from django_durable.models.approval import Exclusion, Vote
 from django_durable.store import pruning
@@ -34,7 +34,7 @@ for guarded in Approval.objects.filter(run__workflow="guarded"):
 """
 
 
-def test_released_code_decides_plain_approvals_and_cannot_get_round_a_quorum(released, admin_user, staff):
+def test_released_code_decides_plain_approvals_and_cannot_get_round_a_quorum(released, admin_user, client, staff):
     released(DEFINE, "for each in 'ab': durable.start(asks, run_id=each)", "durable.tick()")
     test_upgrade.migrate()
     ann = staff("ann", "decide_approval")
@@ -61,7 +61,10 @@ def test_released_code_decides_plain_approvals_and_cannot_get_round_a_quorum(rel
     )
     tick()
     assert (get_run("a").result, get_run("b").result) == ("ann", ["admin"])
-    assert Approval.objects.get(run="b").vote_of(admin_user).approved
+    old = Approval.objects.get(run="b")
+    client.force_login(admin_user)
+    assert old.vote_of(admin_user).approved and withdraw(old.pk) is False
+    assert all("Approved by admin" in client.get(each).text for each in (old.url, old.site_url))
 
     # It deleted those runs without knowing of their votes.
     pruning.prune(timedelta(days=1), signals=False, dry_run=False)

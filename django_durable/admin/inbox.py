@@ -61,10 +61,11 @@ class InboxAdmin(ReadOnlyAdmin):
         return ["-created_at", "-id"] if request.GET.get("show") else ["deadline", "created_at", "id"]
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
-        listing = super().get_changelist_instance(request)
+        listing: Any = super().get_changelist_instance(request)
         # The table's head does not ask get_ordering(), and would mark the column of the model's own order.
-        sign, column = ("-", "requested") if request.GET.get("show") else ("", "outcome")
-        listing.params.setdefault(ORDER_VAR, f"{sign}{self.list_display.index(column)}")
+        if ORDER_VAR not in request.GET:
+            column, direction = ("requested", "desc") if request.GET.get("show") else ("outcome", "asc")
+            listing.get_ordering_field_columns = lambda: {self.list_display.index(column): direction}
         return listing
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
