@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from django_durable.calls.context import Context
     from django_durable.calls.entry import current_context
     from django_durable.calls.webhooks import Hook
-    from django_durable.client.approvals import decide
+    from django_durable.client.approvals import decide, withdraw
     from django_durable.client.failures import dismiss
     from django_durable.client.repairs import forget, rewind
     from django_durable.client.runs import cancel, get_run, retry, start
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         astats,
         aunschedule,
         aupdate,
+        awithdraw,
     )
     from django_durable.client.updates import UpdateResult, get_event, update
     from django_durable.client.upkeep import stats
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from django_durable.definition.workflows import Workflow, workflow
     from django_durable.durations import parse_duration
     from django_durable.errors import (
+        AlreadyVotedError,
         ApprovalClosedError,
         ApprovalNotFoundError,
         ChildError,
@@ -70,6 +72,7 @@ if TYPE_CHECKING:
     from django_durable.worker.tick import tick
 
 __all__ = [
+    "AlreadyVotedError",
     "ApprovalClosedError",
     "ApprovalNotFoundError",
     "ApprovalRequest",
@@ -115,6 +118,7 @@ __all__ = [
     "astats",
     "aunschedule",
     "aupdate",
+    "awithdraw",
     "cancel",
     "create_workflow",
     "current_context",
@@ -139,12 +143,13 @@ __all__ = [
     "unschedule",
     "update",
     "webhook_endpoint",
+    "withdraw",
     "workflow",
 ]
 
 # Imported on first use: INSTALLED_APPS imports this package before models may be defined.
 _HOMES = {
-    "client.approvals": "decide",
+    "client.approvals": "decide withdraw",
     "client.failures": "dismiss",
     "client.repairs": "forget rewind",
     "client.runs": "cancel get_run retry start",
@@ -152,7 +157,8 @@ _HOMES = {
     "client.signals": "signal signal_with_start",
     "client.twins": (
         "acancel adecide aget_event aget_run amint_webhook aretry arevoke_webhook "
-        "aschedule asignal asignal_with_start astart aunschedule aupdate aforget arewind adismiss astats"
+        "aschedule asignal asignal_with_start astart aunschedule aupdate aforget arewind adismiss astats "
+        "awithdraw"
     ),
     "client.updates": "UpdateResult get_event update",
     "client.upkeep": "stats",
@@ -175,7 +181,7 @@ _HOMES = {
     "payloads.callback": "Callback",
     "views.endpoints": "webhook_endpoint",
     "errors": (
-        "ApprovalClosedError ApprovalNotFoundError ChildError ConfigError RewindError "
+        "AlreadyVotedError ApprovalClosedError ApprovalNotFoundError ChildError ConfigError RewindError "
         "DurableError PayloadError RunConflictError RunNotFoundError SignalTimeoutError StepError WorkflowNotFoundError"
     ),
     "worker.tick": "tick",

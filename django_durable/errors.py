@@ -59,6 +59,10 @@ class ApprovalClosedError(DurableError):
     """The approval was already decided, has expired or was withdrawn."""
 
 
+class AlreadyVotedError(ApprovalClosedError):
+    """This person has already decided the approval, which may still be open to others."""
+
+
 class ApprovalNotFoundError(DurableError):
     """There is no approval with that id."""
 

@@ -8,6 +8,9 @@ HISTORY_BYTES = 128 * 1024 * 1024
 DURATION_YEARS = 100
 ERROR_LENGTH = 20_000
 COMMENT_LENGTH = 10_000
+QUORUM = 50
+# In an approval's `exclude`, and in each argument of `escalate()`.
+APPROVERS = 1000
 # What all middleware captures for one run, as JSON.
 CAPTURED_BYTES = 16_384
 BRANCHES = 1000

@@ -1,8 +1,8 @@
 """`path("durable/", include("django_durable.urls"))`"""
 
-from django.urls import re_path
+from django.urls import path, re_path
 
-from django_durable.views import runs, signals, webhooks
+from django_durable.views import approvals, runs, signals, webhooks
 from django_durable.views.routing import route
 
 app_name = "django_durable"
@@ -11,6 +11,7 @@ _one_run = route(GET=runs.read, POST=runs.change)
 
 # Ids and tokens may hold any character, a slash or a line break too.
 urlpatterns = [
+    path("approvals/<uuid:approval_id>/", approvals.page, name="approval"),
     re_path(r"^signals/(?P<token>[\s\S]*)\Z", route(POST=signals.send), name="signal"),
     re_path(r"^runs/?\Z", route(GET=runs.index, POST=runs.create), name="runs"),
     # This one serves the four after it, which are here for reverse(): only a lookup tells where an id ends.

@@ -46,6 +46,8 @@ WRITES = [
     ("post", ADMIN + "/webhook/{hook}/revoke/", {}, "add_webhook"),
     ("post", ADMIN + "/bufferedsignal/{signal}/delete/", {"post": "yes"}, "delete_bufferedsignal"),
     ("post", ADMIN + "/approval/{approval}/change/", {"_approve": "1"}, "decide_approval"),
+    ("post", ADMIN + "/approval/{approval}/withdraw/", {}, "change_run"),
+    ("post", "/durable/approvals/{approval}/", {"_approve": "1"}, "decide_approval"),
 ]
 READS = [
     ("/durable/runs", "view_run"),

@@ -72,8 +72,3 @@ def describe(runs: list[Any]) -> None:
 def approval_badge(approval: Approval, now: int) -> SafeString:
     status = approval.status_at(now)
     return badge(status, Approval.Status(status).label)
-
-
-def decided_by(approval: Approval) -> str:
-    words = {"approved": _("Approved by %(name)s"), "rejected": _("Rejected by %(name)s")}
-    return words[approval.status] % {"name": approval.username} if approval.decided_at else ""

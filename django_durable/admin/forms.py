@@ -189,14 +189,3 @@ class PositionForm(forms.Form):
 class AnswerForm(PositionForm):
     # The index among the wait's tokens. A browser would rewrite a line break in the token itself.
     index = forms.IntegerField(min_value=0, widget=forms.HiddenInput)
-
-
-class CommentForm(forms.Form):
-    # Keeps the field apart from those of an approval's own form.
-    prefix = "decision"
-    comment = forms.CharField(
-        label=_("Comment"),
-        required=False,
-        max_length=limits.COMMENT_LENGTH,
-        widget=forms.Textarea({"class": "vLargeTextField", "rows": 3}),
-    )

@@ -15,6 +15,7 @@ from django_durable.admin import buttons, display, webhooks
 from django_durable.admin.base import admin_url
 from django_durable.admin.timeline import set_aside, timeline
 from django_durable.describe import wording
+from django_durable.describe.approvals import tally, verdict
 from django_durable.models import Approval, Run, SignalWaiter, Webhook
 from django_durable.store import repairs
 
@@ -100,7 +101,7 @@ def _approvals(request: HttpRequest, site: AdminSite, approvals: list[Approval],
             "title": each.title,
             "url": each.pk in viewable and admin_url(site, Approval, "change", each.pk),
             "badge": display.approval_badge(each, now),
-            "note": display.decided_by(each),
+            "note": verdict(each) or tally(each),
         }
         for each in approvals
     ]

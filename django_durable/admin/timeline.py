@@ -13,6 +13,7 @@ from django_durable import instants
 from django_durable.admin import buttons, display, nesting
 from django_durable.admin.base import admin_url, may
 from django_durable.describe import wording
+from django_durable.describe.approvals import verdict
 from django_durable.describe.outline import in_reading_order
 from django_durable.errors import first_line, printable
 from django_durable.models import Approval, Checkpoint, Run, SetAside
@@ -22,7 +23,7 @@ from django_durable.names import CHILD_PREFIX
 
 _PER_PAGE = 100
 # Their records are the engine's own, or, for a webhook, its secret URL.
-_NO_RESULT = ("webhook", "approval", "withdrawal", "decision", "now")
+_NO_RESULT = ("webhook", "approval", "escalation", "withdrawal", "decision", "now")
 
 
 def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_buttons: bool) -> dict[str, Any]:
@@ -113,7 +114,7 @@ def _row(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: 
 def _outcome(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: int) -> dict[str, Any]:
     token = checkpoint.token or ""
     if approval := approvals.get(token):
-        return {"note": display.decided_by(approval) or display.approval_badge(approval, now)}
+        return {"note": verdict(approval) or display.approval_badge(approval, now)}
     if checkpoint.kind == "child":
         return {"link": display.run_link(site, json.loads(checkpoint.text))}
     if token.startswith(CHILD_PREFIX):

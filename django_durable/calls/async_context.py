@@ -50,6 +50,13 @@ class AsyncApprovalRequest(waits.Handle):
     def url(self) -> str:
         return self._approval.url
 
+    @property
+    def site_url(self) -> str:
+        return self._approval.site_url
+
+    def escalate(self, *, users: Iterable[Any] = (), groups: Iterable[str] = ()) -> Awaited[None]:
+        return _later(self._loop, self._approval.escalate, users=users, groups=groups)
+
     def wait(self, timeout: Duration | None = None) -> Awaited[approvals.Decision]:
         return _later(self._loop, self._approval.wait, timeout)
 
@@ -139,8 +146,10 @@ class AsyncContext:
         groups: Iterable[str] = (),
         permission: str | None = None,
         timeout: Duration | None = None,
+        quorum: int = 1,
+        exclude: Iterable[Any] = (),
     ) -> Awaited[AsyncApprovalRequest]:
-        who = {"users": users, "groups": groups, "permission": permission}
+        who = {"users": users, "groups": groups, "permission": permission, "quorum": quorum, "exclude": exclude}
         request = self._ctx.request_approval
         return self._handle(AsyncApprovalRequest, request, title, details=details, form=form, timeout=timeout, **who)
 

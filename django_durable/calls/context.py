@@ -119,11 +119,13 @@ class Context:
         groups: Iterable[str] = (),
         permission: str | None = None,
         timeout: Duration | None = None,
+        quorum: int = 1,
+        exclude: Iterable[Any] = (),
     ) -> approvals.ApprovalRequest:
         """Open a request in the admin's inbox."""
         current = self._pass.admit()
         approvers = approvals.approvers_from(users, groups, permission)
-        return approvals.request(current, title, details, form, approvers, timeout_span(timeout))
+        return approvals.request(current, title, details, form, approvers, timeout_span(timeout), quorum, exclude)
 
     def start_child(self, workflow: Workflow[R] | str, input: Any = None) -> children.Child[R]:
         """Start another run, exactly once. Cancelling this run cancels it."""

@@ -67,6 +67,7 @@ class Record(PinnedModel):
         CALLBACK = "callback", _("Wait for a callback")
         APPROVAL = "approval", _("Approval requested")
         DECISION = "decision", _("Wait for a decision")
+        ESCALATION = "escalation", _("Approval escalated")
         WITHDRAWAL = "withdrawal", _("Approval closed")
         CHILD = "child", _("Child started")
         JOIN = "join", _("Wait for a child")

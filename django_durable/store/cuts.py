@@ -7,11 +7,11 @@ from typing import Any
 from django.db.models import F, Value
 from django.db.models.functions import Concat
 
-from django_durable import db, instants
+from django_durable import db
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Event, Run, SetAside, Webhook
 from django_durable.models.approval import approval_token
 from django_durable.names import CHILD_PREFIX, ENGINE_PREFIX, MAP_PREFIX
-from django_durable.store import endings, fanouts, set_aside
+from django_durable.store import approvals, endings, fanouts, set_aside
 from django_durable.store.families import batches, lock_with_descendants
 
 # The `parent_token` of a child whose start was set aside. Nothing waits on it, and no repair resumes that child.
@@ -41,6 +41,8 @@ def apply(cut: Cut, action: str, *, redeliver: bool = True, batch: str | None = 
         BufferedSignal.objects.filter(token__in=tokens).delete()
         SetAside.objects.filter(run=run.pk, token__in=tokens).update(offer=None)
     reopened = _reopen_approvals(cut, now)
+    for added in cut.results(cut.doomed, "escalation").values():
+        approvals.take_back_escalation(added)
     keys = {each.name for each in cut.doomed if each.kind == "event"}
     for unset in batches(list(keys - {each.name for each in cut.kept if each.kind == "event"})):
         Event.objects.filter(run=run.pk, key__in=unset).delete()
@@ -88,12 +90,8 @@ def _reopen_approvals(cut: Cut, now: int) -> set[str]:
     for position, (approval_id, _) in cut.results(cut.kept, "approval").items():
         row, token = Approval.objects.filter(pk=approval_id), approval_token(approval_id)
         if token in ended or (after and not before and row.filter(status="withdrawn").exists()):
-            began, expiry = row.values_list("created_at", "expires_at").get()
-            expires_at = expiry and now + instants.from_datetime(expiry) - instants.from_datetime(began)
-            undecided = {"decided_at": None, "user_id": None, "username": "", "comment": "", "data": None}
-            row.update(status="open", created_at=now, expires_at=expires_at, **undecided)
+            expires_at = approvals.open_afresh(approval_id, now)
             Checkpoint.objects.filter(run=cut.run.pk, position=position).update(result=[approval_id, expires_at])
-            BufferedSignal.objects.filter(token=token).delete()
             reopened.add(token)
     return reopened
 

@@ -6,7 +6,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from django_durable import db
-from django_durable.client import failures, runs, signals, upkeep
+from django_durable.client import approvals, failures, runs, signals, upkeep
 from django_durable.describe import documents
 from django_durable.durations import fixed_duration
 from django_durable.errors import DurableError, first_line, printable
@@ -50,6 +50,7 @@ class Command(BaseCommand):
         sub = action("stats", "Show workers, queues and failures. Exits 1 if work has been due for too long.")
         sub.add_argument("--max-age", default=OVERDUE, metavar="D", help="How long is too long (1m).")
         sub.add_argument("--exact", action="store_true", help="Estimate nothing, however many runs that reads.")
+        action("withdraw", "Withdraw an approval.", "approval_id")
         action("check", "Replay unfinished runs against this code. Exits 1 if any would block.")
         schedule_verbs.add_arguments(action("schedules", "List and steer schedules."), _accept_djangos_options)
         sub = action("prune", "Delete ended runs.")
@@ -109,6 +110,11 @@ class Command(BaseCommand):
         self._print(document, *lines)
 
     _retry = _rewind = _cancel = _forget = _repair
+
+    def _withdraw(self, approval_id: str, **options: Any) -> None:
+        done = approvals.withdraw(approval_id.strip())
+        line = f"Approval {approval_id} {'can no longer be decided' if done else 'was decided first'}."
+        self._print({"id": approval_id, "withdrawn": done}, line)
 
     def _dismiss(self, run_id: str, **options: Any) -> None:
         done = failures.dismiss(run_id)
