@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import Protocol
 
 from django.core.management import load_command_class
 
@@ -43,7 +44,8 @@ def describe(name, value):
     elif hasattr(value, "_meta") or name.endswith("RunInline"):
         yield name
     else:
-        yield name if value.__name__ in HANDLES else name + signature(value)
+        # A protocol's stand-in for __init__ takes any arguments, until the first instance is made.
+        yield name if value.__name__ in HANDLES or Protocol in value.__mro__ else name + signature(value)
         for member, found in sorted(vars(value).items()):
             if not member.startswith("_") and member not in getattr(value, "__annotations__", ()):
                 yield f"{name}.{member}{signature(found) if inspect.isfunction(found) else ''}"
