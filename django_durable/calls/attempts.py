@@ -17,6 +17,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, instants, log
 from django_durable.calls import overruns, step_loop
+from django_durable.calls.streams import Outlet
 from django_durable.db import locking, run_sql, sessions
 from django_durable.definition.steps import StepOptions
 from django_durable.errors import FAILURES, ConfigError, first_line, message_of
@@ -33,6 +34,8 @@ from django_durable.replay.work import step_at_work
 _UNWINDING = 1.0
 # How often a cancellable step's run is asked about.
 _LOOK = 0.4
+# For an attempt's outlet, which whichever thread emits first makes.
+_opening = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,16 @@ class StepInfo:
     attempt: int
     idempotency_key: str
     workflow: str
-    _is_cancelled: Callable[[], bool] = field(default=bool, repr=False, compare=False)
+    _attempt: "Attempt" = field(repr=False, compare=False)
 
     @property
     def cancelled(self) -> bool:
         """With `cancellable=True`: whether the step's run or branch has been cancelled. It makes no query."""
-        return self._is_cancelled()
+        return self._attempt.is_cancelled
+
+    def emit(self, chunk: Any) -> None:
+        """Append a JSON value to the run's stream. It never waits, so a coroutine calls it as it is."""
+        self._attempt.emit(chunk)
 
 
 def current_step() -> StepInfo:
@@ -56,11 +63,7 @@ def current_step() -> StepInfo:
     if not isinstance(attempt, Attempt):
         raise ConfigError("current_step() was called outside a step. Call the function through ctx.step().")
     entry, run = attempt.entry, attempt.current.run
-    # The key follows the call and not its position, which a patch or an undo step can give to another.
-    generation = attempt.current.mended.generations.get(str(entry.path or entry.position), run.generation)
-    by_position = run.format == 1 and entry.seen is None
-    key = f"{generation}-{entry.position}" if by_position else digest(generation, *attempt.names)
-    return StepInfo(entry.run_id, entry.name, entry.attempts, key, run.workflow, lambda: attempt.is_cancelled)
+    return StepInfo(entry.run_id, entry.name, entry.attempts, attempt.idempotency_key, run.workflow, attempt)
 
 
 class Attempt:
@@ -103,6 +106,16 @@ class Attempt:
         self._helpers: list[step_loop.Helper] = []
         self._lent: Sequence[BaseDatabaseWrapper] = ()
         self._error_in_thread: BaseException | None = None
+        self._outlet: Outlet | None = None
+        self._has_ended = self._in_transaction = False
+
+    @property
+    def idempotency_key(self) -> str:
+        entry, run = self.entry, self.current.run
+        # The key follows the call and not its position, which a patch or an undo step can give to another.
+        generation = self.current.mended.generations.get(str(entry.path or entry.position), run.generation)
+        by_position = run.format == 1 and entry.seen is None
+        return f"{generation}-{entry.position}" if by_position else digest(generation, *self.names)
 
     @property
     def _elapsed(self) -> float:
@@ -114,7 +127,11 @@ class Attempt:
         self.has_begun = True
         current, runner, options = self.current, self.current.runner, self._options
         token, self._started = step_at_work.set(self), time.monotonic()
+        self._in_transaction = any(each.in_atomic_block and each.alias == db.alias() for each in wrappers)
         try:
+            if current.run.streamed is not None and not options.atomic:
+                self._open_outlet().take_over()
+                self._started = time.monotonic()
             with runner.around_attempt(current.claim, self._call):
                 # Another thread could not work in the caller's transaction.
                 if not (options.timeout or options.cancellable) or runner.keeps_steps_here or db.in_transaction():
@@ -132,6 +149,36 @@ class Attempt:
             for helper in list(self._helpers) if self.overran else ():
                 self._abandon(helper.running, helper.wrappers)
             self.took = round(max(self._elapsed, 0) * instants.SECOND)
+            self._close_outlet()
+
+    def emit(self, chunk: Any) -> None:
+        if self._options.atomic:
+            raise ConfigError(
+                f'Step "{self.entry.name}" is atomic, so it cannot emit: readers would see what may yet be rolled '
+                "back. Emit from a step that is not atomic."
+            )
+        with _opening:
+            if self._has_ended:
+                return
+            outlet = self._outlet or self._open_outlet()
+        outlet.emit(chunk)
+
+    def _open_outlet(self) -> Outlet:
+        # Readers see it, so it must not give the key away.
+        step = digest("stream", self.idempotency_key)
+        self._outlet = Outlet(self.current, self.entry, step, in_transaction=self._in_transaction)
+        return self._outlet
+
+    def _close_outlet(self) -> None:
+        with _opening:
+            self._has_ended = True
+        if self._outlet:
+            try:
+                self._outlet.close()
+            except BaseException as error:
+                # Whatever is ending the process comes first.
+                if self.error is None or isinstance(self.error, FAILURES):
+                    self.error = error
 
     def cancel(self) -> None:
         """From any thread."""

@@ -1,0 +1,66 @@
+"""Reading streams, and what repairs do to them. An attempt writes its own chunks, through `db/stream_sql.py`."""
+
+import json
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+from django.db.models import Max
+
+from django_durable.models import Checkpoint
+from django_durable.models.chunk import ChunkBatch
+
+# The most in one batch. A chunk's id is its batch's times this, plus its place in the batch.
+BATCH_CHUNKS = 1000
+
+
+class Chunk(NamedTuple):
+    """A value that a step emitted, or a reset: word to drop the earlier chunks that have the same `step`."""
+
+    id: int
+    step: str
+    name: str
+    kind: Literal["data", "reset"]
+    data: Any
+
+
+def first_batch_after(chunk_id: int) -> int:
+    """The lowest id that a batch with a later chunk can have."""
+    return (chunk_id + 1) // BATCH_CHUNKS
+
+
+def chunks_in(batches: Iterable[tuple[int, str, str, Any, str]], after: int) -> Iterator[Chunk]:
+    for batch_id, step, name, kind, data in batches:
+        for chunk_id, value in enumerate(json.loads(data), batch_id * BATCH_CHUNKS):
+            if chunk_id > after:
+                yield Chunk(chunk_id, step, name, kind, value)
+
+
+def read(run_id: str, after: int) -> list[Chunk]:
+    batches = ChunkBatch.objects.of(run_id).filter(id__gte=first_batch_after(after))
+    return list(chunks_in(batches.values_list("id", "step", "name", "kind", "data"), after))
+
+
+def end_history(run_id: str) -> None:
+    """At continue_as_new. The stream goes on, and no repair can reach what is in it so far."""
+    if newest := ChunkBatch.objects.of(run_id).values_list("id", flat=True).last():
+        ChunkBatch.objects.filter(pk=newest).update(ends_history=True)
+
+
+def withdraw(run_id: str, kept: Collection[Checkpoint]) -> None:
+    """Reset the steps that a repair cuts out of the history, and any that was in flight. The caller holds the run."""
+    batches = ChunkBatch.objects.of(run_id).order_by()
+    since = batches.filter(ends_history=True).aggregate(at=Max("id"))["at"] or 0
+    lasts = batches.filter(id__gt=since).values("step").annotate(last=Max("id")).values("last")
+    paths = {each.path or str(each.position) for each in kept}
+    standing = list(ChunkBatch.objects.filter(id__in=lasts).defer("data").order_by("id"))
+    ChunkBatch.objects.bulk_create(
+        ChunkBatch(
+            **{name: getattr(each, name) for name in ("run_id", "run_began", "step", "name", "path")},
+            number=each.number + 1,
+            kind=ChunkBatch.RESET,
+            data="[null]",
+            total=standing[-1].total,
+        )
+        for each in standing
+        if each.kind == ChunkBatch.DATA and each.path not in paths
+    )
