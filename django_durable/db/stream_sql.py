@@ -53,3 +53,30 @@ def last_of_step(sql: Dialect) -> str:
 def newest(column: str, run_id: str) -> str:
     """Of a run's newest batch, as a subquery."""
     return f"(SELECT {column} FROM durable_chunks WHERE {_of(run_id)} ORDER BY run_id DESC, id DESC LIMIT 1)"
+
+
+@Statement
+def states(sql: Dialect) -> str:
+    latest_map = """
+        SELECT detail FROM durable_checkpoints
+        WHERE run_id = run.id AND kind = 'map' AND detail IS NOT NULL ORDER BY position DESC LIMIT 1"""
+    return f"""
+        SELECT id, COALESCE(first_generation, generation), created_at, status, ({latest_map})
+        FROM durable_runs run WHERE id {sql.among(sql.texts("run_ids"))}"""
+
+
+@Statement
+def pages(sql: Dialect) -> str:
+    """For each of `rows`, its run's batches from the id `first` on, until they pass `size` bytes."""
+    onward = "(run_id, id) >= (given.run, given.first) AND run_id <= given.run"
+    start = f"SELECT total FROM durable_chunks WHERE {onward} ORDER BY run_id, id LIMIT 1"
+    last = f"""
+        SELECT id FROM durable_chunks WHERE {onward} AND total > ({start}) + %(size)s ORDER BY run_id, id LIMIT 1"""
+    return f"""
+        SELECT * FROM (
+            WITH spans AS MATERIALIZED (
+                SELECT given.*, COALESCE(({last}), {newest("id", "given.run")}) AS last
+                FROM ({sql.rows(run="text", began="bigint", first="bigint", place="bigint")}) given)
+            SELECT place, id, step, name, kind, data FROM spans CROSS JOIN durable_chunks
+            WHERE last >= first AND run_id = run AND id BETWEEN first AND last AND run_began = began) found
+        ORDER BY place, id"""

@@ -8,6 +8,7 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        migrations.AddField("run", "first_generation", models.CharField(max_length=32, null=True)),
         migrations.CreateModel(
             name="ChunkBatch",
             fields=[

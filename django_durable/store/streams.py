@@ -1,16 +1,24 @@
 """Reading streams, and what repairs do to them. An attempt writes its own chunks, through `db/stream_sql.py`."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from django.db.models import Max
 
+from django_durable.db import stream_sql
+from django_durable.db.dialects import to_json
 from django_durable.models import Checkpoint
 from django_durable.models.chunk import ChunkBatch
+from django_durable.models.live_address import identity_of
 
-# The most in one batch. A chunk's id is its batch's times this, plus its place in the batch.
-BATCH_CHUNKS = 1000
+# A chunk's id is its batch's times this, plus its place in the batch. The last place is left free for `end_after`.
+_PLACES = 1000
+BATCH_CHUNKS = _PLACES - 1
+# About how much a live reader is given at a time.
+_PAGE_BYTES = 128 * 1024
 
 
 class Chunk(NamedTuple):
@@ -23,14 +31,34 @@ class Chunk(NamedTuple):
     data: Any
 
 
+class State(NamedTuple):
+    identity: str
+    began: int
+    status: str
+    progress: tuple[int, int] | None
+
+
+class Cursor(NamedTuple):
+    run_id: str
+    began: int
+    # The lowest id of a batch, and the id of the last chunk that is not wanted.
+    first: int
+    after: int
+
+
 def first_batch_after(chunk_id: int) -> int:
     """The lowest id that a batch with a later chunk can have."""
-    return (chunk_id + 1) // BATCH_CHUNKS
+    return (chunk_id + 1) // _PLACES
+
+
+def end_after(chunk_id: int) -> int:
+    """An id for a stream's end, which no chunk has. It comes before any that a retry of the run may add."""
+    return chunk_id // _PLACES * _PLACES + BATCH_CHUNKS
 
 
 def chunks_in(batches: Iterable[tuple[int, str, str, Any, str]], after: int) -> Iterator[Chunk]:
     for batch_id, step, name, kind, data in batches:
-        for chunk_id, value in enumerate(json.loads(data), batch_id * BATCH_CHUNKS):
+        for chunk_id, value in enumerate(json.loads(data), batch_id * _PLACES):
             if chunk_id > after:
                 yield Chunk(chunk_id, step, name, kind, value)
 
@@ -38,6 +66,27 @@ def chunks_in(batches: Iterable[tuple[int, str, str, Any, str]], after: int) -> 
 def read(run_id: str, after: int) -> list[Chunk]:
     batches = ChunkBatch.objects.of(run_id).filter(id__gte=first_batch_after(after))
     return list(chunks_in(batches.values_list("id", "step", "name", "kind", "data"), after))
+
+
+def states(run_ids: Collection[str]) -> dict[str, State]:
+    found = {}
+    rows = stream_sql.states(run_ids=to_json(list(run_ids))) if run_ids else []
+    for run_id, generation, began, status, detail in rows:
+        progress = detail and itemgetter("done", "total")(json.loads(detail))
+        found[run_id] = State(identity_of(generation, began), began, status, progress)
+    return found
+
+
+def pages(cursors: Sequence[Cursor]) -> dict[Cursor, tuple[list[Chunk], int]]:
+    """For each cursor that has batches ahead of it: their chunks, and the `first` of the next page."""
+    rows = [
+        {"run": run, "began": began, "first": first, "place": n} for n, (run, began, first, _) in enumerate(cursors)
+    ]
+    found = {}
+    for place, group in groupby(stream_sql.pages(rows=to_json(rows), size=_PAGE_BYTES) if rows else (), itemgetter(0)):
+        batches = [each[1:] for each in group]
+        found[cursors[place]] = list(chunks_in(batches, cursors[place].after)), batches[-1][0] + 1
+    return found
 
 
 def end_history(run_id: str) -> None:
