@@ -45,16 +45,17 @@ class StepInfo:
     attempt: int
     idempotency_key: str
     workflow: str
-    _attempt: "Attempt" = field(repr=False, compare=False)
+    # Behind a function, which `dataclasses.asdict` and `deepcopy` leave as it is.
+    _attempt: Callable[[], "Attempt"] = field(repr=False, compare=False)
 
     @property
     def cancelled(self) -> bool:
         """With `cancellable=True`: whether the step's run or branch has been cancelled. It makes no query."""
-        return self._attempt.is_cancelled
+        return self._attempt().is_cancelled
 
     def emit(self, chunk: Any) -> None:
         """Append a JSON value to the run's stream. It never waits, so a coroutine calls it as it is."""
-        self._attempt.emit(chunk)
+        self._attempt().emit(chunk)
 
 
 def current_step() -> StepInfo:
@@ -63,7 +64,7 @@ def current_step() -> StepInfo:
     if not isinstance(attempt, Attempt):
         raise ConfigError("current_step() was called outside a step. Call the function through ctx.step().")
     entry, run = attempt.entry, attempt.current.run
-    return StepInfo(entry.run_id, entry.name, entry.attempts, attempt.idempotency_key, run.workflow, attempt)
+    return StepInfo(entry.run_id, entry.name, entry.attempts, attempt.idempotency_key, run.workflow, lambda: attempt)
 
 
 class Attempt:

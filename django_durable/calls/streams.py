@@ -21,7 +21,7 @@ from django_durable.store import claims
 from django_durable.store.streams import BATCH_CHUNKS
 
 # Between two writes. With a reader's own pause, it keeps a chunk's way to the page under 100 ms.
-_PAUSE = 0.03
+_PAUSE = 0.04
 # A batch is closed at this size, so that no write keeps other runs' checkpoints waiting.
 _BATCH_BYTES = 128 * 1024
 # For `Snapshot.streamed`, which the branches of a run share.

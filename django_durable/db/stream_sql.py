@@ -68,15 +68,20 @@ def states(sql: Dialect) -> str:
 @Statement
 def pages(sql: Dialect) -> str:
     """For each of `rows`, its run's batches from the id `first` on, until they pass `size` bytes."""
-    onward = "(run_id, id) >= (given.run, given.first) AND run_id <= given.run"
+    if sql.postgres:
+        # As `_of`. SQLite would read the whole run for this, and needs no steering.
+        onward = "(run_id, id) >= (given.run, given.first) AND run_id <= given.run"
+    else:
+        onward = "run_id = given.run AND id >= given.first"
     start = f"SELECT total FROM durable_chunks WHERE {onward} ORDER BY run_id, id LIMIT 1"
-    last = f"""
-        SELECT id FROM durable_chunks WHERE {onward} AND total > ({start}) + %(size)s ORDER BY run_id, id LIMIT 1"""
+    full = f"SELECT id FROM durable_chunks WHERE {onward} AND total > ({start}) + %(size)s ORDER BY run_id, id LIMIT 1"
+    # A reader who is up to date costs one index probe.
     return f"""
         SELECT * FROM (
             WITH spans AS MATERIALIZED (
-                SELECT given.*, COALESCE(({last}), {newest("id", "given.run")}) AS last
-                FROM ({sql.rows(run="text", began="bigint", first="bigint", place="bigint")}) given)
+                SELECT given.*, COALESCE(({full}), {newest("id", "given.run")}) AS last
+                FROM ({sql.rows(run="text", began="bigint", first="bigint", place="bigint")}) given
+                WHERE {newest("id", "given.run")} >= given.first)
             SELECT place, id, step, name, kind, data FROM spans CROSS JOIN durable_chunks
-            WHERE last >= first AND run_id = run AND id BETWEEN first AND last AND run_began = began) found
+            WHERE run_id = run AND id BETWEEN first AND last AND run_began = began) found
         ORDER BY place, id"""
