@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from django_durable.client.runs import cancel, get_run, retry, start
     from django_durable.client.schedules import schedule, unschedule
     from django_durable.client.signals import signal, signal_with_start
+    from django_durable.client.streams import read_stream
     from django_durable.client.twins import (
         acancel,
         adecide,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
         aget_event,
         aget_run,
         amint_webhook,
+        aread_stream,
         aretry,
         arevoke_webhook,
         arewind,
@@ -68,6 +70,7 @@ if TYPE_CHECKING:
     from django_durable.payloads.callback import Callback
     from django_durable.replay.outcomes import BranchCancelled, WorkflowSuspended
     from django_durable.store.signals import SignalResult
+    from django_durable.store.streams import Chunk
     from django_durable.views.endpoints import webhook_endpoint
     from django_durable.worker.tick import tick
 
@@ -81,6 +84,7 @@ __all__ = [
     "Callback",
     "Child",
     "ChildError",
+    "Chunk",
     "ConfigError",
     "Context",
     "Decision",
@@ -108,6 +112,7 @@ __all__ = [
     "aget_event",
     "aget_run",
     "amint_webhook",
+    "aread_stream",
     "aretry",
     "arevoke_webhook",
     "arewind",
@@ -130,6 +135,7 @@ __all__ = [
     "get_run",
     "mint_webhook",
     "parse_duration",
+    "read_stream",
     "retry",
     "revoke_webhook",
     "rewind",
@@ -155,10 +161,12 @@ _HOMES = {
     "client.runs": "cancel get_run retry start",
     "client.schedules": "schedule unschedule",
     "client.signals": "signal signal_with_start",
+    "client.streams": "read_stream",
+    "store.streams": "Chunk",
     "client.twins": (
         "acancel adecide aget_event aget_run amint_webhook aretry arevoke_webhook "
         "aschedule asignal asignal_with_start astart aunschedule aupdate aforget arewind adismiss astats "
-        "awithdraw"
+        "aread_stream awithdraw"
     ),
     "client.updates": "UpdateResult get_event update",
     "client.upkeep": "stats",

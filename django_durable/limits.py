@@ -13,6 +13,11 @@ QUORUM = 50
 APPROVERS = 1000
 # What all middleware captures for one run, as JSON.
 CAPTURED_BYTES = 16_384
+# What one attempt of a step may emit, as JSON, and how much of its newest a run's stream keeps.
+STREAM_BYTES = 16 * 1024 * 1024
+# How long a live address lasts, and how many responses to such addresses an ASGI process keeps open.
+LIVE_SECONDS = 3600
+LIVE_READERS = 10_000
 BRANCHES = 1000
 PRIORITY = 100
 # Of a Limit: its concurrency, and the count of its rate.

@@ -2,7 +2,7 @@
 
 from django.urls import path, re_path
 
-from django_durable.views import approvals, runs, signals, webhooks
+from django_durable.views import approvals, live, runs, signals, webhooks
 from django_durable.views.routing import route
 
 app_name = "django_durable"
@@ -13,6 +13,7 @@ _one_run = route(GET=runs.read, POST=runs.change)
 urlpatterns = [
     path("approvals/<uuid:approval_id>/", approvals.page, name="approval"),
     re_path(r"^signals/(?P<token>[\s\S]*)\Z", route(POST=signals.send), name="signal"),
+    re_path(r"^live/(?P<token>[\s\S]*)\Z", live.watch, name="live"),
     re_path(r"^runs/?\Z", route(GET=runs.index, POST=runs.create), name="runs"),
     # This one serves the four after it, which are here for reverse(): only a lookup tells where an id ends.
     re_path(r"^runs/(?P<path>[\s\S]+)\Z", _one_run, name="run"),

@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 from benchmarks.probe import Kind, mark
+from benchmarks.project import streaming as streaming
 from benchmarks.project.models import Row
 from benchmarks.steps import LAST, SIGNALS_PER_GENERATION, SLEEP_SECONDS, advance, receive, wake
 from django_durable import AsyncContext, Context, Limit, step, workflow

@@ -11,7 +11,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
 from django_durable import db
-from django_durable.admin import buttons, display, webhooks
+from django_durable.admin import buttons, display, stream, webhooks
 from django_durable.admin.base import admin_url
 from django_durable.admin.timeline import set_aside, timeline
 from django_durable.describe import wording
@@ -48,6 +48,7 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
         "values": [(label, display.pretty(value)) for label, value in values],
         "timeline": timeline(request, site, run, now, with_buttons=sole is None),
         "set_aside": set_aside(request, site, run),
+        "stream": stream.tail(run),
         "events": [(each.key, display.preview(each.text) or "null") for each in events[:_FEW]],
         "approvals": _approvals(request, site, approvals, now),
         "hooks": [webhooks.describe(request, site, each, now) for each in _hooks(run)],

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 from asgiref.sync import sync_to_async
 
 from django_durable.client import approvals, failures, repairs, runs, schedules, signals, updates, upkeep, webhooks
+from django_durable.client.streams import read_stream
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,6 +36,7 @@ asignal = twin(signals.signal)
 asignal_with_start = twin(signals.signal_with_start)
 aupdate = twin(updates.update)
 aget_event = twin(updates.get_event)
+aread_stream = twin(read_stream)
 adecide = twin(approvals.decide)
 awithdraw = twin(approvals.withdraw)
 amint_webhook = twin(webhooks.mint_webhook)

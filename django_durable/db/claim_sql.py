@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django_durable.db import lane_sql, schedule_sql
+from django_durable.db import lane_sql, schedule_sql, stream_sql
 from django_durable.db.connections import is_postgres, transaction
 from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
 from django_durable.db.run_sql import ENTRY_COLUMNS
@@ -21,6 +21,7 @@ def _columns(sql: Dialect) -> str:
          WHERE run_id = durable_runs.id AND {unindexed("state")} <> 'spent'),
         (SELECT {sql.as_json(ENTRY_COLUMNS)} FROM durable_checkpoints
          WHERE run_id = durable_runs.id AND position <= {_SHORT} AND COALESCE({sql.size("result")}, 0) <= {_SMALL}),
+        {stream_sql.newest("total", "durable_runs.id")},
         {_summary_of_last(sql, "durable_runs.id")}"""
 
 

@@ -4,7 +4,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_durable", "0014_overview_indexes"),
+        ("django_durable", "0090_votes"),
     ]
 
     operations = [

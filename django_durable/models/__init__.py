@@ -3,6 +3,7 @@
 from django_durable.models.approval import Approval, Approver
 from django_durable.models.buffered_signal import BufferedSignal, SignalReceipt
 from django_durable.models.checkpoint import Checkpoint
+from django_durable.models.chunk import ChunkBatch as ChunkBatch
 from django_durable.models.event import Event
 from django_durable.models.run import Run
 from django_durable.models.schedule import Schedule

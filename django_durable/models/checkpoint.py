@@ -137,6 +137,7 @@ class Checkpoint(Record):
         indexes = [
             models.Index(name="durable_checkpoint_replaced", fields=["run"], condition=_REPLACED),
             models.Index(name="durable_checkpoint_dispatched", fields=["run"], condition=_DISPATCHED),
+            models.Index(name="durable_checkpoint_maps", fields=["run", "position"], condition=models.Q(kind="map")),
         ]
         constraints = [
             models.UniqueConstraint(name="durable_checkpoint_position", fields=["run", "position"]),

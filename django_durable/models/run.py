@@ -13,6 +13,7 @@ from django_durable import db, instants
 from django_durable.db import clock, lane_sql
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ConfigError, RunNotFoundError, RunTimeoutError
+from django_durable.models import live_address
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.checkpoint import Checkpoint
 from django_durable.models.fields import InstantField, JSONTextField
@@ -147,6 +148,8 @@ class Run(PinnedModel):
     lease = models.CharField(max_length=32, null=True)
     # Drawn at each start and continue_as_new; idempotency keys, child ids and engine tokens derive from it.
     generation = models.CharField(max_length=32)
+    # The one that it started with, once that has been replaced. With `created_at`, it is what a live address names.
+    first_generation = models.CharField(max_length=32, null=True)
     # Where the parent hears of this run's end.
     parent_token = models.CharField(max_length=255, null=True)
     patches = JSONTextField(null=True)
@@ -234,6 +237,12 @@ class Run(PinnedModel):
         maps = Checkpoint.objects.filter(run=self.pk, kind="map", detail__isnull=False).order_by("-position")
         counts = maps.values_list("detail", flat=True).first()
         return None if counts is None else (counts["done"], counts["total"])
+
+    @property
+    def live_url(self) -> str:
+        """A signed path, good for an hour, of server-sent events: its status, progress and chunks."""
+        began = instants.from_datetime(self.created_at)
+        return live_address.path_for(self.pk, live_address.identity_of(self.first_generation or self.generation, began))
 
     def wait(self, timeout: Duration | None = None) -> "Run":
         """Return this run, fresh, once it has ended or is blocked."""

@@ -52,6 +52,8 @@ class Snapshot:
     turns: str | None
     # As JSON, those of its checkpoints that were few and small enough to come with the claim.
     checkpoints: str | None
+    # How many bytes its steps have emitted, this pass's too. None if it has no stream.
+    streamed: int | None
     last: LastCheckpoint | None
 
     def derive(self, position: int) -> str:
@@ -162,6 +164,7 @@ def _claims(rows: list[Any], token: str, asked_at: float) -> list[Claim]:
         if run.crashes or run.mended:
             # The last holder, or a rewind, may have committed after the claim began, and before it had the row.
             run.last = _last(claim_sql.last_checkpoint(run_id=run.run_id)[0][0])
+            run.streamed = run.streamed or 0
     return [Claim(run, Lease(run.run_id, token, asked_at, asked_at, asked_at, run.crashes)) for run in runs]
 
 

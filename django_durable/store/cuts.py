@@ -11,7 +11,7 @@ from django_durable import db
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Event, Run, SetAside, Webhook
 from django_durable.models.approval import approval_token
 from django_durable.names import CHILD_PREFIX, ENGINE_PREFIX, MAP_PREFIX
-from django_durable.store import approvals, endings, fanouts, set_aside
+from django_durable.store import approvals, endings, fanouts, set_aside, streams
 from django_durable.store.families import batches, lock_with_descendants
 
 # The `parent_token` of a child whose start was set aside. Nothing waits on it, and no repair resumes that child.
@@ -50,6 +50,7 @@ def apply(cut: Cut, action: str, *, redeliver: bool = True, batch: str | None = 
         SetAside.objects.filter(run=run.pk).offered().exclude(token__startswith=CHILD_PREFIX).update(offer=None)
     consumed = [each for each in _consumed(cut.doomed) if each.token not in closed and each.token not in reopened]
     set_aside.move(run, cut.doomed, [each for each in consumed if _is_offered(each, redeliver)], action)
+    streams.withdraw(run.pk, cut.kept)
     set_aside.renew_generation(run, cut.kept, batch)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from django.db import OperationalError
 from django.db.models import Case, F, TextField, Value, When
-from django.db.models.functions import Cast
+from django.db.models.functions import Cast, Coalesce
 
 from django_durable import db, lifecycle
 from django_durable.db import drivers, run_sql
@@ -16,7 +16,7 @@ from django_durable.models.fields import InstantField
 from django_durable.models.run import ENDED, FORMAT
 from django_durable.names import ENGINE_PREFIX, MAP_PREFIX
 from django_durable.payloads import Encoded, dumps
-from django_durable.store import excuses, runs, set_aside, signals, turns
+from django_durable.store import excuses, runs, set_aside, signals, streams, turns
 from django_durable.store.claims import Claim, Lease
 
 _BATCH = 500
@@ -62,6 +62,8 @@ def finish(claim: Claim, state: NextState, *, has_open: bool = False) -> None:
     run_sql.finish([state.row(claim.lease)], aware=True)
     if state.restart:
         _restart(run.run_id, *state.restart)
+        if run.streamed is not None:
+            streams.end_history(run.run_id)
         if run.mended:
             set_aside.outgrow(run.run_id, run.mended)
     elif state.status in ENDED:
@@ -169,6 +171,7 @@ def _restart(run_id: str, workflow: Definition, input: Encoded) -> None:
         version=workflow.version,
         queue=Case(When(keeps_queue=True, then=F("queue")), default=Value(workflow.queue)),
         input=input,
+        first_generation=Coalesce("first_generation", "generation"),
         generation=runs.new_generation(),
         patches=None,
         format=FORMAT,

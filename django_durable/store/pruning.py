@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from django_durable import db, instants
-from django_durable.models import BufferedSignal, Delivery, Run, SetAside, SignalReceipt, Webhook
+from django_durable.models import BufferedSignal, ChunkBatch, Delivery, Run, SetAside, SignalReceipt, Webhook
 from django_durable.store import approvals
 
 _BATCH = 200
@@ -26,7 +26,7 @@ def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, i
         doomed["signals"] = BufferedSignal.objects.unclaimed().filter(sent_at__lte=cutoff)
         doomed["idempotency_keys"] = SignalReceipt.objects.filter(created_at__lte=cutoff)
     if not dry_run:
-        for orphans in (SetAside.objects.orphaned(), *approvals.orphans()):
+        for orphans in (SetAside.objects.orphaned(), ChunkBatch.objects.orphaned(), *approvals.orphans()):
             _delete(orphans)
     return {name: rows.count() if dry_run else _delete(rows) for name, rows in doomed.items()}
 

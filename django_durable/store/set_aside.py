@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from django.db.models import Max, Min
+from django.db.models.functions import Coalesce
 
 from django_durable import limits
 from django_durable.db import repair_sql
@@ -39,7 +40,12 @@ def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) ->
     )
     # A replay answers False again wherever a checkpoint that was kept lies beyond the patch.
     patches = {name: True for name, answer in (run.patches or {}).items() if answer}
-    Run.objects.filter(pk=run.pk).update(generation=runs.new_generation(), mended=mended._asdict(), patches=patches)
+    Run.objects.filter(pk=run.pk).update(
+        first_generation=Coalesce("first_generation", "generation"),
+        generation=runs.new_generation(),
+        mended=mended._asdict(),
+        patches=patches,
+    )
 
 
 def outgrow(run_id: str, mended: str) -> None:
