@@ -1,0 +1,143 @@
+"""The capability that an agent is given. Its methods answer what pydantic-ai asks of an engine."""
+
+from collections.abc import AsyncIterable, Callable, Mapping
+from datetime import datetime
+from typing import Any
+
+from pydantic_ai import AgentRunResult, AgentStreamEvent, DeferredToolRequests, DeferredToolResults, RunContext
+from pydantic_ai.agent import EventStreamHandler
+from pydantic_ai.capabilities import WrapRunHandler
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    ExternalEventWaiter,
+    conversation_id_from_run_id,
+    replay_scope,
+)
+from pydantic_ai.models import Model
+from pydantic_ai.tools import AgentDepsT
+
+from django_durable import ConfigError, PayloadError
+from django_durable.contrib.pydantic_ai import places, steps, streaming, waits
+
+
+def _unstorable(error: Exception) -> PayloadError:
+    return PayloadError(f"A result of the agent's cannot be stored: {error}. Return what pydantic can write as JSON.")
+
+
+class Durability(BaseDurabilityCapability[AgentDepsT]):
+    """In an async workflow, makes each model request and tool call a step. Elsewhere it does nothing."""
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="django-durable",
+        durable_unit_noun="step",
+        durable_container_noun="workflow",
+        codec=JSON_CODEC,
+        serialization_failure=_unstorable,
+        # A workflow cannot hold a connection, so each step opens its own.
+        toolset_lifecycles={
+            "function": "enter-outside-durable",
+            "mcp": "enter-outside-durable",
+            "dynamic": "enter-never",
+        },
+        unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
+        tool_config_key=steps.METADATA_KEY,
+        thread_wakeable_loop=False,
+        _records_unit_failures=True,
+    )
+    _records_wrapper_toolset_leaves = True
+
+    def __init__(
+        self,
+        *,
+        approval: waits.Approving | None = None,
+        notify: waits.Notify | None = None,
+        model_step: steps.Options | None = None,
+        tool_step: steps.Options | None = None,
+        stream: bool = True,
+        models: Mapping[str, Model] | None = None,
+        event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(models=models, event_stream_handler=event_stream_handler, name=name)
+        if not isinstance(stream, bool):
+            raise ConfigError(f"stream={stream!r} is not a boolean. Use True or False.")
+        self._streams = stream
+        self._approvals = waits.Approvals(approval or {}, notify)
+        self._model_step = {"cancellable": True, **steps.step_options(model_step or {}, "model_step=")}
+        self._tool_step = steps.step_options(tool_step or {}, "tool_step=")
+
+    @property
+    def in_durable_context(self) -> bool:
+        return bool(places.IN_WORKFLOW)
+
+    def get_durable_operation_backend(self) -> steps.Backend:
+        return steps.Backend(self.name, self._model_step, self._tool_step)
+
+    async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        if not self.in_durable_context:
+            return await handler()
+        token = steps.deps.set(ctx.deps)
+        try:
+            with replay_scope():
+                return await super().wrap_run(ctx, handler=handler)
+        finally:
+            steps.deps.reset(token)
+
+    # What must be the same on every pass.
+
+    async def _get_default_run_id_for_inputs(self, get_inputs: Any) -> str | None:
+        # Not a count: pydantic-ai refuses an id that is in the messages, which may outlive continue_as_new.
+        return str(await places.workflow_context().uuid()) if self.in_durable_context else None
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        if not self.in_durable_context:
+            return None
+        # Every run asks this first, in its caller's task. wrap_run() would miss the hooks of other capabilities.
+        places.keep_callbacks_inline()
+        return conversation_id_from_run_id(run_id)
+
+    def get_run_clock(self) -> Callable[[], datetime] | None:
+        return places.read_clock if self.in_durable_context else None
+
+    async def get_run_start_time(self, run_id: str) -> datetime | None:
+        return await places.start_clock() if self.in_durable_context else None
+
+    async def _patched(self, patch_id: str) -> bool:
+        return places.workflow_context().patched(patch_id)
+
+    # Waiting.
+
+    async def durable_sleep(self, seconds: float) -> None:
+        await places.workflow_context().sleep(f"{max(seconds, 0):.3f}s", name=f"{self.name}.wait")
+
+    def external_event_waiter(self) -> ExternalEventWaiter:
+        return waits.Signals(self.name)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        if self.in_durable_context and requests.approvals:
+            return await self._approvals.settle(self.name, ctx, requests)
+        return None
+
+    def _handles_deferred_tool_calls(self, ctx: RunContext[AgentDepsT]) -> bool:
+        return self.in_durable_context
+
+    # Streaming. A request is one of two kinds, by whether anything else listens to the agent's events.
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return streaming.Emitting(model) if self._streams and streaming.is_request.get() else None
+
+    def _model_stream_event_handler(self) -> EventStreamHandler[AgentDepsT] | None:
+        users = super()._model_stream_event_handler()
+
+        async def handle(ctx: RunContext[AgentDepsT], events: AsyncIterable[AgentStreamEvent]) -> None:
+            passing = streaming.emitting(events)
+            if users:
+                await users(ctx, passing)
+            async for _ in passing:
+                pass
+
+        return handle if self._streams else users

@@ -1,0 +1,112 @@
+"""Runs each of pydantic-ai's durable operations as a step."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic_ai import durable_exec
+from pydantic_ai.durable_exec import DurableOperationId, ModelRequestId, ToolsetCallToolId
+
+from django_durable import ConfigError, current_step, step
+from django_durable.contrib.pydantic_ai import failures, places, streaming
+
+Options = Mapping[str, Any]
+
+METADATA_KEY = "durable"
+# Those of the agent that is running. They are each step's one argument, for the key of a Limit.
+deps: ContextVar[Any] = ContextVar("django_durable.agent_deps", default=None)
+
+
+def checked(options: object, what: str, *, like: Callable[..., Any], but: tuple[str, ...] = ()) -> dict[str, Any]:
+    known = [name for name in inspect.signature(like).parameters if name not in but]
+    if not isinstance(options, Mapping):
+        raise ConfigError(f"{what} is {options!r}. Give a dict with any of: {', '.join(known)}.")
+    if unknown := [name for name in options if name not in known]:
+        raise ConfigError(f"{what} has the unknown option {unknown[0]!r}. Use any of: {', '.join(known)}.")
+    return dict(options)
+
+
+def step_options(options: object, what: str) -> Options:
+    given = checked(options, what, like=step, but=("fn", "name"))
+    step(**given)
+    return given
+
+
+async def run_step(name: str, body: Callable[[], Awaitable[Any]], options: Options, *, is_request: bool = False) -> Any:
+    has_run = False
+
+    async def attempt(deps: Any) -> Any:
+        nonlocal has_run
+        has_run = True
+        streaming.is_request.set(is_request)
+        with places.in_step(), failures.reporting(may_wait=is_request and bool(options.get("retries"))):
+            return await body()
+
+    as_step = step(name=name, **{"retry_on": failures.Transient, **options})(attempt)
+    try:
+        with failures.reviving():
+            return await places.workflow_context().step(as_step, deps.get())
+    finally:
+        # Spans that cover only replayed steps are not exported again.
+        durable_exec.record_durable_unit(executed=has_run)
+
+
+class _Names(durable_exec.JournalOperationNamer):
+    """Short, for the two that fill a run's page. Runs in flight are replayed by these names."""
+
+    def __init__(self, agent: str) -> None:
+        super().__init__(agent)
+        self.agent = agent
+
+    def invocation_name(self, operation_id: DurableOperationId, *, label: str | None) -> Any:
+        usual = super().invocation_name(operation_id, label=label)
+        if isinstance(operation_id, ModelRequestId):
+            return replace(usual, operation_name=f"{self.agent}.model")
+        if isinstance(operation_id, ToolsetCallToolId):
+            return replace(usual, operation_name=f"{self.agent}.tool.{label}")
+        return usual
+
+
+class _Unshared:
+    """Not pydantic-ai's own transport, with which the workflow would build and close a dynamic toolset for its steps."""
+
+    def dump(self, params: Any) -> Any:
+        return params
+
+    def load(self, payload: Any, *, runtime: object) -> Any:
+        return payload
+
+
+class _Transports(durable_exec.ParameterTransports):
+    def dynamic_get_tools(self, toolset: Any) -> _Unshared:
+        return _Unshared()
+
+
+class Backend(durable_exec.CallableOperationBackend[Options]):
+    parameter_transports = _Transports()
+
+    def __init__(self, agent: str, model: Options, tool: Options) -> None:
+        def for_tool(operation_id: DurableOperationId, called: Any, name: str) -> Options | Literal[False]:
+            own = (called and called.tool_def.metadata or {}).get(METADATA_KEY, {})
+            return {**tool, **step_options(own, f'The "{METADATA_KEY}" metadata of the tool {name}')}
+
+        config = durable_exec.RoleBasedOperationConfig(
+            model=model, tool=tool, event={}, capability={}, resolve_tool=for_tool
+        )
+        super().__init__(namer=_Names(agent), config=config)
+
+    async def execute(
+        self,
+        *,
+        operation_id: DurableOperationId,
+        name: str,
+        body: Callable[[], Awaitable[object]],
+        cache_key: tuple[object, ...],
+        config: Options,
+    ) -> object:
+        return await run_step(name, body, config, is_request=isinstance(operation_id, ModelRequestId))
+
+    def execution_attempt(self) -> int:
+        return current_step().attempt
