@@ -8,6 +8,7 @@ needs.extra("pydantic_ai")
 import asyncio
 import json
 import threading
+from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
@@ -21,6 +22,7 @@ from pydantic_ai import (
     Agent,
     ApprovalRequired,
     CallDeferred,
+    CustomEvent,
     DeferredToolRequests,
     FunctionToolset,
     ModelHTTPError,
@@ -279,6 +281,47 @@ def test_a_dynamic_toolset_is_built_in_steps(durable):
 def test_a_toolset_that_is_given_to_one_run_is_refused(durable):
     run = ended(durable, ask(agent_of(Script()), toolsets=[FunctionToolset([add_group])]))
     assert "cannot be added at runtime" in run.error
+
+
+def test_the_wait_for_a_providers_background_job_is_a_sleep_that_leaves_the_job_running(durable):
+    class Slow(Script):
+        is_abandoned = False
+
+        async def respond(self, messages, info):
+            response = await super().respond(messages, info)
+            response.provider_response_id = "job"
+            response.state = "suspended" if self.requests == 1 else "complete"
+            return response
+
+        def continuation_delay(self, response):
+            return 600
+
+        async def cancel_suspended_response(self, response):
+            self.is_abandoned = True
+
+    run = ended(durable, ask(agent_of(model := Slow(streams=False))), "9m")
+    assert (run.status, model.requests) == ("suspended", 1)
+    assert (ended(durable, run, "2m").result, model.requests, model.is_abandoned) == ("Done:", 2, False)
+
+
+@dataclass(kw_only=True)
+class Halfway(CustomEvent):
+    pass
+
+
+def test_a_tools_event_reaches_the_workflow_with_its_result_on_every_pass(durable):
+    seen, hooks = [], Hooks()
+
+    async def work(run: RunContext) -> None:
+        await run.emit(Halfway())
+        seen.append(len(run._event_stream_buffer))
+
+    @hooks.on.event(Halfway)
+    async def hear(run, event):
+        seen.append("heard")
+
+    ended(durable, ask(agent_of(Script(("work", {})), work, capabilities=[hooks])))
+    assert seen == [0, "heard", "heard"]
 
 
 def test_replayed_requests_are_not_traced_again(durable):

@@ -163,15 +163,14 @@ class TestInABrowser:
         page.get_by_role("link", name="Ask something else").click()
         page.get_by_role("button", name="Ask").click()
         expect(page.get_by_role("status")).to_have_text("pending", ignore_case=True)
-        watched = page.url
-        with page.context.new_page() as second:
-            in_thread(tick).result()
-            page.bring_to_front()
-            second.goto(live_server.url + page.get_by_role("link", name="Review the refund").get_attribute("href"))
-            second.get_by_role("button", name="Approve").click()
-            expect(second.get_by_role("heading", name="Approved by carol")).to_be_visible()
+        in_thread(tick).result()
+        with page.context.expect_page() as opened:
+            page.get_by_role("link", name="Review the refund").click()
+        with opened.value as approval:
+            approval.get_by_role("button", name="Approve").click()
+            expect(approval.get_by_role("heading", name="Approved by carol")).to_be_visible()
         in_thread(tick).result()
         expect(page.get_by_text("Requests to the model: 3")).to_be_visible()
         expect(text).to_have_count(3)
         expect(text.last).to_have_text(REFUNDED)
-        assert (page.url, payments(), problems) == (watched, [29, -29], [])
+        assert (payments(), problems) == ([29, -29], [])

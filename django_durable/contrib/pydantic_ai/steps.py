@@ -70,7 +70,7 @@ class _Names(durable_exec.JournalOperationNamer):
 
 
 class _Unshared:
-    """Not pydantic-ai's own transport, with which the workflow would build and close a dynamic toolset for its steps."""
+    """With the default transport, the workflow would build and close a dynamic toolset for its steps."""
 
     def dump(self, params: Any) -> Any:
         return params
@@ -89,7 +89,7 @@ class Backend(durable_exec.CallableOperationBackend[Options]):
 
     def __init__(self, agent: str, model: Options, tool: Options) -> None:
         def for_tool(operation_id: DurableOperationId, called: Any, name: str) -> Options | Literal[False]:
-            own = (called and called.tool_def.metadata or {}).get(METADATA_KEY, {})
+            own = ((called and called.tool_def.metadata) or {}).get(METADATA_KEY, {})
             return {**tool, **step_options(own, f'The "{METADATA_KEY}" metadata of the tool {name}')}
 
         config = durable_exec.RoleBasedOperationConfig(
