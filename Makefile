@@ -27,10 +27,10 @@ bench: .venv-bench/installed
 	$(if $(TASKS_PYTHON),$(MAKE) .venv-bench-tasks/installed PYTHON=$(TASKS_PYTHON))
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
-$(VENV)/installed: INSTALL = -e ".[postgres,q2,testing]" --group test --group lint $(PINS)
+$(VENV)/installed: INSTALL = -e ".[postgres,pydantic-ai,q2,testing]" --group test --group agents --group lint $(PINS)
 .venv-lowest/installed: INSTALL = -e ".[postgres,q2,testing]" --group suite "psycopg[pool]" -c .venv-lowest/floors.txt
 .venv-psycopg2/installed: INSTALL = -e ".[q2,testing]" --group suite playwright psycopg2-binary
-.venv-demo/installed: INSTALL = -e ".[postgres,q2]" --group demo
+.venv-demo/installed: INSTALL = -e ".[postgres,pydantic-ai,q2]" --group demo
 .venv-bench/installed: INSTALL = -e ".[postgres]" --group bench
 .venv-bench-tasks/installed: INSTALL = -e ".[postgres]" --group bench-tasks
 

@@ -35,6 +35,7 @@ INSTALLED_APPS = [
     "django_durable",
     "testproject.shop",
     "testproject.provider",
+    "testproject.assistant",
 ]
 
 MIDDLEWARE = [

@@ -20,6 +20,7 @@ urlpatterns = [
     path("imports/", views.imports, name="imports"),
     path("imports/<int:pk>/<uuid:key>/", views.start_import, name="start-import"),
     path("crm/<int:tenant>/contacts/", provider.contacts),
+    path("assistant/", include("testproject.assistant.urls")),
     path("admin/", admin.site.urls),
     path("durable/", include("django_durable.urls")),
 ]

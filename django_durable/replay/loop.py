@@ -203,14 +203,15 @@ class Loop(asyncio.AbstractEventLoop):
         return task
 
     def _note_end(self, task: "asyncio.Task[Any]") -> None:
-        def report() -> None:
-            if task._log_traceback:
+        def report(turns: int) -> None:
+            if task._log_traceback and turns:
+                self.call_soon(report, turns - 1)
+            elif task._log_traceback:
                 self.warn("has a task that raised %r, and nothing awaits it yet", task._exception)
 
         self.scheduler.open(-1)
-        # After whatever awaits it has had its turn.
-        if task._log_traceback:
-            self.call_soon(report)
+        # After whatever awaits it has had its turn. Through asyncio.wait(), that takes several.
+        report(_ROUNDS)
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         handle = asyncio.Handle(callback, args, self, context)
