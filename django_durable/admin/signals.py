@@ -36,14 +36,14 @@ class SignalWaiterAdmin(ReadOnlyAdmin):
 
 
 class BufferedSignalAdmin(ReadOnlyAdmin):
-    list_display = ("token", "run_", "payload_start", "sent")
-    fields = readonly_fields = ("token", "run_", "payload_", "idempotency_key", "sent")
-    search_fields = ("token", "run__id")
+    list_display = ("token", "run_", "payload_start", "sent", "expires")
+    fields = readonly_fields = ("token", "run_", "payload_", "idempotency_key", "sent", "expires")
+    search_fields = ("token", "run__id", "restarts")
     search_help_text = SignalWaiterAdmin.search_help_text
     ordering = ("-id",)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[BufferedSignal]:
-        return BufferedSignal.objects.defer("payload").annotate(text=display.start_of("payload"))
+        return BufferedSignal.objects.defer("payload", "restart_with").annotate(text=display.start_of("payload"))
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         """Not a signal that a run is about to take, or a report, decision or callback: its run would wait for ever."""
@@ -58,7 +58,7 @@ class BufferedSignalAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("for run"))
     def run_(self, signal: BufferedSignal) -> str | None:
-        return display.run_link(self.admin_site, signal.run_id) or None
+        return display.run_link(self.admin_site, signal.run_id or signal.restarts) or None
 
     @admin.display(description=_("payload"))
     def payload_start(self, signal: Any) -> str:
@@ -71,3 +71,7 @@ class BufferedSignalAdmin(ReadOnlyAdmin):
     @admin.display(description=_("sent"))
     def sent(self, signal: BufferedSignal) -> str:
         return display.moment(signal.sent_at)
+
+    @admin.display(description=_("expires"))
+    def expires(self, signal: BufferedSignal) -> str | None:
+        return display.moment(signal.expires_at) if signal.expires_at else None

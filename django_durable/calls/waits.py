@@ -2,32 +2,38 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from django_durable import instants, limits, log
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ChildError, ConfigError, PayloadError, SignalTimeoutError
 from django_durable.models.checkpoint import SETTLED
-from django_durable.names import check_token
+from django_durable.names import SUBSCRIBER_PREFIX, check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
 from django_durable.payloads.callback import read_payload
 from django_durable.replay.history import NEW, Entry
 from django_durable.replay.mismatches import place_of
 from django_durable.replay.outcomes import Outcome
 from django_durable.replay.passes import Pass
-from django_durable.store import waiters
+from django_durable.store import broadcasts, waiters
 
 _NEVER = 2**62
 # In a checkpoint's detail, which a replay would otherwise have to parse for every wait.
 _REFUSED = '"refused":true'
 _AWAITED = {
     "any": "one of {name}",
+    "broadcast": "a broadcast on {name!r}",
     "callback": "a callback",
     "decision": "a decision",
     "join": "a result from {name!r}",
 }
 _TOKEN_BUSY = Outcome("waits for a sender's transaction to end", status="pending", due_in=instants.SECOND // 2)
+
+
+class _OutOfTurn(Exception):
+    """The signal for which a branch was woken has expired, and its next may have been sent after another branch's."""
 
 
 class Source:
@@ -53,7 +59,7 @@ class Source:
 
 
 class Handle:
-    """What users hold of a source: a hook, an approval or a child."""
+    """What users hold of a source: a hook, an approval, a child or a subscription."""
 
     def __init__(self, current: Pass, source: Source) -> None:
         self._pass = current
@@ -115,11 +121,13 @@ def _wait(current: Pass, kind: str, name: str, sources: Sequence[Source], span: 
         if entry.status not in SETTLED:
             awaited = _AWAITED.get(kind, "{kind} {name!r}").format(kind=kind, name=name)
             # Among branches it takes a signal only once the pause has found that to be the run's earliest.
-            if pace.must_look(entry, len(sources)):
-                _look(current, entry, sources, span, takes=not pace.is_shared)
+            is_resumed = entry.status != NEW and not _is_reopened(entry)
+            look = partial(_look, current, entry, sources, span, is_resumed=is_resumed)
+            if pace.must_look(entry, len(sources)) or _subscribed(source.token for source in sources):
+                look(takes=not pace.is_shared)
             while entry.status == "waiting":
                 pace.pause(entry, f"waits for {awaited}")
-                _look(current, entry, sources, span, takes=True)
+                look(takes=True)
             log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
             pace.see(entry)
     if entry.status == "timed_out":
@@ -165,10 +173,20 @@ def _tokens(entry: Entry) -> list[Any]:
     return list(json.loads(entry.detail or "")["tokens"])
 
 
-def _look(current: Pass, entry: Entry, sources: Sequence[Source], span: int | None, *, takes: bool) -> None:
+def _is_reopened(entry: Entry) -> bool:
+    return "reopened" in json.loads(entry.detail or "")
+
+
+def _subscribed(tokens: Iterable[str]) -> list[str]:
+    return [token for token in tokens if token.startswith(SUBSCRIBER_PREFIX)]
+
+
+def _look(
+    current: Pass, entry: Entry, sources: Sequence[Source], span: int | None, *, is_resumed: bool, takes: bool
+) -> None:
     """With the run locked: park on the tokens, then take a signal, or time out, or leave the wait open."""
     with current.transaction(entry) as now:
-        is_new = entry.status == NEW or "reopened" in json.loads(entry.detail or "")
+        is_new = entry.status == NEW or _is_reopened(entry)
         if is_new:
             entry.detail = dumps({"tokens": [source.token for source in sources]})
             bounds = [None if span is None else now + span, *(source.expires_at for source in sources)]
@@ -178,11 +196,16 @@ def _look(current: Pass, entry: Entry, sources: Sequence[Source], span: int | No
         # Parking for a signal that is offered again would take the token from a run that has come to wait on it.
         is_offered = current.offers.has_any(by_token)
         held = [] if is_offered else _park(current, entry, list(by_token))
+        if subscriptions := _subscribed(held):
+            broadcasts.catch_up(subscriptions)
         deadline = _NEVER if entry.wake_at is None else entry.wake_at
         cutoffs = {token: _NEVER if is_new or by_token[token].beats_deadline else deadline for token in held}
         arrived = None
-        if takes:
-            arrived = current.offers.take(by_token) if is_offered else waiters.take_oldest(cutoffs)
+        try:
+            if takes:
+                arrived = current.offers.take(by_token) if is_offered else _take(current, cutoffs, now, is_resumed)
+        except _OutOfTurn:
+            return
         if arrived is None and takes and now >= deadline:
             expired = [each for each in by_token.items() if (each[1].expires_at or _NEVER) <= now]
             arrived = (expired[0][0], expired[0][1].expire()) if expired else None
@@ -195,6 +218,24 @@ def _look(current: Pass, entry: Entry, sources: Sequence[Source], span: int | No
         current.record(entry, "completed" if arrived else "timed_out")
 
 
+def _take(current: Pass, cutoffs: Mapping[str, int], now: int, is_resumed: bool) -> tuple[str, str] | None:
+    """Consume the oldest signal that had not expired when the wait began. Returns its token and its payload."""
+    while head := waiters.oldest(cutoffs):
+        if head.expires_at is not None and head.expires_at <= now:
+            # What an earlier pass left open was there before a signal of the same instant.
+            began = waiters.open_since(head.token, current.signalled_at) - is_resumed
+            if head.expires_at <= began:
+                waiters.drop_expired(head.token, began)
+                if current.pace.is_shared:
+                    raise _OutOfTurn
+                continue
+        if taken := waiters.take(current.run.run_id, head):
+            if is_resumed and current.signalled_at is None:
+                current.signalled_at = taken.sent_at
+            return taken.token, taken.payload
+    return None
+
+
 def _park(current: Pass, entry: Entry, tokens: list[str]) -> list[str]:
     """Become the waiter on each token, unless this wait has been replaced. Returns the tokens that it holds."""
     held = []
@@ -204,7 +245,9 @@ def _park(current: Pass, entry: Entry, tokens: list[str]) -> list[str]:
             return held
     try:
         wanted = set(tokens) - set(held)
-        replaced = waiters.park(entry.run_id, entry.position, wanted, entry.wake_at, current.pace.is_shared)
+        # A sender cannot see a broadcast that came before its signal and has not been copied yet.
+        run_decides = current.pace.is_shared or bool(_subscribed(tokens))
+        replaced = waiters.park(entry.run_id, entry.position, wanted, entry.wake_at, run_decides)
     except waiters.TokenBusy:
         current.stop(_TOKEN_BUSY)
     for run_id, token in replaced:

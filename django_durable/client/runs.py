@@ -12,11 +12,11 @@ from django_durable import db, instants
 from django_durable.definition.definitions import check_priority
 from django_durable.definition.workflows import Workflow, resolve
 from django_durable.durations import Duration, delay_of
-from django_durable.errors import RunConflictError
+from django_durable.errors import ConfigError, RunConflictError
 from django_durable.models import Run
 from django_durable.models.run import subject_key
 from django_durable.names import check_name
-from django_durable.store import captures, endings, repairs, runs
+from django_durable.store import captures, endings, repairs, restarts, runs
 
 
 @db.needs_tables
@@ -29,30 +29,64 @@ def start(
     queue: str | None = None,
     priority: int | None = None,
     delay: Duration | datetime | None = None,
+    restart: bool = False,
 ) -> Run:
-    """Start a run, or return the one that has this `run_id` untouched."""
+    """Start a run, or return the one that has this `run_id` untouched. With `restart`, one that has ended gives way."""
+    check_restart(restart, run_id)
+    return launch(plan(workflow, input, run_id, subject, queue, priority, delay), restart=restart)
+
+
+def check_restart(restart: object, run_id: str | None) -> None:
+    if not isinstance(restart, bool):
+        raise ConfigError(f"restart={restart!r} is not a boolean. Use True or False.")
+    if restart and run_id is None:
+        raise ConfigError("restart=True has no run to restart. Give a run_id.")
+
+
+def plan(
+    workflow: Workflow[Any] | str,
+    input: Any,
+    run_id: str | None,
+    subject: Model | None,
+    queue: str | None,
+    priority: int | None,
+    delay: Duration | datetime | None,
+) -> restarts.Start:
     definition = resolve(workflow)
     run_id = str(uuid.uuid4()) if run_id is None else check_name(run_id, "run id")
     text = definition.encode_input(input)
-    options: dict[str, Any] = {
-        "subject": (None, None) if subject is None else subject_key(subject),
-        "queue": None if queue is None else check_name(queue, "queue name"),
-        "priority": None if priority is None else check_priority(priority),
-        "delay": delay_of(delay),
-        "captured": captures.capture(),
-    }
-    new = runs.NewRun(run_id, text, line=definition.line_for(text))
+    terms = runs.terms_of(
+        definition,
+        subject=(None, None) if subject is None else subject_key(subject),
+        queue=None if queue is None else check_name(queue, "queue name"),
+        priority=None if priority is None else check_priority(priority),
+        captured=captures.capture(),
+    )
+    return restarts.Start(runs.NewRun(run_id, text, line=definition.line_for(text)), terms, delay_of(delay))
+
+
+def launch(planned: restarts.Start, *, restart: bool) -> Run:
+    run_id, name = planned.run.run_id, planned.terms["workflow"]
     while True:
-        for columns in runs.create(definition, [new], **options):
-            return _new_run(columns, text)
+        for columns in planned.insert():
+            return _new_run(columns, planned.run.input)
         # It can have been pruned since the insert found it.
-        if existing := Run.objects.filter(pk=run_id).first():
-            if existing.workflow != definition.name:
-                raise RunConflictError(
-                    f"Run {run_id!r} already exists, for workflow {existing.workflow!r} and not "
-                    f"{definition.name!r}. Use another run id."
-                )
+        if not (existing := Run.objects.filter(pk=run_id).first()):
+            continue
+        if existing.workflow != name:
+            raise RunConflictError(
+                f"Run {run_id!r} already exists, for workflow {existing.workflow!r} and not {name!r}. "
+                "Use another run id."
+            )
+        if restart and existing.parent_id:
+            raise RunConflictError(
+                f"Run {run_id!r} is a child of {existing.parent_id!r}, which may need its result, so it cannot be "
+                "restarted. Rewind it, or use another run id."
+            )
+        if not (restart and existing.has_ended):
             return existing
+        for columns in restarts.restart(planned):
+            return _new_run(columns, planned.run.input)
 
 
 def _new_run(columns: dict[str, Any], input: str) -> Run:

@@ -6,19 +6,29 @@ from typing import Any
 from django.db.models import Model
 
 from django_durable import db
-from django_durable.client.runs import start
+from django_durable.client import runs
 from django_durable.definition.workflows import Workflow
-from django_durable.durations import Duration
+from django_durable.durations import Duration, timeout_span
 from django_durable.models import BufferedSignal, Run, SignalWaiter
 from django_durable.names import check_name, check_token
 from django_durable.payloads import UNTYPED
+from django_durable.store import broadcasts
 from django_durable.store.signals import SignalResult, send
 
 
 @db.needs_tables
-def signal(token: str, payload: Any = None, *, idempotency_key: str | None = None) -> SignalResult:
-    """Give `payload` to the run that waits on `token`, or buffer it for the next that does."""
-    return send(*_checked(token, payload, idempotency_key))
+def signal(
+    token: str, payload: Any = None, *, idempotency_key: str | None = None, ttl: Duration | None = None
+) -> SignalResult:
+    """Give `payload` to the run that waits on `token`, or buffer it for the next that does, if that is within `ttl`."""
+    return send(*_checked(token, payload, idempotency_key), ttl=timeout_span(ttl))
+
+
+@db.needs_tables
+def broadcast(topic: str, payload: Any = None, *, idempotency_key: str | None = None) -> bool:
+    """Give `payload` to every run that has subscribed to `topic`. False if the key had been used on that topic."""
+    topic = check_name(topic, "topic")
+    return broadcasts.send(topic, *_encoded(topic, payload, idempotency_key))
 
 
 @db.needs_tables
@@ -34,12 +44,18 @@ def signal_with_start(
     queue: str | None = None,
     priority: int | None = None,
     delay: Duration | datetime | None = None,
+    restart: bool = False,
 ) -> Run:
-    """Start the run unless it exists, then signal, in one transaction."""
-    checked = _checked(token, payload, idempotency_key)
+    """Start the run unless it exists, and signal, in one transaction. With `restart`, also if it has ended."""
+    checked, run_id = _checked(token, payload, idempotency_key), check_name(run_id, "run id")
+    runs.check_restart(restart, run_id)
     with db.transaction():
-        run_id = check_name(run_id, "run id")
-        run = start(workflow, input, run_id=run_id, subject=subject, queue=queue, priority=priority, delay=delay)
+        planned = runs.plan(workflow, input, run_id, subject, queue, priority, delay)
+        if restart:
+            # The signal goes first, since a repeat must not restart the run.
+            sent = send(*checked, restarts=run_id, restart_with=planned.dumps())
+            return runs.launch(planned, restart=not sent.duplicate)
+        run = runs.launch(planned, restart=False)
         send(*checked)
     return run
 
@@ -58,5 +74,9 @@ def answer(run_id: str, position: int, token: str, payload: Any) -> bool:
 
 def _checked(token: str, payload: Any, key: str | None) -> tuple[str, str, str | None]:
     token = check_token(token)
-    text = UNTYPED.encode(payload, f"The payload for {token!r}")
-    return token, text, None if key is None else check_name(key, "idempotency key")
+    return token, *_encoded(token, payload, key)
+
+
+def _encoded(name: str, payload: Any, key: str | None) -> tuple[str, str | None]:
+    text = UNTYPED.encode(payload, f"The payload for {name!r}")
+    return text, None if key is None else check_name(key, "idempotency key")

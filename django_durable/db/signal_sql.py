@@ -1,8 +1,11 @@
 """The hot statements about signals: deliver, buffer, route, park and take."""
 
-from django_durable.db.connections import is_postgres, transaction
+from django_durable import conf
+from django_durable.db import clock, wakeups
+from django_durable.db.connections import connection, is_postgres, transaction
 from django_durable.db.dialects import Dialect, Statement, unindexed
 from django_durable.db.run_sql import any_buffered
+from django_durable.names import digest
 
 # In a subquery the key is opaque to the planner, so that one cached plan serves signals with and without one.
 _SAME_KEY = "token = %(token)s AND idempotency_key = (SELECT CAST(%(key)s AS text))"
@@ -70,12 +73,73 @@ def deliver(**signal: str | None) -> str | None:
 
 
 @Statement
-def buffer(sql: Dialect) -> str:
+def _buffer(sql: Dialect) -> str:
     # No unique index guards the key: a second sender would wait on it. Whoever takes a signal checks again.
     return f"""
-        INSERT INTO durable_buffered_signals (token, payload, idempotency_key, run_id, sent_at, routed)
-        SELECT CAST(%(token)s AS text), %(payload)s, CAST(%(key)s AS text), %(owner)s, {sql.now}, false
+        INSERT INTO durable_buffered_signals (
+            token, payload, idempotency_key, run_id, sent_at, routed, expires_at, topic, restarts, restart_with)
+        SELECT CAST(%(token)s AS text), %(payload)s, CAST(%(key)s AS text), %(owner)s, {sql.now}, false,
+            {sql.now} + CAST(%(ttl)s AS bigint), %(topic)s, %(restarts)s, %(restart_with)s
         WHERE {_NOT_A_REPEAT}
+        RETURNING id"""
+
+
+def buffer(token: str, payload: str, key: str | None = None, **more: str | int | None) -> bool:
+    """False for a repeat."""
+    unset = dict.fromkeys(("owner", "ttl", "topic", "restarts", "restart_with"))
+    return bool(_buffer(token=token, payload=str(payload), key=key, **{**unset, **more}))
+
+
+def lock_topic(topic: str, *, wait: bool) -> bool:
+    """For the rest of the transaction. SQLite has one writer at a time."""
+    if not is_postgres():
+        return True
+    function = "pg_advisory_xact_lock" if wait else "pg_try_advisory_xact_lock"
+    with connection().cursor() as cursor:
+        cursor.execute(f"SELECT {function}(%s)", [int(digest("topic", topic)[:15], 16)])
+        return wait or bool(cursor.fetchone()[0])
+
+
+@Statement
+def copy_broadcasts(sql: Dialect) -> str:
+    return f"""
+        INSERT INTO durable_buffered_signals (token, payload, run_id, sent_at, routed, place)
+        SELECT own.token, log.payload, own.run_id, log.sent_at, %(routed)s, log.place
+        FROM durable_subscribers own
+        CROSS JOIN durable_broadcasts log
+        WHERE own.token {sql.among(sql.texts("tokens"))}
+            AND log.topic = own.topic AND log.id > own.heard AND log.id <= %(until)s
+        ORDER BY log.id
+        RETURNING id"""
+
+
+@Statement
+def _report_save(sql: Dialect) -> str:
+    # The row is inserted whether or not a run watches, since one may begin to before this transaction commits.
+    insert = f"""
+        INSERT INTO durable_buffered_signals (token, payload, sent_at, routed)
+        VALUES (%(token)s, 'null', {sql.now}, false)"""
+    watched = "SELECT 1 FROM durable_signal_waiters WHERE watches = %(token)s LIMIT 1"
+    notify = f"SELECT pg_notify('{wakeups.CHANNEL}', '') FROM ({watched}) watched WHERE %(notify)s"
+    return f"WITH saved AS ({insert}) {notify}" if sql.postgres else insert
+
+
+def report_save(token: str) -> None:
+    """Exactly one statement, where calling a `Statement` would begin a transaction on SQLite, and notifying add one."""
+    current = connection()
+    parameters = {"token": token, "now": clock.local_reading(current), "notify": conf.get().notify}
+    with current.cursor() as cursor:
+        cursor.execute(_report_save.text[current.vendor], parameters)
+
+
+@Statement
+def nudge_watchers(sql: Dialect) -> str:
+    """One signal is enough for a wait_until, however often its row is saved before it looks."""
+    return f"""
+        INSERT INTO durable_buffered_signals (token, payload, run_id, sent_at, routed)
+        SELECT token, 'null', run_id, {sql.now}, false FROM durable_signal_waiters waiter
+        WHERE watches IS NOT NULL AND watches {sql.among(sql.texts("tokens"))}
+            AND (SELECT 1 FROM durable_buffered_signals WHERE token = waiter.token LIMIT 1) IS NULL
         RETURNING id"""
 
 
@@ -89,7 +153,7 @@ def keep_receipt(sql: Dialect) -> str:
 @Statement
 def unrouted(sql: Dialect) -> str:
     return f"""
-        SELECT id, token, idempotency_key IS NOT NULL FROM durable_buffered_signals buffered
+        SELECT id, token, idempotency_key IS NOT NULL, restarts FROM durable_buffered_signals buffered
         WHERE {sql.is_false("routed")} AND id > %(after)s ORDER BY id LIMIT %(limit)s
         {sql.lock("buffered", skip=True)}"""
 
@@ -131,19 +195,22 @@ def first_signals(sql: Dialect) -> str:
         SELECT own.position, first.sent_at FROM durable_signal_waiters own
         JOIN durable_buffered_signals first ON first.id = (
             SELECT id FROM durable_buffered_signals WHERE token >= own.token ORDER BY token, id LIMIT 1)
-        WHERE own.run_id = %(run_id)s AND {unindexed("first.token")} = {unindexed("own.token")} ORDER BY first.id"""
+        WHERE own.run_id = %(run_id)s AND {unindexed("first.token")} = {unindexed("own.token")}
+        ORDER BY COALESCE(first.place, first.id)"""
 
 
 @Statement
 def oldest(sql: Dialect) -> str:
     # An open range. Given both ends, PostgreSQL may sort the token's whole backlog, or walk every other token's.
     return """
-        SELECT id FROM (
-            SELECT id, token, sent_at FROM durable_buffered_signals
+        SELECT COALESCE(place, id), id, token, expires_at FROM (
+            SELECT id, token, sent_at, place, expires_at FROM durable_buffered_signals
             WHERE token >= (SELECT CAST(%(token)s AS text)) ORDER BY token, id LIMIT 1) head
         WHERE token = %(token)s AND sent_at < %(before)s"""
 
 
 @Statement
 def take(sql: Dialect) -> str:
-    return "DELETE FROM durable_buffered_signals WHERE id = %(id)s RETURNING token, payload, idempotency_key"
+    return """
+        DELETE FROM durable_buffered_signals WHERE id = %(id)s
+        RETURNING token, payload, idempotency_key, sent_at, restarts"""

@@ -7,7 +7,9 @@ from django.utils.translation import gettext_lazy as _
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField, JSONTextField
 from django_durable.models.signal_waiter import SignalWaiter
-from django_durable.names import ENGINE_PREFIX
+from django_durable.names import ENGINE_PREFIX, SUBSCRIBER_PREFIX
+
+_ORDINARY = Q(run=None) & ~Q(token__startswith=ENGINE_PREFIX)
 
 
 class BufferedSignalQuerySet(PinnedQuerySet["BufferedSignal"]):
@@ -19,11 +21,11 @@ class BufferedSignalQuerySet(PinnedQuerySet["BufferedSignal"]):
 
     def unclaimed(self) -> Self:
         """Sent to an ordinary token on which nothing waits."""
-        return self.filter(~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))), run=None)
+        return self.filter(_ORDINARY, ~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))))
 
     def discardable(self) -> Self:
-        """Unclaimed, or an update that its run is not waiting for."""
-        is_users = Q(run=None) | Q(token__startswith=f"{ENGINE_PREFIX}update:")
+        """Unclaimed, or an update or a broadcast that its run is not waiting for."""
+        is_users = _ORDINARY | Q(token__startswith=f"{ENGINE_PREFIX}update:") | Q(token__startswith=SUBSCRIBER_PREFIX)
         return self.filter(is_users, ~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))))
 
 
@@ -38,6 +40,15 @@ class BufferedSignal(PinnedModel):
     sent_at = InstantField(_("sent"))
     # A worker has woken the token's waiter, or found that there is none.
     routed = models.BooleanField(default=False)
+    # No wait that begins from then on takes it.
+    expires_at = InstantField(_("expires"), null=True)
+    # Of a broadcast that is not in its topic's log yet, and of the router's reminder to hand that log out.
+    topic = models.CharField(max_length=255, null=True)
+    # Of a broadcast's copy: the id that stands for its own, when the earliest of several tokens' signals is wanted.
+    place = models.BigIntegerField(null=True)
+    # The id of the run that starts afresh if it completes without taking this signal, and as JSON, how it does.
+    restarts = models.CharField(max_length=255, null=True)
+    restart_with = models.TextField(null=True)
 
     objects = BufferedSignalQuerySet.as_manager()
 
@@ -51,6 +62,7 @@ class BufferedSignal(PinnedModel):
             models.Index(name="durable_signal_order", fields=["token", "id"]),
             models.Index(name="durable_signal_unrouted", fields=["id"], condition=Q(routed=False)),
             models.Index(name="durable_signal_run", fields=["run"], condition=Q(run__isnull=False)),
+            models.Index(name="durable_signal_restarts", fields=["restarts"], condition=Q(restarts__isnull=False)),
             models.Index(
                 name="durable_signal_key",
                 fields=["token", "idempotency_key"],

@@ -20,6 +20,8 @@ class SignalWaiter(PinnedModel):
     deadline = InstantField(_("deadline"), null=True)
     # The run decides which of its waits ends first, so no sender may end this one.
     in_branch = models.BooleanField(db_default=False)
+    # Of a wait_until: the token on which saves of its row are reported.
+    watches = models.CharField(max_length=255, null=True)
     created_at = InstantField(_("since"))
 
     objects = SignalWaiterQuerySet.as_manager()
@@ -29,7 +31,10 @@ class SignalWaiter(PinnedModel):
         verbose_name = _("waiter")
         verbose_name_plural = _("waiters")
         default_permissions = ("view",)
-        indexes = [models.Index(name="durable_waiter_run", fields=["run"])]
+        indexes = [
+            models.Index(name="durable_waiter_run", fields=["run"]),
+            models.Index(name="durable_waiter_watches", fields=["watches"], condition=models.Q(watches__isnull=False)),
+        ]
 
     def __str__(self) -> str:
         return self.token

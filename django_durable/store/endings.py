@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from django.db import OperationalError
-from django.db.models import Case, F, TextField, Value, When
+from django.db.models import Case, F, Q, TextField, Value, When
 from django.db.models.functions import Cast, Coalesce
 
 from django_durable import db, lifecycle
 from django_durable.db import drivers, run_sql
 from django_durable.definition.definitions import Definition
-from django_durable.errors import first_line
+from django_durable.errors import RunNotFoundError, first_line
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter, Webhook
 from django_durable.models.fields import InstantField
 from django_durable.models.run import ENDED, FORMAT
-from django_durable.names import ENGINE_PREFIX, MAP_PREFIX
+from django_durable.names import ENGINE_PREFIX, MAP_PREFIX, SUBSCRIBER_PREFIX
 from django_durable.payloads import Encoded, dumps
-from django_durable.store import excuses, runs, set_aside, signals, streams, turns
+from django_durable.store import excuses, restarts, runs, set_aside, signals, streams, turns
 from django_durable.store.claims import Claim, Lease
 
 _BATCH = 500
@@ -71,6 +71,8 @@ def finish(claim: Claim, state: NextState, *, has_open: bool = False) -> None:
             _close_open([run.run_id], db.now())
         if run.parent_id:
             tell_parent(run.run_id)
+        elif state.status == "completed":
+            restarts.note_completion(run.run_id)
 
 
 def after_finish(claim: Claim, state: NextState) -> None:
@@ -112,6 +114,10 @@ def cancel(run_id: str, *, compensate: bool) -> bool:
         except OperationalError as error:
             # Users' transactions lock the runs of a family in any order. Rolling back has let that one go on.
             if drivers.sqlstate(error) != _DEADLOCK:
+                raise
+        except RunNotFoundError:
+            # A restart has replaced the row whose lock this was waiting for.
+            if not Run.objects.filter(pk=run_id).exists():
                 raise
     return _cancel(run_id, compensate)
 
@@ -183,8 +189,9 @@ def _restart(run_id: str, workflow: Definition, input: Encoded) -> None:
     Approval.objects.filter(run=run_id, status="open").update(status="withdrawn")
     Webhook.objects.filter(run=run_id, revoked_at=None).update(revoked_at=db.now())
     Run.objects.filter(parent=run_id).update(parent=None, parent_token=None)
-    # Nothing can wait on the old generation's tokens again. Updates are addressed to the run, and stay.
-    BufferedSignal.objects.filter(run=run_id).exclude(token__startswith=f"{ENGINE_PREFIX}update:").delete()
+    # Nothing can wait on the old generation's tokens again. Updates and broadcasts are for the run, and stay.
+    lasting = Q(token__startswith=f"{ENGINE_PREFIX}update:") | Q(token__startswith=SUBSCRIBER_PREFIX)
+    BufferedSignal.objects.filter(run=run_id).exclude(lasting).delete()
 
 
 def _announce(run_ids: Sequence[str], *, blocked: bool = False) -> None:

@@ -17,6 +17,8 @@ from django_durable.store import turns
 from django_durable.store.claims import Snapshot
 
 Pair = tuple[str, str] | tuple[None, None]
+# The columns that runs which are created together have in common.
+Terms = dict[str, Any]
 
 
 class NewRun(NamedTuple):
@@ -32,25 +34,22 @@ def new_generation() -> str:
     return secrets.token_hex(12)
 
 
-def create(
+def terms_of(
     workflow: Definition,
-    runs: Sequence[NewRun],
     *,
     subject: Pair = (None, None),
     parent: Pair = (None, None),
     queue: str | None = None,
     priority: int | None = None,
-    delay: Delay = NO_DELAY,
     captured: str | None = None,
-) -> list[dict[str, Any]]:
-    """Insert those of the runs whose id is free, and return their columns. `parent` is its id and its token."""
-    priority = workflow.priority if priority is None else priority
-    shared = {
+) -> Terms:
+    """`parent` is its id and its token."""
+    return {
         "workflow": workflow.name,
         "version": workflow.version,
         "queue": queue or workflow.queue,
         "keeps_queue": queue is not None,
-        "priority": priority,
+        "priority": workflow.priority if priority is None else priority,
         "format": FORMAT,
         "subject_type": subject[0],
         "subject_id": subject[1],
@@ -58,6 +57,15 @@ def create(
         "parent_token": parent[1],
         "captured": captured,
     }
+
+
+def create(workflow: Definition, runs: Sequence[NewRun], **options: Any) -> list[dict[str, Any]]:
+    """With the options of `terms_of`."""
+    return insert(terms_of(workflow, **options), runs)
+
+
+def insert(terms: Terms, runs: Sequence[NewRun], delay: Delay = NO_DELAY) -> list[dict[str, Any]]:
+    """Insert those of the runs whose id is free, and return their columns."""
     # One that is not due yet would hold up those behind it.
     lines = {run.run_id: run.line for run in runs if run.line and not run.held and delay == NO_DELAY}
     rows = [
@@ -65,12 +73,12 @@ def create(
         for run_id, input, held, _ in runs
     ]
     with db.transaction(savepoint=False) if lines else nullcontext():
-        made = run_sql.insert(rows=to_json(rows), delay=delay.span, not_before=delay.moment, **shared)
+        made = run_sql.insert(rows=to_json(rows), delay=delay.span, not_before=delay.moment, **terms)
         if lines and (joining := {run_id: lines[run_id] for run_id, *_ in made if run_id in lines}):
-            turns.join_new(joining, priority)
+            turns.join_new(joining, terms["priority"])
     if made:
         db.notify()
-    return [{**shared, **dict(zip(("id", "generation", "created_at", "due_at"), row, strict=True))} for row in made]
+    return [{**terms, **dict(zip(("id", "generation", "created_at", "due_at"), row, strict=True))} for row in made]
 
 
 def create_children(parent: Snapshot, token: str, workflow: Definition, runs: Sequence[NewRun]) -> None:

@@ -1,12 +1,15 @@
 """The waiter's side of a signal: parking on tokens, and taking what has arrived. The caller holds the run's row."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import starmap
+from typing import NamedTuple
 
-from django.db.models import TextField
+from django.db.models import QuerySet, TextField
 from django.db.models.functions import Cast
 
+from django_durable import instants
 from django_durable.db import signal_sql
-from django_durable.models import Checkpoint, Run, SetAside, SignalWaiter
+from django_durable.models import BufferedSignal, Checkpoint, Run, SetAside, SignalWaiter
 from django_durable.store import excuses
 
 
@@ -85,13 +88,54 @@ def unpark(run_id: str, position: int) -> None:
     signal_sql.unpark(run_id=run_id, position=position)
 
 
-def take_oldest(cutoffs: Mapping[str, int]) -> tuple[str, str] | None:
-    """Consume the oldest signal that was sent before its token's cutoff. Returns its token and its payload."""
-    while True:
-        heads = [row[0] for token, before in cutoffs.items() for row in signal_sql.oldest(token=token, before=before)]
-        if not heads:
-            return None
-        for token, payload, key in signal_sql.take(id=min(heads)):
-            if key is None or signal_sql.keep_receipt(token=token, key=key):
-                excuses.note_taken(token, payload)
-                return token, payload or "null"
+class Head(NamedTuple):
+    """The first signal in a token's buffer."""
+
+    place: int
+    pk: int
+    token: str
+    expires_at: int | None
+
+
+class Taken(NamedTuple):
+    token: str
+    payload: str
+    sent_at: int
+
+
+def oldest(cutoffs: Mapping[str, int]) -> Head | None:
+    """Of the signals that were sent before their token's cutoff."""
+    rows = (row for token, before in cutoffs.items() for row in signal_sql.oldest(token=token, before=before))
+    return min(starmap(Head, rows), default=None)
+
+
+def take(run_id: str, head: Head) -> Taken | None:
+    """None if it has gone, or turns out to be a repeat."""
+    for token, payload, key, sent_at, restarts in signal_sql.take(id=head.pk):
+        if key is None or signal_sql.keep_receipt(token=token, key=key):
+            excuses.note_taken(token, payload)
+            if restarts == run_id:
+                Run.objects.filter(pk=run_id).update(restart_token=token)
+            return Taken(token, payload or "null", sent_at)
+    return None
+
+
+def open_since(token: str, signalled_at: int | None) -> int:
+    """When the wait on this token would have begun, had a worker taken its run as soon as there was cause to."""
+    row = SignalWaiter.objects.filter(token=token).values_list("created_at", "run__claimed_at", "run__was_due_at")
+    parked, claimed, due = (instants.from_datetime(each) if each else 0 for each in row.get())
+    if parked < claimed:
+        return parked
+    return parked - max(claimed - min(due or claimed, signalled_at or claimed), 0)
+
+
+def keep_keys(expired: QuerySet[BufferedSignal]) -> None:
+    """So that a repeat is refused whether or not the first has been dropped yet."""
+    for token, key in expired.exclude(idempotency_key=None).values_list("token", "idempotency_key"):
+        signal_sql.keep_receipt(token=token, key=key)
+
+
+def drop_expired(token: str, by: int) -> None:
+    expired = BufferedSignal.objects.filter(token=token, expires_at__lte=by)
+    keep_keys(expired)
+    expired.delete()
