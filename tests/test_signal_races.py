@@ -159,6 +159,14 @@ def test_a_save_that_is_routed_at_any_point_of_the_waits_beginning_is_noticed(pa
     assert get_run("r").status == "completed"
 
 
+def test_a_save_that_is_routed_while_the_wait_ends_leaves_no_signal(pay):
+    tick(), pay()
+    signals.route_all(), pay()
+    with after_sql('DELETE FROM "durable_buffered_signals"', lambda: elsewhere(signals.route), skip=1):
+        tick()
+    assert (get_run("r").status, BufferedSignal.objects.count()) == ("completed", 0)
+
+
 def test_a_save_tells_workers_at_once_only_if_its_row_is_watched(pay, psycopg3_only):
     ear = wakeups.Ear(connection)
     Mark.objects.get().save()

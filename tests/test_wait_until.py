@@ -166,11 +166,11 @@ def test_a_row_is_known_through_proxies_subclasses_and_spellings_of_its_key():
         class Meta:
             app_label = "app"
 
-    class Proxy(Order):
+    class Proxy(Order):  # noqa: DJ008
         class Meta:
             app_label, proxy = "app", True
 
-    class Express(Order):
+    class Express(Order):  # noqa: DJ008
         class Meta:
             app_label = "app"
 

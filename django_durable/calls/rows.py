@@ -20,7 +20,9 @@ from django_durable.store import watches
 
 class _Row:
     def __init__(self, model: type[Model], pk: Any, condition: Q) -> None:
-        if not (isinstance(model, type) and issubclass(model, Model) and hasattr(model, "DoesNotExist")):
+        if not (
+            isinstance(model, type) and issubclass(model, Model) and model is not Model and not model._meta.abstract
+        ):
             raise ConfigError(f"{model!r} is not a model. Write wait_until(Order, order.pk, Q(status='paid')).")
         if pk is None or isinstance(pk, Model):
             raise ConfigError(f"{pk!r} is not a primary key. Pass the pk of a {model._meta.label} that is saved.")
@@ -60,7 +62,7 @@ def wait_until(
     if entry.status == "timed_out":
         raise current.blame(SignalTimeoutError(row.name), entry)
     if entry.status == "failed":
-        raise current.blame(model.DoesNotExist(row.gone), entry)
+        raise current.blame(model.DoesNotExist(row.gone), entry)  # type: ignore[attr-defined]
 
 
 def _wait(current: Pass, entry: Entry, row: _Row, span: int | None, interval: int) -> None:

@@ -93,9 +93,8 @@ def _log(topic: str, signals: Sequence[int]) -> None:
     for place in signals:
         for token, payload, key, sent_at, _ in signal_sql.take(id=place):
             if key is None or signal_sql.keep_receipt(token=token, key=key):
-                newest = Broadcast.objects.create(
-                    topic=topic, payload=Encoded(payload), place=place, sent_at=sent_at
-                ).pk
+                message = {"payload": Encoded(payload), "place": place, "sent_at": sent_at}
+                newest = Broadcast.objects.create(topic=topic, **message).pk
     # A subscription that has not committed yet catches up when its run waits.
     if newest and Subscriber.objects.behind(topic, newest).exists():
         _remind_router(topic)

@@ -8,6 +8,8 @@ import json
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from django.db.models import Q
+
 from django_durable import db
 from django_durable.durations import Delay
 from django_durable.models import BufferedSignal, Checkpoint, Run
@@ -80,10 +82,8 @@ def route(run_ids: Collection[str]) -> tuple[int, set[str]]:
 def _owed(run_id: str) -> Start | None:
     """That of its oldest unread signal on a token that it has taken from. On any other it might restart for ever."""
     unread = BufferedSignal.objects.filter(restarts=run_id)
-    waits = Checkpoint.objects.filter(run=run_id, status="completed", token__in=unread.values("token")).order_by()
-    tokens = {
-        *waits.values_list("token", flat=True).distinct(),
-        Run.objects.values_list("restart_token").get(pk=run_id)[0],
-    }
-    text = unread.filter(token__in=tokens - {None}).values_list("restart_with", flat=True).first()
+    waits = Checkpoint.objects.filter(run=run_id, status="completed")
+    earlier = Run.objects.filter(pk=run_id).values("restart_token")
+    taken_from = Q(token__in=waits.values("token")) | Q(token__in=earlier)
+    text = unread.filter(taken_from).values_list("restart_with", flat=True).first()
     return Start.loads(run_id, text) if text else None

@@ -8,7 +8,7 @@ from django_durable import db
 from django_durable.db import locking, signal_sql
 from django_durable.db.dialects import to_json
 from django_durable.models import BufferedSignal, SignalWaiter
-from django_durable.names import FEED_PREFIX, SAVED_PREFIX, TOPIC_PREFIX
+from django_durable.names import FEED_PREFIX, ROW_PREFIX, SAVED_PREFIX, TOPIC_PREFIX
 from django_durable.store import broadcasts, restarts, watches
 
 _BATCH = 500
@@ -48,8 +48,8 @@ def send(token: str, payload: str, key: str | None = None, **terms: str | int | 
 
 
 def buffer(token: str, payload: str, key: str | None = None, **terms: str | int | None) -> SignalResult:
-    """Its `terms` are the run that is its `owner`, a `ttl`, or the run that it `restarts` and what to `restart_with`."""
-    if not signal_sql.buffer(token, payload, key, **terms):
+    """Its `terms` are its `owner` run, a `ttl`, or the run that it `restarts` and what to `restart_with`."""
+    if not signal_sql.buffer(token=token, payload=payload, key=key, **terms):
         return _Duplicate(False, None)
     db.notify()
     return SignalResult(False, None)
@@ -78,6 +78,9 @@ def _wake_waiters(signals: Sequence[_Unrouted]) -> int:
     woken = {row[0] for row in signal_sql.wake(run_ids=to_json(list(waiting.values())))} if waiting else set()
     routed = [each.pk for each in signals if each.token not in waiting or waiting[each.token] in woken]
     BufferedSignal.objects.filter(pk__in=routed).update(routed=True)
+    # Its wait_until ended while the save was being routed, and nothing will wait on that token again.
+    if needless := [each.pk for each in signals if each.token.startswith(ROW_PREFIX) and each.token not in waiting]:
+        BufferedSignal.objects.filter(pk__in=needless).delete()
     return len(woken)
 
 
