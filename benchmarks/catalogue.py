@@ -12,6 +12,7 @@ from benchmarks.systems.durable import Durable, DurableOnDefaults, DurableOnOneQ
 from benchmarks.workloads import (
     admin,
     branches,
+    broadcasts,
     bulk,
     footprint,
     growth,
@@ -78,6 +79,7 @@ WORKLOADS = {
         Workload("chatter", streams.chatter, (DEFAULTS,)),
         Workload("sleepers", branches.sleepers, (DEFAULTS,), repeated=False),
         Workload("schedules", schedules.idle_poll, (DURABLE,)),
+        Workload("broadcast", broadcasts.broadcast, (DURABLE,), repeated=False),
         Workload("continue", history.continue_as_new, (DURABLE,), repeated=False),
         Workload("timers", bulk.timers, (DURABLE,), repeated=False),
         Workload("check", bulk.check, (DURABLE,), repeated=False),

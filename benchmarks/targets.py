@@ -191,6 +191,7 @@ BOUNDS = (
     ),
     Bound("– chunks emitted a second", "chatter", "chunks_per_s", None, None, "durable-default"),
     Bound("The idle poll with 100,000 schedules", "schedules", "poll_us", "empty_poll_us", at_most(1.5)),
+    Bound("`broadcast()` to 100,000 subscribers against one, µs", "broadcast", "send_us", "one_send_us", at_most(1.5)),
     Bound("`continue_as_new`: 10,010th signal against 10th, ms", "continue", "late_ms", "early_ms", at_most(1.5)),
     Bound("50,000 timers due at once against 1,000: peak MB", "timers", "peak_mb", "small_peak_mb", at_most(1.5)),
     Bound("– seconds until all have fired", "timers", "seconds", "small_seconds"),

@@ -15,15 +15,17 @@ if TYPE_CHECKING:
     from django_durable.calls.children import Child
     from django_durable.calls.context import Context
     from django_durable.calls.entry import current_context
+    from django_durable.calls.subscriptions import Subscription
     from django_durable.calls.webhooks import Hook
     from django_durable.client.approvals import decide, withdraw
     from django_durable.client.failures import dismiss
     from django_durable.client.repairs import forget, rewind
     from django_durable.client.runs import cancel, get_run, retry, start
     from django_durable.client.schedules import schedule, unschedule
-    from django_durable.client.signals import signal, signal_with_start
+    from django_durable.client.signals import broadcast, signal, signal_with_start
     from django_durable.client.streams import read_stream
     from django_durable.client.twins import (
+        abroadcast,
         acancel,
         adecide,
         adismiss,
@@ -100,11 +102,13 @@ __all__ = [
     "SignalTimeoutError",
     "State",
     "StepError",
+    "Subscription",
     "UpdateResult",
     "Workflow",
     "WorkflowBuilder",
     "WorkflowNotFoundError",
     "WorkflowSuspended",
+    "abroadcast",
     "acancel",
     "adecide",
     "adismiss",
@@ -124,6 +128,7 @@ __all__ = [
     "aunschedule",
     "aupdate",
     "awithdraw",
+    "broadcast",
     "cancel",
     "create_workflow",
     "current_context",
@@ -160,11 +165,11 @@ _HOMES = {
     "client.repairs": "forget rewind",
     "client.runs": "cancel get_run retry start",
     "client.schedules": "schedule unschedule",
-    "client.signals": "signal signal_with_start",
+    "client.signals": "broadcast signal signal_with_start",
     "client.streams": "read_stream",
     "store.streams": "Chunk",
     "client.twins": (
-        "acancel adecide aget_event aget_run amint_webhook aretry arevoke_webhook "
+        "abroadcast acancel adecide aget_event aget_run amint_webhook aretry arevoke_webhook "
         "aschedule asignal asignal_with_start astart aunschedule aupdate aforget arewind adismiss astats "
         "aread_stream awithdraw"
     ),
@@ -185,6 +190,7 @@ _HOMES = {
     "calls.context": "Context",
     "replay.outcomes": "BranchCancelled WorkflowSuspended",
     "store.signals": "SignalResult",
+    "calls.subscriptions": "Subscription",
     "calls.webhooks": "Hook",
     "payloads.callback": "Callback",
     "views.endpoints": "webhook_endpoint",

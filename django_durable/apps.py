@@ -12,7 +12,9 @@ class DurableConfig(AppConfig):
 
     def ready(self) -> None:
         from django_durable import checks  # noqa: F401
+        from django_durable.store import watches
 
+        watches.listen()
         autodiscover_modules("workflows")
         if django.VERSION >= (6,) and settings.is_overridden("TASKS"):  # type: ignore[misc]
             # Django loads a backend on first use, and a worker has to find tasks without having used it.

@@ -13,7 +13,7 @@ from django.db import router
 from django_durable import conf, db, instants
 from django_durable.definition import registry, steps
 from django_durable.errors import DurableError
-from django_durable.store import captures, schedules
+from django_durable.store import captures, schedules, watches
 
 _OLDEST_SQLITE = (3, 35)
 
@@ -34,6 +34,7 @@ def _functions() -> Iterator[CheckMessage]:
         for name in conf.get().webhook_verifiers:
             conf.verifier(name)
         captures.layers()
+        watches.watched()
     except DurableError as error:
         yield Error(str(error), id="django_durable.E001")
 

@@ -27,6 +27,7 @@ class Conf:
     authenticate: Any
     webhook_verifiers: Mapping[str, Any]
     middleware: tuple[str, ...]
+    watch: tuple[str, ...]
 
 
 def positive_duration(value: Any) -> timedelta:
@@ -81,6 +82,12 @@ def _paths(value: Any) -> tuple[str, ...]:
     return tuple(path.strip() for path in value)
 
 
+def _labels(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        raise ConfigError('It is not a list of models\' labels. Use the form ["shop.Order"].')
+    return tuple(label.strip() for label in value)
+
+
 _OPTIONS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "DATABASE": ("default", _database),
     "POLL_INTERVAL": ("1s", positive_duration),
@@ -90,6 +97,7 @@ _OPTIONS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "AUTHENTICATE": (None, _function),
     "WEBHOOK_VERIFIERS": ({}, _verifiers),
     "MIDDLEWARE": ((), _paths),
+    "WATCH": ((), _labels),
 }
 
 

@@ -10,6 +10,10 @@ from django_durable.errors import ConfigError
 ENGINE_PREFIX = "durable:"
 CHILD_PREFIX = f"{ENGINE_PREFIX}child:"
 MAP_PREFIX = f"{ENGINE_PREFIX}map:"
+SUBSCRIBER_PREFIX = f"{ENGINE_PREFIX}subscriber:"
+ROW_PREFIX = f"{ENGINE_PREFIX}row:"
+# No run waits on these. They are work for the router: a broadcast, subscribers that are behind, and a saved row.
+TOPIC_PREFIX, FEED_PREFIX, SAVED_PREFIX = (f"{ENGINE_PREFIX}{each}:" for each in ("topic", "feed", "saved"))
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -51,3 +55,12 @@ def digest(*parts: str) -> str:
 def update_token(run_id: str, name: str) -> str:
     # Not derived from the generation: a buffered update outlives continue_as_new.
     return f"{ENGINE_PREFIX}update:{digest(run_id, name)}"
+
+
+def topic_token(prefix: str, topic: str, run_id: str = "") -> str:
+    """It ends in as much of the topic as fits, for people to read."""
+    return f"{prefix}{digest(topic, run_id)}:{topic}"[: limits.NAME_LENGTH]
+
+
+def topic_in(token: str) -> str:
+    return token.split(":", 3)[-1]

@@ -158,6 +158,8 @@ def test_taking_a_signal_does_not_sort_a_backlog_that_nothing_has_analyzed(postg
     with transaction.atomic(), connection.cursor() as cursor:
         BufferedSignal.objects.bulk_create(BufferedSignal(token="t", sent_at=0) for _ in range(10_000))
         with statements() as seen:
-            assert signal_sql.oldest(token="t", before=1) == [(BufferedSignal.objects.earliest("id").id,)]
+            assert [row[1] for row in signal_sql.oldest(token="t", before=1)] == [
+                BufferedSignal.objects.earliest("id").id
+            ]
         cursor.execute(f"EXPLAIN {seen[0][0]}", seen[0][1])
         assert "Sort" not in str(cursor.fetchall())

@@ -31,6 +31,11 @@ def listen(ctx: Context, key: int) -> int:
 
 
 @workflow
+def subscriber(ctx: Context, topic: str) -> int:
+    return int(ctx.subscribe(topic).wait())
+
+
+@workflow
 def nap(ctx: Context, key: int) -> int:
     mark(Kind.ASLEEP, key)
     ctx.sleep(f"{SLEEP_SECONDS}s")

@@ -4,6 +4,7 @@ from django.contrib import admin
 
 from django_durable import models
 from django_durable.admin.approvals import ApprovalAdmin
+from django_durable.admin.broadcasts import BroadcastAdmin, SubscriberAdmin
 from django_durable.admin.inline import RunInline
 from django_durable.admin.overview.views import OverviewAdmin
 from django_durable.admin.runs import RunAdmin
@@ -22,6 +23,8 @@ def register(site: admin.AdminSite) -> None:
     site.register(models.Schedule, ScheduleAdmin)
     site.register(models.SignalWaiter, SignalWaiterAdmin)
     site.register(models.BufferedSignal, BufferedSignalAdmin)
+    site.register(models.Broadcast, BroadcastAdmin)
+    site.register(models.Subscriber, SubscriberAdmin)
     site.register(models.Webhook, WebhookAdmin)
 
 

@@ -42,7 +42,7 @@ class _TokenForm(forms.Form):
         return str(_checked(check_token, token if token == self.initial.get("token") else token.strip()))
 
 
-class _PayloadForm(forms.Form):
+class PayloadForm(forms.Form):
     payload = forms.CharField(
         label=_("Payload"),
         widget=forms.Textarea({"class": "vLargeTextField durable-json", "rows": 6, "spellcheck": "false"}),
@@ -75,14 +75,14 @@ class _PayloadForm(forms.Form):
         return {"name": name, "text": printable(clipped(json.dumps(schema, indent=2, ensure_ascii=False)))}
 
 
-class SignalForm(_TokenForm, _PayloadForm):
+class SignalForm(_TokenForm, PayloadForm):
     field_order = ["token", "payload"]
 
     def token_in(self, values: Mapping[str, Any]) -> str:
         return str(values.get("token", ""))
 
 
-class UpdateForm(_PayloadForm):
+class UpdateForm(PayloadForm):
     field_order = ["name", "payload"]
     name = _text_field(_("Name"))
 

@@ -23,7 +23,7 @@ from django_durable.names import CHILD_PREFIX
 
 _PER_PAGE = 100
 # Their records are the engine's own, or, for a webhook, its secret URL.
-_NO_RESULT = ("webhook", "approval", "escalation", "withdrawal", "decision", "now")
+_NO_RESULT = ("webhook", "approval", "escalation", "withdrawal", "decision", "now", "subscription", "until")
 
 
 def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_buttons: bool) -> dict[str, Any]:

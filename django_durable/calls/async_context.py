@@ -7,9 +7,10 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar, overload
 
+from django.db.models import Model, Q
 from django.forms import BaseForm
 
-from django_durable.calls import approvals, awaiting, children, waits, webhooks
+from django_durable.calls import approvals, awaiting, children, subscriptions, waits, webhooks
 from django_durable.calls import branches as _branches
 from django_durable.calls.context import Context, admit
 from django_durable.definition.steps import name_of
@@ -62,6 +63,16 @@ class AsyncApprovalRequest(waits.Handle):
 
     def close(self) -> Awaited[approvals.Decision | None]:
         return _later(self._loop, self._approval.close)
+
+
+class AsyncSubscription(waits.Handle):
+    def __init__(self, loop: Loop, subscription: subscriptions.Subscription) -> None:
+        self._stand_for(subscription)
+        self._loop, self._subscription = loop, subscription
+        self.topic = subscription.topic
+
+    def wait(self, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]:
+        return _later(self._loop, self._subscription.wait, timeout, schema)
 
 
 class AsyncChild(waits.Handle, Generic[R_co]):
@@ -129,6 +140,14 @@ class AsyncContext:
         self, sources: Mapping[str, str | waits.Handle], *, timeout: Duration | None = None
     ) -> Awaited[tuple[str, Any]]:
         return _later(self._loop, self._ctx.wait_for_any, sources, timeout=timeout)
+
+    def subscribe(self, topic: str) -> Awaited[AsyncSubscription]:
+        return self._handle(AsyncSubscription, self._ctx.subscribe, topic)
+
+    def wait_until(
+        self, model: type[Model], pk: Any, condition: Q, *, timeout: Duration | None = None, recheck: Duration = "1h"
+    ) -> Awaited[None]:
+        return _later(self._loop, self._ctx.wait_until, model, pk, condition, timeout=timeout, recheck=recheck)
 
     def set_event(self, key: str, value: Any) -> Awaited[None]:
         return _later(self._loop, self._ctx.set_event, key, value)

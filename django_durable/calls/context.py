@@ -7,10 +7,22 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 
+from django.db.models import Model, Q
 from django.forms import BaseForm
 
 from django_durable import instants
-from django_durable.calls import approvals, children, events, fanout, steps, timers, waits, webhooks
+from django_durable.calls import (
+    approvals,
+    children,
+    events,
+    fanout,
+    rows,
+    steps,
+    subscriptions,
+    timers,
+    waits,
+    webhooks,
+)
 from django_durable.calls import branches as _branches
 from django_durable.definition import registry
 from django_durable.definition.workflows import Workflow, resolve
@@ -98,8 +110,18 @@ class Context:
     def wait_for_any(
         self, sources: Mapping[str, str | waits.Handle], *, timeout: Duration | None = None
     ) -> tuple[str, Any]:
-        """The key and value of whichever token, hook, approval or child is first. The others stay open."""
+        """The key and value of the first token, hook, approval, child or subscription. The others stay open."""
         return waits.wait_for_any(self._pass.admit(), sources, timeout_span(timeout))
+
+    def subscribe(self, topic: str) -> subscriptions.Subscription:
+        """Hear every `broadcast()` on `topic` from now on."""
+        return subscriptions.subscribe(self._pass.admit(), check_name(topic, "topic"))
+
+    def wait_until(
+        self, model: type[Model], pk: Any, condition: Q, *, timeout: Duration | None = None, recheck: Duration = "1h"
+    ) -> None:
+        """Return once that row matches. Raises SignalTimeoutError at the deadline, or DoesNotExist if it is gone."""
+        rows.wait_until(self._pass.admit(), model, pk, condition, timeout, recheck)
 
     def set_event(self, key: str, value: Any) -> None:
         """Publish a value for `get_event()`."""

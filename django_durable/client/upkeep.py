@@ -64,6 +64,7 @@ def _counted(now: int) -> dict[str, tuple[QuerySet[Any], str]]:
         **{f"runs.{status}": (Run.objects.filter(status=status), "created_at") for status in Run.Status.values},
         "due": (Run.objects.due(now), "due_at"),
         "waiters": (SignalWaiter.objects.all(), "pk"),
+        "left_signals_unread": (Run.objects.with_unread_signals(), "pk"),
         "replaced_waits": (Checkpoint.objects.replaced(), "run_id"),
         "buffered_signals": (BufferedSignal.objects.all(), "pk"),
         "open_approvals": (Approval.objects.open(), "created_at"),

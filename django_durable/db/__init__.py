@@ -4,7 +4,8 @@ The lock order, for every transaction in this package:
 
 1. A run's row, then what belongs to it: checkpoints, waiters, approvals, events, turns. Whoever changes those
    holds that row, so it is the only lock there is to think about. A parent comes before its children.
-2. Buffered signals.
+2. The locks of topics, by name.
+3. Subscribers and buffered signals.
 
 A limit's line has a lock too, which nothing ever waits for. Admission takes it, and then only rows that are free.
 

@@ -50,7 +50,7 @@ def _claim(sql: Dialect, which: str) -> str:
     return f"""
         UPDATE durable_runs
         SET status = 'running', lease = %(lease)s, due_at = {sql.now} + %(span)s, woken = false,
-            claimed_at = {sql.now},
+            claimed_at = {sql.now}, was_due_at = due_at,
             crashes = crashes + CASE WHEN status = 'running' THEN 1 ELSE 0 END
         WHERE {which}
         RETURNING {_columns(sql)}"""

@@ -57,13 +57,13 @@ def lock(sql: Dialect) -> str:
     return f"{_held(sql)} {sql.lock('run', skip=False)}"
 
 
-def fenced(sql: Dialect, aware: str, /, **columns: str) -> str:
+def fenced(sql: Dialect, aware: str, unusual: str = "run.cancelling", /, **columns: str) -> str:
     """The start of a statement: the given rows that `FencedWrite` does not leave out, with their runs locked."""
     return f"""
         WITH fenced AS MATERIALIZED (
             SELECT given.* FROM ({sql.rows(run_id="text", lease="text", **columns)}) given
             CROSS JOIN durable_runs run
-            WHERE run.id = given.run_id AND run.lease = given.lease AND ({aware} OR NOT run.cancelling)
+            WHERE run.id = given.run_id AND run.lease = given.lease AND ({aware} OR NOT ({unusual}))
             {sql.lock("run", skip=True)})"""
 
 
@@ -71,11 +71,11 @@ class FencedWrite:
     """A write for many runs. It returns the runs that it was made for: after `finish`, with how soon each is due.
 
     It never waits. It leaves out a run whose lease is not the row's, whose row is locked, or, unless the
-    writer is `aware` of it, that is being cancelled with compensation.
+    writer is `aware` of it, that is `unusual`: being cancelled with compensation.
     """
 
-    def __init__(self, write: Callable[[Dialect], str], **columns: str) -> None:
-        self.statement = Statement(lambda sql: f"{fenced(sql, '%(aware)s', **columns)} {write(sql)}")
+    def __init__(self, write: Callable[[Dialect], str], unusual: str = "run.cancelling", /, **columns: str) -> None:
+        self.statement = Statement(lambda sql: f"{fenced(sql, '%(aware)s', unusual, **columns)} {write(sql)}")
 
     def __call__(self, rows: list[Row], *, aware: bool = False) -> dict[str, int | None]:
         made = self.statement(rows=to_json(rows), aware=aware)
@@ -145,6 +145,7 @@ record = FencedWrite(
 )
 finish = FencedWrite(
     _finish,
+    "run.cancelling OR (run.restartable AND given.status = 'completed')",
     **dict.fromkeys(("status", "result", "error"), "text"),
     **dict.fromkeys(("wake_at", "due_in", "setbacks", "failed_position"), "bigint"),
 )

@@ -11,7 +11,7 @@ from django_durable.db import clock, drivers
 from django_durable.db.connections import connection
 from django_durable.log import logger
 
-_CHANNEL = "django_durable"
+CHANNEL = "django_durable"
 _SQLITE_INTERVAL = 0.025
 # A process notifies at most once in this many seconds. Workers look again when that time is up, for the rest.
 BURST = 0.005
@@ -36,7 +36,7 @@ def _send() -> None:
     _quiet_until = now + BURST
     try:
         with connection().cursor() as cursor:
-            cursor.execute(f"NOTIFY {_CHANNEL}")
+            cursor.execute(f"NOTIFY {CHANNEL}")
     except Error as error:
         logger.debug("Workers were not notified, and will poll: %s", error)
 
@@ -53,7 +53,7 @@ class Ear:
         self.interval = inf if postgres else _SQLITE_INTERVAL
         self._version = None
         with current.wrap_database_errors:
-            self._ask = drivers.listen(self.raw, _CHANNEL) if postgres else self._has_changed
+            self._ask = drivers.listen(self.raw, CHANNEL) if postgres else self._has_changed
 
     def has_heard(self) -> bool:
         with self._current.wrap_database_errors:

@@ -14,7 +14,7 @@ from django_durable.describe import wording
 from django_durable.describe.lines import waits_for_limits
 from django_durable.describe.wording import When
 from django_durable.errors import first_line
-from django_durable.models import Checkpoint, Run, Webhook
+from django_durable.models import BufferedSignal, Checkpoint, Run, Webhook
 from django_durable.models.run import OVERDUE
 
 # Up to this many alike are named, and more are counted. No more than the first and the last are loaded.
@@ -38,14 +38,14 @@ class _Alike(NamedTuple):
 
 
 def situations(runs: Sequence[Run], now: int, when: When) -> dict[str, str]:
-    """By the run's id, in at most six queries for all."""
+    """By the run's id, in at most seven queries for all."""
     by_run: dict[str, list[_Alike]] = defaultdict(list)
     for group in (groups := _open_groups([run.pk for run in runs])):
         by_run[group.run_id].append(group)
     few = {pk for group in groups if group.size <= _NAMED for pk in (group.first_pk, group.last_pk)}
     named = {each.pk: each for each in Checkpoint.objects.filter(pk__in=few).open().defer("result", "error")}
     titles = wording.approval_titles(named.values())
-    troubles = _troubles([run.pk for run in runs], now)
+    troubles = {**_troubles([run.pk for run in runs], now), **_unread(runs)}
     lines = waits_for_limits([run.pk for run in runs], now, when)
     waits = {run.pk: _waits(by_run[run.pk], named, now, when, titles, lines.get(run.pk)) for run in runs}
     return {
@@ -68,6 +68,13 @@ def _troubles(run_ids: list[str], now: int) -> dict[str, str]:
         **dict.fromkeys(cut_off, f"{revoked} "),
         **dict.fromkeys(untaken.values_list("run", flat=True), f"{no_cluster} "),
     }
+
+
+def _unread(runs: Sequence[Run]) -> dict[str, str]:
+    ended = [run.pk for run in runs if run.restartable and run.has_ended]
+    tokens = BufferedSignal.objects.filter(restarts__in=ended, routed=True).values_list("restarts", "token")
+    text = _("It ended without reading a signal on “%(token)s”. Restart or retry it, or delete the buffered signal.")
+    return {str(run_id): f"{text % {'token': token}} " for run_id, token in tokens.order_by().distinct()}
 
 
 def _open_groups(run_ids: list[str]) -> list[_Alike]:
@@ -169,6 +176,8 @@ def _counted(group: _Alike, now: int, when: When) -> str:
             "signal": ngettext("%(count)s signal", "%(count)s signals", size),
             "update": ngettext("%(count)s update", "%(count)s updates", size),
             "any": ngettext("%(count)s choice of signals", "%(count)s choices of signals", size),
+            "broadcast": ngettext("%(count)s broadcast", "%(count)s broadcasts", size),
+            "until": ngettext("%(count)s row to match", "%(count)s rows to match", size),
             "callback": ngettext("%(count)s callback", "%(count)s callbacks", size),
             "decision": ngettext("%(count)s decision", "%(count)s decisions", size),
             "join": ngettext("%(count)s child run", "%(count)s child runs", size),

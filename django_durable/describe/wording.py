@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 from django_durable import instants
 from django_durable.models import Approval, Checkpoint
 from django_durable.models.approval import approval_token
-from django_durable.names import ENGINE_PREFIX
+from django_durable.names import ENGINE_PREFIX, topic_in
 
 # Puts a moment into words, given the time now.
 When = Callable[[datetime, int], str]
@@ -42,8 +42,20 @@ def awaited(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, s
         return _("cluster “%(cluster)s” to run step “%(name)s”") % words
     if checkpoint.kind == "map":
         return _("its “%(name)s” children, %(done)s of %(total)s done") % words
+    if checkpoint.kind == "until":
+        return _row(checkpoint, words, now, when)
     what = get_text_list([_source(token, checkpoint.name, titles) for token in _tokens(checkpoint)])
     return _("%(what)s until %(when)s") % {**words, "what": what} if checkpoint.wake_at else str(what)
+
+
+def _row(checkpoint: Checkpoint, words: dict[str, object], now: int, when: When) -> str:
+    deadline = checkpoint.detail.get("deadline")
+    words = {**words, "deadline": deadline and when(instants.to_datetime(deadline), now)}
+    if words["when"] in (None, words["deadline"]):
+        return (_("%(name)s to match, until %(deadline)s") if deadline else _("%(name)s to match")) % words
+    if deadline:
+        return _("%(name)s to match, until %(deadline)s, with a look at %(when)s") % words
+    return _("%(name)s to match, with a look at %(when)s") % words
 
 
 def replaced(run_id: str, waits: str) -> str:
@@ -63,6 +75,7 @@ def _source(token: str, name: str, titles: Mapping[str, str]) -> str:
         "update": _("update “%(name)s”") % {"name": name},
         "webhook": _("a callback on its webhook"),
         "approval": _("a decision on “%(title)s”") % {"title": titles[token]} if token in titles else _("a decision"),
+        "subscriber": _("a broadcast on “%(topic)s”") % {"topic": topic_in(token)},
         "child": _("child run “%(id)s”") % {"id": key},
     }[layer]
 

@@ -1,6 +1,7 @@
 """The tables. Read them freely; change them only through the functions of `django_durable`."""
 
 from django_durable.models.approval import Approval, Approver
+from django_durable.models.broadcast import Broadcast, Subscriber
 from django_durable.models.buffered_signal import BufferedSignal, SignalReceipt
 from django_durable.models.checkpoint import Checkpoint
 from django_durable.models.chunk import ChunkBatch as ChunkBatch
@@ -18,6 +19,7 @@ from django_durable.models.worker import Worker as Worker
 __all__ = [
     "Approval",
     "Approver",
+    "Broadcast",
     "BufferedSignal",
     "Checkpoint",
     "Event",
@@ -26,5 +28,6 @@ __all__ = [
     "SetAside",
     "SignalReceipt",
     "SignalWaiter",
+    "Subscriber",
     "Webhook",
 ]

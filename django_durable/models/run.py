@@ -15,6 +15,7 @@ from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ConfigError, RunNotFoundError, RunTimeoutError
 from django_durable.models import live_address
 from django_durable.models.base import PinnedModel, PinnedQuerySet
+from django_durable.models.buffered_signal import BufferedSignal
 from django_durable.models.checkpoint import Checkpoint
 from django_durable.models.fields import InstantField, JSONTextField
 from django_durable.models.webhook import Webhook
@@ -61,6 +62,11 @@ class RunQuerySet(PinnedQuerySet["Run"]):
         """Blocked, or failed with no excuse."""
         return self.filter(_TROUBLED)
 
+    def with_unread_signals(self) -> Self:
+        """They ended without taking a signal that was sent with restart=True, and will not restart by themselves."""
+        unread = BufferedSignal.objects.filter(restarts__isnull=False, routed=True)
+        return self.filter(pk__in=unread.values("restarts")).exclude(ended_at=None)
+
     def needing_attention(self, now: int) -> Self:
         """Blocked, failed, overdue, replaced or waiting in vain. As a union, each kind uses its own index."""
         stuck = Run.objects.troubled().values("pk")
@@ -70,7 +76,8 @@ class RunQuerySet(PinnedQuerySet["Run"]):
         untaken = Checkpoint.objects.untaken(now - instants.span(OVERDUE)).order_by().values("run")
         in_vain = untaken, Webhook.objects.waiters_cut_off(now).values("run")
         overdue = Run.objects.overdue(now).values("pk")
-        return self.filter(pk__in=stuck.union(unhandled, overdue, replaced, *in_vain, all=True))
+        unread = Run.objects.with_unread_signals().values("pk")
+        return self.filter(pk__in=stuck.union(unhandled, overdue, replaced, unread, *in_vain, all=True))
 
     def newest_first(self) -> Self:
         return self.order_by("-created_at", "-id")
@@ -140,6 +147,8 @@ class Run(PinnedModel):
     due_at = InstantField(_("due"), null=True)
     # When its latest pass began.
     claimed_at = InstantField(null=True)
+    # Since when it had been due by then.
+    was_due_at = InstantField(null=True)
 
     # The rest is the engine's own.
     format = models.SmallIntegerField(db_default=1)
@@ -169,6 +178,10 @@ class Run(PinnedModel):
     mended = JSONTextField(null=True)
     # Why its failure needs no attention: someone has DISMISSED it, or it was PASSED_ON to its parent.
     excused = models.CharField(max_length=16, null=True)
+    # A signal that may restart it has been routed, so its ending has to look for such signals.
+    restartable = models.BooleanField(default=False, db_default=False)
+    # The token of the latest such signal that it took. Unlike a checkpoint, this outlasts continue_as_new.
+    restart_token = models.CharField(max_length=255, null=True)
 
     objects = RunQuerySet.as_manager()
 

@@ -67,6 +67,8 @@ class Pass:
         # The run's end has to close approvals or waits.
         self.leaves_open = False
         self.undoing = False
+        # When the first of the signals was sent that it took for waits which earlier passes had begun.
+        self.signalled_at: int | None = None
         # For a caller that asks: the codec of the latest wait on each token.
         self.schemas: dict[str, Any] | None = None
         self.undo_steps: list[Callable[[], object]] = []

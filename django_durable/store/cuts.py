@@ -17,7 +17,7 @@ from django_durable.store.families import batches, lock_with_descendants
 # The `parent_token` of a child whose start was set aside. Nothing waits on it, and no repair resumes that child.
 DISOWNED_PREFIX = f"{ENGINE_PREFIX}disowned:"
 _APPROVAL_PREFIX = approval_token("")
-_WAITS = ("signal", "update", "any", "callback", "decision", "join")
+_WAITS = ("signal", "update", "any", "broadcast", "callback", "decision", "join")
 
 
 @dataclass

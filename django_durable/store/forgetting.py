@@ -6,7 +6,7 @@ from django.db.models import Model
 
 from django_durable import db
 from django_durable.errors import ConfigError
-from django_durable.models import Checkpoint, Run, SignalReceipt
+from django_durable.models import BufferedSignal, Checkpoint, Run, SignalReceipt
 from django_durable.names import ENGINE_PREFIX
 from django_durable.store import endings, timetable
 from django_durable.store.families import batches, lock_with_descendants
@@ -36,5 +36,6 @@ def forget(subject: Model) -> int:
         for ids in batches(list(reversed(runs))):
             own_tokens = Checkpoint.objects.filter(run__in=ids, token__startswith=ENGINE_PREFIX).values("token")
             SignalReceipt.objects.filter(token__in=own_tokens).delete()
+            BufferedSignal.objects.filter(restarts__in=ids).delete()
             Run.objects.filter(pk__in=ids).only("pk").delete()
     return len(runs)

@@ -29,6 +29,7 @@ def find(stats: Stats, site: AdminSite) -> list[Finding]:
     has_worker = not all(each["stopping"] for each in stats["workers"])
     work = [*_unserved(stats, site), *_behind(stats)] if has_worker else [_no_worker(stats, site)]
     found = [*work, *_late_workers(stats), *_failures(stats), *_replaced(stats, site), *_stranded(stats, site)]
+    found += _unread(stats, site)
     return sorted(found, key=lambda each: each.tone != "bad")
 
 
@@ -119,3 +120,11 @@ def _stranded(stats: Stats, site: AdminSite) -> Iterator[Finding]:
         remedy = _("A webhook was revoked, or a cluster is not taking steps. Each run says which.")
         url = words.runs_url(site, attention="needed")
         yield Finding("warning", what % {"count": words.number(count)}, remedy, link=_("Show runs"), url=url)
+
+
+def _unread(stats: Stats, site: AdminSite) -> Iterator[Finding]:
+    if count := stats["left_signals_unread"]:
+        what = ngettext("%(count)s run ended with a signal unread.", "%(count)s runs ended with signals unread.", count)
+        what %= {"count": words.estimated(count, "left_signals_unread" not in stats["approximate"])}
+        remedy = _("Restart or retry the run, or delete the buffered signal.")
+        yield Finding("warning", what, remedy, link=_("Show runs"), url=words.runs_url(site, attention="needed"))

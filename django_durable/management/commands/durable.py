@@ -42,7 +42,12 @@ class Command(BaseCommand):
         sub = action("start", "Start a run.", "workflow")
         sub.add_argument("input", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
         sub.add_argument("--run-id", metavar="ID", help="If this run exists, it is left as it is.")
+        sub.add_argument("--restart", action="store_true", help="If that run has ended, replace it with a new one.")
         sub = action("signal", "Send a signal.", "token")
+        sub.add_argument("payload", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
+        sub.add_argument("--idempotency-key", metavar="KEY", help="A repeat with this key does nothing.")
+        sub.add_argument("--ttl", metavar="D", help="Drop it unless a run waits for it within this long.")
+        sub = action("broadcast", "Send a message to every run that has subscribed to a topic.", "topic")
         sub.add_argument("payload", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
         sub.add_argument("--idempotency-key", metavar="KEY", help="A repeat with this key does nothing.")
         repairing.add_actions(action)
@@ -91,15 +96,22 @@ class Command(BaseCommand):
         document["set_aside"] = [documents.set_aside_document(each) for each in aside]
         self._print(document, *([] if self._json else reports.run_page(run, checkpoints, events, db.now(), aside)))
 
-    def _start(self, workflow: str, input: str, run_id: str | None, **options: Any) -> None:
+    def _start(self, workflow: str, input: str, run_id: str | None, restart: bool, **options: Any) -> None:
         value = _read_json(input, "The input")
-        existed = run_id is not None and Run.objects.filter(pk=check_name(run_id, "run id")).exists()
-        run = runs.start(workflow, value, run_id=run_id)
+        same_id = Run.objects.none() if run_id is None else Run.objects.filter(pk=check_name(run_id, "run id"))
+        before = same_id.values_list("generation", flat=True).first()
+        run = runs.start(workflow, value, run_id=run_id, restart=restart)
+        existed = before is not None and (run.generation == before or not restart)
         line = f"Run {run.id} already exists, and is {run.status}." if existed else f"Started run {run.id}."
         self._print(documents.run_document(run), line)
 
-    def _signal(self, token: str, payload: str, idempotency_key: str | None, **options: Any) -> None:
-        sent = signals.signal(token, _read_json(payload, "The payload"), idempotency_key=idempotency_key)
+    def _broadcast(self, topic: str, payload: str, idempotency_key: str | None, **options: Any) -> None:
+        sent = signals.broadcast(topic, _read_json(payload, "The payload"), idempotency_key=idempotency_key)
+        line = f"Sent to the subscribers of {topic!r}." if sent else "Nothing was sent: that key was used before."
+        self._print({"topic": topic, "duplicate": not sent}, line)
+
+    def _signal(self, token: str, payload: str, idempotency_key: str | None, ttl: str | None, **options: Any) -> None:
+        sent = signals.signal(token, _read_json(payload, "The payload"), idempotency_key=idempotency_key, ttl=ttl)
         buffered = f"Buffered for the next run that takes a signal on {token!r}."
         waiting = "Nothing was sent: that key was used before." if sent.duplicate else buffered
         line = f"Delivered to run {sent.run_id}." if sent.delivered else waiting
