@@ -120,11 +120,21 @@ def test_a_claim_reads_none_of_the_runs_that_it_cannot_take(db, notes):
 
     kinds = [{"queue": "bulk", "workflow": "notes"}, {"workflow": "unknown"}, {"workflow": "notes", "format": 99}]
     Run.objects.bulk_create(
+        Run(id=queue, queue=queue, workflow="notes", due_at=1, created_at=0)
+        for queue in (f"{side} tenant {number}" for side in "az" for number in range(700))
+    )
+    Run.objects.bulk_create(
         Run(id=number, due_at=number, created_at=0, priority=number % 100, **kinds[number % 3])
         for number in range(6000)
     )
     connection.cursor().execute("ANALYZE durable_runs" if connection.vendor == "postgresql" else "SELECT 1")
     assert 0 < work() < 600
+
+
+def test_a_claim_finds_each_of_its_queues_among_the_others(db, notes):
+    for queue in ("a", "B", "c", "d", "e", "f", "Z"):
+        start(notes, queue, run_id=queue, queue=queue)
+    assert {each.run.run_id for each in claims.poll(9, ["e", "empty", "B", "d"]).claims} == {"B", "d", "e"}
 
 
 @pytest.mark.django_db(transaction=True)

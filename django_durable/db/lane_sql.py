@@ -29,8 +29,14 @@ def lanes(sql: Dialect, *, every: bool = False) -> str:
     # A lane that is not served takes its other priorities with it.
     priority = f"CASE WHEN lanes.served THEN lanes.priority + 1 ELSE {limits.PRIORITY + 1} END"
     # SQLite seeks by all of a row's values only if they have no type of their own, which a plus takes away.
-    own = ", ".join(f"{'' if sql.postgres else '+'}lanes.{each}" for each in COLUMNS[:-1])
-    beyond = f"({lane}) >= ({own}, {priority})"
+    own = [f"{'' if sql.postgres else '+'}lanes.{each}" for each in COLUMNS[:-1]]
+    if not every:
+        # From another queue it goes straight to the next of its own, however many lie between.
+        names = f"WITH own(name) AS ({sql.texts('queues')})"
+        stays = f"CASE WHEN {_in_queues(sql, 'lanes')} THEN"
+        own[0] = f"{stays} lanes.queue ELSE ({names} SELECT min(name) FROM own WHERE name > lanes.queue) END"
+        own[1] = f"{stays} lanes.workflow ELSE '' END"
+    beyond = f"({lane}) >= ({', '.join(own)}, {priority})"
 
     def first(columns: str, where: str) -> str:
         return f"SELECT {columns} FROM durable_runs WHERE {DUE} >= 0 AND {where} ORDER BY {lane}, {DUE} LIMIT 1"
