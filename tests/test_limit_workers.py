@@ -46,10 +46,39 @@ def test_a_cancelled_run_keeps_its_slot_for_as_long_as_its_step_runs(worker, gat
     eventually(lambda: stands_in_line(second))
     cancel(first.id)
     held = Turn.objects.filter(run=first.id, state="taken")
+    eventually(held.exclude(expires_at=None).exists)
     eventually(held.filter(look_at__gt=held.get().expires_at + 1_000_000).exists)
     assert not other_gate.arrivals
     gate.open()
     assert second.wait("30s").status == "completed"
+
+
+@BOTH
+def test_a_deleted_run_keeps_its_slot_for_as_long_as_its_step_runs(worker, gate, other_gate, name):
+    worker(durable={"LEASE": "1s"})
+    first = start(name, gate.path)
+    gate.reached(), other_gate.open()
+    second = start(name, other_gate.path)
+    Run.objects.filter(pk=first.id).delete()
+    eventually(Turn.objects.filter(state="taken", expires_at__gt=db.now() + 2_100_000).exists)
+    assert not other_gate.arrivals
+    gate.open()
+    assert second.wait("30s").status == "completed"
+
+
+def test_a_cancel_that_is_slow_to_commit_does_not_use_up_the_slots_lease():
+    seen = []
+
+    @step(limit=Limit("slow cancel", concurrency=1))
+    def push(run_id):
+        # No renewal gets through while the cancel's transaction holds the row.
+        Turn.objects.update(expires_at=1)
+        cancel(run_id), admission.admit_due()
+        seen.extend(Turn.objects.values_list("state", flat=True))
+
+    start(workflow(name="job")(lambda ctx: ctx.step(push, ctx.run_id)))
+    tick()
+    assert seen == ["taken"]
 
 
 @BOTH

@@ -22,6 +22,7 @@ from django_durable import (
     get_run,
     limits,
     retry,
+    schedule,
     signal,
     start,
     step,
@@ -32,6 +33,7 @@ from django_durable.definition import limit as defined
 from django_durable.describe.lines import waits_for_limits
 from django_durable.describe.wording import relative
 from django_durable.models import Run, Turn
+from django_durable.store import admission, schedules
 
 
 def statuses(runs):
@@ -102,6 +104,17 @@ def test_a_line_goes_by_priority_and_then_first_come(durable, holder, log):
     assert log == ["first", "high", "a", "b", "low"]
 
 
+@pytest.mark.parametrize("terms", [{"concurrency": 2}, {"rate": "2/h"}])
+def test_an_urgent_run_passes_one_that_is_admitted_but_still_waits_for_a_worker(durable, holder, log, terms):
+    begin = holder(**terms)
+    begin("k", "a", priority=-1), begin("k", "b", priority=-1), begin("k", "c", priority=-1), admission.admit_due()
+    begin("k", "urgent", priority=9)
+    durable.drain()
+    assert sorted(log) == ["a", "urgent"]
+    signal("a"), durable.advance("1h")
+    assert "b" in log
+
+
 @pytest.mark.parametrize(
     "end",
     [
@@ -133,6 +146,34 @@ def test_cancelling_a_run_that_waits_frees_nothing(durable, holder, log):
     signal("a")
     durable.drain()
     assert log == ["a", "d"]
+
+
+def test_a_run_that_is_cancelled_in_line_has_nothing_to_undo(durable, log):
+    @workflow(limit=Limit("one", concurrency=1))
+    def job(ctx):
+        ctx.compensate(log.append, ctx.run_id)
+        ctx.wait_for_signal(ctx.run_id)
+
+    runs = [start(job, run_id=name) for name in "ab"]
+    durable.drain(), cancel("b", compensate=True), durable.drain()
+    assert log == [] and statuses(runs) == ["suspended", "cancelled"]
+    cancel("a", compensate=True), durable.drain()
+    assert log == ["a"] and not Turn.objects.exists()
+
+
+def test_a_new_run_with_the_id_of_a_deleted_one_does_not_have_its_turn(durable, holder, log):
+    begin = holder(concurrency=1)
+    begin("k", "a"), begin("k", "b"), durable.drain()
+    Turn.objects.filter(run="a").update(lease="in use")
+    Run.objects.filter(pk="a").delete(), begin("k", "a"), durable.advance("1h")
+    assert log == ["a", "b"]
+
+
+def test_a_scheduled_run_goes_before_one_that_is_started_later(durable, log):
+    job = workflow(name="job", limit=Limit("one", concurrency=1))(lambda ctx, name: ctx.step(log.append, name))
+    schedules.run_now(schedule("s", job, "first", every="1h"), "key"), start(job, "second")
+    durable.drain()
+    assert log == ["first", "second"]
 
 
 def test_continue_as_new_and_a_retry_after_failing_rejoin_the_line(durable, holder, log):
@@ -167,6 +208,18 @@ def test_a_blocked_run_keeps_its_slot(durable, redeploy, log):
     redeploy(job), define("new")
     durable.advance("1 day")
     assert statuses(runs) == ["blocked", "pending"]
+
+
+@pytest.mark.parametrize(("terms", "status"), [({"rate": "1/s"}, "completed"), ({"concurrency": 1}, "pending")])
+def test_a_run_that_is_blocked_before_it_begins_keeps_a_slot_but_no_share_of_a_rate(durable, terms, status):
+    @workflow(limit=Limit("one", **terms))
+    def job(ctx, number: int):
+        pass
+
+    runs = [start(job, 1), start(job, 2)]
+    Run.objects.filter(pk=runs[0].id).update(input=["no longer fits"])
+    durable.advance("1m")
+    assert statuses(runs) == ["blocked", status]
 
 
 def test_a_delayed_run_joins_the_line_when_its_time_comes(durable, holder, log):
@@ -320,6 +373,38 @@ def test_an_undo_step_waits_for_its_limit(durable, log):
     assert log == [2]
     durable.advance("1m")
     assert log == [2, 1] and run.wait().status == "cancelled"
+
+
+def test_a_step_that_is_cancelled_in_line_holds_no_slot_through_the_undo_steps(durable, holder, log):
+    holder(concurrency=1)("k", "first"), durable.drain()
+    push = step(name="push", limit=Limit("held", concurrency=1, key=lambda: "k"))(lambda: None)
+
+    @workflow
+    def job(ctx):
+        ctx.compensate(lambda: log.extend(Turn.objects.exclude(state="spent").filter(run="job")))
+        ctx.step(push)
+
+    run = start(job, run_id="job")
+    durable.drain(), cancel("job", compensate=True), cancel("first"), durable.drain()
+    assert log == ["first"] and run.wait().status == "cancelled"
+
+
+def test_branches_that_wait_for_each_other_are_admitted_within_the_pass(durable, holder):
+    holder(concurrency=1)("k", "first"), durable.drain()
+    push = step(name="push", limit=Limit("held", concurrency=1, key=lambda: "k"))(lambda: 1)
+    run = start(workflow(name="job")(lambda ctx: sum(ctx.parallel([partial(ctx.step, push)] * 10))))
+    durable.drain(), cancel("first")
+    assert durable.drain() == 1 and run.wait().result == 10
+
+
+def test_a_child_that_continues_under_its_parents_key_fails(durable):
+    tenant = Limit("tenant", concurrency=1, key=lambda key: key)
+    child = workflow(name="child", limit=tenant)(lambda ctx, key: ctx.continue_as_new("acme"))
+    top = workflow(name="top", limit=tenant)(lambda ctx, key: ctx.start_child(child, "other").wait())
+    run = start(top, "acme", run_id="top")
+    durable.drain()
+    assert "key 'acme', which run 'top' holds" in run.children.get().error
+    assert statuses([run]) == ["failed"] and not Turn.objects.exists()
 
 
 def test_children_of_a_map_go_in_turn(durable, log):
@@ -513,6 +598,17 @@ def test_retry_after_pauses_its_key_as_a_whole_and_no_other(durable, log):
     assert log == ["a1", "t"]
     durable.advance("1s")
     assert sorted(log[2:]) == ["a1", "a2"] and not Turn.objects.exists()
+
+
+def test_retry_after_is_obeyed_though_the_worker_is_stopping(durable, log, monkeypatch):
+    monkeypatch.setattr(durable._runner, "was_told_to_stop", lambda: len(log) == 1)
+
+    def push():
+        log.append(1)
+        raise RetryAfter("1h")
+
+    start(workflow(name="job")(lambda ctx: ctx.step(push))), durable.advance("59m")
+    assert log == [1]
 
 
 def test_one_that_was_admitted_before_a_pause_waits_for_its_end(durable, log):

@@ -3,12 +3,11 @@
 import json
 from collections.abc import Sequence
 
-from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
 from django_durable.definition.limit import Line
 from django_durable.errors import ConfigError, traceback_of
 from django_durable.payloads import dumps
-from django_durable.replay.entrance import row_for
+from django_durable.replay.entrance import give_up, refuse_held, row_for
 from django_durable.replay.history import Entry
 from django_durable.replay.outcomes import BranchCancelled
 from django_durable.replay.passes import Pass
@@ -33,10 +32,7 @@ class StepTurn:
         if error is None or isinstance(error, BranchCancelled):
             current.turns.wanted.discard(self._call)
             current.turns.leave(self._call)
-            if self._call in current.turns.unused:
-                with current.guarded(), current.journal.fenced():
-                    turns.drop([self._entry.run_id], [self._call])
-                current.turns.unused.discard(self._call)
+            give_up(current, current.turns.unused & {self._call})
 
     def resume(self) -> None:
         """Among branches, one query tells for them all whose turn has come."""
@@ -66,7 +62,7 @@ class StepTurn:
             with self._pass.guarded():
                 admission.mark(self._line, "pause", pause_until)
         # This pass would keep the slot alive, and its next attempt would start on the same turn.
-        if fault := self._pass.turns.leave(self._call):
+        if fault := self._pass.turns.leave(self._call, of=self._line):
             self._pass.stop(self._pass.dropped(fault))
 
 
@@ -90,19 +86,3 @@ def lines_for_children(current: Pass, kind: str, workflow: Definition, inputs: S
         current.pace.see(entry)
         raise
     return lines
-
-
-def refuse_held(current: Pass, lines: Sequence[Line], who: str) -> None:
-    """It would wait for a slot that is freed only once it has ended."""
-    if not (lines and lines[0].terms.concurrency and (current.run.parent_id or current.has_turns)):
-        return
-    if not any(each.limit and each.limit.name == lines[0].name for each in registry.workflows.values()):
-        return
-    with current.guarded():
-        held = turns.lines_held_by_family(current.run.run_id)
-    for line in lines:
-        if line.id in held:
-            raise ConfigError(
-                f"{who} is under {line}, which run {held[line.id]!r} holds until it ends, so it could wait for ever. "
-                "Give it a limit or a key of its own."
-            )

@@ -40,10 +40,13 @@ def delete(sql: Dialect) -> str:
 
 @Statement
 def revise(sql: Dialect) -> str:
-    given = sql.rows(id="bigint", state="text", lease="text", counts_until="bigint", look_at="bigint")
+    given = sql.rows(
+        id="bigint", state="text", lease="text", expires_at="bigint", counts_until="bigint", look_at="bigint"
+    )
     return f"""
         UPDATE durable_turns
-        SET state = given.state, lease = given.lease, counts_until = given.counts_until, look_at = given.look_at
+        SET state = given.state, lease = given.lease, expires_at = given.expires_at,
+            counts_until = given.counts_until, look_at = given.look_at
         FROM ({given}) given WHERE durable_turns.id = given.id RETURNING durable_turns.id"""
 
 
@@ -61,13 +64,25 @@ def _usage(sql: Dialect, line: str, concurrency: str) -> str:
 
 @Statement
 def survey(sql: Dialect) -> str:
-    """Each line's usage, and the first of those who wait in it."""
+    """Each line's usage, the lowest priority that it has admitted, and the first of those who wait in it."""
     waiting = "FROM durable_turns WHERE line = given.line AND state = 'waiting' ORDER BY priority DESC, id"
     first = sql.limit(f"SELECT id, priority, run_id, call {waiting}")
     return f"""
         SELECT line, {_usage(sql, "given.line", "given.concurrency")},
+            (SELECT min(priority + 0) FROM durable_turns WHERE line = given.line AND state = 'admitted'),
             (SELECT {sql.as_json("-priority, id, run_id, call")} FROM ({first}) head)
         FROM ({sql.rows(line="bigint", concurrency="bigint")}) given"""
+
+
+@Statement
+def revoke(sql: Dialect) -> str:
+    """The last of those who are admitted below a priority go back to their places."""
+    last = f"""
+        SELECT id FROM durable_turns turn WHERE line = %(line)s AND state = 'admitted' AND priority < %(priority)s
+        ORDER BY priority, id DESC {sql.lock("turn", skip=True)}"""
+    return f"""
+        UPDATE durable_turns SET state = 'waiting', counts_until = NULL
+        WHERE id {sql.among(sql.limit(last))} RETURNING id"""
 
 
 @Statement

@@ -11,8 +11,12 @@ WHOLE_RUN = ""
 
 def leave_for_admission(collector: Any, field: Any, turns: Any, using: str) -> None:
     """When a run is deleted. If its turns went with it, nothing would admit the next in their lines."""
-    collector.add_field_update(Turn._meta.get_field("look_at"), 0, list(turns))
-    collector.add_field_update(field, None, list(turns))
+    own, named = list(turns), Turn._meta.get_field
+    collector.add_field_update(named("look_at"), 0, own)
+    collector.add_field_update(named("expires_at"), None, own)
+    # A pass renews the turns that it is using by its run's id. A new run with that id must not take them for its own.
+    collector.add_field_update(named("call"), "deleted", [each for each in own if each.call == WHOLE_RUN])
+    collector.add_field_update(field, None, [each for each in own if not each.lease])
 
 
 class Turn(PinnedModel):
@@ -45,7 +49,8 @@ class Turn(PinnedModel):
     state = models.CharField(max_length=16, choices=State)
     # The pass that is using it. A cancel ends the run's lease but not its step, so this one has an expiry of its own.
     lease = models.CharField(max_length=32, null=True)
-    # These are microseconds since the epoch.
+    # These are microseconds since the epoch. A user's transaction that holds the row keeps the lease from being
+    # renewed, so it clears `expires_at`, and the time begins again at the next look.
     expires_at = models.BigIntegerField(null=True)
     counts_until = models.BigIntegerField(null=True)
     # When a worker should next look at it, and so at its line. NULL if never.

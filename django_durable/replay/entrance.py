@@ -1,10 +1,14 @@
 """A limited workflow's passes begin here. However a run has become due, it does no work without its turn."""
 
+from collections.abc import Collection, Sequence
+
 from django_durable.db.run_sql import Row
+from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
 from django_durable.definition.limit import Line
+from django_durable.errors import ConfigError
 from django_durable.models.turn import WHOLE_RUN
-from django_durable.replay.outcomes import Outcome
+from django_durable.replay.outcomes import CANCELLED, Outcome
 from django_durable.replay.passes import Pass
 from django_durable.store import turns
 
@@ -16,21 +20,59 @@ def row_for(current: Pass, call: str, line: Line | None = None) -> Row:
 
 
 def enter(current: Pass, workflow: Definition, input: str) -> None:
-    """Returns once the run has its turn. It raises ConfigError if the limit's key function does."""
+    """Returns once the run has its turn. It raises ConfigError if the limit's key function does, or it never could."""
     run, found = current.run, current.turns.found
-    # With no history there is nothing to undo.
-    if current.replay_only or (run.cancelling and not run.last):
+    if current.replay_only:
         return
+    if run.cancelling and not run.last and found.get(WHOLE_RUN) != "taken":
+        # It has not begun, so there is nothing to undo.
+        current.stop(CANCELLED)
     if WHOLE_RUN in found and current.turns.take(turns.start, row_for(current, WHOLE_RUN)):
         return
     if (line := workflow.line_for(input)) is None:
         # The limit has been taken out of the code.
-        with current.guarded(), current.journal.fenced():
-            turns.drop([run.run_id], [WHOLE_RUN])
+        give_up(current, [WHOLE_RUN])
         return
+    if run.parent_id and WHOLE_RUN not in found:
+        # Its key was checked when it was started, but `continue_as_new` can give it another.
+        refuse_held(current, [line], f"The child run {run.run_id!r}", run.parent_id)
     with current.guarded(), current.journal.fenced():
         may_go = turns.stand_in_line(row := row_for(current, WHOLE_RUN, line))
     if not may_go:
         current.stop(Outcome(f"waits for {line}", status="pending"))
     if not current.turns.take(turns.start, row):
         current.stop(Outcome(f"is about to have its turn at {line}", status="pending", due_in=turns.MARGIN))
+
+
+def give_up(current: Pass, calls: Collection[str]) -> None:
+    """Turns that no step is using."""
+    if calls:
+        with current.guarded(), current.journal.fenced():
+            turns.drop([current.run.run_id], calls)
+        current.turns.unused.difference_update(calls)
+
+
+def turn_back(current: Pass) -> None:
+    """Before the undo steps. The other steps' turns would hold up their lines meanwhile, and perhaps those too."""
+    if not current.has_turns or current.replay_only:
+        return
+    own = current.turns
+    own.wanted.clear()
+    own.leave(*(own.in_use - {WHOLE_RUN}))
+    give_up(current, {call for call in own.unused - {WHOLE_RUN} if not call.startswith("undo ")})
+
+
+def refuse_held(current: Pass, lines: Sequence[Line], who: str, within: str | None = None) -> None:
+    """`who` would wait for a slot that is freed only once it has ended. It is `within` this run, or the one given."""
+    if not (lines and lines[0].terms.concurrency and (current.run.parent_id or current.has_turns)):
+        return
+    if not any(each.limit and each.limit.name == lines[0].name for each in registry.workflows.values()):
+        return
+    with current.guarded():
+        held = turns.lines_held_by_family(within or current.run.run_id)
+    for line in lines:
+        if line.id in held:
+            raise ConfigError(
+                f"{who} is under {line}, which run {held[line.id]!r} holds until it ends, so it could wait for ever. "
+                "Give it a limit or a key of its own."
+            )

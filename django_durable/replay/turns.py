@@ -8,6 +8,8 @@ from django.db import Error
 from django_durable import db, instants
 from django_durable.db import clock, faults, sessions
 from django_durable.db.run_sql import FencedWrite, Row
+from django_durable.definition import registry
+from django_durable.definition.limit import Line
 from django_durable.models.run import ENDED
 from django_durable.models.turn import WHOLE_RUN
 from django_durable.replay.runner import Runner
@@ -20,13 +22,17 @@ class Turns:
     """Each is known by its call."""
 
     def __init__(self, claim: Claim, runner: Runner) -> None:
-        self._lease, self._runner = claim.lease, runner
+        self._run, self._lease, self._runner = claim.run, claim.lease, runner
         self.found: dict[str, str] = dict(json.loads(claim.run.turns or "[]"))
         # Those that may be in a line, and those that the workflow's open steps stand there for.
         self.unused = {call for call, state in self.found.items() if state != "taken"}
         self.wanted: set[str] = set()
         # Those in use. For each that this pass began, when that was on the monotonic clock.
         self._taken: dict[str, float | None] = {}
+
+    @property
+    def in_use(self) -> set[str]:
+        return set(self._taken)
 
     def take(self, write: FencedWrite, row: Row) -> bool:
         """From any thread. False if it has to wait, or the write could not be made now."""
@@ -38,10 +44,12 @@ class Turns:
             self.unused.discard(call)
         return is_made
 
-    def leave(self, *calls: str) -> Error | None:
+    def leave(self, *calls: str, of: Line | None = None) -> Error | None:
         """Those of them that are in use. It returns any fault of the database: they expire once the pass has ended."""
-        rows = [self._leaving(call) for call in calls if call in self._taken]
-        if rows and not self._submit(turns.leave, rows):
+        # The next may be another of its branches. Left to the claimer, that would cost a replay for each step.
+        write = turns.leave_and_admit if of and self.unused - {WHOLE_RUN} else turns.leave
+        rows = [{**self._leaving(call), "of": of} for call in calls if call in self._taken]
+        if rows and not self._submit(write, rows):
             try:
                 with sessions.for_engine(db.connection()):
                     turns.leave_when_unlocked(rows)
@@ -71,7 +79,11 @@ class Turns:
             return self.unused | ({WHOLE_RUN} & (self.found.keys() - self._taken.keys()))
         if state.status == "pending":
             return set()
-        return self.unused - {WHOLE_RUN} - (self.wanted if state.status == "suspended" else set())
+        if state.status == "suspended":
+            return self.unused - {WHOLE_RUN} - self.wanted
+        # Blocked before it began, it keeps its slot. But a share of a rate would be lost to the line for as long.
+        rule = registry.workflows[self._run.workflow, self._run.version].limit
+        return self.unused - ({WHOLE_RUN} if rule and rule.terms.concurrency else set())
 
     def close(self) -> None:
         self.leave(*self._taken)

@@ -6,9 +6,10 @@ So no transaction of a user's ever holds a line.
 
 import json
 from collections.abc import Container, Iterable
+from itertools import groupby
 from typing import NamedTuple
 
-from django_durable import db, instants
+from django_durable import conf, db, instants
 from django_durable.db import admission_sql, locking, signal_sql
 from django_durable.db.dialects import to_json
 from django_durable.definition import limit
@@ -67,7 +68,8 @@ def _revised(turn: _Due, take_over: bool) -> dict[str, object]:
     now, state = turn.now, turn.state
     # Until its run is taken over, a pass that was held up can go on. It needs its lease here to free the slot.
     may_go_on = not take_over or (turn.call == WHOLE_RUN and turn.run_expires_at)
-    expiry = max(turn.expires_at or 0, turn.run_expires_at or 0, now + instants.SECOND if may_go_on else 0)
+    expires_at = turn.expires_at or now + instants.span(conf.get().lease)
+    expiry = max(expires_at, turn.run_expires_at or 0, now + instants.SECOND if may_go_on else 0)
     lease = turn.lease if expiry > now else None
     is_over = turn.run_expires_at is None or (state == "taken" and turn.call != WHOLE_RUN)
     counts_until = turn.counts_until if (turn.counts_until or 0) > now else None
@@ -75,7 +77,8 @@ def _revised(turn: _Due, take_over: bool) -> dict[str, object]:
         state, counts_until = "spent", None if state == "admitted" else counts_until
     moments = (lease and expiry, state != "admitted" and counts_until)
     look_at = min(filter(None, moments), default=None)
-    return {"id": turn.id, "state": state, "lease": lease, "counts_until": counts_until, "look_at": look_at}
+    times = {"expires_at": expires_at, "counts_until": counts_until, "look_at": look_at}
+    return {"id": turn.id, "state": state, "lease": lease, **times}
 
 
 def admit_now(lines: Iterable[Line], awake: Container[tuple[str, str]]) -> None:
@@ -91,9 +94,11 @@ def _admit(lines: dict[int, Line], awake: Container[tuple[str, str]]) -> None:
     asked = [{"line": each, "concurrency": line.terms.concurrency} for each, line in lines.items()]
     most = min(max(_room(line.terms, 0, 0) for line in lines.values()), _HEADS)
     chosen, unfinished = [], {}
-    for each, held, counted, paused_until, heads in admission_sql.survey(rows=to_json(asked), limit=most):
+    for each, held, counted, paused_until, lowest, heads in admission_sql.survey(rows=to_json(asked), limit=most):
         room = 0 if paused_until else _room(lines[each].terms, held, counted)
         waiting = sorted(json.loads(heads or "[]"))
+        if lowest is not None and not paused_until:
+            room += _outrank(each, lowest, [-rank for rank, *_ in waiting[room:]])
         chosen += [(each, turn, run_id, call) for _, turn, run_id, call in waiting[:room]]
         if len(waiting) == most < room:
             unfinished[each] = 0
@@ -107,6 +112,17 @@ def _admit(lines: dict[int, Line], awake: Container[tuple[str, str]]) -> None:
     unfinished |= {each: _SOON for each, turn, _, _ in chosen if turn not in granted}
     for each, span in unfinished.items():
         mark(lines[each], "spent", db.now() + span)
+
+
+def _outrank(line: int, lowest: int, priorities: list[int]) -> int:
+    """For how many of those who wait it has made room, by sending back others that are less urgent and have not begun.
+
+    Those may be behind a long backlog for a worker, and would keep an urgent run waiting for all of it.
+    """
+    made = 0
+    for priority, alike in groupby(each for each in priorities if each > lowest):
+        made += len(admission_sql.revoke(line=line, priority=priority, limit=len(list(alike))))
+    return made
 
 
 def _room(terms: Terms, held: int, counted: int) -> int:

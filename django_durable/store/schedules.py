@@ -123,7 +123,7 @@ def _create(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
     """All in one statement or, if one of them is at fault, each by itself."""
     try:
         with db.transaction():
-            new = [runs.NewRun(_run_id(row, at), _input(workflow, row, at)) for row, at in occurrences]
+            new = [_new_run(workflow, _run_id(row, at), row, at) for row, at in occurrences]
             made = {each["id"] for each in runs.create(workflow, new, **_origin(occurrences[0][0]))}
     except (InterfaceError, InternalError, OperationalError):
         # The database's fault, so the occurrence stays due.
@@ -185,9 +185,16 @@ def run_now(schedule: Schedule, key: str) -> tuple[str, bool]:
                 f"Run {row.last_run_id!r} has not ended, and this schedule's runs must not overlap. "
                 "Wait for it, or cancel it."
             )
-        runs.create(workflow, [runs.NewRun(run_id, _input(workflow, row, db.now()))], **_origin(row))
+        runs.create(workflow, [_new_run(workflow, run_id, row, db.now())], **_origin(row))
         Schedule.objects.filter(pk=row.pk).update(last_run_id=run_id, skipped=0, error="")
     return run_id, True
+
+
+def _new_run(workflow: Definition, run_id: str, row: Schedule, occurrence: int) -> runs.NewRun:
+    """A key function is users' code, which must not hold up the claimer. With one, it joins in its first pass."""
+    rule = workflow.limit
+    line = rule.line("") if rule and rule.key is None else None
+    return runs.NewRun(run_id, _input(workflow, row, occurrence), line=line)
 
 
 def _run_id(row: Schedule, occurrence: int) -> str:

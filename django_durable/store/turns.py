@@ -69,19 +69,27 @@ def _join_and_start(rows: list[Row]) -> list[Any]:
 
 
 def _leave(rows: list[Row]) -> list[Any]:
-    left = turn_sql.leave(rows=to_json(rows))
+    left = turn_sql.leave(rows=_json(rows))
     # A run leaves its own turn as its pass ends, when whoever ran that pass looks for work anyway.
     if any(is_awaited and call != WHOLE_RUN for _, call, is_awaited in left):
         db.notify()
     return left
 
 
-start, join_and_start, leave = _Shared(_start), _Shared(_join_and_start), _Shared(_leave)
+def _leave_and_admit(rows: list[Row]) -> list[Any]:
+    with locking.engine_transaction():
+        left = _leave(rows)
+        admission.admit_now([row["of"] for row in rows], ())
+        return left
+
+
+start, join_and_start = _Shared(_start), _Shared(_join_and_start)
+leave, leave_and_admit = _Shared(_leave), _Shared(_leave_and_admit)
 
 
 def leave_when_unlocked(rows: list[Row]) -> None:
     with locking.engine_transaction():
-        turn_sql.leave_when_unlocked(rows=to_json(rows))
+        turn_sql.leave_when_unlocked(rows=_json(rows))
         db.notify()
 
 
@@ -93,7 +101,7 @@ def drop(run_ids: Iterable[str], calls: Iterable[str]) -> None:
 
 def note_endings(run_ids: Sequence[str], now: int) -> None:
     """Of runs that were cancelled. A turn that a pass is using is freed only when that pass lets go, or dies."""
-    if Turn.objects.filter(run__in=run_ids).update(look_at=now):
+    if Turn.objects.filter(run__in=run_ids).update(look_at=now, expires_at=None):
         db.notify()
 
 
