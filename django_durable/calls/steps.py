@@ -31,7 +31,7 @@ from django_durable.errors import (
 )
 from django_durable.models.checkpoint import SETTLED
 from django_durable.payloads import UNTYPED, Codec, annotation_of, codec_for, dumps
-from django_durable.replay import failures, outcomes
+from django_durable.replay import entrance, failures, outcomes
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import GaveWay, LeaseLost
 from django_durable.replay.mismatches import place_of
@@ -112,7 +112,7 @@ def _settle_limited(
 ) -> None:
     try:
         line = line_for()
-        limited.refuse_held(current, [line], f'Step "{plan.name}"')
+        entrance.refuse_held(current, [line], f'Step "{plan.name}"')
     except ConfigError as error:
         if current.is_databases_fault(error):
             current.stop(current.dropped(error))
@@ -190,7 +190,7 @@ def _judge_failure(current: Pass, entry: Entry, plan: Plan, attempt: Attempt, er
         if current.is_databases_fault(error):
             current.stop(current.dropped(error))
         # A signal to the worker's process group also ends the step's own processes, which is no fault of the step.
-        if current.runner.was_told_to_stop():
+        if not delays_asked_by(error) and current.runner.was_told_to_stop():
             current.stop(outcomes.HANDED_BACK)
     _record_failure(current, entry, plan.options, error, attempt.took)
     if attempt.lost_passes_connections:

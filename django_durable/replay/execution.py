@@ -170,6 +170,7 @@ def _call(current: Pass, fn: Callable[[], Any]) -> tuple[Any, BaseException | No
 def _compensate(current: Pass, failure: Outcome) -> Outcome:
     current.history.skip_to_undo()
     current.outcome, current.undoing = None, True
+    entrance.turn_back(current)
     for undo in reversed(current.undo_steps):
         try:
             undo()

@@ -10,6 +10,9 @@ from asgiref.sync import _restore_context
 from greenlet import getcurrent, greenlet
 
 _SPARES = 32
+# A stack begins as deep in Python's count of recursion as the one that made it. If those made by spares were kept in
+# their turn, without end, a thread would come to have no room left.
+_DESCENT = 3
 
 # They are kept, since freeing one would raise in it, and so set it going again.
 _stranded: list[Any] = []
@@ -29,16 +32,22 @@ class Stack:
         job, context = self._job
         if job:
             spares = _spares()
-            self._greenlet = spares.pop() if spares else greenlet(_serve)
+            self._greenlet = spares.pop() if spares else _new()
             self._greenlet.parent, self._greenlet.gr_context = getcurrent(), context
         if self._greenlet is not None and self._greenlet.switch(job):
             spent, self._greenlet, spares = self._greenlet, None, _spares()
-            if spares is None or len(spares) >= _SPARES:
+            if spares is None or len(spares) >= _SPARES or vars(spent)["durable_descent"] > _DESCENT:
                 spent.throw()
             else:
                 # So that it keeps nothing alive, and can be given to any other stack.
                 spent.parent, spent.gr_context = _main(), None
                 spares.append(spent)
+
+
+def _new() -> greenlet:
+    made = greenlet(_serve)
+    vars(made)["durable_descent"] = vars(getcurrent()).get("durable_descent", 0) + 1
+    return made
 
 
 def _serve(job: list[Callable[[], object]]) -> NoReturn:
