@@ -72,11 +72,11 @@ class BranchChecker:
             if (early := began + call.node["size"] * 1000 - call.checkpoint.ended_at) > 0:
                 yield "early", f"{call.node['path']} fired {early} µs early"
 
-    def signals(self, lane: str, sent: list[Any], buffered: list[Any]) -> Iterator[Violation]:
+    def signals(self, lane: str, sent: list[Any], left: list[Any]) -> Iterator[Violation]:
         waits = [each for each in self.calls if each.checkpoint and each.checkpoint.kind == "signal"]
         waits = sorted((each for each in waits if each.node["lane"] == lane), key=lambda each: each.made)
         taken = [each.checkpoint.result for each in waits if each.status == "completed"]
-        left, turns = [json.loads(each.payload) for each in buffered], [each.turn for each in sent]
+        turns = [each.turn for each in sent]
         self.figures.update({"signals consumed": len(taken), "signals still buffered": len(left)})
         if taken + left != turns:
             yield "signal", f"{turns} were sent on {lane!r}, {taken} consumed, and {left} are buffered"

@@ -7,9 +7,11 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from chaos import database, ledger, limit_plans, plans, trees
+from chaos import database, ledger, limit_plans, plans, scenes, schedule_checker, trees
 from chaos.branch_checker import BranchChecker, Violation
 from chaos.limit_checker import LimitChecker
+from chaos.rewind_checker import Rewinds
+from chaos.scene_checker import Scene
 from chaos.timeline import Call
 
 # The checkpoints that each operation must leave, by kind.
@@ -38,9 +40,9 @@ class Checker:
 
         self.seed, self.count = seed, count
         self.runs = {run.id: run for run in table("durable_runs")}
-        self.children = _grouped(self.runs.values(), "parent_id")
         self.checkpoints = table("durable_checkpoints", "run_id, position")
-        for row in (*self.runs.values(), *self.checkpoints):
+        self.set_aside = table("durable_set_aside", "run_id, offer")
+        for row in (*self.runs.values(), *self.checkpoints, *self.set_aside):
             row.result = json.loads(row.result or "null")
         for checkpoint in self.checkpoints:
             checkpoint.path = checkpoint.path or str(checkpoint.position)
@@ -49,17 +51,31 @@ class Checker:
         self.checkpoints = [each for each in self.checkpoints if not _is_garbled(each)]
         self.waiters = _grouped(table("durable_signal_waiters", "token"), "run_id")
         self.histories = _grouped(self.checkpoints, "run_id")
-        self.buffered = _grouped(table("durable_buffered_signals"), "token")
-        self.actions = _grouped(table("project_action", "number, turn"), "number")
-        self.effects = table("project_effect")
+        # The payloads that no wait has consumed, by token. Those that a rewind offers again come first.
+        self.unread = defaultdict(list)
+        for row in (each for each in self.set_aside if each.offer is not None):
+            self.unread[row.token].append(row.result)
+        for row in table("durable_buffered_signals"):
+            self.unread[row.token].append(json.loads(row.payload))
+        self.effects, self.receipts = table("project_effect"), _grouped(table("project_receipt"), "number")
         self.ledger = _grouped(ledger.read(folder), "what")
-        self.committed = {(each["number"], each["turn"]): each["at"] for each in self.ledger["committed"]}
+        self.marks = _grouped(self.ledger["mark"], "run")
+        self.actions = _grouped(_described(table("project_action", "number, turn"), self.ledger), "number")
+        self.rewinds = self._rewinds()
+        children = _grouped(self.runs.values(), "parent_id")
+        self.children = defaultdict(list, {pk: self.rewinds[pk].own(each) for pk, each in children.items()})
+        self.all_children = children
         self.executions, self.sightings = _grouped(self.ledger["step"], "run"), _grouped(self.ledger["saw"], "run")
         # The calls of runs with branches, by run and path.
         self.calls: dict[tuple[str, str], Call] = {}
         self.figures: Counter[str] = Counter()
         self.limits = LimitChecker(seed, self.ledger, self.actions, self.figures)
         self.turns_left = table("durable_turns")
+
+    def _rewinds(self) -> dict[str, Rewinds]:
+        set_aside = _grouped(self.set_aside, "run_id")
+        found = {plans.run_id(n): Rewinds(each, set_aside[plans.run_id(n)]) for n, each in self.actions.items()}
+        return defaultdict(lambda: Rewinds([], []), found)
 
     def violations(self) -> Iterator[Violation]:
         for each in self.garbled:
@@ -77,12 +93,17 @@ class Checker:
 
     def _run(self, number: int) -> Iterator[Violation]:
         run, actions = self.runs.get(plans.run_id(number)), self.actions[number]
-        if run is None or run.ended_at is None:
-            yield "unfinished", f"it is {run and run.status}"
-            return
         plan, script = plans.plan(self.seed, number), plans.script(self.seed, number)
-        cancelled = any(action.kind == "cancel" and action.accepted for action in actions)
-        ending = "cancelled" if cancelled else "failed" if plan["fails"] else "completed"
+        if plan["workflow"] == "recurring":
+            runs = [each for each in self.runs.values() if each.id.startswith(f"{plans.run_id(number)}@")]
+            yield from schedule_checker.violations(plan["overlap"], actions, runs, self.marks, self.figures)
+            return
+        if run is None or run.ended_at is None or len(actions) < len(script):
+            yield "unfinished", f"it is {run and run.status} after {len(actions)} of {len(script)} actions"
+            return
+        # A rewind follows any other cancel.
+        cancelled = actions[-1].kind == "cancel" and actions[-1].accepted
+        ending = "cancelled" if cancelled else "failed" if plan.get("fails") else "completed"
         self.figures[f"runs {run.status}"] += 1
         if (
             run.status != ending
@@ -94,20 +115,31 @@ class Checker:
         if self.waiters[run.id] or any(each.ended_at is None for each in self.histories[run.id]):
             yield "record", "it has ended, and has an open checkpoint or a waiter"
             return
+        yield from self.rewinds[run.id].violations(self.all_children[run.id], self.sightings[run.id], self.figures)
+        history = [each for each in self.histories[run.id] if each.kind != "undo"]
         if plan["workflow"] in limit_plans.WORKFLOWS:
             yield from self.limits.outcome(plan, run)
-            return
-        history = [each for each in self.histories[run.id] if each.kind != "undo"]
-        if plan["workflow"] != "planned":
+        elif plan["workflow"] in scenes.WORKFLOWS:
+            yield from self._scene(plan, run).violations()
+        elif plan["workflow"] == "planned":
+            yield from self._in_a_row(number, plan, history, compensated=cancelled and script[-1][1])
+        else:
             yield from self._branches(number, plan, script, history, compensated=cancelled and script[-1][1])
-            return
+
+    def _scene(self, plan: Any, run: Any) -> Scene:
+        heir, receipts = self.runs.get(f"{run.id}/heir"), [each.turn for each in self.receipts[plan["number"]]]
+        results = run.result, heir and heir.result
+        return Scene(plan, self.actions, self.marks[run.id], *results, receipts, self.unread[run.id], self.figures)
+
+    def _in_a_row(self, number: int, plan: Any, history: list[Any], compensated: bool) -> Iterator[Violation]:
+        run, actions = self.runs[plans.run_id(number)], self.actions[number]
         expected = [kind for operation, _ in plan["operations"] for kind in _HISTORY[operation]]
-        if [each.kind for each in history] != expected[: len(history) if cancelled else None]:
+        if [each.kind for each in history] != expected[: len(history) if run.status == "cancelled" else None]:
             yield "ending", "its history is not its plan"
             return
         yield from self._operations(run, plan, history, actions)
         yield from self._signals(number, history, [action for action in actions if action.kind == "signal"])
-        yield from self._undoing(run, plan, history, compensated=cancelled and script[-1][1])
+        yield from self._undoing(run, plan, history, compensated)
 
     def _branches(
         self, number: int, plan: Any, script: list[Any], history: list[Any], compensated: bool
@@ -119,21 +151,22 @@ class Checker:
         if misshapen := list(judge.shape()):
             yield from misshapen
             return
-        passes = _grouped(self.sightings[run.id], "walk").values()
-        yield from judge.order([[each["outcome"] for each in saw] for saw in passes])
-        yield from judge.losers({each["call"] for each in self.executions[run.id]})
+        rewinds = self.rewinds[run.id]
+        yield from judge.order([rewinds.standing(saw) for saw in _grouped(self.sightings[run.id], "walk").values()])
+        yield from judge.losers({each["call"] for each in rewinds.since(self.executions[run.id], self.ledger["pause"])})
         yield from judge.timers()
         sent = [action for action in self.actions[number] if action.kind == "signal"]
         for action in sent:
-            action.lane, action.committed_at = script[action.turn][1][0], self.committed.get((number, action.turn), inf)
+            action.lane = script[action.turn][1][0]
         by_lane = _grouped(sent, "lane")
         for lane in sorted({*by_lane, *(each.node["lane"] for each in judge.calls)}):
-            yield from judge.signals(lane, by_lane[lane], self.buffered[run.id + lane])
+            yield from judge.signals(lane, by_lane[lane], self.unread[run.id + lane])
         yield from judge.children(self.children[run.id])
         yield from self._undoing(run, plan, judge.in_order(), compensated)
 
     def _operations(self, run: Any, plan: Any, history: list[Any], actions: list[Any]) -> Iterator[Violation]:
-        turns = {kind: iter([each.turn for each in rows]) for kind, rows in _grouped(actions, "kind").items()}
+        # By approval or hook. One that a rewind has opened afresh is answered twice.
+        answers = {each.facts: each.turn for each in actions if each.kind in ("approval", "webhook") and each.accepted}
         position, outputs, began = 0, [], run.created_at
         for kind, size in plan["operations"]:
             position += len(_HISTORY[kind])
@@ -146,10 +179,10 @@ class Checker:
                     yield "early", f"position {position} fired {began + size * 1000 - last.ended_at} µs early"
             elif kind in ("approval", "webhook"):
                 self.figures[f"{kind}s"] += 1
-                output = next(turns.get(kind, iter([])), None)
+                output = answers.get(history[position - 2].result[0])
                 if output != (int(last.result["comment"]) if kind == "approval" else last.result):
                     yield "signal", f"position {position} has another {kind} than was sent"
-                if self.buffered[last.token]:
+                if self.unread[last.token]:
                     yield "signal", f"a copy of position {position}'s {kind} was delivered too"
             elif kind in ("child", "map"):
                 output = 2 * size if kind == "child" else [2 * (size + each) for each in range(trees.MAP_WIDTH)]
@@ -164,7 +197,7 @@ class Checker:
     def _signals(self, number: int, history: list[Any], sent: list[Any]) -> Iterator[Violation]:
         waits = [each for each in history if each.kind == "signal"]
         taken = [each.result for each in waits if each.status == "completed"]
-        left = [json.loads(each.payload) for each in self.buffered[plans.run_id(number)]]
+        left = self.unread[plans.run_id(number)]
         self.figures.update({"signals consumed": len(taken), "signals still buffered": len(left)})
         if taken + left != [action.turn for action in sent]:
             yield "signal", f"{[action.turn for action in sent]} were sent, {taken} consumed, and {left} are buffered"
@@ -175,11 +208,8 @@ class Checker:
                 if wait.wake_at and queue[0].began_at >= max(wait.wake_at, wait.created_at):
                     yield "deadline", f"position {wait.position} took a signal that was sent too late"
                 queue.pop(0)
-            elif wait.status == "timed_out" and queue:
-                # Unknown if the sender was killed before it could note the commit.
-                committed = self.committed.get((number, queue[0].turn), wait.wake_at)
-                if committed < wait.wake_at:
-                    yield "deadline", f"position {wait.position} timed out although a signal was in time"
+            elif wait.status == "timed_out" and queue and queue[0].committed_at < wait.wake_at:
+                yield "deadline", f"position {wait.position} timed out although a signal was in time"
 
     def _undoing(self, run: Any, plan: Any, history: list[Any], compensated: bool) -> Iterator[Violation]:
         undone = [each.result[1] for each in self.histories[run.id] if each.kind == "undo" and each.result]
@@ -194,7 +224,7 @@ class Checker:
     def _recorded_calls(self) -> Iterator[tuple[Any, int | str]]:
         """Each completed step's checkpoint, and what the workflow named that call in the ledger."""
         for run_id, history in self.histories.items():
-            if self.runs[run_id].workflow in (*limit_plans.WORKFLOWS, *limit_plans.RUN_LIMITS):
+            if self.runs[run_id].workflow not in ("planned", "branches", "tasks", "leaf", "every_second"):
                 continue
             steps = [each for each in history if each.kind == "step"]
             for number, each in enumerate(steps):
@@ -233,20 +263,21 @@ class Checker:
                     yield "rerun", f"{checkpoint.run_id}: position {checkpoint.position} ran again"
 
     def _keys(self) -> Iterator[Violation]:
-        """Every execution of a call, recorded or not, has the same idempotency key, and no other call has it."""
-        uses = {(each["run"], each["call"], each["key"]) for each in (*self.ledger["step"], *self.ledger["failure"])}
-        uses |= {(each.run, each.call, each.idempotency_key) for each in self.limits.executions}
-        for (run_id, call), keys in Counter(use[:2] for use in uses).items():
-            if keys > 1:
-                yield "key", f"{run_id}: call {call} had {keys} idempotency keys"
-        for key, calls in Counter(use[2] for use in uses).items():
+        """No two calls share an idempotency key."""
+        uses = [*self.ledger["step"], *self.ledger["failure"]]
+        uses += ({**each, "key": each["idempotency_key"]} for each in self.ledger["enter"])
+        for run_id, own in _grouped(uses, "run").items():
+            for kind, case in self.rewinds[run_id].keys(own, self.ledger["pause"]):
+                yield kind, f"{run_id}: {case}"
+        distinct = {(each["run"], each["call"], each["key"]) for each in uses}
+        for key, calls in Counter(key for _, _, key in distinct).items():
             if calls > 1:
                 yield "key", f"{calls} calls had the idempotency key {key}"
 
     def _effects(self) -> Iterator[Violation]:
         names = "atomic", "write", "undo"
-        atomic = [each for each in self.checkpoints if each.name in names and each.status == "completed"]
-        recorded = Counter((each.run_id, _nonce(each)) for each in atomic)
+        atomic = [each for each in (*self.checkpoints, *self.set_aside) if each.name in names]
+        recorded = Counter((each.run_id, _nonce(each)) for each in atomic if each.status == "completed")
         written = Counter((each.run, each.nonce) for each in self.effects)
         self.figures["atomic rows"] = len(self.effects)
         for run_id, nonce in (recorded - written) + (written - recorded):
@@ -256,11 +287,20 @@ class Checker:
         by_workflow = _grouped(self.runs.values(), "workflow")
         self.figures.update({"children": len(by_workflow["leaf"]), "scheduled runs": len(by_workflow["every_second"])})
         for child in (each for each in by_workflow["leaf"] if not self._has_branches(each.parent_id)):
-            if child.status not in ("completed", self.runs[child.parent_id].status) or child.ended_at is None:
+            is_own, allowed = child in self.children[child.parent_id], ("completed", self.runs[child.parent_id].status)
+            if is_own and (child.status not in allowed or child.ended_at is None):
                 yield "children", f"{child.id} is {child.status}"
         for occurrence, runs in _grouped(by_workflow["every_second"], "input").items():
             if len(runs) > 1:
                 yield "schedule", f"{occurrence} was started {len(runs)} times"
+
+
+def _described(actions: list[Any], notes: dict[str, list[Any]]) -> list[Any]:
+    """`committed_at` is infinite if the sender was killed before it could note the commit."""
+    committed = {(each["number"], each["turn"]): each["at"] for each in notes["committed"]}
+    for each in actions:
+        each.facts, each.committed_at = json.loads(each.facts), committed.get((each.number, each.turn), inf)
+    return actions
 
 
 def _is_garbled(checkpoint: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from chaos import executions, plans
 from chaos.branch_checker import Violation
 from chaos.executions import Execution, Notes
-from chaos.limit_plans import REJOINING, RUN_LIMITS, STEP_LIMITS, Plan, Terms
+from chaos.limit_plans import RUN_LIMITS, STEP_LIMITS, Plan, Terms
 
 # A start counts against a rate from this long after it. It is the time that a step has for its first line.
 _MARGIN = 100_000
@@ -93,7 +93,7 @@ class LimitChecker:
             actions = self.actions[each.number]
             # A child is not sent to the back of its line with its parent.
             is_child = each.run != plans.run_id(each.number)
-            again = [one for one in actions if one.kind in REJOINING and one.began_at < each.asked and not is_child]
+            again = [one for one in actions if _rejoins(one) and one.began_at < each.asked and not is_child]
             if (stay := stays.get(name := (each.run, each.lap, len(again)))) is None:
                 options = plans.plan(self.seed, each.number)["options"]
                 # Otherwise a pass joins the line for it, at a time that no one notes.
@@ -117,8 +117,8 @@ class LimitChecker:
         """After a RetryAfter. Only with one slot is it certain that the next step had not been let in already."""
         for refused in (each for each in self.executions if each.retry_after):
             self.figures["RetryAfters"] += 1
-            # A cancelled run records nothing more.
-            if any(each.kind == "cancel" and each.accepted for each in self.actions[refused.number]):
+            # A pass that has lost its run records nothing more.
+            if any(each.kind in ("cancel", "rewind") and each.accepted for each in self.actions[refused.number]):
                 continue
             is_alone = STEP_LIMITS.get(refused.limit) == Terms(1)
             until = min(refused.left + refused.retry_after * 1000, refused.struck)
@@ -126,6 +126,11 @@ class LimitChecker:
                 is_same = (each.run, each.call) == (refused.run, refused.call)
                 if is_same or (is_alone and (each.limit, each.key) == (refused.limit, refused.key)):
                     yield "retry after", f"{each} began {each.at - refused.left} µs after {refused} was refused"
+
+
+def _rejoins(action: Any) -> bool:
+    """Whether its run stands at the back of its line again afterwards."""
+    return action.kind == "retry" or (action.kind == "rewind" and action.facts["had_ended"])
 
 
 def _crowds(kind: str, most: int, holders: Sequence[Execution | Stay]) -> Iterator[Violation]:

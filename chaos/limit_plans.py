@@ -18,8 +18,6 @@ STEP_LIMITS = {"single": Terms(1), "few": Terms(2), "paced": Terms(None, 2, 400)
 # By the name of the workflow that is under each.
 RUN_LIMITS = {"in_turn": Terms(1), "item": Terms(2)}
 WORKFLOWS = ("in_turn", "throttled", "throttled_tasks")
-# The actions after which a run stands at the back of its line again.
-REJOINING = {"retry"}
 # So many runs in a row share their keys. Lines form at once, and yet grow no longer in a long campaign.
 _NEIGHBOURS = 60
 
@@ -78,6 +76,10 @@ def script(draw: random.Random, planned: Plan) -> Iterator[tuple[str, Any]]:
     """The sender's actions after the start."""
     if planned["is_retried"]:
         yield "retry", None
+    if draw.random() < 0.2:
+        if draw.random() < 0.6:
+            yield "see it begin", None
+        yield "rewind", draw.random()
     if draw.random() < 0.2:
         if draw.random() < 0.6:
             yield "see it begin", None

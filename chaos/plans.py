@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from chaos import limit_plans, trees
+from chaos import limit_plans, scenes, trees
 
 _WEIGHTS = {
     "step": 5,
@@ -17,14 +17,21 @@ _WEIGHTS = {
     "child": 0.7,
     "map": 0.4,
 }
-# In a row, with branches, async, and under limits.
-_WORKFLOWS = ["planned", "planned", "branches", "tasks", "limited"]
+# In a row, with branches, async, under limits, and scenes.
+_WORKFLOWS = ["planned", "planned", "branches", "tasks", "limited", "scene"]
+# Of each 200 numbers, these are schedules and not runs. They come early, since each lasts for some seconds.
+_OVERLAPS = {10: "skip", 11: "allow", 70: "allow", 71: "skip"}
+_ANSWERS = ("approval", "webhook")
 
 
 def plan(seed: int, number: int) -> dict[str, Any]:
     """The run's input: operations, each with a number of milliseconds, and how it ends."""
+    if overlap := _OVERLAPS.get(number % 200):
+        return {"workflow": "recurring", "overlap": overlap}
     draw = random.Random(f"{seed}:{number}")
     workflow = draw.choice(_WORKFLOWS)
+    if workflow == "scene":
+        return scenes.plan(draw, number)
     if workflow == "limited":
         return limit_plans.plan(draw, number)
     operations: list[Any]
@@ -39,15 +46,18 @@ def plan(seed: int, number: int) -> dict[str, Any]:
 def script(seed: int, number: int) -> list[tuple[str, Any]]:
     """The sender's actions for the run, in order. A signal's token is the run's id and then its lane."""
     draw, planned = random.Random(f"{seed}:{number}:sender"), plan(seed, number)
-    if planned["workflow"] in limit_plans.WORKFLOWS:
-        return [("start", None), *limit_plans.script(draw, planned)]
+    if planned["workflow"] == "recurring":
+        return [("schedule", planned["overlap"]), ("unschedule", draw.choice([0, 0.05]))]
+    for family in (limit_plans, scenes):
+        if planned["workflow"] in family.WORKFLOWS:
+            return [("start", None), *family.script(draw, planned)]
     if in_a_row := planned["workflow"] == "planned":
         calls = [(kind, "") for kind, _ in planned["operations"]]
     else:
         calls = [(each["kind"], each["lane"]) for each in trees.calls(planned["operations"])]
         draw.shuffle(calls)
     actions: list[tuple[str, Any]] = []
-    seen = {"approval": 0, "webhook": 0}
+    seen = dict.fromkeys(_ANSWERS, 0)
     for kind, lane in calls:
         if kind in ("wait", "bounded"):
             # Some senders keep their transaction open while the run parks.
@@ -57,9 +67,24 @@ def script(seed: int, number: int) -> list[tuple[str, Any]]:
             seen[kind] += 1
     if draw.random() < 0.1:
         actions.append(("signal", ("", 0)))
+    for _ in range(draw.choice([0] * 8 + [1, 2])):
+        _add_rewind(draw, actions)
     if draw.random() < (0.12 if in_a_row else 0.2):
-        actions[draw.randint(0, len(actions)) :] = [("cancel", draw.random() < 0.5)]
+        actions[draw.choice(_gaps(actions)) :] = [("cancel", draw.random() < 0.5)]
     return [("start", None), *actions]
+
+
+def _add_rewind(draw: random.Random, actions: list[tuple[str, Any]]) -> None:
+    """Its argument is how far into the history it goes. Answers are given again, in case they were set aside."""
+    at = draw.choice(_gaps(actions))
+    cancel = [("cancel", draw.random() < 0.3)] if draw.random() < 0.25 else []
+    answers = dict.fromkeys(each for each in actions[:at] if each[0] in _ANSWERS)
+    actions[at:at] = [*cancel, ("rewind", draw.random()), *answers]
+
+
+def _gaps(actions: list[tuple[str, Any]]) -> list[int]:
+    """Where another action may go. Nothing parts a cancel from the rewind that takes it back."""
+    return [at for at in range(len(actions) + 1) if not at or actions[at - 1][0] != "cancel"]
 
 
 def run_id(number: int) -> str:

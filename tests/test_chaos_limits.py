@@ -14,10 +14,10 @@ class Record:
         self.notes, self.actions, self.options = defaultdict(list), defaultdict(list), {}
         monkeypatch.setattr(plans, "plan", lambda seed, number: {"options": self.options[number]})
 
-    def act(self, number, kind, at, priority=0):
+    def act(self, number, kind, at, priority=0, **facts):
         self.options.setdefault(number, {"priority": priority, "delay": None})
         self.notes["committed"].append({"number": number, "turn": len(self.actions[number]), "at": (at + 1) * 1000})
-        self.actions[number].append(SimpleNamespace(kind=kind, began_at=at * 1000, accepted=True))
+        self.actions[number].append(SimpleNamespace(kind=kind, began_at=at * 1000, accepted=True, facts=facts))
 
     def step(self, number, at, until, limit=None, lap=0, asked=None, **leaving):
         """Each run has a worker of its own, whose process id is its number."""
@@ -65,8 +65,11 @@ def test_a_rate_holds_in_every_window_but_for_a_step_that_was_slow_to_begin(reco
     assert record.kinds() == found
 
 
-def test_a_run_holds_its_slot_between_its_steps(record):
+@pytest.mark.parametrize("is_rewound", [False, True])
+def test_a_run_holds_its_slot_between_its_steps(record, is_rewound):
     record.act(1, "start", 10), record.act(2, "start", 20)
+    if is_rewound:
+        record.act(1, "rewind", 115, had_ended=False)
     record.step(1, 100, 110), record.step(2, 120, 130), record.step(1, 140, 150)
     assert record.kinds() == {"overlap"}
 
@@ -82,12 +85,12 @@ def test_a_line_goes_by_priority_and_then_first_come(record, priority, order, fo
     assert record.kinds() == found
 
 
-@pytest.mark.parametrize("how", ["retry", "continue"])
+@pytest.mark.parametrize("how", ["retry", "rewind", "continue"])
 @pytest.mark.parametrize(("again", "found"), [(400, set()), (200, {"turn"})])
 def test_a_run_that_begins_again_goes_to_the_back(record, how, again, found):
     record.act(1, "start", 10), record.act(2, "start", 20)
-    if how == "retry":
-        record.act(1, "retry", 160)
+    if how != "continue":
+        record.act(1, how, 160, had_ended=True)
     record.step(1, 100, 150), record.step(2, 300, 350), record.step(1, again, again + 50, lap=int(how == "continue"))
     assert record.kinds() == found
 

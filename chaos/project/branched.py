@@ -22,6 +22,8 @@ class Walk:
 
     def __init__(self, ctx: Any) -> None:
         self.ctx, self.id = ctx, secrets.token_hex(8)
+        # No clock could tell a pass that a rewind has overtaken from one that follows it.
+        self.generation = getattr(ctx, "_ctx", ctx)._pass.run.generation
         # Every branch appends to it.
         self.returned: list[list[Any]] = []
         self.child: dict[str, Any] = {}
@@ -52,7 +54,9 @@ class Walk:
         elif node["kind"] == "child":
             self.child[node["lane"]], value = value, None
         self.returned.append(outcome := [node["path"], value])
-        ledger.note(settings.FOLDER, "saw", run=self.ctx.run_id, walk=self.id, outcome=outcome)
+        ledger.note(
+            settings.FOLDER, "saw", run=self.ctx.run_id, walk=self.id, generation=self.generation, outcome=outcome
+        )
         return value
 
     def bodies(self, node: Node) -> list[Any]:

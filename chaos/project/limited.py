@@ -10,7 +10,7 @@ from typing import Any
 from django.conf import settings
 
 from chaos import ledger
-from chaos.limit_plans import REJOINING, RUN_LIMITS, STEP_LIMITS, Plan, Terms
+from chaos.limit_plans import RUN_LIMITS, STEP_LIMITS, Plan, Terms
 from chaos.project.models import Action
 from django_durable import AsyncContext, ChildError, Context, Limit, RetryAfter, current_step, step, workflow
 
@@ -51,7 +51,7 @@ def _make_trouble(work: Plan) -> None:
         case "refused" if not (refusal := settings.FOLDER / f"refused-{info.idempotency_key}").exists():
             refusal.touch()
             raise RetryAfter(f"{_RETRY_AFTER}ms")
-        case "broken" if not Action.objects.filter(number=work["number"], kind__in=REJOINING).exists():
+        case "broken" if not Action.objects.filter(number=work["number"], kind="retry").exists():
             raise ValueError("until it is retried")
         case "bad":
             raise ValueError("as planned")

@@ -19,9 +19,21 @@ class Action(models.Model):
     kind = models.TextField()
     began_at = models.BigIntegerField()
     accepted = models.BooleanField(default=True)
+    # JSON: what the sender found as it acted.
+    facts = models.TextField(default="null")
 
     class Meta:
         constraints = [models.UniqueConstraint(name="one_action_a_turn", fields=["number", "turn"])]
 
     def __str__(self) -> str:
         return f"{self.kind} {self.number}"
+
+
+class Receipt(models.Model):
+    """What an atomic step of a scene writes. It outlasts the history, which a repair or a restart changes."""
+
+    number = models.IntegerField()
+    turn = models.IntegerField()
+
+    def __str__(self) -> str:
+        return f"{self.number} {self.turn}"

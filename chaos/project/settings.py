@@ -12,4 +12,8 @@ INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes", "django_
 DATABASES = {"default": dj_database_url.config(conn_max_age=None)}
 if "sqlite" in DATABASES["default"]["ENGINE"]:
     DATABASES["default"]["OPTIONS"] = {"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode=WAL"}
-DURABLE = {"LEASE": "1s", "BASE_URL": "http://testserver"}
+DURABLE = {
+    "LEASE": "1s",
+    "BASE_URL": "http://testserver",
+    "WEBHOOK_VERIFIERS": {"anyone": lambda request: True},
+}

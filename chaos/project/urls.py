@@ -1,3 +1,5 @@
 from django.urls import include, path
 
-urlpatterns = [path("durable/", include("django_durable.urls"))]
+from chaos.project.staged import provider
+
+urlpatterns = [path("durable/", include("django_durable.urls")), path("provider/", provider)]

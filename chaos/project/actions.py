@@ -1,0 +1,137 @@
+"""What a sender can do to a run. Each action is committed together with its row."""
+
+import json
+import time
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.exceptions import PermissionDenied
+from django.db import connection
+from django.test import Client
+
+import django_durable as durable
+from chaos import ledger, plans
+from chaos.project.models import Action
+from django_durable.models import Checkpoint, Run, Webhook
+from django_durable.store.families import lock_for_repair
+
+# The actions that wait for their run, and for which statuses.
+_READY = {
+    "retry": ["failed"],
+    "see it begin": ["running", "suspended", "completed", "failed"],
+    "start heir": ["completed"],
+}
+_ONLY_PREPARED = {"webhook", "deliver", "see it begin", "see it wait"}
+
+
+class Actor:
+    """It has a method for each kind of action. The last argument of many is how long the transaction stays open."""
+
+    def __init__(self, seed: int, number: int, turn: int, kind: str) -> None:
+        self.plan, self.run_id, self.turn, self.kind = plans.plan(seed, number), plans.run_id(number), turn, kind
+        self.row = Action(number=number, turn=turn, kind=kind)
+        self.history = Checkpoint.objects.filter(run=self.run_id)
+        self.facts: Any = None
+
+    def prepare(self, argument: Any) -> bool:
+        """What comes before the transaction. False if the run is not ready."""
+        match self.kind:
+            case kind if kind in _READY:
+                return Run.objects.filter(pk=self.run_id, status__in=_READY[kind]).exists()
+            case "approval":
+                return self._find("approval", argument)
+            case "webhook":
+                return self._find("webhook", argument) and self._call_back()
+            case "deliver":
+                status = _post("/provider/", {"run": self.run_id, "hold": argument})
+                self.row.accepted = status == 202
+                return bool(status)
+            case "see it wait":
+                return Checkpoint.objects.filter(run=self.run_id + argument, kind="signal").exists()
+            case "unschedule":
+                return Run.objects.filter(workflow="recurring", pk__startswith=f"{self.run_id}@").count() > 2
+        return True
+
+    def perform(self, argument: Any) -> None:
+        self.row.began_at = ledger.now()
+        self.row.save()
+        if self.kind not in _ONLY_PREPARED:
+            getattr(self, self.kind.replace(" ", "_"))(*(argument if isinstance(argument, tuple) else [argument]))
+        Action.objects.filter(pk=self.row.pk).update(accepted=self.row.accepted, facts=json.dumps(self.facts))
+
+    def _find(self, kind: str, index: int) -> bool:
+        """In the history, which has none of those that a rewind closed."""
+        found = self.history.filter(kind=kind)[index : index + 1].first()
+        self.facts = found and found.result[0]
+        return bool(found)
+
+    def _call_back(self) -> bool:
+        """Twice, as a provider that is unsure of the first would. After a rewind, a hook that was kept gets repeats."""
+        url = Webhook.objects.get(signal_token=self.facts).url
+        self.row.accepted = not Action.objects.filter(number=self.row.number, facts=json.dumps(self.facts)).exists()
+        return all(_post(url, self.turn) for _ in range(2))
+
+    def start(self, _: None) -> None:
+        durable.start(self.plan["workflow"], self.plan, run_id=self.run_id, **self.plan.get("options", {}))
+
+    def start_heir(self, _: None) -> None:
+        durable.start("holder", self.plan, run_id=f"{self.run_id}/heir")
+
+    def signal(self, lane: str, hold: float) -> None:
+        durable.signal(self.run_id + lane, self.turn)
+        time.sleep(hold)
+
+    def vote(self, person: int, hold: float) -> None:
+        user = User(pk=person, username=f"approver {person}", is_superuser=True)
+        try:
+            durable.decide(self.facts, user, approved=True, comment=str(self.turn))
+        except (durable.ApprovalClosedError, PermissionDenied):
+            self.row.accepted = False
+        time.sleep(hold)
+
+    def approval(self, _: int) -> None:
+        self.vote(1, 0)
+
+    def cancel(self, compensate: bool) -> None:
+        self.row.accepted = durable.cancel(self.run_id, compensate=compensate)
+
+    def retry(self, force: bool | None) -> None:
+        self.row.accepted = durable.retry(self.run_id, force=bool(force))
+
+    def rewind(self, share: float) -> None:
+        # The history must hold still from here to the note of what was kept.
+        run = lock_for_repair(self.run_id)
+        history = list(self.history.all())
+        # Only the start is allowed then.
+        is_undone = any(each.kind == "undo" for each in history) or (run.cancelling and not run.ended_at)
+        target = history[int(share * len(history))] if history and not is_undone else None
+        durable.rewind(self.run_id, to := target.position if target else 1)
+        self.facts = {
+            "status": run.status,
+            "had_ended": bool(run.ended_at),
+            "in_a_row": all(each.seen is None for each in history),
+            "generation": run.generation,
+            "to": _path(target) if target and to > 1 else None,
+            "kept": [_path(each) for each in self.history.all() if each.ended_at and each.seen != 0],
+        }
+
+    def schedule(self, overlap: Any) -> None:
+        durable.schedule(self.run_id, "recurring", every="1s", overlap=overlap)
+
+    def unschedule(self, hold: float) -> None:
+        self.row.accepted = durable.unschedule(self.run_id)
+        time.sleep(hold)
+
+
+def _path(checkpoint: Checkpoint) -> str:
+    return checkpoint.path or str(checkpoint.position)
+
+
+def _post(url: str, body: Any) -> int | None:
+    """None if the database failed. Every delivery to one hook has the same id."""
+    status = Client().post(url, json.dumps(body), "application/json", headers={"webhook-id": "only"}).status_code
+    if status == 503:
+        connection.close()
+        return None
+    assert status in (200, 202), status
+    return status
