@@ -10,10 +10,22 @@ _WEIGHTS = {
     "receiver": 1.5,
     "holder": 1,
     "patient": 1,
+    "ballot": 1.5,
+    "subscriber": 3,
+    "watcher": 2,
+    "latecomer": 2,
+    "restarter": 2,
+    "narrator": 2,
 }
 WORKFLOWS = tuple(_WEIGHTS)
 # Two of these in a row are done at once, each on a connection of its own.
-RIVALS = {"deliver"}
+RIVALS = {"last vote", "withdraw", "deliver"}
+# The primary keys of the people in a ballot.
+FIRST, SECOND, EXCLUDED = 1, 2, 3
+# How many each of a narrator's steps emits.
+CHUNKS = 5
+# So many runs in a row share a topic.
+_NEIGHBOURS = 100
 
 
 def plan(draw: random.Random, number: int) -> Plan:
@@ -21,6 +33,7 @@ def plan(draw: random.Random, number: int) -> Plan:
     return {
         "workflow": draw.choices(WORKFLOWS, list(_WEIGHTS.values()))[0],
         "number": number,
+        "topic": f"news-{number // _NEIGHBOURS}",
         "size": draw.randint(1, 300),
         "twist": draw.random() < 0.4,
     }
@@ -35,8 +48,23 @@ def script(draw: random.Random, planned: Plan) -> Script:
 
     signal = "signal", ("", 0)
     match planned["workflow"]:
+        case "subscriber":
+            # The subscriber reads until this last one, so it must not be sent too soon.
+            return [("broadcast", hold()), ("broadcast", hold()), ("last broadcast", hold())]
+        case "watcher":
+            return [*draw.choice([[], [("save", ("packed", hold()))]]), ("save", ("paid", hold()))]
+        case "ballot":
+            rivals = draw.sample([("last vote", (SECOND, hold())), ("withdraw", hold())], 2)
+            return [("vote", (FIRST, 0)), ("vote", (draw.choice([FIRST, EXCLUDED]), 0)), *rivals]
         case "receiver":
             return [("deliver", hold()), ("deliver", hold()), signal]
+        case "latecomer":
+            return [*draw.choice([[], [], [("see it wait", "")]]), ("signal with ttl", draw.randint(1, 200)), signal]
+        case "restarter":
+            again = [("signal with start", hold()) for _ in range(draw.randint(2, 3))]
+            return [*again, *draw.choice([[], [("restart", None), signal]])]
+        case "narrator":
+            return [*[("read", None)] * 3, ("last read", None)]
         case "patient":
             return [("retry", planned["twist"])]
         case _:

@@ -11,7 +11,7 @@ from django.test import Client
 
 import django_durable as durable
 from chaos import ledger, plans
-from chaos.project.models import Action
+from chaos.project.models import Action, Parcel
 from django_durable.models import Checkpoint, Run, Webhook
 from django_durable.store.families import lock_for_repair
 
@@ -19,7 +19,9 @@ from django_durable.store.families import lock_for_repair
 _READY = {
     "retry": ["failed"],
     "see it begin": ["running", "suspended", "completed", "failed"],
+    "restart": ["completed"],
     "start heir": ["completed"],
+    "last read": ["completed"],
 }
 _ONLY_PREPARED = {"webhook", "deliver", "see it begin", "see it wait"}
 
@@ -40,12 +42,16 @@ class Actor:
                 return Run.objects.filter(pk=self.run_id, status__in=_READY[kind]).exists()
             case "approval":
                 return self._find("approval", argument)
+            case "vote" | "last vote" | "withdraw":
+                return self._find("approval", 0)
             case "webhook":
                 return self._find("webhook", argument) and self._call_back()
             case "deliver":
                 status = _post("/provider/", {"run": self.run_id, "hold": argument})
                 self.row.accepted = status == 202
                 return bool(status)
+            case "last broadcast":
+                return self.history.exists()
             case "see it wait":
                 return Checkpoint.objects.filter(run=self.run_id + argument, kind="signal").exists()
             case "unschedule":
@@ -72,13 +78,48 @@ class Actor:
         return all(_post(url, self.turn) for _ in range(2))
 
     def start(self, _: None) -> None:
+        if self.plan["workflow"] == "watcher":
+            Parcel.objects.create(pk=self.row.number, status="new")
         durable.start(self.plan["workflow"], self.plan, run_id=self.run_id, **self.plan.get("options", {}))
 
     def start_heir(self, _: None) -> None:
         durable.start("holder", self.plan, run_id=f"{self.run_id}/heir")
 
+    def restart(self, _: None) -> None:
+        durable.start("restarter", self.plan, run_id=self.run_id, restart=True)
+
     def signal(self, lane: str, hold: float) -> None:
         durable.signal(self.run_id + lane, self.turn)
+        time.sleep(hold)
+
+    def signal_with_ttl(self, ttl: int) -> None:
+        self.facts = {"ttl": ttl}
+        durable.signal(self.run_id, self.turn, ttl=f"{ttl}ms")
+
+    def signal_with_start(self, hold: float) -> None:
+        run_id = self.run_id
+        durable.signal_with_start("restarter", self.plan, run_id=run_id, token=run_id, payload=self.turn, restart=True)
+        time.sleep(hold)
+
+    def broadcast(self, hold: float) -> None:
+        self.facts = {"topic": self.plan["topic"]}
+        message = {"number": self.row.number, "turn": self.turn, "is_last": self.kind == "last broadcast"}
+        durable.broadcast(self.plan["topic"], message)
+        time.sleep(hold)
+
+    last_broadcast = broadcast
+
+    def read(self, _: None) -> None:
+        """From where its earlier reads left off."""
+        earlier = Action.objects.filter(number=self.row.number, kind="read", turn__lt=self.turn).order_by("turn")
+        ids = [None, *(chunk["id"] for each in earlier for chunk in json.loads(each.facts))]
+        chunks = durable.read_stream(self.run_id, after=ids[-1])
+        self.facts = [{name: getattr(each, name) for name in ("id", "step", "kind", "data")} for each in chunks]
+
+    last_read = read
+
+    def save(self, status: str, hold: float) -> None:
+        Parcel(pk=self.row.number, status=status).save()
         time.sleep(hold)
 
     def vote(self, person: int, hold: float) -> None:
@@ -89,8 +130,14 @@ class Actor:
             self.row.accepted = False
         time.sleep(hold)
 
+    last_vote = vote
+
     def approval(self, _: int) -> None:
         self.vote(1, 0)
+
+    def withdraw(self, hold: float) -> None:
+        self.row.accepted = durable.withdraw(self.facts)
+        time.sleep(hold)
 
     def cancel(self, compensate: bool) -> None:
         self.row.accepted = durable.cancel(self.run_id, compensate=compensate)

@@ -29,6 +29,15 @@ class Action(models.Model):
         return f"{self.kind} {self.number}"
 
 
+class Parcel(models.Model):
+    """What a `wait_until` watches."""
+
+    status = models.TextField()
+
+    def __str__(self) -> str:
+        return self.status
+
+
 class Receipt(models.Model):
     """What an atomic step of a scene writes. It outlasts the history, which a repair or a restart changes."""
 

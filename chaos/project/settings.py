@@ -15,5 +15,6 @@ if "sqlite" in DATABASES["default"]["ENGINE"]:
 DURABLE = {
     "LEASE": "1s",
     "BASE_URL": "http://testserver",
+    "WATCH": ["project.Parcel"],
     "WEBHOOK_VERIFIERS": {"anyone": lambda request: True},
 }
