@@ -44,9 +44,9 @@ def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, i
         )
         doomed["idempotency_keys"] = SignalReceipt.objects.filter(created_at__lte=cutoff)
     if not dry_run:
-        unread = Subscriber.objects.filter(~Exists(Run.objects.filter(pk=OuterRef("run"))))
-        for orphans in (SetAside.objects.orphaned(), ChunkBatch.objects.orphaned(), unread, *approvals.orphans()):
+        for orphans in (SetAside.objects.orphaned(), ChunkBatch.objects.orphaned(), *approvals.orphans()):
             _delete(orphans)
+        _delete(Subscriber.objects.filter(~Exists(Run.objects.filter(pk=OuterRef("run")))))
     return {name: rows.count() if dry_run else _delete(rows) for name, rows in doomed.items()}
 
 
