@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 from django.core import signing
 from django.db.models import Q
 from django.db.models.functions import Lower
+from django.db.models.lookups import Exact
 from django.utils.translation import gettext as _
 
 from django_durable import db, instants
@@ -51,7 +52,7 @@ class Group(NamedTuple):
         while batch := list(islice(remaining, BATCH)):
             runs = Run.objects.filter(pk__in=[each.run_id for each in batch if each.cause == self.cause], excused=None)
             # Given the status as it is, SQLite would go through every failed run.
-            yield runs.alias(state=Lower("status")).filter(state=self.status), (batch[-1].created_at, batch[-1].run_id)
+            yield runs.filter(Exact(Lower("status"), self.status)), (batch[-1].created_at, batch[-1].run_id)
 
 
 class Listed(NamedTuple):

@@ -23,5 +23,5 @@ class PinnedModel(models.Model):
     def save(self, **kwargs: Any) -> None:
         super().save(**{**kwargs, "using": kwargs.get("using") or db.alias()})
 
-    def delete(self, using: str | None = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
+    def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
         return super().delete(using or db.alias(), keep_parents)
