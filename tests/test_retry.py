@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 from asgiref.sync import async_to_sync
 from django.core.management import call_command
+from django.db.models import Q
 
 from django_durable import (
     ChildError,
@@ -25,6 +26,7 @@ from django_durable.models import Checkpoint, Run, SetAside
 from django_durable.store import pruning
 from django_durable.store.repairs import parent_warning, plan_retry
 from tests.app.flows.worker import mark
+from tests.app.models import Mark
 from tests.processes import eventually
 from tests.shorthand import job, marks
 
@@ -208,6 +210,34 @@ def test_force_reopens_a_wait_that_timed_out(durable):
     assert retry(run.id, force=True)
     signal("t", "late")
     assert run.wait().result == "late"
+
+
+WAITS = {
+    "update": lambda ctx: ctx.on_update("u", timeout="1h"),
+    "any": lambda ctx: ctx.wait_for_any({"a": "t", "b": ctx.subscribe("news")}, timeout="1h"),
+    "broadcast": lambda ctx: ctx.subscribe("news").wait(timeout="1h"),
+    "callback": lambda ctx: ctx.webhook().wait(timeout="1h"),
+    "decision": lambda ctx: ctx.request_approval("Go?", quorum=2).wait(timeout="1h"),
+    "join": lambda ctx: ctx.start_child("naps", "9d").wait(timeout="1h"),
+    "until": lambda ctx: ctx.wait_until(Mark, ctx.step(lambda: Mark.objects.create().pk), Q(key="x"), timeout="1h"),
+    "until, of a missing row": lambda ctx: ctx.wait_until(Mark, 0, Q(key="x")),
+}
+
+
+@pytest.mark.parametrize("kind", WAITS)
+def test_force_reopens_every_kind_of_wait(durable, kind):
+    def body(ctx):
+        try:
+            WAITS[kind](ctx)
+        finally:
+            ctx.step(mark, "unlock")
+
+    run = job(body)
+    durable.advance("1h")
+    Mark.objects.create(pk=0)
+    assert plan_retry(get_run(run.id)).needs_force and retry(run.id, force=True)
+    durable.drain()
+    assert (get_run(run.id).status, run.checkpoints.last().kind) == ("suspended", kind.partition(",")[0])
 
 
 def test_force_keeps_a_step_that_was_in_flight_beside_the_failure(transactional_db, post):

@@ -64,6 +64,8 @@ def _words_for(checkpoint: Checkpoint) -> Iterator[str]:
     elif checkpoint.status == "timed_out":
         labels = [checkpoint.name, *(token.removeprefix(CHILD_PREFIX) for token in checkpoint.detail["tokens"])]
         yield from (f"Nothing arrived for {label!r} " for label in labels)
+    elif checkpoint.kind == "until":
+        yield checkpoint.error["message"]
     elif checkpoint.kind == "step":
         kind, message = checkpoint.error["types"][0].rpartition(".")[2], checkpoint.error["message"]
         yield f'Step "{checkpoint.name}" failed with {kind}: ' + message.partition("\n")[0][:200].rstrip()
