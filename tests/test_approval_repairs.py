@@ -3,7 +3,18 @@
 import pytest
 from django.core.management import CommandError, call_command
 
-from django_durable import SignalTimeoutError, cancel, decide, forget, rewind, start, withdraw, workflow
+from django_durable import (
+    SignalTimeoutError,
+    cancel,
+    decide,
+    forget,
+    get_run,
+    rewind,
+    signal,
+    start,
+    withdraw,
+    workflow,
+)
 from django_durable.models import Approval, Approver, BufferedSignal, Checkpoint, Run
 from django_durable.models.approval import Exclusion, Vote
 from tests import test_quorum
@@ -66,6 +77,41 @@ def test_a_rewind_of_a_wait_that_is_still_open_keeps_the_votes_so_far(durable, e
     rewind(run.id, 4)
     approve(approval, board[1])
     assert run.wait().result == ["ann", "bob"]
+
+
+@pytest.mark.parametrize("approved", [True, False])
+@pytest.mark.parametrize("quorum", [2, 3])
+def test_a_vote_goes_with_the_escalation_that_allowed_it(durable, board, quorum, approved):
+    ann, bob, cy = board
+
+    def body(ctx):
+        approval = ctx.request_approval("Go?", users=[ann.pk, bob.pk], quorum=quorum)
+        if ctx.wait_for_signal("escalate?"):
+            approval.escalate(users=[cy.pk])
+            ctx.sleep("1h")
+        return approval.wait().approved
+
+    run = job(body)
+    signal("escalate?", True), durable.drain()
+    approval = Approval.objects.get()
+    approve(approval, ann), decide(approval.pk, cy, approved=approved)
+    rewind(run.id, 2, redeliver=False), signal("escalate?", False), durable.drain()
+    assert ([each.username for each in Vote.objects.all()], inboxes(board)) == (["ann"], [0, 1, 0])
+    approve(approval, bob), durable.drain()
+    assert get_run(run.id).result == (True if quorum == 2 else None)
+
+
+def test_a_rejection_by_another_outlasts_an_escalation(durable, board):
+    def body(ctx):
+        approval = ctx.request_approval("Go?", users=[board[0].pk], quorum=2)
+        approval.escalate(users=[board[2].pk]), ctx.sleep("1h")
+        return approval.wait().approved
+
+    run = job(body)
+    durable.drain()
+    approve(approval := Approval.objects.get(), board[2]), decide(approval.pk, board[0], approved=False)
+    rewind(run.id, 2), durable.advance("1h")
+    assert get_run(run.id).result is False
 
 
 def test_a_rewind_to_the_request_asks_anew_and_the_old_votes_do_not_count(durable, escalated, board):

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+from uuid import UUID
 
+from django.contrib.auth import get_user_model
 from django.db.models import Exists, OuterRef, QuerySet
 
 from django_durable import instants
@@ -11,6 +13,8 @@ from django_durable.models.approval import RULES_MARK, SAID, Exclusion, Vote, ap
 from django_durable.payloads import dumps
 from django_durable.store import signals
 from django_durable.store.families import batches
+
+_UNDECIDED = {"status": "open", "decided_at": None, "user_id": None, "username": "", "comment": "", "data": None}
 
 
 def request(
@@ -32,9 +36,25 @@ def escalate(approval_id: str, approvers: Iterable[tuple[str, str]]) -> list[int
     return [each.pk for each in Approver.objects.bulk_create(a for a in added if (a.kind, a.name) not in present)]
 
 
-def take_back_escalation(added: Sequence[int]) -> None:
+def take_back_escalation(added: Sequence[int]) -> set[UUID]:
+    """Returns the approval that it was of, if it added anyone."""
+    narrowed = set(Approver.objects.filter(pk__in=added[:1]).values_list("approval", flat=True))
     for keys in batches(added):
         Approver.objects.filter(pk__in=keys).delete()
+    return narrowed
+
+
+def recount(approval_id: UUID) -> None:
+    """Drop the votes of those who may no longer decide it, and a decision that rests on them and is still unread."""
+    row, votes = Approval.objects.filter(pk=approval_id), Vote.objects.filter(approval=approval_id)
+    users = get_user_model()._base_manager
+    void = [each.pk for each in votes if not row.addressed_to(users.filter(pk=each.user_key).first()).exists()]
+    if not void:
+        return
+    votes.filter(pk__in=void).delete()
+    row.update(in_favour=votes.filter(approved=True).count())
+    if not votes.filter(approved=False).exists() and row.exclude(decided_at=None).update(**_UNDECIDED):
+        BufferedSignal.objects.filter(token=approval_token(approval_id)).delete()
 
 
 def open_afresh(approval_id: str, now: int) -> int | None:
@@ -42,8 +62,7 @@ def open_afresh(approval_id: str, now: int) -> int | None:
     row = Approval.objects.filter(pk=approval_id)
     began, expiry = row.values_list("created_at", "expires_at").get()
     expires_at = None if expiry is None else now + instants.from_datetime(expiry) - instants.from_datetime(began)
-    undecided = {"decided_at": None, "user_id": None, "username": "", "comment": "", "data": None, "in_favour": 0}
-    row.update(status="open", created_at=now, expires_at=expires_at, **undecided)
+    row.update(created_at=now, expires_at=expires_at, in_favour=0, **_UNDECIDED)
     Vote.objects.filter(approval__pk=approval_id).delete()
     BufferedSignal.objects.filter(token=approval_token(approval_id)).delete()
     return expires_at

@@ -41,8 +41,7 @@ def apply(cut: Cut, action: str, *, redeliver: bool = True, batch: str | None = 
         BufferedSignal.objects.filter(token__in=tokens).delete()
         SetAside.objects.filter(run=run.pk, token__in=tokens).update(offer=None)
     reopened = _reopen_approvals(cut, now)
-    for added in cut.results(cut.doomed, "escalation").values():
-        approvals.take_back_escalation(added)
+    _take_back_escalations(cut, closed)
     keys = {each.name for each in cut.doomed if each.kind == "event"}
     for unset in batches(list(keys - {each.name for each in cut.kept if each.kind == "event"})):
         Event.objects.filter(run=run.pk, key__in=unset).delete()
@@ -95,6 +94,15 @@ def _reopen_approvals(cut: Cut, now: int) -> set[str]:
             Checkpoint.objects.filter(run=cut.run.pk, position=position).update(result=[approval_id, expires_at])
             reopened.add(token)
     return reopened
+
+
+def _take_back_escalations(cut: Cut, closed: set[str]) -> None:
+    """With the votes that they allowed, unless that approval is over."""
+    over = closed | {each.token for each in cut.kept}
+    escalations = cut.results(cut.doomed, "escalation").values()
+    for approval_id in {each for added in escalations for each in approvals.take_back_escalation(added)}:
+        if approval_token(approval_id) not in over:
+            approvals.recount(approval_id)
 
 
 def _consumed(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
