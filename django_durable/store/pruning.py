@@ -46,7 +46,10 @@ def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, i
     if not dry_run:
         for orphans in (SetAside.objects.orphaned(), ChunkBatch.objects.orphaned(), *approvals.orphans()):
             _delete(orphans)
-        _delete(Subscriber.objects.filter(~Exists(Run.objects.filter(pk=OuterRef("run")))))
+        is_gone = ~Exists(Run.objects.filter(pk=OuterRef("run")))
+        _delete(Subscriber.objects.filter(is_gone))
+        # A sender locks no run, so its signal may be committed after that was deleted.
+        _delete(BufferedSignal.objects.filter(is_gone, run__isnull=False))
     return {name: rows.count() if dry_run else _delete(rows) for name, rows in doomed.items()}
 
 
