@@ -153,3 +153,13 @@ def test_a_cancelled_run_stays_cancelled_and_forgetting_it_takes_the_signal(dura
     assert (get_run("r").status, needing_attention()) == ("cancelled", ["r"])
     forget(subject)
     assert not BufferedSignal.objects.exists()
+
+
+def test_a_signal_does_not_start_a_run_about_a_subject_that_was_forgotten(durable):
+    workflow(name="job")(lambda ctx: (ctx.wait_for_signal("t"), ctx.sleep("1h")))
+    first, forgotten, last = (Mark.objects.create(pk=pk) for pk in (1, 2, 21))
+    send(1, subject=first), send(2, subject=forgotten), send(3, subject=last)
+    durable.drain()
+    assert forget(forgotten) == 0
+    durable.advance("1h")
+    assert get_run("r").subject == last

@@ -5,22 +5,27 @@ from functools import partial
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.apps import apps
 from django.core.management import call_command
 from django.db import connection, transaction
+from django.db.models import Q
 
 from django_durable import (
     ApprovalClosedError,
     ConfigError,
+    Limit,
     RewindError,
     RunNotFoundError,
     aforget,
     arewind,
+    broadcast,
     cancel,
     current_step,
     decide,
     forget,
     get_event,
     get_run,
+    mint_webhook,
     parse_duration,
     retry,
     rewind,
@@ -32,6 +37,7 @@ from django_durable import (
     update,
     workflow,
 )
+from django_durable.client import updates
 from django_durable.db import claim_sql
 from django_durable.models import (
     Approval,
@@ -347,6 +353,40 @@ def test_forget_deletes_every_run_about_an_object_and_all_that_is_theirs(durable
     assert [each for each in tables if each.objects.exists()] == []
     with pytest.raises(ConfigError, match="model instance"):
         forget("person")
+
+
+def test_forget_leaves_no_row_in_any_table(durable, admin_user, settings):
+    settings.DURABLE = {**settings.DURABLE, "WATCH": ["app.Mark"]}
+    person = Mark.objects.create(key="person")
+
+    @workflow(limit=Limit("people", concurrency=1))
+    def rich(ctx):
+        ctx.step(lambda: current_step().emit("text"))
+        ctx.subscribe("news"), ctx.request_approval("Go?", quorum=2, exclude=[0]).escalate(groups=["board"])
+        ctx.webhook()
+        ctx.on_update("taken")
+        ctx.wait_until(Mark, person.pk, Q(key="never"))
+
+    run = start(rich, subject=person)
+    update(run.id, "taken", idempotency_key="ada@example.com"), durable.drain()
+    decide(Approval.objects.get().pk, admin_user, approved=True)
+    rewind(run.id, "taken", redeliver=False)
+    webhooks.list_with(Webhook.objects.get(token=mint_webhook("t").token), run.id)
+    broadcast("news"), durable.drain()
+    assert forget(person) == 1
+    durable.advance("1m")
+    tables = apps.get_app_config("django_durable").get_models()
+    assert [each.__name__ for each in tables if each._base_manager.exists()] == ["Broadcast"]
+
+
+def test_prune_takes_an_update_that_was_sent_just_as_its_run_was_forgotten(durable, monkeypatch):
+    person, send = Mark.objects.create(key="person"), updates.send
+    run, other = start("awaits", "t", subject=person), start("awaits", "u")
+    update(other.id, "address", "kept")
+    monkeypatch.setattr(updates, "send", lambda *args, **terms: (forget(person), send(*args, **terms)))
+    update(run.id, "address", "1 Main Street")
+    pruning.prune(parse_duration("30d"), signals=False, dry_run=False)
+    assert BufferedSignal.objects.get().payload == "kept"
 
 
 def test_a_run_that_is_forgotten_in_mid_step_leaves_nothing(transactional_db, gate):
