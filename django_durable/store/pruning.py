@@ -44,7 +44,8 @@ def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, i
         )
         doomed["idempotency_keys"] = SignalReceipt.objects.filter(created_at__lte=cutoff)
     if not dry_run:
-        for orphans in (SetAside.objects.orphaned(), ChunkBatch.objects.orphaned(), *approvals.orphans()):
+        left: list[QuerySet[Any]] = [SetAside.objects.orphaned(), ChunkBatch.objects.orphaned(), *approvals.orphans()]
+        for orphans in left:
             _delete(orphans)
         is_gone = ~Exists(Run.objects.filter(pk=OuterRef("run")))
         _delete(Subscriber.objects.filter(is_gone))
