@@ -4,6 +4,8 @@ import io
 
 import pytest
 from django.core.management import call_command
+from django.db.models import ProtectedError
+from django.db.models.signals import post_delete
 
 from django_durable import (
     ConfigError,
@@ -12,16 +14,21 @@ from django_durable import (
     cancel,
     current_step,
     db,
+    decide,
     forget,
     get_event,
     get_run,
+    read_stream,
     retry,
+    rewind,
+    signal,
     signal_with_start,
     start,
     stats,
     workflow,
 )
-from django_durable.models import BufferedSignal, Run
+from django_durable.models import Approval, BufferedSignal, Run, SetAside, Turn
+from django_durable.models.approval import Exclusion, Vote
 from django_durable.store import signals
 from tests.app.models import Mark
 from tests.shorthand import job
@@ -163,3 +170,33 @@ def test_a_signal_does_not_start_a_run_about_a_subject_that_was_forgotten(durabl
     assert forget(forgotten) == 0
     durable.advance("1h")
     assert get_run("r").subject == last
+def test_the_new_run_has_no_stream_vote_turn_or_offer_of_the_old_one(durable, admin_user):
+    @workflow(name="job", limit=Limit("one", concurrency=1))
+    def asks(ctx, name: str):
+        ctx.step(lambda: current_step().emit(name))
+        ctx.request_approval(name, quorum=2, exclude=[0])
+        return [ctx.wait_for_signal("t"), ctx.wait_for_signal("t")]
+
+    send("old", "first"), durable.drain()
+    decide(Approval.objects.get().pk, admin_user, approved=True)
+    rewind("r", 2), cancel("r")
+    assert SetAside.objects.offered().exists()
+    send("a", "second"), durable.drain()
+    assert ([chunk.data for chunk in read_stream("r")], Approval.objects.get().title) == (["second"], "second")
+    assert (Vote.objects.count(), Exclusion.objects.count(), SetAside.objects.count()) == (0, 1, 0)
+    signal("t", "b")
+    assert (get_run("r").wait().result, Turn.objects.count()) == (["a", "b"], 0)
+
+
+@pytest.mark.parametrize("error", [ProtectedError("A row of the project's refers to it.", set()), RuntimeError("No.")])
+def test_a_run_that_cannot_be_deleted_needs_attention_and_holds_up_no_other_signal(durable, request, caplog, error):
+    def refuse(**kwargs):
+        raise error
+
+    post_delete.connect(refuse, Run)
+    request.addfinalizer(lambda: post_delete.disconnect(refuse, Run))
+    workflow(name="job")(lambda ctx: ctx.wait_for_signal("t"))
+    other = start(workflow(name="other")(lambda ctx: ctx.parallel([lambda: ctx.wait_for_signal("u")])))
+    send(1), send(2), durable.drain(), signal("u", 3)
+    assert (other.wait().result, get_run("r").result, needing_attention()) == ([3], 1, ["r"])
+    assert "Run 'r' could not be restarted" in caplog.text

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from django.db.models import Q
 
 from django_durable import db
+from django_durable.db import faults
 from django_durable.durations import Delay
+from django_durable.log import logger
 from django_durable.models import BufferedSignal, Checkpoint, Run
 from django_durable.store import runs
 
@@ -75,8 +77,20 @@ def route(run_ids: Collection[str]) -> tuple[int, set[str]]:
         if len(children.locked(skip=True).values_list("pk")) < children.count():
             locked.add(run_id)
         else:
-            restarted += len(_replace(start))
+            restarted += _try_to_replace(start)
     return restarted, locked
+
+
+def _try_to_replace(start: Start) -> bool:
+    """The project may refuse the deletion, as a protected foreign key does. That must not stop every other signal."""
+    try:
+        with db.transaction():
+            return bool(_replace(start))
+    except Exception as error:
+        if faults.blame_for(error) or faults.is_lock_timeout(error):
+            raise
+        logger.exception("Run %r could not be restarted. Its signal stays buffered.", start.run.run_id)
+        return False
 
 
 def _owed(run_id: str) -> Start | None:
