@@ -4,6 +4,7 @@ import io
 
 import pytest
 from django.core.management import call_command
+from django.db import transaction
 from django.db.models import ProtectedError
 from django.db.models.signals import post_delete
 
@@ -18,6 +19,7 @@ from django_durable import (
     forget,
     get_event,
     get_run,
+    lifecycle,
     read_stream,
     retry,
     rewind,
@@ -200,3 +202,17 @@ def test_a_run_that_cannot_be_deleted_needs_attention_and_holds_up_no_other_sign
     send(1), send(2), durable.drain(), signal("u", 3)
     assert (other.wait().result, get_run("r").result, needing_attention()) == ([3], 1, ["r"])
     assert "Run 'r' could not be restarted" in caplog.text
+
+
+def test_run_ended_is_never_sent_with_the_new_run(transactional_db, request):
+    heard = []
+
+    def listen(run, **kwargs):
+        heard.append(run.status)
+
+    lifecycle.run_ended.connect(listen)
+    request.addfinalizer(lambda: lifecycle.run_ended.disconnect(listen))
+    start("quick", "old", run_id="r")
+    with transaction.atomic():
+        cancel("r"), start("quick", "new", run_id="r", restart=True)
+    assert "pending" not in heard

@@ -199,7 +199,9 @@ def _announce(run_ids: Sequence[str], *, blocked: bool = False) -> None:
 
     def send() -> None:
         for run in Run.objects.filter(pk__in=run_ids):
-            signal.send_robust(Run, run=run)
+            # A restart or a repair may have come first.
+            if blocked or run.has_ended:
+                signal.send_robust(Run, run=run)
 
     if signal.has_listeners(Run):
         db.connection().on_commit(send, robust=True)
