@@ -302,3 +302,12 @@ def test_a_verifier_that_was_removed_lets_nothing_through(db, settings):
 def test_a_site_that_requires_logins_still_takes_callbacks(db, settings):
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, "django.contrib.auth.middleware.LoginRequiredMiddleware"]
     assert post(mint_webhook("t").url).status_code == 202
+
+
+def test_a_callback_whose_run_is_restarted_meanwhile_is_told_that_it_is_gone(durable, settings):
+    def restarts(request):
+        return bool(start(hooked, run_id="r", restart=True))
+
+    settings.DURABLE = {**settings.DURABLE, "WEBHOOK_VERIFIERS": {"restarts": restarts}}
+    hooked = workflow(name="hooked")(lambda ctx: ctx.webhook(verifier="restarts").url)
+    assert post(start(hooked, run_id="r").wait().result, b"1").status_code == 410

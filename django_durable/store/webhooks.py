@@ -34,8 +34,10 @@ def receive(hook: Webhook, text: str, key: str | None, query: str) -> Literal["a
     body = digest(text, query) if query else digest(text)
     with db.transaction():
         # Callbacks on one hook take turns, so that two copies arriving at once still see each other.
-        hook = Webhook.objects.with_run().select_for_update(of=["self"]).get(pk=hook.pk)
-        now = db.now()
+        if not (locked := Webhook.objects.with_run().select_for_update(of=["self"]).filter(pk=hook.pk).first()):
+            # Its run was restarted, pruned or forgotten since the hook was found.
+            return "gone"
+        hook, now = locked, db.now()
         # Before the look at the run: the first copy may have ended it, and the provider only wants to know it arrived.
         if _was_sent(hook, key) if key else _was_last(hook, body, now):
             return "repeat"
