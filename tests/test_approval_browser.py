@@ -1,12 +1,13 @@
-"""The inbox and the site's page in Chromium, as wide as a phone."""
+"""The inbox, the site's page and the lists of broadcasts in Chromium, as wide as a phone."""
 
 import re
 
 from playwright.sync_api import expect
 
-from django_durable import decide
-from django_durable.models import Approval
+from django_durable import broadcast, decide, start, tick, workflow
+from django_durable.models import Approval, Broadcast
 from tests import test_approvals, test_browser
+from tests.processes import eventually
 from tests.test_approval_pages import INBOX, MARKUP, sixty
 from tests.test_approvals import LimitForm
 
@@ -64,3 +65,16 @@ def test_an_approver_who_is_not_staff_follows_a_link_logs_in_and_makes_up_the_qu
     page.get_by_role("button", name="Approve").dblclick()
     expect(page.get_by_role("status")).to_have_text("Approved by ann and bob")
     assert approval.vote_of(bob).data["limit"] == "60"
+
+
+def test_subscribers_and_broadcasts_fit_a_phone(log_in, staff):
+    staff("operator", "view_subscriber", "view_broadcast", "send_signal")
+    topic = "card:cus_NffrFeUfNV2Hib"
+    start(workflow(name="reader")(lambda ctx: ctx.subscribe(topic).wait(timeout="1h") and ctx.sleep("1h"))), tick()
+    broadcast(topic, {"url": "https://example.com/" + "invoice" * 20})
+    eventually(Broadcast.objects.exists)
+    page = log_in("operator", viewport=PHONE)
+    for name in ("subscriber", "broadcast"):
+        page.goto(f"/admin/django_durable/{name}/")
+        expect(page.locator("#result_list")).to_contain_text(topic)
+        assert page.evaluate(FITS)
