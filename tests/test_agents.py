@@ -15,6 +15,7 @@ import pytest
 from django import forms
 from django.contrib.auth.models import Group
 from django.core.management import call_command
+from django.db import IntegrityError
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -445,6 +446,28 @@ class TestErrors:
             raise ModelRetry("No.")
 
         assert ended(durable, ask(agent_of(Script(("picky", {})), picky))).result == "Done: No."
+
+    @pytest.mark.parametrize(
+        ("error", "kept"), [(ModelRetry("No."), False), (ApprovalRequired(), False), (CallDeferred(), True)]
+    )
+    def test_an_atomic_tool_that_is_to_be_called_again_leaves_no_writes(self, durable, error, kept):
+        def hasty() -> None:
+            add_group("a")
+            raise error
+
+        ended(durable, ask(agent_of(Script(("hasty", {})), hasty, tool_step={"atomic": True})))
+        assert Group.objects.exists() == kept
+
+    def test_an_atomic_tool_can_send_the_model_back_after_an_error_of_the_database(self, durable):
+        def add() -> str:
+            try:
+                return add_group("a")
+            except IntegrityError:
+                raise ModelRetry("Taken.") from None
+
+        add_group("a")
+        run = ended(durable, ask(agent_of(Script(("add", {})), add, tool_step={"atomic": True})))
+        assert run.result == "Done: Taken."
 
     def test_a_result_that_cannot_be_stored_says_so(self, durable):
         agent = agent_of(Script(("odd", {})), Tool(lambda: object(), name="odd"), tool_step={"retries": 3})

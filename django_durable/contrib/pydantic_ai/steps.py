@@ -41,7 +41,8 @@ async def run_step(name: str, body: Callable[[], Awaitable[Any]], options: Optio
         nonlocal has_run
         has_run = True
         streaming.is_request.set(is_request)
-        with places.in_step(), failures.reporting(may_wait=is_request and bool(options.get("retries"))):
+        may_wait = is_request and bool(options.get("retries"))
+        with places.in_step(atomic=bool(options.get("atomic"))), failures.reporting(may_wait=may_wait):
             return await body()
 
     as_step = step(name=name, **{"retry_on": failures.Transient, **options})(attempt)
