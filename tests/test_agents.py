@@ -529,6 +529,36 @@ class TestApprovals:
         assert ended(durable, run).result == "Done: owed"
         assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
 
+    def test_a_run_that_failed_to_notify_is_retried_with_all_of_them_open(self, durable):
+        outages, told = ["mail"], []
+
+        def notify(deps, approval):
+            if outages:
+                raise ConnectionError
+            told.append(approval.id)
+
+        run = ended(durable, ask(self.guarded("a", "b", notify=notify)))
+        outages.clear()
+        assert run.status == "failed" and retry(run.id)
+        assert ended(durable, run).status == "suspended"
+        assert len(told) == Approval.objects.filter(status="open").count() == 2
+
+    def test_one_that_another_tasks_failure_withdrew_is_opened_by_a_forced_retry(self, durable):
+        agent, outages = self.guarded("a"), ["mail"]
+
+        @workflow
+        async def beside(ctx):
+            async def other():
+                await ctx.sleep("1m")
+                await ctx.step(lambda: 1 / (not outages))
+
+            await asyncio.gather(agent.run("Go"), other())
+
+        run = ended(durable, start(beside), "2m")
+        outages.clear()
+        assert run.status == "failed" and retry(run.id, force=True)
+        assert (ended(durable, run).status, Approval.objects.get().status) == ("suspended", "open")
+
     def test_one_that_expires_is_a_refusal(self, durable):
         run = ended(durable, ask(self.guarded("a", approval={"timeout": "1h"})), "2h")
         assert "expired" in run.result and not Group.objects.exists()

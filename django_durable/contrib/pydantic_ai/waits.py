@@ -28,7 +28,14 @@ class Approvals:
 
     async def settle(self, agent: str, run: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
         """All are asked for at once, and each tool runs when the last is decided."""
-        decisions = await asyncio.gather(*(self._ask(agent, run, requests, call) for call in requests.approvals))
+        failed = asyncio.Event()
+        try:
+            decisions = await asyncio.gather(
+                *(self._ask(agent, run, requests, call, failed) for call in requests.approvals)
+            )
+        except Exception:
+            failed.set()
+            raise
         by_id = {call.tool_call_id: each for call, each in zip(requests.approvals, decisions, strict=True)}
         return requests.build_results(
             approvals={key: _answer(each) for key, each in by_id.items()},
@@ -37,7 +44,12 @@ class Approvals:
         )
 
     async def _ask(
-        self, agent: str, run: RunContext[Any], requests: DeferredToolRequests, call: ToolCallPart
+        self,
+        agent: str,
+        run: RunContext[Any],
+        requests: DeferredToolRequests,
+        call: ToolCallPart,
+        failed: asyncio.Event,
     ) -> Decision | None:
         ctx, key = places.workflow_context(), call.tool_call_id
         # What the tool will get, which may differ from what the model sent.
@@ -56,7 +68,9 @@ class Approvals:
             return None
         except asyncio.CancelledError:
             # The workflow may go on without the agent, and a decision would then do nothing.
-            await approval.close()
+            # But after a failure, the cancel is the run's end, and a withdrawal would keep a retry from resuming it.
+            if not failed.is_set():
+                await approval.close()
             raise
 
 
