@@ -119,6 +119,29 @@ def test_a_page_outlasts_a_proxys_error_and_says_when_its_address_has_died(page,
     expect(page.get_by_role("alert")).to_contain_text("Reload the page")
 
 
+def test_a_page_hears_of_a_status_once_and_a_restored_copy_does_not_repeat_its_text(page, live_server, settings):
+    def chat(ctx):
+        for word in ("one", "two"):
+            ctx.step(lambda word: current_step().emit(word), word)
+            ctx.wait_for_signal("go")
+
+    settings.ROOT_URLCONF = "tests.live_urls"
+    run, text = job(chat), page.locator(".durable-live-text div")
+    tick()
+    page.add_init_script("heard = []; addEventListener('durable:status', ({ detail }) => heard.push(detail.status))")
+    page.goto(f"{live_server.url}/watch/{run.pk}/")
+    expect(text).to_have_text(["one"])
+    for _ in range(2):
+        page.wait_for_event("request", lambda request: "/durable/live/" in request.url)
+    assert page.evaluate("heard") == ["suspended"]
+
+    # As htmx and Turbo do for the Back button.
+    page.locator("durable-live").evaluate("(live) => live.replaceWith(live.cloneNode(true))")
+    signal("go"), tick()
+    expect(text.last).to_have_text("two")
+    assert text.all_text_contents() == ["one", "two"]
+
+
 def test_the_admins_run_page_updates_itself_and_keeps_what_is_open(page, live_server, admin_client, settings):
     def chat(ctx):
         ctx.step(lambda: current_step().emit(ONE) or "long " * 50)

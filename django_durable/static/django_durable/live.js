@@ -5,6 +5,7 @@ customElements.get("durable-live") || customElements.define("durable-live", clas
   #timer = null;
   #after = 0;
   #isOver = false;
+  #state = null;
   // By a chunk's `step`, the element that has its text.
   #steps = new Map();
 
@@ -30,6 +31,11 @@ customElements.get("durable-live") || customElements.define("durable-live", clas
     if (this.#after) url.searchParams.set("after", this.#after);
     const source = this.#source = new EventSource(url);
     const on = (name, show) => source.addEventListener(name, (event) => {
+      if (name === "status") {
+        // Every response begins with the status, and under WSGI there are several a second.
+        if (event.data === this.#state) return;
+        this.#state = event.data;
+      }
       const detail = JSON.parse(event.data);
       show(detail);
       this.dispatchEvent(new CustomEvent(`durable:${name}`, { detail, bubbles: true }));
@@ -76,6 +82,8 @@ customElements.get("durable-live") || customElements.define("durable-live", clas
   }
 
   #showChunk({ id, step, name, kind, data }) {
+    // A copy of the element, such as htmx or Turbo restores, comes with text that is now sent again.
+    if (!this.#after) this.#part("text")?.replaceChildren();
     this.#after = id;
     if (kind === "reset") {
       this.#steps.get(step)?.remove();
