@@ -40,6 +40,7 @@ from pydantic_ai import (
     models,
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks, Instrumentation, ModelFallback
+from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.models.instrumented import InstrumentationSettings
@@ -184,6 +185,12 @@ def test_a_plain_workflow_is_told_to_be_async(durable):
 def test_a_bad_option_is_refused_at_definition(options, reason):
     with pytest.raises(ConfigError, match=reason):
         Durability(**options)
+
+
+def test_pydantic_ai_still_has_all_that_the_capability_overrides():
+    """Some are private. If one were renamed, ours would be passed by without an error."""
+    ours = [name for name in vars(Durability) if not name.startswith("__") and name != "engine_spec"]
+    assert [name for name in ours if not hasattr(BaseDurabilityCapability, name)] == []
 
 
 def test_an_agent_needs_a_name():

@@ -11,6 +11,7 @@ from typing import Protocol
 from django.core.management import load_command_class
 
 from django_durable import conf, urls
+from tests import needs
 from tests.processes import ROOT
 
 MODULES = [
@@ -26,6 +27,7 @@ MODULES = [
 ]
 # Users are given these, and never make one.
 HANDLES = {"ApprovalRequest", "AsyncContext", "Child", "Context", "Hook", "Workflow", "WorkflowBuilder"}
+DURABILITY = "contrib.pydantic_ai.Durability"
 
 
 def signature(fn):
@@ -69,6 +71,9 @@ def interface():
         module = import_module(f"django_durable{suffix}")
         for name in module.__all__:
             yield from describe(f"{suffix}.{name}".lstrip("."), getattr(module, name))
+    if needs.expects("pydantic_ai"):
+        # Its methods are pydantic-ai's to call, and to change.
+        yield DURABILITY + signature(import_module("django_durable.contrib.pydantic_ai").Durability)
     for command in ("durable", "durable_worker"):
         yield from options(
             f"manage.py {command}", load_command_class("django_durable", command).create_parser("", command)
@@ -78,7 +83,10 @@ def interface():
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
-    assert list(interface()) == Path(__file__).with_name("public_interface.txt").read_text().splitlines()
+    pinned = Path(__file__).with_name("public_interface.txt").read_text().splitlines()
+    if not needs.expects("pydantic_ai"):
+        pinned = [line for line in pinned if not line.startswith(DURABILITY)]
+    assert list(interface()) == pinned
 
 
 TYPED = """
