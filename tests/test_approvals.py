@@ -280,7 +280,7 @@ def test_wait_for_any_takes_sources_in_the_order_sent_and_leaves_the_others_open
 
 
 def test_wait_for_any_raises_what_the_handle_would_and_has_a_deadline(durable):
-    @workflow
+    @workflow(name="watches_several")
     def watches(ctx):
         with pytest.raises(SignalTimeoutError):
             ctx.wait_for_any({"a": "a", "b": "b"}, timeout="1h")

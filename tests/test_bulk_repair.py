@@ -4,6 +4,7 @@ import io
 import json
 import shlex
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from django.core.management import CommandError, call_command
@@ -173,12 +174,12 @@ def test_a_run_that_no_longer_matches_when_its_turn_comes_is_left(durable):
     assert "has changed" in next(progress).outcomes[0].refusal and not SetAside.objects.of(get_run(run.id))
 
 
-def copies_of(run, count):
+def copies_of(run, count, name="copy"):
     (row,) = Run.objects.filter(pk=run.id).values()
     checkpoints = [{**each, "id": None} for each in run.checkpoints.values()]
-    Run.objects.bulk_create(Run(**{**row, "id": f"copy {number}"}) for number in range(count))
+    Run.objects.bulk_create(Run(**{**row, "id": f"{name} {number}"}) for number in range(count))
     Checkpoint.objects.bulk_create(
-        Checkpoint(**{**each, "run_id": f"copy {number}"}) for number in range(count) for each in checkpoints
+        Checkpoint(**{**each, "run_id": f"{name} {number}"}) for number in range(count) for each in checkpoints
     )
 
 
@@ -188,6 +189,28 @@ def test_many_runs_that_failed_for_one_cause_are_retried_in_batches_with_progres
         assert run_it("retry --failed-at send") == "1,000 runs selected, 1,000 retried.\n"
     assert len(queries) < 200 and "500/1,000" in run_it.errors
     assert Run.objects.filter(status="pending").count() == Checkpoint.objects.filter(status="retrying").count() == 1000
+
+
+@pytest.mark.parametrize("before", [0, 300])
+def test_so_they_are_when_the_statistics_are_from_before_the_failures(postgres_only, durable, run_it, down, before):
+    if before:
+        copies_of(start("quick").wait(), before, "earlier")
+    # A run that is gone leaves pages, and PostgreSQL trusts an analysis only of a table that has some.
+    start("order", "mail").wait().delete()
+    connection.cursor().execute("ANALYZE durable_runs, durable_checkpoints")
+    copies_of(start("order", "mail").wait(), 499)
+    assert rows_read(partial(run_it, "retry --failed-at send")) < 500 * 200
+    assert Run.objects.filter(status="pending").count() == 500
+
+
+def rows_read(call):
+    read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE starts_with(relname, 'durable_')"
+    with connection.cursor() as cursor:
+        cursor.execute(read)
+        (before,) = cursor.fetchone()
+        call()
+        cursor.execute(read)
+        return cursor.fetchone()[0] - before
 
 
 def test_so_they_are_beside_a_worker_and_a_transaction_that_holds_one(postgres_only, transactional_db, worker):

@@ -82,7 +82,8 @@ def test_a_cancel_that_is_slow_to_commit_does_not_use_up_the_slots_lease():
 
 
 @BOTH
-def test_the_slot_of_a_cancelled_run_is_freed_when_its_worker_dies(worker, gate, other_gate, name):
+def test_the_slot_of_a_cancelled_run_is_freed_when_its_worker_dies(worker, gate, other_gate, name, settings):
+    settings.DURABLE = {**settings.DURABLE, "LEASE": "1s"}
     doomed, first = worker(durable={"LEASE": "1s"}), start(name, gate.path)
     gate.reached(), other_gate.open()
     second = start(name, other_gate.path)

@@ -9,7 +9,7 @@ from django.db import connection, transaction
 from django_durable import signal, start, tick, workflow
 from django_durable.calls.entry import call_workflow
 from django_durable.db import run_sql, signal_sql
-from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter, Webhook
+from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter, Turn, Webhook
 from django_durable.replay.execution import run_pass
 from django_durable.replay.runner import Runner
 from django_durable.store import claims
@@ -141,6 +141,7 @@ def test_searching_and_filtering_runs_scans_no_table(admin_client):
     )
     SignalWaiter.objects.bulk_create(SignalWaiter(token=each, run_id=each, position=1, created_at=0) for each in ids)
     Webhook.objects.bulk_create(Webhook(signal_token=each, created_at=0) for each in ids)
+    Turn.objects.bulk_create(Turn(run_id=each, line=int(each[7:]) % 500, priority=0, state="waiting") for each in ids)
     if connection.vendor == "postgresql":
         connection.cursor().execute("ANALYZE")
     for query in ("q=12", "q=%2312", "q=Order+12", "due=now", "attention=needed"):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from django.db.models import Exists, OuterRef
+from django.db.models import Exists, OuterRef, Subquery
 from django.utils.translation import gettext as _
 
 from django_durable import db
@@ -99,22 +99,29 @@ def _survey(run: Run, *, force: bool, locks: bool) -> Reopening:
 
 def retry_simple_ones(runs: RunQuerySet, *, dry_run: bool) -> list[str]:
     """Retry at one stroke those that a step failed, with no branch, undo step or relative to see to. Returns them."""
-    steps = Checkpoint.objects.filter(kind="step", seen=None)
-    failed_step = Exists(steps.filter(run=OuterRef("pk"), position=OuterRef("failed_position")))
-    has_children = Exists(Run.objects.filter(parent=OuterRef("pk")))
-    simple = runs.filter(failed_step, ~reopening.HAS_UNDONE, ~has_children, status="failed")
-    simple = simple.exclude(parent_token__startswith=MAP_PREFIX)
     if dry_run:
-        return list(simple.values_list("pk", flat=True))
+        return list(_simple_failures(runs))
     with db.transaction():
         # Waiting for one would hold up all the others.
-        ids = list(Run.objects.filter(pk__in=simple.values("pk")).locked(skip=True).values_list("pk", flat=True))
+        locked = Run.objects.filter(pk__in=list(_simple_failures(runs))).locked(skip=True)
         # Asked again, since another repair may have committed while the locks were being taken.
-        ids = list(simple.filter(pk__in=ids).values_list("pk", flat=True))
-        its_failure = Exists(Run.objects.filter(pk=OuterRef("run"), failed_position=OuterRef("position")))
-        reopening.reopen_steps(steps.filter(its_failure, run__in=ids))
-        reopening.make_due(ids)
-    return ids
+        steps = _simple_failures(runs.filter(pk__in=list(locked.values_list("pk", flat=True))))
+        reopening.reopen_steps(Checkpoint.objects.filter(pk__in=steps.values()))
+        reopening.make_due(list(steps))
+    return list(steps)
+
+
+def _simple_failures(runs: RunQuerySet) -> dict[str, int]:
+    """Each such run's failed step.
+
+    Nothing is joined. If the tables were empty when they were last analysed, PostgreSQL would join them so that each
+    run is read once for every other.
+    """
+    step = Checkpoint.objects.filter(kind="step", seen=None, run=OuterRef("pk"), position=OuterRef("failed_position"))
+    has_children = Exists(Run.objects.filter(parent=OuterRef("pk")))
+    failed = runs.filter(status="failed").exclude(parent_token__startswith=MAP_PREFIX)
+    rows = failed.values_list("pk", Subquery(step.values("pk")), reopening.HAS_UNDONE, has_children)
+    return {run_id: step_id for run_id, step_id, *obstacles in rows if step_id and not any(obstacles)}
 
 
 def wake_now(run_id: str, position: int) -> bool:
