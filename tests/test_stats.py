@@ -176,6 +176,9 @@ def test_stats_reads_no_more_when_there_are_many_times_the_runs(db, monkeypatch)
                 false, false, 0, 0
             FROM numbers, states""")
 
+    if connection.vendor == "postgresql":
+        # Or the index entries of earlier tests' dead rows would be counted.
+        connection.cursor().execute("TRUNCATE durable_runs CASCADE")
     now = time.time_ns() // 1000
     add(1, 500)
     few = work_of(stats)

@@ -18,7 +18,8 @@ def on_postgres() -> int:
     if (url := os.environ.get("DATABASE_URL", "")).startswith("postgres"):
         return pytest("PostgreSQL at DATABASE_URL", url)
     try:
-        with Cluster(max_connections=300) as cluster:
+        # Nothing here outlasts the machine. The chaos campaign and the benchmarks keep their flushes.
+        with Cluster(max_connections=300, fsync="off") as cluster:
             return pytest("PostgreSQL", cluster.url())
     except PostgresUnavailable as error:
         print(f"\nThe suite was NOT run on PostgreSQL: {error}")
