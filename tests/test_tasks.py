@@ -291,7 +291,7 @@ def test_only_tasks_are_imported_and_run(jobs, durable, caplog):
 def test_a_fault_of_the_database_does_not_hide_a_task_for_good(jobs, durable, monkeypatch):
     jobs.note.enqueue("found"), forget_tasks()
     with monkeypatch.context() as broken:
-        broken.setattr(RunQuerySet, "newest_first", Mock(side_effect=OperationalError))
+        broken.setattr(RunQuerySet, "first", Mock(side_effect=OperationalError))
         assert durable.drain() == 0
     durable.drain()
     assert marks() == ["found"]

@@ -5,6 +5,8 @@ from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
+from django.db.models.functions import Lower
+from django.db.models.lookups import Exact
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
@@ -39,8 +41,10 @@ class DueFilter(admin.SimpleListFilter):
 def due_runs(now: int) -> Any:
     """The ids of the runs that only wait for a worker. Only a worker makes a run due for a signal that was buffered."""
     unrouted = BufferedSignal.objects.filter(routed=False).values("token")
-    signalled = SignalWaiter.objects.filter(token__in=unrouted, run__status="suspended").values("run")
-    return Run.objects.due(now).values("pk").union(signalled)
+    # Given the status as it is, or a union that drops duplicates, SQLite would go through every suspended run.
+    signalled = SignalWaiter.objects.filter(Exact(Lower("run__status"), "suspended"), token__in=unrouted)
+    not_yet_due = signalled.exclude(run__due_at__lte=now).values("run").distinct()
+    return Run.objects.due(now).values("pk").union(not_yet_due, all=True)
 
 
 class WorkflowFilter(admin.SimpleListFilter):

@@ -28,7 +28,7 @@ def start_run(task: AnyTask, job: Job) -> Run:
 
 
 def discover(name: str) -> None:
-    inputs = Run.objects.filter(workflow=name).newest_first().values_list("input", flat=True)
+    inputs = Run.objects.filter(workflow=name).order_by("-created_at").values_list("input", flat=True)
     if not is_job(name, inputs.first()):
         return
     try:
