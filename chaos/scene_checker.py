@@ -81,7 +81,9 @@ class Scene:
     def _latecomer(self) -> Iterator[str]:
         brief, lasting = self._did("signal with ttl", "signal")
         self.figures["signals that expired"] += self.result != brief.turn
-        if self.result == brief.turn and brief.committed_at + brief.facts["ttl"] * 1000 < self._reached("before"):
+        # Time spent waiting for a worker does not count, so this is the earliest that its wait can be taken to begin.
+        awake = self._did("start")[0].began_at + self.plan["size"] * 1000
+        if self.result == brief.turn and brief.committed_at + brief.facts["ttl"] * 1000 < awake:
             yield "it took a signal that had expired before its wait"
         elif self.result != brief.turn and self._did("see it wait"):
             yield "a signal expired although its wait was open"

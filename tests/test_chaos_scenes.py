@@ -89,15 +89,15 @@ def test_a_watcher_goes_on_for_a_save_that_matches_and_is_in_time(saved, result,
 @pytest.mark.parametrize(
     ("ttl", "first", "result", "unread", "found"),
     [
-        (95, "start", 2, [3], 0),
-        (85, "start", 3, [], 0),
-        (85, "start", 2, [3], 1),
-        (95, "see it wait", 3, [], 1),
-        (95, "start", 2, [], 1),
+        (45, "pause", 3, [4], 0),
+        (35, "pause", 4, [], 0),
+        (35, "pause", 3, [4], 1),
+        (45, "see it wait", 4, [], 1),
+        (45, "pause", 3, [], 1),
     ],
 )
 def test_a_latecomer_misses_a_signal_only_if_it_expired_before_the_wait(ttl, first, result, unread, found):
-    actions = [did(first), did("signal with ttl", facts={"ttl": ttl}), did("signal")]
+    actions = [did("start"), did(first), did("signal with ttl", facts={"ttl": ttl}), did("signal")]
     assert faults("latecomer", actions, result, unread=unread) == found
 
 

@@ -12,14 +12,13 @@ from django.test import Client
 import django_durable as durable
 from chaos import ledger, plans
 from chaos.project.models import Action, Parcel
-from django_durable.models import Checkpoint, Run, Webhook
+from django_durable.models import BufferedSignal, Checkpoint, Run, Webhook
 from django_durable.store.families import lock_for_repair
 
 # The actions that wait for their run, and for which statuses.
 _READY = {
     "retry": ["failed"],
     "see it begin": ["running", "suspended", "completed", "failed"],
-    "restart": ["completed"],
     "start heir": ["completed"],
     "last read": ["completed"],
 }
@@ -40,6 +39,10 @@ class Actor:
         match self.kind:
             case kind if kind in _READY:
                 return Run.objects.filter(pk=self.run_id, status__in=_READY[kind]).exists()
+            case "restart":
+                # With a signal unread, it has completed only until a worker restarts it.
+                unread = BufferedSignal.objects.filter(token=self.run_id)
+                return not unread.exists() and Run.objects.filter(pk=self.run_id, status="completed").exists()
             case "approval":
                 return self._find("approval", argument)
             case "vote" | "last vote" | "withdraw":

@@ -81,7 +81,6 @@ def receiver(ctx: Context, plan: Plan) -> list[Any]:
 @workflow
 def latecomer(ctx: Context, plan: Plan) -> Any:
     ctx.sleep(plan["size"])
-    _mark(ctx, "before")
     return ctx.wait_for_signal(ctx.run_id)
 
 
