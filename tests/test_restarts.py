@@ -172,6 +172,8 @@ def test_a_signal_does_not_start_a_run_about_a_subject_that_was_forgotten(durabl
     assert forget(forgotten) == 0
     durable.advance("1h")
     assert get_run("r").subject == last
+
+
 def test_the_new_run_has_no_stream_vote_turn_or_offer_of_the_old_one(durable, admin_user):
     @workflow(name="job", limit=Limit("one", concurrency=1))
     def asks(ctx, name: str):
