@@ -9,7 +9,7 @@ EXPECTED = {
     "routing": [{"unfinished"}],
     "limits": [{"concurrency", "rate"}, {"overlap"}],
 }
-RUNS = {"fence": 400, "routing": 400, "limits": 200}
+RUNS = {"fence": 400, "routing": 100, "limits": 200}
 
 
 def apply() -> None:

@@ -16,6 +16,8 @@ from django.db import connections, transaction
 
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 45
+# Emulating a GPU would add a quarter to the time of a browser test.
+CHROMIUM_OPTIONS = ["--disable-background-networking", "--disable-gpu", "--disable-software-rasterizer"]
 
 
 def eventually(condition, patience=PATIENCE):

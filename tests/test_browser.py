@@ -14,7 +14,7 @@ from django_durable import get_run, start, tick, update, workflow
 from django_durable.admin import sweeps
 from django_durable.models import Approval, Run
 from testproject.shop.models import Expense
-from tests.processes import eventually
+from tests.processes import CHROMIUM_OPTIONS, eventually
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def browser(live_server, worker, monkeypatch):
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
     with sync_playwright() as playwright:
         expect.set_options(timeout=20_000)
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+        yield playwright.chromium.launch(executable_path=program, args=CHROMIUM_OPTIONS)
         # Inside that loop the ORM opened connections of its own.
         connections.close_all()
 

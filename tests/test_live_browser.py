@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from django_durable import current_step, forget, read_stream, signal, start, tick
 from tests.app.models import Mark
-from tests.processes import eventually
+from tests.processes import CHROMIUM_OPTIONS, eventually
 from tests.shorthand import job
 
 ONE = "<img src=x onerror=alert(1)>one "
@@ -28,7 +28,7 @@ def page(transactional_db, monkeypatch):
     problems = []
     with sync_playwright() as playwright:
         expect.set_options(timeout=30_000)
-        page = playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"]).new_page()
+        page = playwright.chromium.launch(executable_path=program, args=CHROMIUM_OPTIONS).new_page()
         page.on("pageerror", problems.append)
         page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
         yield page
