@@ -35,6 +35,11 @@ REPLAYED = Outcome("replayed", status=None)
 CANCELLED = Outcome("cancelled", status="cancelled")
 
 
+def crowded_out(run: Snapshot) -> Outcome:
+    """The run keeps its place. Other workers find it at their next poll, since telling them would take a slot."""
+    return Outcome("handed back, since slow steps have every slot", status="pending", due_at=run.due_since)
+
+
 def suspended(note: str, due_at: int | None) -> Outcome:
     until = "" if due_at is None else f" until {instants.in_words(due_at)}"
     return Outcome(note + until, status="suspended", due_at=due_at)

@@ -247,6 +247,8 @@ class Pass:
             return self.clock.now_or_later()
 
     def before_step(self) -> None:
+        if not self.runner.has_room_for_step(self.claim):
+            self.stop(outcomes.crowded_out(self.run))
         if self.runner.stopping:
             self.stop(outcomes.HANDED_BACK)
         if not self.journal.is_vouched_for():
@@ -328,7 +330,9 @@ class Pace:
 
     def write(self, entry: Entry, took: int) -> None:
         """Returns once the checkpoint is committed, unless it is part of a transaction."""
-        self.current.write([(entry, took)])
+        current = self.current
+        current.runner.between_steps(current.claim, current.connections)
+        current.write([(entry, took)])
 
     def see(self, entry: Entry) -> None:
         """Returns when the workflow is to see the outcome that has just been recorded."""

@@ -52,6 +52,13 @@ class Runner:
         """Call both, one after the other, in another thread. Neither may raise."""
         threading.Thread(target=lambda: (work(), then()), daemon=True).start()
 
+    def has_room_for_step(self, claim: Claim) -> bool:
+        """It may wait a moment. The room is the pass's until `between_steps`."""
+        return True
+
+    def between_steps(self, claim: Claim, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        """The pass has no step under way, and is about to wait for a commit."""
+
     def slots_for(self, claim: Claim, wanted: int, in_use: int, wake: Callable[[], object]) -> int:
         """How many of its steps the pass may run at once, from 1. It is woken when there may be room for more."""
         return 1

@@ -181,6 +181,8 @@ class Scheduler(Pace):
 
     def _flush(self) -> None:
         writes, self._writes = self._writes, []
+        if not self._flights:
+            self.current.runner.between_steps(self.current.claim, self.current.connections)
         self.current.write([(self._stamped(entry), took) for _, entry, took in writes])
         for fiber, _, _ in writes:
             self._resume(fiber)

@@ -47,6 +47,7 @@ class Snapshot:
     parent_id: str | None
     captured: str | None
     priority: int
+    due_since: int | None
     now: int
     # As JSON, the call and the state of each of its turns at limits.
     turns: str | None

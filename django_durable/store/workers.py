@@ -21,6 +21,7 @@ class Registration:
     def __init__(self, queues: Sequence[str], concurrency: int) -> None:
         self._id = secrets.token_hex(16)
         self._began = time.monotonic()
+        self._concurrency = concurrency
         self._constants = {
             "host": printable(socket.gethostname()),
             "pid": os.getpid(),
@@ -37,7 +38,7 @@ class Registration:
             id=self._id,
             # It learns of a task only once it has met a run of it.
             workflows=to_json([f"{name}:{version}" for name, version in registry.workflows]),
-            busy=len(running),
+            busy=min(len(running), self._concurrency),
             running=to_json(running[: limits.LISTED_PASSES]),
             stopping=stopping,
             age=age,

@@ -149,6 +149,13 @@ class Worker(Runner):
     def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
         return self._slots.attempting(claim, call.name)
 
+    def has_room_for_step(self, claim: Claim) -> bool:
+        return self._slots.sit(claim)
+
+    def between_steps(self, claim: Claim, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        if all(each.connection is None for each in wrappers):
+            self._slots.rise(claim)
+
     def slots_for(self, claim: Claim, wanted: int, in_use: int, wake: Callable[[], object]) -> int:
         return self._slots.grant(claim, wanted, in_use, wake)
 

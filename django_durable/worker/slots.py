@@ -19,12 +19,17 @@ from django_durable import conf, limits, log
 from django_durable.errors import first_line, message_of
 from django_durable.store.claims import Claim, Lease
 from django_durable.worker.reservoir import Lent, Reservoir
+from django_durable.worker.seats import Seats
 from django_durable.worker.threads import Threads
 
 # A pass that has waited this long for its run's row, which a user's transaction holds, gives up its slot.
 _STALLED = 0.5
 # After a pass that held this much, memory is handed back to the system.
 _LARGE = 16 * 2**20
+# How long a step waits for a seat, before its run is left to other workers.
+_PATIENCE = 0.1
+
+_claim: contextvars.ContextVar[Claim] = contextvars.ContextVar("django_durable.claim")
 
 
 @dataclass(slots=True, eq=False)
@@ -82,6 +87,8 @@ class Slots:
         self._grants: dict[Claim, Grant] = {}
         # The highest priority among the runs that may be waiting for a slot.
         self.awaited: int | None = None
+        self._seats = Seats(concurrency, self._withheld)
+        reservoir.before_lending = self._sit_for_connection
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -97,10 +104,34 @@ class Slots:
         # Runs that have begun go before those that have not, unless those are more urgent.
         extra = [each.given if self._yields(claim) else each.wanted for claim, each in list(self._grants.items())]
         room = width - len(self._slots) - sum(extra) + len(extra)
+        if width == self._concurrency and not extra:
+            room += self._seats.passes_to_spare()
         if room <= 0:
-            stalled = sum(now - (claim.lease.stalled_since or now) > _STALLED for claim in list(self._slots))
-            room += min(stalled, width)
+            room += min(self._stalled(now), width)
         return max(room, 0)
+
+    def _stalled(self, now: float) -> int:
+        return sum(now - (claim.lease.stalled_since or now) > _STALLED for claim in list(self._slots))
+
+    def _withheld(self) -> int:
+        """Branches have more seats than their passes' own, and a stalled pass lends out its own."""
+        granted = sum(each.given - 1 for each in list(self._grants.values())) if self._grants else 0
+        is_full = len(self._seats) + granted >= self._concurrency
+        return granted - (min(self._stalled(time.monotonic()), self._concurrency) if is_full else 0)
+
+    def sit(self, claim: Claim) -> bool:
+        return self._seats.take(claim, _PATIENCE)
+
+    def _sit_for_connection(self) -> None:
+        if claim := _claim.get(None):
+            while claim in self._slots and not self.sit(claim):
+                pass
+            # A thread that a step has left behind may outlast its pass.
+            if claim not in self._slots:
+                self.rise(claim)
+
+    def rise(self, claim: Claim) -> None:
+        self._seats.leave(claim)
 
     def _yields(self, claim: Claim) -> bool:
         return (awaited := self.awaited) is not None and awaited > claim.run.priority
@@ -150,6 +181,7 @@ class Slots:
         self._threads.close()
 
     def _run(self, claim: Claim) -> None:
+        _claim.set(claim)
         try:
             if self._work(claim, self.connect()) > _LARGE:
                 _return_memory()
@@ -167,6 +199,7 @@ class Slots:
                 del self._newest[claim.lease.run_id]
             if not self._slots:
                 self.emptied.set()
+        self._seats.leave(claim)
         self._wake_those_who_want()
         self._done(claim.lease.due_again_at)
 
@@ -213,7 +246,7 @@ class Slots:
                         "has been in step %r for %.0f s, with %d of %d slots in use. If it hangs, give it a timeout.",
                         each.step,
                         took,
-                        len(self._slots),
+                        min(len(self._slots), self._concurrency),
                         self._concurrency,
                         level=logging.WARNING,
                     )

@@ -82,7 +82,7 @@ def _worker(worker: dict[str, Any], site: AdminSite) -> dict[str, Any]:
         "up": words.length(worker["up_seconds"]),
         "last_beat": words.length(worker["last_beat_seconds"]),
         "running": running,
-        "unlisted": worker["busy"] - len(running),
+        "unlisted": max(worker["busy"] - len(running), 0),
     }
 
 

@@ -1,0 +1,123 @@
+"""A worker has more passes in flight than `--concurrency`, and never more steps or connections."""
+
+import threading
+import time
+from contextlib import contextmanager
+from functools import partial
+from math import inf
+
+import pytest
+
+from django_durable import get_run, start, step, workflow
+from django_durable.models import Run
+from django_durable.worker import seats
+from django_durable.worker.overseer import Worker
+from django_durable.worker.reservoir import Lent
+from tests.processes import PATIENCE, eventually, in_thread
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture(autouse=True)
+def all_steps_count_as_quick(monkeypatch):
+    monkeypatch.setattr(seats, "_QUICK", inf)
+
+
+@contextmanager
+def running(concurrency):
+    worker = Worker(concurrency=concurrency, poll_interval=0.05)
+    ended = in_thread(worker.run)
+    try:
+        yield worker
+    finally:
+        worker.stop()
+        ended.result(PATIENCE)
+
+
+def all_complete():
+    eventually(lambda: not Run.objects.exclude(status="completed").exists())
+
+
+def test_steps_and_connections_keep_their_bound_while_passes_exceed_it(monkeypatch):
+    at_work, most, connect = set(), {"steps": 0, "connections": 0, "passes": 0}, Lent.init_connection_state
+
+    def note(name, number):
+        most[name] = max(most[name], number)
+
+    def count_connections(self):
+        connect(self)
+        if self.reservoir:
+            note("connections", self.reservoir._held("default"))
+
+    def work(queries=False):
+        at_work.add(token := object())
+        note("steps", len(at_work)), note("passes", len(made[0]._slots))
+        Run.objects.exists() if queries else time.sleep(0.001)
+        at_work.remove(token)
+
+    timed = step(timeout="1m")(lambda: work())
+
+    @workflow
+    def mixed(ctx, kind: int):
+        ctx.step(work), ctx.step(timed)
+        if kind == 0:
+            ctx.parallel([partial(ctx.step, work, each == 0) for each in range(4)])
+        elif kind < 3:
+            # A step's query, or one of the engine's.
+            ctx.step(work, True) if kind == 1 else ctx.set_event("key", 1)
+        ctx.step(work)
+
+    @workflow
+    async def awaited(ctx):
+        await ctx.step(work), await ctx.step(work)
+
+    monkeypatch.setattr(Lent, "init_connection_state", count_connections)
+    for number in range(120):
+        start(mixed, number % 12), start(awaited)
+    made = [Worker(concurrency=3, poll_interval=1, once=True)]
+    made[0].run()
+    all_complete()
+    assert most["steps"] == 3 and 0 < most["connections"] <= 3 and 6 < most["passes"] <= 24
+
+
+def test_runs_that_slow_steps_crowd_out_keep_their_place_and_go_to_another_worker():
+    slow, release = [], threading.Event()
+
+    def hang_if_first(number):
+        if number >= 100 and len(slow) < 2:
+            slow.append(number)
+            release.wait(PATIENCE)
+
+    job = workflow(name="job")(lambda ctx, number: (ctx.step(abs, 1), ctx.step(hang_if_first, number))[0])
+    runs = [start(job, number) for number in range(140)]
+    with running(2) as crowded:
+        eventually(lambda: len(slow) == 2 and len(crowded._slots) == 2)
+        left = {run.id: run.due_at for run in Run.objects.filter(status="pending", claimed_at__isnull=False)}
+        assert left and left == {run.id: run.due_at for run in runs if run.id in left}
+        with running(2):
+            eventually(lambda: Run.objects.filter(status="completed").count() == 138)
+        assert [get_run(runs[number].id).status for number in slow] == ["running"] * 2
+        release.set()
+        all_complete()
+
+
+def test_with_a_concurrency_of_one_runs_do_not_interleave():
+    seen = []
+    job = workflow(name="job")(lambda ctx, number: [ctx.step(seen.append, number) for _ in range(3)])
+    for number in range(60):
+        start(job, number)
+    Worker(concurrency=1, poll_interval=1, once=True).run()
+    assert seen == sorted(list(range(60)) * 3)
+
+
+def test_slow_steps_leave_no_passes_to_spare(monkeypatch):
+    own = seats.Seats(8, lambda: 0)
+
+    def spare_after(steps):
+        for _ in range(steps):
+            own.take("claim", 0), own.leave("claim")
+        return own.passes_to_spare()
+
+    assert [spare_after(0), spare_after(8), spare_after(1000)] == [0, 8, 56]
+    monkeypatch.setattr(seats, "_QUICK", 0)
+    assert [spare_after(1), spare_after(2)] == [24, 0]
