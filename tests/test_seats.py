@@ -8,7 +8,7 @@ from math import inf
 
 import pytest
 
-from django_durable import get_run, start, step, workflow
+from django_durable import get_run, signal, start, step, workflow
 from django_durable.models import Run
 from django_durable.worker import seats
 from django_durable.worker.overseer import Worker
@@ -121,3 +121,66 @@ def test_slow_steps_leave_no_passes_to_spare(monkeypatch):
     assert [spare_after(0), spare_after(8), spare_after(1000)] == [0, 8, 56]
     monkeypatch.setattr(seats, "_QUICK", 0)
     assert [spare_after(1), spare_after(2)] == [24, 0]
+
+
+@pytest.fixture
+def one_pass_to_spare(monkeypatch):
+    monkeypatch.setattr(seats.Seats, "passes_to_spare", lambda self: 1)
+
+
+def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(one_pass_to_spare):
+    """A log handler that writes to the database holds such a lock."""
+    all_there, lock = threading.Barrier(3), threading.Lock()
+
+    def log_in_step():
+        all_there.wait(PATIENCE)
+        assert lock.acquire(timeout=PATIENCE / 3)
+        lock.release()
+
+    @workflow
+    def logs(ctx):
+        with lock:
+            all_there.wait(PATIENCE)
+            Run.objects.exists()
+
+    hog = workflow(name="hog")(lambda ctx: ctx.step(step(retries=0)(log_in_step)))
+    runs = [start(logs), start(hog), start(hog)]
+    Worker(concurrency=2, poll_interval=1, once=True).run()
+    assert [get_run(run.id).status for run in runs] == ["completed"] * 3
+
+
+@pytest.mark.parametrize("is_resumed", [False, True], ids=["wait", "history"])
+def test_a_run_that_needs_a_connection_is_not_kept_behind_slow_steps(one_pass_to_spare, monkeypatch, is_resumed):
+    seated, release, run_pass = [], threading.Event(), Worker._run_pass
+    hog = workflow(name="hog")(lambda ctx: ctx.step(lambda: (seated.append(1), release.wait(PATIENCE))[1]))
+
+    @workflow
+    def waits(ctx):
+        for number in range(40 if is_resumed else 0):
+            ctx.step(abs, number)
+        ctx.wait_for_signal("go")
+
+    run = start(waits)
+    if is_resumed:
+        Worker(concurrency=1, poll_interval=1, once=True).run()
+        signal("go")
+    start(hog), start(hog)
+
+    def after_the_hogs(self, claim, wrappers):
+        if claim.run.run_id != run.id:
+            return run_pass(self, claim, wrappers)
+        eventually(lambda: len(seated) == 2)
+        try:
+            return run_pass(self, claim, wrappers)
+        finally:
+            left.set()
+
+    left = threading.Event()
+    monkeypatch.setattr(Worker, "_run_pass", after_the_hogs)
+    with running(2):
+        has_left = left.wait(PATIENCE / 3)
+        release.set()
+        if not is_resumed:
+            signal("go")
+        all_complete()
+    assert has_left

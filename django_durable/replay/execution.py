@@ -89,7 +89,7 @@ def _run(current: Pass, front: Front) -> Outcome | None:
         with current.guarded():
             if run.last and run.last[1:] == ("map", "waiting", None) and not (current.replay_only or run.cancelling):
                 _collect(current, run.last.position)
-            current.history = history.load(run, claimed=not current.replay_only)
+            current.history = history.load(run, claimed=not current.replay_only, before_query=current.take_room)
             text = run.input or Run.objects.encoded_input(run.run_id)
         outcome = _forward(current, registry.workflows[run.workflow, run.version], front, text)
         failed = outcome.status == "failed" and (current.undo_steps or current.history.unused)
@@ -103,6 +103,7 @@ def _run(current: Pass, front: Front) -> Outcome | None:
 
 def _collect(current: Pass, position: int) -> None:
     """While a fan-out is all that the run is doing, the pass suspends here and spares itself the replay."""
+    current.take_room()
     with current.journal.fenced() as now:
         if current.journal.cancelling:
             return

@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, starmap
@@ -122,7 +123,7 @@ def _key(entry: Entry) -> str | int:
     return int(path) if path.isdigit() else path
 
 
-def load(run: Snapshot, *, claimed: bool) -> History:
+def load(run: Snapshot, *, claimed: bool, before_query: Callable[[], None]) -> History:
     """The checkpoints that came with the snapshot if they can be trusted, or else those in the table."""
     if not run.last:
         return History([])
@@ -140,4 +141,5 @@ def load(run: Snapshot, *, claimed: bool) -> History:
             is_trusted = last.status in SETTLED
         if is_trusted or not claimed:
             return History(entries)
+    before_query()
     return History(list(starmap(partial(Entry, run.run_id), run_sql.history(run_id=run.run_id))))

@@ -205,6 +205,7 @@ class Pass:
     @contextmanager
     def transaction(self, entry: Entry) -> Iterator[int]:
         """For a checkpoint that commits together with other rows. It yields the time."""
+        self.take_room()
         self.history.place(entry)
         with self.guarded(), self.journal.fenced() as now:
             self.pace.stop_if_cancelling()
@@ -246,9 +247,13 @@ class Pass:
         with self.guarded():
             return self.clock.now_or_later()
 
-    def before_step(self) -> None:
-        if not self.runner.has_room_for_step(self.claim):
+    def take_room(self) -> None:
+        """Before a step, or a query that another worker could make as well."""
+        if not self.runner.has_room(self.claim):
             self.stop(outcomes.crowded_out(self.run))
+
+    def before_step(self) -> None:
+        self.take_room()
         if self.runner.stopping:
             self.stop(outcomes.HANDED_BACK)
         if not self.journal.is_vouched_for():

@@ -52,8 +52,8 @@ class Runner:
         """Call both, one after the other, in another thread. Neither may raise."""
         threading.Thread(target=lambda: (work(), then()), daemon=True).start()
 
-    def has_room_for_step(self, claim: Claim) -> bool:
-        """It may wait a moment. The room is the pass's until `between_steps`."""
+    def has_room(self, claim: Claim) -> bool:
+        """For a step or a query. It may wait a moment. The room is the pass's until `between_steps`."""
         return True
 
     def between_steps(self, claim: Claim, wrappers: Sequence[BaseDatabaseWrapper]) -> None:

@@ -149,7 +149,7 @@ class Worker(Runner):
     def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
         return self._slots.attempting(claim, call.name)
 
-    def has_room_for_step(self, claim: Claim) -> bool:
+    def has_room(self, claim: Claim) -> bool:
         return self._slots.sit(claim)
 
     def between_steps(self, claim: Claim, wrappers: Sequence[BaseDatabaseWrapper]) -> None:

@@ -37,8 +37,8 @@ class Reservoir:
         self.lent: set[Lent] = set()
         # Connections that were opened before the latest outage are not used again.
         self.epoch = 0
-        # Called in the thread that wants a connection. It returns when that may have one.
-        self.before_lending: Callable[[], None] = lambda: None
+        # Called in the thread that wants a connection, with whether the engine does. It returns when it may have one.
+        self.before_lending: Callable[[bool], None] = lambda for_engine: None
         self._idle: dict[str, list[_Idle]] = {alias: [] for alias in connections}
         self._lock = threading.Lock()
         self._pid = os.getpid()
@@ -139,7 +139,7 @@ class Lent(BaseDatabaseWrapper):
         self._epoch = reservoir.epoch
         if self.is_own:
             return super().get_new_connection(conn_params)
-        reservoir.before_lending()
+        reservoir.before_lending((session := sessions.of(self)) is not None and session.for_engine)
         since, waited = time.monotonic(), sessions.time_waited(self)
         give_up, pause = time.monotonic() + conf.get().lease.total_seconds(), 0.02
         while (raw := self._reuse(reservoir)) is None:

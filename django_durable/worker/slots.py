@@ -28,6 +28,9 @@ _STALLED = 0.5
 _LARGE = 16 * 2**20
 # How long a step waits for a seat, before its run is left to other workers.
 _PATIENCE = 0.1
+# Users' code may hold a lock that every seated pass waits for, as a log handler does. So one of its queries in this
+# time goes without a seat, once it has waited as long.
+_JAMMED = 1.0
 
 _claim: contextvars.ContextVar[Claim] = contextvars.ContextVar("django_durable.claim")
 
@@ -88,6 +91,7 @@ class Slots:
         # The highest priority among the runs that may be waiting for a slot.
         self.awaited: int | None = None
         self._seats = Seats(concurrency, self._withheld)
+        self._unjammed_at = -inf
         reservoir.before_lending = self._sit_for_connection
 
     def __len__(self) -> int:
@@ -122,10 +126,14 @@ class Slots:
     def sit(self, claim: Claim) -> bool:
         return self._seats.take(claim, _PATIENCE)
 
-    def _sit_for_connection(self) -> None:
+    def _sit_for_connection(self, for_engine: bool) -> None:
         if claim := _claim.get(None):
+            since = time.monotonic()
             while claim in self._slots and not self.sit(claim):
-                pass
+                with self._lock:
+                    if not for_engine and (now := time.monotonic()) > max(since, self._unjammed_at) + _JAMMED:
+                        self._unjammed_at = now
+                        return
             # A thread that a step has left behind may outlast its pass.
             if claim not in self._slots:
                 self.rise(claim)
