@@ -8,8 +8,9 @@ from math import inf
 
 import pytest
 
-from django_durable import get_run, signal, start, step, workflow
-from django_durable.models import Run
+from django_durable import Limit, get_run, signal, start, step, workflow
+from django_durable.models import Run, Turn
+from django_durable.replay.runner import Runner
 from django_durable.worker import seats
 from django_durable.worker.overseer import Worker
 from django_durable.worker.reservoir import Lent
@@ -184,3 +185,16 @@ def test_a_run_that_needs_a_connection_is_not_kept_behind_slow_steps(one_pass_to
             signal("go")
         all_complete()
     assert has_left
+
+
+def test_a_run_that_finds_no_room_does_not_begin_under_its_rate(durable, monkeypatch):
+    job = workflow(name="job", limit=Limit("paced", rate="1/h"))(lambda ctx: ctx.step(abs, 1))
+    answers, states = iter([False]), []
+
+    def has_room(self, claim):
+        states.append(Turn.objects.get().state)
+        return next(answers, True)
+
+    monkeypatch.setattr(Runner, "has_room", has_room)
+    assert start(job).wait().result == 1
+    assert states[:2] == ["admitted", "admitted"]

@@ -89,7 +89,7 @@ def test_polling_alone_is_correct(worker):
 
 
 def test_parked_runs_cost_the_worker_no_thread_and_no_memory(worker):
-    process = psutil.Process(worker("--concurrency", "2").pid)
+    process = psutil.Process(worker("--concurrency", "1").pid)
 
     def park(tokens):
         with transaction.atomic():

@@ -27,6 +27,9 @@ def enter(current: Pass, workflow: Definition, input: str) -> None:
     if run.cancelling and not run.last and found.get(WHOLE_RUN) != "taken":
         # It has not begun, so there is nothing to undo.
         current.stop(CANCELLED)
+    if workflow.limit and workflow.limit.terms.rate:
+        # Or runs that had each begun in their turn could come to their first steps all at once.
+        current.take_room()
     if WHOLE_RUN in found and current.turns.take(turns.start, row_for(current, WHOLE_RUN)):
         return
     if (line := workflow.line_for(input)) is None:
