@@ -164,3 +164,17 @@ def test_taking_a_signal_does_not_sort_a_backlog_that_nothing_has_analyzed(postg
             ]
         cursor.execute(f"EXPLAIN {seen[0][0]}", seen[0][1])
         assert "Sort" not in str(cursor.fetchall())
+
+
+@pytest.mark.parametrize("queues", [[], ["default"]])
+@pytest.mark.parametrize("take_over", [True, False])
+def test_a_poll_is_not_planned_afresh_each_time(psycopg3_only, queues, take_over):
+    """Planning it takes five times as long as running it."""
+    connection.close()
+    for _ in range(40):
+        start("quick")
+        assert claims.poll(8, queues, take_over=take_over).claims
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT custom_plans FROM pg_prepared_statements WHERE statement ~ '^WITH RECURSIVE lanes'")
+        # PostgreSQL always plans the first five.
+        assert cursor.fetchall() == [(5,)]

@@ -33,6 +33,10 @@ class Dialect:
         """As an array, PostgreSQL looks each one up; as a join it may prefer to scan the table."""
         return f"= ANY(ARRAY({query}))" if self.postgres else f"IN ({query})"
 
+    def opaque(self, parameter: str, kind: str) -> str:
+        """Hidden from PostgreSQL's planner. Seeing the value, it can come to plan the statement afresh each time."""
+        return f"(SELECT CAST(%({parameter})s AS {kind}))" if self.postgres else f"%({parameter})s"
+
     def texts(self, parameter: str) -> str:
         """The members of a JSON list, as a query."""
         if self.postgres:

@@ -13,7 +13,7 @@ DUE = "COALESCE(due_at, -1)"
 
 
 def _in_queues(sql: Dialect, row: str) -> str:
-    return f"(%(any_queue)s OR {row}.queue IN ({sql.texts('queues')}))"
+    return f"({sql.opaque('any_queue', 'boolean')} OR {row}.queue IN ({sql.texts('queues')}))"
 
 
 def is_served(sql: Dialect, row: str) -> str:
@@ -62,7 +62,8 @@ def due(sql: Dialect) -> str:
         ORDER BY priority DESC, head LIMIT 1000) lane"""
     takeable = f"""
         {" AND ".join(f"due.{each} = lane.{each}" for each in COLUMNS)} AND {DUE} >= 0 AND {DUE} <= {sql.now}
-        AND CASE WHEN status <> 'running' THEN true ELSE %(take_over)s AND id NOT IN ({sql.texts("spared")}) END"""
+        AND CASE WHEN status <> 'running' THEN true
+            ELSE {sql.opaque("take_over", "boolean")} AND id NOT IN ({sql.texts("spared")}) END"""
     if not sql.postgres:
         return f"SELECT id FROM {ready} CROSS JOIN durable_runs due INDEXED BY durable_run_lane WHERE {takeable}"
     return f"""

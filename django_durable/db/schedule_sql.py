@@ -9,8 +9,7 @@ def _next_of_each(sql: Dialect) -> str:
     It hops along the index from one workflow to the next, so the number of schedules does not matter.
     """
     timed = "FROM durable_timetable WHERE next_at IS NOT NULL"
-    # Hidden from PostgreSQL's planner. Seeing the value, it can come to plan the whole poll afresh each time.
-    after = "(SELECT CAST(%(schedules_after)s AS bigint))"
+    after = sql.opaque("schedules_after", "bigint")
     return f"""
         WITH RECURSIVE hops(name) AS (
             SELECT (SELECT workflow {timed} AND workflow > '' ORDER BY workflow LIMIT 1) UNION ALL
