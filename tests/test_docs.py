@@ -80,8 +80,9 @@ def test_links_lead_to_a_page_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-def test_the_readme_lists_every_page():
-    assert [page for page in PAGES[1:] if f"({page})" not in (ROOT / "README.md").read_text()] == []
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"({page.name})" not in index] == ["README.md"]
 
 
 def test_the_reference_has_every_name_setting_and_limit():
