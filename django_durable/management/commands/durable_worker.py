@@ -23,7 +23,7 @@ class Command(BaseCommand):
     help = "Run workflows. Any number of workers may run at once."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("--concurrency", type=int, default=8, metavar="N", help="Passes at a time (8).")
+        parser.add_argument("--concurrency", type=int, default=8, metavar="N", help="Steps at a time (8).")
         parser.add_argument(
             "--queue",
             action="extend",
