@@ -20,6 +20,8 @@ LIVE_SECONDS = 3600
 LIVE_READERS = 10_000
 BRANCHES = 1000
 PRIORITY = 100
+# Workers under one supervisor.
+PROCESSES = 256
 # Of a Limit: its concurrency, and the count of its rate.
 LIMIT_COUNT = 100_000
 # How often in a row a step may raise RetryAfter without using an attempt.

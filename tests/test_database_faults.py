@@ -292,7 +292,7 @@ def test_a_lost_commit_holds_the_runs_row_for_only_a_lease(relay, worker, gate):
 def test_cancel_outlasts_a_host_that_vanished_in_the_engines_transaction(relay, worker):
     first = worker(database=relay.database, durable=SHORT)
     relay.lose_commit(after=b"durable_signal_waiters (token")
-    run = start("awaits", "t")
+    run = start("awaits_either", "t")
     eventually(lambda: relay.lost_commits)
     vanish(relay, first)
     assert in_thread(cancel, run.id).result(PATIENCE)

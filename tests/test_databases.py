@@ -153,7 +153,7 @@ def test_workflow_cannot_catch_a_fault_of_the_engines_own_query():
     @workflow
     def careful(ctx):
         try:
-            return ctx.step(int, "7"), ctx.wait_for_signal("t", timeout=0)
+            return ctx.step(int, "7"), ctx.wait_for_any({"a": "a", "b": "b"}, timeout=0)
         except SignalTimeoutError:
             return 7
         except Exception as error:

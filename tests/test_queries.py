@@ -68,8 +68,8 @@ def test_statements_per_start_signal_resume_and_step(stepper):
     with statements() as seen:
         start(stepper, 5, run_id="r")
     assert len(seen) == 1
-    # Lock, waiter, look at the buffer, checkpoint, suspend.
-    assert one_pass() == 5
+    # The wait and the suspension. On SQLite the first is a lock, a waiter, a look at the buffer and a checkpoint.
+    assert one_pass() == (2 if connection.vendor == "postgresql" else 5)
     with statements() as seen:
         assert signal("r").delivered
     assert len(seen) == (1 if connection.vendor == "postgresql" else 3)
@@ -178,3 +178,23 @@ def test_a_poll_is_not_planned_afresh_each_time(psycopg3_only, queues, take_over
         cursor.execute("SELECT custom_plans FROM pg_prepared_statements WHERE statement ~ '^WITH RECURSIVE lanes'")
         # PostgreSQL always plans the first five.
         assert cursor.fetchall() == [(5,)]
+
+
+@pytest.mark.parametrize(
+    ("unflushed", "ends_a_sleep", "expected"), [(True, False, "off"), (True, True, "on"), (False, False, "on")]
+)
+def test_only_a_workers_claim_that_writes_no_checkpoint_is_left_unflushed(
+    postgres_only, unflushed, ends_a_sleep, expected
+):
+    def setting():
+        with connection.cursor() as cursor:
+            cursor.execute("SHOW synchronous_commit")
+            return cursor.fetchone()[0]
+
+    run = start("naps", "1h")
+    if ends_a_sleep:
+        tick(), wake_now(run.id, 1)
+    with transaction.atomic():
+        assert claims.poll(1, unflushed=unflushed).claims
+        assert setting() == expected
+    assert setting() == "on"

@@ -50,8 +50,8 @@ def send_and_route():
 
 
 def test_signal_between_the_look_at_the_buffer_and_the_waiters_commit_is_not_lost(postgres_only):
-    run = start("awaits", "t")
-    with at_statement(signal_sql.oldest, lambda: elsewhere(send_and_route), after=True):
+    run = start("awaits_either", "t")
+    with at_statement(run_sql.record.statement, lambda: elsewhere(send_and_route), after=True):
         tick()
     assert get_run(run.id).result == "payload"
 
@@ -96,7 +96,7 @@ def test_crash_just_after_taking_a_signal_leaves_it_in_the_buffer(statement):
         raise Crash
 
     signal("t", "payload")
-    run = start("awaits", "t")
+    run = start("awaits_either", "t")
     with at_statement(statement, crash, after=True), pytest.raises(Crash):
         tick()
     assert (BufferedSignal.objects.count(), run.checkpoints.count()) == (1, 0)

@@ -1,5 +1,7 @@
 """`manage.py durable_worker`, as a real process."""
 
+import io
+import logging
 import signal as signals
 
 import psutil
@@ -9,6 +11,7 @@ from django.db import transaction
 
 from django_durable import cancel, get_run, signal, start, workflow
 from django_durable.models import BufferedSignal, Run, SignalWaiter
+from django_durable.worker.printing import Printer
 from tests.processes import eventually, in_thread, open_transaction
 from tests.shorthand import marks
 
@@ -175,3 +178,20 @@ start("quick"), signal("t", 1), signal("t", 2, idempotency_key="k"), signal("t",
     assert spawn("shell", "-c", send, **binding).wait() == 0
     assert run.wait(SOON).result == [1, 2]
     assert start("naps", "50ms").wait(SOON).status == "completed"
+
+
+def test_a_burst_of_lines_is_printed_whole_and_in_order_and_a_warning_at_once():
+    printer = Printer(stream := io.StringIO())
+
+    def log(level, number):
+        printer.handle(logging.makeLogRecord({"levelno": level, "msg": str(number)}))
+
+    def printed():
+        return [int(line.split()[-1]) for line in stream.getvalue().splitlines()]
+
+    for number in range(100):
+        log(logging.WARNING if number == 99 else logging.INFO, number)
+    assert printed() == list(range(100))
+    log(logging.INFO, 100), log(logging.INFO, 101)
+    eventually(lambda: printed() == list(range(102)))
+    printer.close()

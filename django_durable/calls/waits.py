@@ -7,12 +7,15 @@ from functools import partial
 from typing import Any, ClassVar
 
 from django_durable import instants, limits, log
+from django_durable.db import run_sql, wait_sql
+from django_durable.db.connections import is_postgres
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ChildError, ConfigError, PayloadError, SignalTimeoutError
 from django_durable.models.checkpoint import SETTLED
 from django_durable.names import SUBSCRIBER_PREFIX, check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
 from django_durable.payloads.callback import read_payload
+from django_durable.replay import lingering, outcomes
 from django_durable.replay.history import NEW, Entry
 from django_durable.replay.mismatches import place_of
 from django_durable.replay.outcomes import Outcome
@@ -118,21 +121,55 @@ def _wait(current: Pass, kind: str, name: str, sources: Sequence[Source], span: 
     pace = current.pace
     with pace.listening([source.token for source in sources]):
         entry = current.advance(kind, name)
-        if entry.status not in SETTLED:
-            awaited = _AWAITED.get(kind, "{kind} {name!r}").format(kind=kind, name=name)
-            # Among branches it takes a signal only once the pause has found that to be the run's earliest.
-            is_resumed = entry.status != NEW and not _is_reopened(entry)
-            look = partial(_look, current, entry, sources, span, is_resumed=is_resumed)
-            if pace.must_look(entry, len(sources)) or _subscribed(source.token for source in sources):
-                look(takes=not pace.is_shared)
-            while entry.status == "waiting":
-                pace.pause(entry, f"waits for {awaited}")
-                look(takes=True)
-            log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
-            pace.see(entry)
+        while entry.status not in SETTLED:
+            _attend(current, entry, sources, span)
     if entry.status == "timed_out":
         raise current.blame(SignalTimeoutError(label), entry)
     return entry
+
+
+def _attend(current: Pass, entry: Entry, sources: Sequence[Source], span: int | None) -> None:
+    """Returns when the wait has ended, or when the pass has lingered until its run's next claim."""
+    pace, is_subscribed = current.pace, bool(_subscribed(source.token for source in sources))
+    awaited = _AWAITED.get(entry.kind, "{kind} {name!r}").format(kind=entry.kind, name=entry.name)
+    is_resumed = entry.status != NEW and not _is_reopened(entry)
+    look = partial(_look, current, entry, sources, span, is_resumed=is_resumed)
+    if entry.status == NEW and len(sources) == 1 and not is_subscribed and _may_begin_at_once(current):
+        if not _begin_at_once(current, entry, sources[0], span):
+            look(takes=True, may_have_begun=True)
+    elif pace.must_look(entry, len(sources)) or is_subscribed:
+        # Among branches it takes a signal only once the pause has found that to be the run's earliest.
+        look(takes=not pace.is_shared)
+    while entry.status == "waiting":
+        if lingering.pause(current, entry, f"waits for {awaited}"):
+            return
+        look(takes=True)
+    log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
+    pace.see(entry)
+
+
+def _may_begin_at_once(current: Pass) -> bool:
+    """Not if there are branches to order, signals that are offered again, or crashes to forgive."""
+    return not (current.pace.is_shared or current.run.mended or current.claim.lease.crashes) and is_postgres()
+
+
+def _begin_at_once(current: Pass, entry: Entry, source: Source, span: int | None) -> bool:
+    """What `_look` would do, in a commit that other passes share."""
+    row: dict[str, Any] = {
+        **current.claim.lease.fence(),
+        **entry.place(),
+        "token": source.token,
+        "detail": _detail_of([source]),
+        "span": span,
+        "expires_at": source.expires_at,
+    }
+    current.runner.between_steps(current.claim, current.connections)
+    with current.guarded():
+        if not current.journal.try_write(wait_sql.begin, [row]):
+            return False
+    entry.detail, (entry.status, entry.result, entry.token, entry.wake_at) = row["detail"], row["written"]
+    current.note_written(entry)
+    return True
 
 
 def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
@@ -169,6 +206,10 @@ def _revise(current: Pass, entry: Entry, is_latest: bool, refused: bool, change:
         current.write([(entry, 0)])
 
 
+def _detail_of(sources: Sequence[Source]) -> str:
+    return dumps({"tokens": [source.token for source in sources]})
+
+
 def _tokens(entry: Entry) -> list[Any]:
     return list(json.loads(entry.detail or "")["tokens"])
 
@@ -182,13 +223,23 @@ def _subscribed(tokens: Iterable[str]) -> list[str]:
 
 
 def _look(
-    current: Pass, entry: Entry, sources: Sequence[Source], span: int | None, *, is_resumed: bool, takes: bool
+    current: Pass,
+    entry: Entry,
+    sources: Sequence[Source],
+    span: int | None,
+    *,
+    is_resumed: bool,
+    takes: bool,
+    may_have_begun: bool = False,
 ) -> None:
     """With the run locked: park on the tokens, then take a signal, or time out, or leave the wait open."""
     with current.transaction(entry) as now:
+        # A shared commit whose answer was lost may have been made, and have taken a signal.
+        if may_have_begun and run_sql.history(run_id=entry.run_id, since=entry.position):
+            current.stop(outcomes.HANDED_BACK)
         is_new = entry.status == NEW or _is_reopened(entry)
         if is_new:
-            entry.detail = dumps({"tokens": [source.token for source in sources]})
+            entry.detail = _detail_of(sources)
             bounds = [None if span is None else now + span, *(source.expires_at for source in sources)]
             entry.wake_at = min((each for each in bounds if each is not None), default=None)
         # A wait keeps the tokens and the deadline that it began with, whatever the code says now.

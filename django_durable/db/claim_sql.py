@@ -77,9 +77,13 @@ def _seen(sql: Dialect) -> str:
 def _claim_due(sql: Dialect) -> str:
     claim = _claim(sql, "id " + sql.among(sql.limit(lane_sql.due(sql))))
     if sql.postgres:
+        # A claim that is lost fails the fence, as after any crash. The end of a sleep is a checkpoint, and is flushed.
         return f"""
-            WITH RECURSIVE {lane_sql.lanes(sql)}, claimed(run) AS ({claim}), woken AS ({_end_sleeps(sql, "claimed")})
-            SELECT * FROM ({_seen(sql)}) outlook LEFT JOIN claimed ON true"""
+            WITH RECURSIVE {lane_sql.lanes(sql)}, claimed(run) AS ({claim}),
+            woken AS ({_end_sleeps(sql, "claimed")} RETURNING id)
+            SELECT * FROM ({_seen(sql)}) outlook LEFT JOIN claimed ON true
+            WHERE CASE WHEN {sql.opaque("unflushed", "boolean")} AND NOT EXISTS (SELECT 1 FROM woken)
+                THEN set_config('synchronous_commit', 'off', true) IS NOT NULL ELSE true END"""
     return f"WITH RECURSIVE {lane_sql.lanes(sql)} {claim}"
 
 

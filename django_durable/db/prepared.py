@@ -1,7 +1,9 @@
 """Prepared statements on PostgreSQL, where planning the hot statements costs more than running them."""
 
+import re
 import time
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -41,8 +43,27 @@ def cursor_for(current: BaseDatabaseWrapper, text: str) -> Any:
     if usage.count % _REPLAN_AFTER == 0:
         drivers.run(raw, "DISCARD PLANS")
     if text not in usage.cursors:
-        usage.cursors[text] = current.Database.Cursor(raw)  # type: ignore[attr-defined]
+        usage.cursors[text] = _cursor_class(current.Database)(raw)  # type: ignore[attr-defined]
     return usage.cursors[text]
+
+
+@cache
+def _cursor_class(psycopg: Any) -> Any:
+    """psycopg looks for the placeholders of a long statement, such as the claim, at every call."""
+    if not hasattr(psycopg, "RawCursor"):
+        return psycopg.Cursor
+
+    def execute(self: Any, text: str, parameters: dict[str, Any]) -> Any:
+        numbered, names = _numbered(text)
+        return psycopg.RawCursor.execute(self, numbered, [parameters[name] for name in names])
+
+    return type("Cursor", (psycopg.RawCursor,), {"execute": execute})
+
+
+@lru_cache(256)
+def _numbered(text: str) -> tuple[bytes, list[str]]:
+    names = list(dict.fromkeys(re.findall(r"%\((\w+)\)s", text)))
+    return (text % {name: f"${number}" for number, name in enumerate(names, 1)}).encode(), names
 
 
 def note_duration(current: BaseDatabaseWrapper, began: float) -> None:

@@ -42,7 +42,8 @@ def insert(sql: Dialect) -> str:
 @Statement
 def history(sql: Dialect) -> str:
     return f"""
-        SELECT {ENTRY_COLUMNS} FROM durable_checkpoints WHERE run_id = %(run_id)s ORDER BY position"""
+        SELECT {ENTRY_COLUMNS} FROM durable_checkpoints
+        WHERE run_id = %(run_id)s AND position >= {sql.opaque("since", "integer")} ORDER BY position"""
 
 
 def _held(sql: Dialect) -> str:

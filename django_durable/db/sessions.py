@@ -129,6 +129,12 @@ def of(wrapper: BaseDatabaseWrapper) -> Session | None:
     return vars(wrapper).get("durable_session")
 
 
+def is_plain(wrapper: BaseDatabaseWrapper) -> bool:
+    """Whether another session would serve as well. Backends for tenants keep track of what they have set."""
+    session = of(wrapper)
+    return wrapper.settings_dict["ENGINE"].startswith("django.") and not (session and session.durability)
+
+
 @contextmanager
 def watched(wrappers: Iterable[BaseDatabaseWrapper], *, restores: bool) -> Iterator[None]:
     """Around users' code. `restores` undoes its SETs afterwards, on connections that are not ours to `reset`."""

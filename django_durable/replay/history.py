@@ -44,6 +44,11 @@ class Entry:
     # Of a new call in a branch. It is written once, and never loaded.
     began_after: int | None = None
 
+    def place(self) -> run_sql.Row:
+        """The columns that say which call it is."""
+        path = None if self.path in (None, self.position) else str(self.path)
+        return {"position": self.position, "kind": self.kind, "name": self.name, "path": path}
+
 
 class History:
     """The checkpoints that the replay has not asked for yet, and where new ones go."""
@@ -108,6 +113,16 @@ class History:
         if entry.position > self.length:
             self.length = entry.position
 
+    def refresh_last(self, entry: Entry) -> bool:
+        """Read an open wait again. False unless it is still the last checkpoint, and is open or has its signal."""
+        rows = run_sql.history(run_id=entry.run_id, since=entry.position)
+        if len(rows) != 1 or (stored := Entry(entry.run_id, *rows[0])).status not in ("waiting", "completed"):
+            return False
+        entry.status, entry.result, entry.token = stored.status, stored.result, stored.token
+        entry.detail, entry.wake_at = stored.detail, stored.wake_at
+        self.note_written(entry)
+        return True
+
     @property
     def size(self) -> int:
         """About how many bytes it has by now."""
@@ -142,4 +157,4 @@ def load(run: Snapshot, *, claimed: bool, before_query: Callable[[], None]) -> H
         if is_trusted or not claimed:
             return History(entries)
     before_query()
-    return History(list(starmap(partial(Entry, run.run_id), run_sql.history(run_id=run.run_id))))
+    return History(list(starmap(partial(Entry, run.run_id), run_sql.history(run_id=run.run_id, since=0))))

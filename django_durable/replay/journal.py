@@ -73,9 +73,7 @@ class Journal:
     def _row(self, entry: Entry, took: int) -> Row:
         return {
             **self.lease.fence(),
-            "position": entry.position,
-            "kind": entry.kind,
-            "name": entry.name,
+            **entry.place(),
             "status": entry.status,
             "result": entry.result,
             "error": entry.error,
@@ -83,7 +81,6 @@ class Journal:
             "detail": entry.detail,
             "attempts": entry.attempts,
             "wake_at": entry.wake_at,
-            "path": None if entry.path in (None, entry.position) else str(entry.path),
             "seen": entry.seen,
             "began_after": entry.began_after,
             "took": took,

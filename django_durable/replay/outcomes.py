@@ -31,6 +31,7 @@ class Outcome(NextState):
 HANDED_BACK = Outcome("handed back", status="pending", due_in=0)
 QUARANTINED = Outcome("waits its turn, among runs that were in crashes", status="pending", due_in=instants.SECOND // 2)
 LEASE_LOST = Outcome("was cancelled or taken over; this pass is discarded", status=None)
+LET_GO = Outcome("is no longer kept in memory", status=None)
 REPLAYED = Outcome("replayed", status=None)
 CANCELLED = Outcome("cancelled", status="cancelled")
 

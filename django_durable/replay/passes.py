@@ -44,14 +44,12 @@ class Pass:
         self, claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrapper], *, replay_only: bool = False
     ) -> None:
         alias = db.alias()
-        connection = next(each for each in wrappers if each.alias == alias)
+        self._connection = connection = next(each for each in wrappers if each.alias == alias)
         self.claim = claim
-        self.run = claim.run
         self.runner = runner
         self.connections = wrappers
         self.replay_only = replay_only
-        self.journal = Journal(claim, runner, connection)
-        self.clock = Clock(claim, connection)
+        self.go_on()
         self.wrapping = Wrapping(claim.run, runner.interruptions) if conf.get().middleware else None
         self.history = _NOT_LOADED
         self.pace = Pace(self)
@@ -63,12 +61,9 @@ class Pass:
         # The `seen` of the latest outcome that a branch was shown.
         self.shown = 0
         self.mended = Mended.read(claim.run.mended)
-        self.has_written = False
         # The run's end has to close approvals or waits.
         self.leaves_open = False
         self.undoing = False
-        # When the first of the signals was sent that it took for waits which earlier passes had begun.
-        self.signalled_at: int | None = None
         # For a caller that asks: the codec of the latest wait on each token.
         self.schemas: dict[str, Any] | None = None
         self.undo_steps: list[Callable[[], object]] = []
@@ -78,6 +73,15 @@ class Pass:
         self._calls = self._swallowed = 0
         # The errors that checkpoints have raised since the latest call.
         self._raised: list[tuple[BaseException, int]] = []
+
+    def go_on(self) -> None:
+        """Set what lasts for one claim. A pass that lingers has several."""
+        self.run = self.claim.run
+        self.journal = Journal(self.claim, self.runner, self._connection)
+        self.clock = Clock(self.claim, self._connection)
+        self.has_written = False
+        # When the first of the signals was sent that it took for waits which earlier passes had begun.
+        self.signalled_at: int | None = None
 
     @property
     def is_replaying(self) -> bool:
@@ -267,7 +271,7 @@ class Pass:
         return waiters.Offers(self.run.run_id if self.run.mended else None)
 
     @cached_property
-    def _patches(self) -> dict[str, bool]:
+    def patches(self) -> dict[str, bool]:
         return dict(json.loads(self.run.patches or "{}"))
 
     @cached_property
@@ -280,12 +284,12 @@ class Pass:
         return "turns" in vars(self) or self.run.turns not in (None, "[]")
 
     def patched(self, patch_id: str) -> bool:
-        if patch_id not in self._patches:
-            self._patches[patch_id] = not self.pace.is_behind
+        if patch_id not in self.patches:
+            self.patches[patch_id] = not self.pace.is_behind
             if not self.replay_only:
                 with self.guarded(), self.journal.fenced():
-                    runs.keep_patches(self.run.run_id, self._patches)
-        return self._patches[patch_id]
+                    runs.keep_patches(self.run.run_id, self.patches)
+        return self.patches[patch_id]
 
 
 class Pace:

@@ -11,7 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_durable import conf
 from django_durable.db import sessions
 from django_durable.db.run_sql import FencedWrite, Row
-from django_durable.store.claims import Claim, Lease
+from django_durable.store.claims import Claim, Lease, Snapshot
 
 
 class StepCall(NamedTuple):
@@ -31,6 +31,8 @@ class Runner:
     keeps_steps_here = False
     # The steps of different branches run at the same time, in threads. Otherwise they take turns in the pass's own.
     overlaps_steps = False
+    # It has `linger`.
+    keeps_passes = False
     # What the runner's host raises in users' code to end the process. It is no failure of that code.
     interruptions: tuple[type[BaseException], ...] = ()
 
@@ -73,6 +75,10 @@ class Runner:
 
     def after_losing_connections(self) -> None:
         """Those that were lent have been revoked."""
+
+    def linger(self, claim: Claim, size: int, fits: Callable[[Snapshot], bool]) -> bool:
+        """Wait, holding nothing but `size` bytes. True once `claim` has become a new one, of a run that `fits`."""
+        raise NotImplementedError
 
     def submit(self, lease: Lease, write: FencedWrite, rows: list[Row]) -> bool:
         """Make a write outside any transaction. True once it is committed."""

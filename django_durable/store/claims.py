@@ -117,13 +117,15 @@ def poll(
     take_over: bool = True,
     spared: Sequence[str] = (),
     schedules_after: int = 0,
+    unflushed: bool = False,
 ) -> Poll:
     """Claim up to `limit` runs that are due and that this process has code for, and see what is coming.
 
     With `take_over` that includes runs whose lease has expired, apart from the `spared`.
+    `unflushed` does not wait for the disk. It is only for a caller that is in no transaction.
     """
     terms, asked_at = _terms(queues), time.monotonic()
-    terms["schedules_after"] = schedules_after
+    terms.update(schedules_after=schedules_after, unflushed=unflushed)
     (*outlook, unserved), rows = claim_sql.poll(limit=limit, take_over=take_over, spared=to_json(list(spared)), **terms)
     claimed = _claims(rows, terms["lease"], asked_at)
     if unserved and finds_code_for(name for (name,) in json.loads(unserved)) and not claimed:

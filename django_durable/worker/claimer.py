@@ -135,6 +135,7 @@ class Claimer:
                 take_over=self._outage.is_over,
                 spared=spared,
                 schedules_after=self._scheduling.after,
+                unflushed=True,
             )
         self._link.has_written()
         self._saturated = len(seen.claims) == room

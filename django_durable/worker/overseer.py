@@ -22,7 +22,7 @@ from django_durable.db.run_sql import FencedWrite, Row
 from django_durable.log import logger
 from django_durable.replay.execution import run_pass
 from django_durable.replay.runner import Runner, StepCall
-from django_durable.store.claims import Claim, Lease
+from django_durable.store.claims import Claim, Lease, Snapshot
 from django_durable.worker.claimer import Claimer
 from django_durable.worker.links import Outage
 from django_durable.worker.presence import HealthFile, Presence
@@ -40,7 +40,7 @@ _PATIENCE = 3
 
 
 class Worker(Runner):
-    overlaps_steps = True
+    overlaps_steps = keeps_passes = True
 
     def __init__(
         self,
@@ -86,8 +86,10 @@ class Worker(Runner):
             self._claimer.stop()
             if self._slots:
                 logger.info("Worker is stopping once the steps in flight have finished (%d).", len(self._slots))
+            self._slots.keep_no_more()
             self._oversee(until=lambda: not (self._claiming or self._slots))
         finally:
+            self._slots.keep_no_more()
             self._claimer.stop()
             self._writer.stop()
         for thread in threads:
@@ -174,6 +176,9 @@ class Worker(Runner):
 
     def in_thread(self, work: Callable[[], object], then: Callable[[], object]) -> None:
         self._attempts.run(work, then)
+
+    def linger(self, claim: Claim, size: int, fits: Callable[[Snapshot], bool]) -> bool:
+        return self._slots.linger(claim, size, fits)
 
     def submit(self, lease: Lease, write: FencedWrite, rows: list[Row]) -> bool:
         # Django's pool is usually smaller than the number of passes, so none holds on between its steps.

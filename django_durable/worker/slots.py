@@ -17,7 +17,9 @@ from django.db import Error, connections
 
 from django_durable import conf, limits, log
 from django_durable.errors import first_line, message_of
-from django_durable.store.claims import Claim, Lease
+from django_durable.store.claims import Claim, Lease, Snapshot
+from django_durable.worker import berths
+from django_durable.worker.berths import Berth, Berths
 from django_durable.worker.reservoir import Lent, Reservoir
 from django_durable.worker.seats import Seats
 from django_durable.worker.threads import Threads
@@ -91,6 +93,7 @@ class Slots:
         # The highest priority among the runs that may be waiting for a slot.
         self.awaited: int | None = None
         self._seats = Seats(concurrency, self._withheld)
+        self._berths = Berths()
         self._unjammed_at = -inf
         reservoir.before_lending = self._sit_for_connection
 
@@ -180,10 +183,50 @@ class Slots:
 
     def start(self, claim: Claim) -> None:
         with self._lock:
-            self.emptied.clear()
-            self._slots[claim] = Slot(claim)
             self._newest[claim.lease.run_id] = claim.lease
+            if berth := self._berths.pop(claim.run.run_id):
+                if berth.fits(claim.run):
+                    berth.claim.run, berth.claim.lease, berth.goes_on = claim.run, claim.lease, True
+                self._call(berth)
+                if berth.goes_on:
+                    return
+            self._enter(claim)
         self._threads.run(partial(self._context.copy().run, self._run, claim), partial(self._leave, claim))
+
+    def _enter(self, claim: Claim) -> None:
+        self.emptied.clear()
+        self._slots[claim] = Slot(claim)
+
+    def linger(self, claim: Claim, size: int, fits: Callable[[Snapshot], bool]) -> bool:
+        give_back()
+        self.rise(claim)
+        berth, due_again_at = Berth(claim, size, fits), claim.lease.due_again_at
+        with self._lock:
+            if not (self.holds(claim.lease) and self._berths.add(berth)):
+                return False
+            self._vacate(claim)
+            self._call_excess()
+        self._announce_room(due_again_at)
+        if not berth.called.wait(berths.SECONDS):
+            with self._lock:
+                if not berth.called.is_set():
+                    self._berths.pop(claim.run.run_id)
+                    self._call(berth)
+        return berth.goes_on
+
+    def keep_no_more(self) -> None:
+        with self._lock:
+            self._berths.close()
+            self._call_excess()
+
+    def _call_excess(self) -> None:
+        for berth in self._berths.pop_excess():
+            self._call(berth)
+
+    def _call(self, berth: Berth) -> None:
+        """It is in flight again even if it only unwinds, since that runs users' code."""
+        self._enter(berth.claim)
+        berth.called.set()
 
     def close(self) -> None:
         self._threads.close()
@@ -201,15 +244,21 @@ class Slots:
 
     def _leave(self, claim: Claim) -> None:
         with self._lock:
-            del self._slots[claim]
-            self._grants.pop(claim, None)
-            if self.holds(claim.lease):
-                del self._newest[claim.lease.run_id]
-            if not self._slots:
-                self.emptied.set()
+            self._vacate(claim)
         self._seats.leave(claim)
+        self._announce_room(claim.lease.due_again_at)
+
+    def _vacate(self, claim: Claim) -> None:
+        del self._slots[claim]
+        self._grants.pop(claim, None)
+        if self.holds(claim.lease):
+            del self._newest[claim.lease.run_id]
+        if not self._slots:
+            self.emptied.set()
+
+    def _announce_room(self, due_again_at: float) -> None:
         self._wake_those_who_want()
-        self._done(claim.lease.due_again_at)
+        self._done(due_again_at)
 
     def connect(self) -> list[Lent]:
         """Give this thread wrappers that nothing has used."""

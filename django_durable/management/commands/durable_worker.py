@@ -8,15 +8,16 @@ from typing import Any
 
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
-from django.db import Error
+from django.db import Error, connections
 
-from django_durable import conf, db
+from django_durable import conf, db, limits
 from django_durable.db import claim_sql
 from django_durable.definition import registry
 from django_durable.errors import DurableError, first_line
 from django_durable.log import logger
-from django_durable.worker import process, reloading
+from django_durable.worker import process, reloading, supervisor
 from django_durable.worker.overseer import Worker
+from django_durable.worker.printing import Printer
 
 
 class Command(BaseCommand):
@@ -31,6 +32,7 @@ class Command(BaseCommand):
             metavar="Q",
             help="Serve only these queues (all by default).",
         )
+        parser.add_argument("--processes", type=int, default=1, metavar="N", help="Workers to run, for N cores (1).")
         parser.add_argument("--poll-interval", metavar="D", help='Such as "500ms" (DURABLE["POLL_INTERVAL"]).')
         parser.add_argument("--once", action="store_true", help="Exit when nothing is due.")
         parser.add_argument("--health-file", metavar="PATH", help="Touch this file while it can claim and commit.")
@@ -45,7 +47,34 @@ class Command(BaseCommand):
         worker, reloader = self._worker(queues, options), self._reloader(options)
         if reloader and reloading.is_trial():
             return
+        if self._is_one_of_several(options["processes"]) and not supervisor.is_supervised():
+            self._supervise(options)
+        else:
+            self._work(worker, reloader, queues, options)
 
+    def _is_one_of_several(self, processes: int) -> bool:
+        if processes < 1:
+            raise CommandError(f"--processes {processes} would run nothing. Give 1 or more.")
+        if processes > limits.PROCESSES:
+            raise CommandError(f"--processes {processes} is over the limit of {limits.PROCESSES}. Give one per core.")
+        if processes > 1:
+            self._need_command_line("--processes")
+        return processes > 1
+
+    def _need_command_line(self, option: str) -> None:
+        if not self._called_from_command_line:  # type: ignore[attr-defined]
+            raise CommandError(f"{option} starts the command line again, so it cannot be used with call_command().")
+
+    def _supervise(self, options: dict[str, Any]) -> None:
+        connections.close_all()
+        workers = supervisor.Supervisor(options["processes"], once=options["once"])
+        with self._logging(options["verbosity"]), process.stopped_by_signals(workers.stop):
+            if not workers.run():
+                raise CommandError("A worker failed. Its error is above.")
+
+    def _work(
+        self, worker: Worker, reloader: reloading.Reloader | None, queues: list[str], options: dict[str, Any]
+    ) -> None:
         def stop() -> None:
             if reloader:
                 reloader.call_off()
@@ -60,6 +89,8 @@ class Command(BaseCommand):
                 worker.register()
             except DurableError as error:
                 raise CommandError(error) from error
+            if options["processes"] > 1:
+                supervisor.stop_if_orphaned(stop)
             _announce(queues, options["concurrency"])
             worker.run()
             logger.info("Worker %d stopped.", os.getpid())
@@ -88,16 +119,14 @@ class Command(BaseCommand):
             return None
         if options["once"]:
             raise CommandError("--reload keeps the worker running, and --once ends it. Give one of them.")
-        if not self._called_from_command_line:  # type: ignore[attr-defined]
-            raise CommandError("--reload starts the command line again, so it cannot be used with call_command().")
+        self._need_command_line("--reload")
         return reloading.Reloader()
 
     @contextmanager
     def _logging(self, verbosity: int) -> Iterator[None]:
         """Print the log, unless the project's LOGGING has a place for it."""
         level = logger.level
-        handler = logging.StreamHandler(self.stdout)
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handler = Printer(self.stdout)  # type: ignore[arg-type]
         if not logger.hasHandlers():
             logger.addHandler(handler)
         if level == logging.NOTSET or verbosity != 1:
@@ -106,6 +135,7 @@ class Command(BaseCommand):
             yield
         finally:
             logger.removeHandler(handler)
+            handler.close()
             logger.setLevel(level)
 
 

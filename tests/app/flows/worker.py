@@ -81,6 +81,12 @@ def awaits(ctx, token: str):
 
 
 @workflow
+def awaits_either(ctx, token: str):
+    """A wait on two tokens takes a transaction of its own, on PostgreSQL too."""
+    return ctx.wait_for_any({"this": token, "other": f"not {token}"})[1]
+
+
+@workflow
 def collects(ctx, token: str):
     return list(iter(lambda: ctx.wait_for_signal(token), "stop"))
 
