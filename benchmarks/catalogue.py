@@ -8,7 +8,7 @@ from benchmarks.results import Figures
 from benchmarks.systems.absurd import Absurd
 from benchmarks.systems.base import System
 from benchmarks.systems.dbos import Dbos
-from benchmarks.systems.durable import Durable, DurableOnDefaults, DurableOnOneQueue, DurableWithAdmin
+from benchmarks.systems.durable import Durable, DurableOnOneQueue, DurableTwice, DurableWithAdmin, DurableWithoutLog
 from benchmarks.workloads import (
     admin,
     branches,
@@ -48,19 +48,21 @@ class Workload:
 
 
 DURABLE = Entrant("durable", Durable)
-DEFAULTS = Entrant("durable-default", DurableOnDefaults)
+TWICE = Entrant("durable-twice", DurableTwice)
+QUIET = Entrant("durable-quiet", DurableWithoutLog)
 FULL = Entrant("durable-full", Durable, fill=growth.fill)
 BACKLOG = Entrant("durable-backlog", DurableOnOneQueue, fill=limits.fill_with_backlogs)
 ADMIN = Entrant("durable-admin", DurableWithAdmin)
 SQLITE = Entrant("sqlite", Durable, sqlite=True)
 PEERS = (Entrant("absurd", Absurd), Entrant("dbos", Dbos))
 COMPARED = (DURABLE, *PEERS, SQLITE)
-ENTRANTS = {entrant.name: entrant for entrant in (*COMPARED, DEFAULTS, FULL, BACKLOG, ADMIN)}
+ENTRANTS = {entrant.name: entrant for entrant in (*COMPARED, TWICE, QUIET, FULL, BACKLOG, ADMIN)}
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("drain", throughput.drain, (*COMPARED, DEFAULTS)),
+        Workload("drain", throughput.drain, (*COMPARED, TWICE)),
+        Workload("waits", throughput.waits, COMPARED),
         Workload("starts", throughput.starts, COMPARED),
         Workload("latency", latency.latency, COMPARED),
         Workload("lateness", latency.lateness, COMPARED),
@@ -68,16 +70,17 @@ WORKLOADS = {
         Workload("idle", footprint.idle, COMPARED),
         Workload("parked", footprint.parked, COMPARED, repeated=False),
         Workload("replay", history.replay, (DURABLE,)),
-        Workload("timeouts", timeouts.timeouts, (DEFAULTS,)),
-        Workload("branches", branches.branches, (DEFAULTS,)),
-        Workload("async", branches.async_drain, (DEFAULTS,)),
-        Workload("tasks", tasks.tasks, (DEFAULTS,)),
-        Workload("limited", limits.limited, (DEFAULTS,)),
-        Workload("fairness", limits.fairness, (DEFAULTS,)),
-        Workload("tracing", tracing.tracing, (DEFAULTS,)),
+        Workload("timeouts", timeouts.timeouts, (QUIET,)),
+        Workload("atomic", timeouts.atomic, (QUIET,)),
+        Workload("branches", branches.branches, (QUIET,)),
+        Workload("async", branches.async_drain, (QUIET,)),
+        Workload("tasks", tasks.tasks, (QUIET,)),
+        Workload("limited", limits.limited, (QUIET,)),
+        Workload("fairness", limits.fairness, (QUIET,)),
+        Workload("tracing", tracing.tracing, (QUIET,)),
         Workload("readers", streams.readers, (DURABLE,), repeated=False),
-        Workload("chatter", streams.chatter, (DEFAULTS,)),
-        Workload("sleepers", branches.sleepers, (DEFAULTS,), repeated=False),
+        Workload("chatter", streams.chatter, (QUIET,)),
+        Workload("sleepers", branches.sleepers, (QUIET,), repeated=False),
         Workload("schedules", schedules.idle_poll, (DURABLE,)),
         Workload("broadcast", broadcasts.broadcast, (DURABLE,), repeated=False),
         Workload("continue", history.continue_as_new, (DURABLE,), repeated=False),

@@ -5,9 +5,9 @@ from html import escape
 
 from benchmarks.results import Results
 from benchmarks.tables import NAMES, number
-from benchmarks.targets import DRAIN, LATENCY, LATENESS, STARTS, Comparison
+from benchmarks.targets import DRAIN, LATENCY, LATENESS, WAITS, Comparison
 
-PANELS = (DRAIN, STARTS, LATENCY, LATENESS)
+PANELS = (DRAIN, WAITS, LATENCY, LATENESS)
 COLOURS = {"durable": "#0c4b33", "sqlite": "#44b78b", "absurd": "#9aa0a6", "dbos": "#9aa0a6"}
 PANEL_WIDTH, PANEL_HEIGHT, MARGIN = 390, 135, 16
 LABEL_WIDTH, BAR_WIDTH, ROW_HEIGHT = 135, 190, 22

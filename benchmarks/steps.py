@@ -3,6 +3,7 @@
 from benchmarks.probe import Kind, mark
 
 SLEEP_SECONDS = 2
+PAUSE_SECONDS = 0.05
 # A signal whose payload is at least this ends a `listen` run.
 LAST = 1_000_000
 SIGNALS_PER_GENERATION = 100

@@ -60,15 +60,18 @@ class Bound:
     system: str = "durable"
 
 
-DRAIN = Comparison("Drain 1,000 runs of 3 steps, runs/s", "drain", "runs_per_s", at_least(3), True)
+DRAIN = Comparison("Drain 1,000 runs of 3 steps, runs/s", "drain", "runs_per_s", at_least(4), True)
+WAITS = Comparison("Drain 1,000 runs that sleep and take a signal, runs/s", "waits", "runs_per_s", at_least(3), True)
 STARTS = Comparison("Starts a second, one thread", "starts", "starts_per_s", at_least(1), True)
 LATENCY = Comparison("Signal to next step, p50 ms", "latency", "p50_ms", at_most(0.75))
 LATENESS = Comparison("Lateness of 200 sleeps, p50 ms", "lateness", "p50_ms", at_most(1))
 
 COMPARISONS = (
     DRAIN,
-    Comparison("– at our default concurrency", "drain", "runs_per_s", None, True, "durable-default"),
+    Comparison("– with `--processes 2`", "drain", "runs_per_s", at_least(5), True, "durable-twice"),
     Comparison("– PostgreSQL's CPU per run, ms", "drain", "database_ms"),
+    WAITS,
+    Comparison("– PostgreSQL's CPU per run, ms", "waits", "database_ms"),
     STARTS,
     LATENCY,
     Comparison("– p99 ms", "latency", "p99_ms"),
@@ -77,7 +80,7 @@ COMPARISONS = (
     Comparison("– p99 ms", "lateness", "p99_ms", at_most(1)),
     Comparison("– woken early, in all trials", "lateness", "early", NEVER),
     Comparison("One run's 10th signal, ms", "history", "early_ms"),
-    Comparison("– its 1,000th, ms", "history", "late_ms"),
+    Comparison("– its 1,000th, ms", "history", "late_ms", at_most(0.75)),
     Comparison("Idle worker, CPU %", "idle", "cpu_percent", under(1)),
     Comparison("– memory, MB", "idle", "memory_mb", under(80)),
     Comparison("Worker with 2,000 runs parked, MB", "parked", "memory_mb"),
@@ -110,7 +113,7 @@ BOUNDS = (
         "runs_per_s",
         "unlimited_runs_per_s",
         at_least(0.5),
-        "durable-default",
+        "durable-quiet",
     ),
     Bound(
         "– with a limit on each of the three steps instead",
@@ -118,7 +121,7 @@ BOUNDS = (
         "steps_runs_per_s",
         "unlimited_runs_per_s",
         None,
-        "durable-default",
+        "durable-quiet",
     ),
     Bound(
         "A small key's first run behind another key's 100,000, against an idle worker, ms",
@@ -126,16 +129,24 @@ BOUNDS = (
         "first_ms",
         "idle_first_ms",
         at_most(2),
-        "durable-default",
+        "durable-quiet",
     ),
     Bound("Replay, µs per checkpoint", "replay", "checkpoint_us", None, under(10)),
     Bound(
         "Steps with `timeout=` and one insert, against the same without",
         "timeouts",
         "steps_per_s",
-        "untimed_steps_per_s",
+        "plain_steps_per_s",
         at_least(0.7),
-        "durable-default",
+        "durable-quiet",
+    ),
+    Bound(
+        "Atomic steps with one insert, against plain steps",
+        "atomic",
+        "steps_per_s",
+        "plain_steps_per_s",
+        at_least(0.5),
+        "durable-quiet",
     ),
     Bound(
         "100 branches of one trivial step, per step, against 100 steps in a row",
@@ -143,7 +154,7 @@ BOUNDS = (
         "step_ms",
         "serial_step_ms",
         at_most(1),
-        "durable-default",
+        "durable-quiet",
     ),
     Bound(
         "An async workflow's drain, against a sync one's",
@@ -151,7 +162,7 @@ BOUNDS = (
         "runs_per_s",
         "sync_runs_per_s",
         at_least(0.6),
-        "durable-default",
+        "durable-quiet",
     ),
     Bound(
         "Drain with tracing installed but no exporter, against none",
@@ -159,7 +170,7 @@ BOUNDS = (
         "runs_per_s",
         "untraced_runs_per_s",
         at_least(0.8),
-        "durable-default",
+        "durable-quiet",
     ),
     Bound(
         "1,000 sleeping branches in one run: worker memory once parked",
@@ -167,7 +178,7 @@ BOUNDS = (
         "memory_mb",
         "idle_memory_mb",
         at_most(1.1),
-        "durable-default",
+        "durable-quiet",
     ),
     Bound(
         "`django.tasks` drain, against django-tasks-db's worker on the same server",
@@ -175,7 +186,7 @@ BOUNDS = (
         "tasks_per_s",
         "peer_tasks_per_s",
         at_least(5),
-        "durable-default",
+        "durable-quiet",
     ),
     Bound("500 readers of live pages under ASGI: database connections", "readers", "connections", None, under(6)),
     Bound("– the server's threads", "readers", "threads"),
@@ -187,9 +198,9 @@ BOUNDS = (
         "step_ms",
         "quiet_step_ms",
         at_most(1.2),
-        "durable-default",
+        "durable-quiet",
     ),
-    Bound("– chunks emitted a second", "chatter", "chunks_per_s", None, None, "durable-default"),
+    Bound("– chunks emitted a second", "chatter", "chunks_per_s", None, None, "durable-quiet"),
     Bound("The idle poll with 100,000 schedules", "schedules", "poll_us", "empty_poll_us", at_most(1.5)),
     Bound("`broadcast()` to 100,000 subscribers against one, µs", "broadcast", "send_us", "one_send_us", at_most(1.5)),
     Bound("`continue_as_new`: 10,010th signal against 10th, ms", "continue", "late_ms", "early_ms", at_most(1.5)),

@@ -1,13 +1,20 @@
-"""This project's workflows: the three that every system has, then those of its own workloads."""
+"""This project's workflows: the four that every system has, then those of its own workloads."""
 
+import math
+import os
 import time
+from datetime import timedelta
 from functools import partial
 
 from benchmarks.probe import Kind, mark
 from benchmarks.project import streaming as streaming
 from benchmarks.project.models import Row
-from benchmarks.steps import LAST, SIGNALS_PER_GENERATION, SLEEP_SECONDS, advance, receive, wake
+from benchmarks.steps import LAST, PAUSE_SECONDS, SIGNALS_PER_GENERATION, SLEEP_SECONDS, advance, receive, wake
 from django_durable import AsyncContext, Context, Limit, step, workflow
+from django_durable.replay import lingering
+
+if "BENCHMARK_ALWAYS_REPLAY" in os.environ:
+    lingering.LONG = math.inf
 
 
 def add_up_signals(ctx: Context) -> int:
@@ -40,6 +47,13 @@ def nap(ctx: Context, key: int) -> int:
     mark(Kind.ASLEEP, key)
     ctx.sleep(f"{SLEEP_SECONDS}s")
     return ctx.step(wake, key)
+
+
+@workflow
+def waits(ctx: Context, key: int) -> int:
+    value = ctx.step(advance, key)
+    ctx.sleep(timedelta(seconds=PAUSE_SECONDS))
+    return ctx.step(advance, value + ctx.wait_for_signal(f"listen:{ctx.run_id}"))
 
 
 @workflow
@@ -87,6 +101,11 @@ def timed_insert(value: int) -> int:
     return insert(value)
 
 
+@step(atomic=True)
+def atomic_insert(value: int) -> int:
+    return insert(value)
+
+
 @workflow
 def three_inserts(ctx: Context, value: int) -> int:
     for _ in range(3):
@@ -98,6 +117,13 @@ def three_inserts(ctx: Context, value: int) -> int:
 def three_timed_inserts(ctx: Context, value: int) -> int:
     for _ in range(3):
         value = ctx.step(timed_insert, value)
+    return value
+
+
+@workflow
+def three_atomic_inserts(ctx: Context, value: int) -> int:
+    for _ in range(3):
+        value = ctx.step(atomic_insert, value)
     return value
 
 

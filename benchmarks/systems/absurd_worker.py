@@ -10,7 +10,7 @@ from typing import Any
 from absurd_sdk import Absurd, TaskContext
 
 from benchmarks.probe import Kind, mark
-from benchmarks.steps import LAST, SLEEP_SECONDS, advance, receive, wake
+from benchmarks.steps import LAST, PAUSE_SECONDS, SLEEP_SECONDS, advance, receive, wake
 
 
 def three_steps(value: int, ctx: TaskContext) -> int:
@@ -35,9 +35,15 @@ def nap(key: int, ctx: TaskContext) -> int:
     return ctx.step("wake", partial(wake, key))
 
 
+def waits(key: int, ctx: TaskContext) -> int:
+    value = ctx.step("advance", partial(advance, key))
+    ctx.sleep_for("pause", PAUSE_SECONDS)
+    return ctx.step("advance", partial(advance, value + ctx.await_event(f"{key}:0")))
+
+
 def serve(url: str, options: dict[str, Any]) -> None:
     client = Absurd(url)
-    for workflow in (three_steps, listen, nap):
+    for workflow in (three_steps, listen, nap, waits):
         client.register_task(workflow.__name__)(workflow)
     client.start_worker(**options)
 

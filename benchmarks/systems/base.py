@@ -1,10 +1,11 @@
 """What a workload may ask of a system.
 
-Every system defines three workflows, each of which takes one integer:
+Every system defines four workflows, each of which takes one integer:
 
 - `three_steps(value)` calls `advance` three times and returns `value + 3`.
 - `listen(key)` adds up signals, calling `receive` for each, until one carries `LAST` or more.
 - `nap(key)` sleeps for `SLEEP_SECONDS`, then calls `wake`.
+- `waits(key)` calls `advance`, sleeps for `PAUSE_SECONDS`, takes a signal, and calls `advance` on the sum of the two.
 """
 
 from abc import ABC, abstractmethod
@@ -15,7 +16,7 @@ from benchmarks.checks import expect
 from benchmarks.databases import Postgres, Sqlite
 from benchmarks.processes import Process
 
-Goal = Literal["throughput", "latency", "lateness", "footprint"]
+Goal = Literal["throughput", "waiting", "latency", "lateness", "footprint"]
 Settings = Mapping[str, Any]
 
 
@@ -47,7 +48,7 @@ class System(ABC):
 
     @abstractmethod
     def signal(self, run_id: str, key: int, index: int, payload: int) -> None:
-        """Commit signal number `index` for the `listen` run that was started with `key`."""
+        """Commit signal number `index` for the `listen` or `waits` run that was started with `key`."""
 
     @abstractmethod
     def stored(self, run_ids: Sequence[str]) -> int:

@@ -41,6 +41,13 @@ def nap(key: int) -> int:
     return wake(key)
 
 
+@DBOS.workflow()
+def waits(key: int) -> int:
+    value = advance(key)
+    DBOS.sleep(steps.PAUSE_SECONDS)
+    return advance(value + DBOS.recv(timeout_seconds=3600))
+
+
 def launch(url: str, settings: Mapping[str, Any]) -> None:
     DBOS(
         config={

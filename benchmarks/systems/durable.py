@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import django
 from django.apps import apps
@@ -11,17 +11,12 @@ from django.db import connection
 from django.db.models import QuerySet
 
 import django_durable
-from benchmarks.systems.base import Settings, System
+from benchmarks.systems.base import Goal, Settings, System
 
 
 class Durable(System):
     settings_module = "benchmarks.project.settings"
-    tuning = {
-        "throughput": {"concurrency": 64, "verbosity": 0},
-        "latency": {},
-        "lateness": {},
-        "footprint": {},
-    }
+    tuning = {goal: {} for goal in get_args(Goal)}
 
     def install(self) -> None:
         self.connect()
@@ -78,7 +73,13 @@ class Durable(System):
         return {run_id for run_id, found in rows if found == status}
 
 
-class DurableOnDefaults(Durable):
+class DurableTwice(Durable):
+    tuning = {**Durable.tuning, "throughput": {"processes": 2}}
+
+
+class DurableWithoutLog(Durable):
+    """For comparisons with itself, which the same cost of logging on both sides would flatter."""
+
     tuning = {**Durable.tuning, "throughput": {"verbosity": 0}}
 
 

@@ -1,5 +1,6 @@
 """What a signal costs a run as its history grows."""
 
+import os
 from statistics import median
 
 from benchmarks.checks import expect
@@ -55,6 +56,7 @@ def continue_as_new(system: System) -> Figures:
 def replay(system: System) -> Figures:
     count = system.sized(CHECKPOINTS, least=100)
     indexes = range(2 * REACH + 1)
+    os.environ["BENCHMARK_ALWAYS_REPLAY"] = "1"
     with system.worker("latency") as worker:
         short, long = (system.start("listen_after_steps", steps) for steps in (0, count))
         worker.wait_for_marks(Kind.STEP, count)

@@ -6,7 +6,7 @@ from benchmarks.checks import expect
 from benchmarks.databases import Postgres
 from benchmarks.probe import Kind
 from benchmarks.results import Figures
-from benchmarks.systems.base import System
+from benchmarks.systems.base import Goal, System
 
 RUNS = 1_000
 
@@ -23,20 +23,34 @@ def starts(system: System) -> Figures:
 
 
 def drain(system: System, workflow: str = "three_steps", runs: int = RUNS) -> Figures:
-    count = system.sized(runs)
-    expected = {system.start(workflow, value): value + 3 for value in range(count)}
+    expected = {system.start(workflow, value): value + 3 for value in range(system.sized(runs))}
+    figures = _work_off(system, "throughput", expected, steps=3)
+    expect(system.checkpoints(list(expected)), 3 * len(expected), "checkpoints")
+    return figures
+
+
+def waits(system: System) -> Figures:
+    expected = {}
+    for key in range(system.sized(RUNS)):
+        run_id = system.start("waits", key)
+        system.signal(run_id, key, 0, 2 * key)
+        expected[run_id] = 3 * key + 2
+    return _work_off(system, "waiting", expected, steps=2)
+
+
+def _work_off(system: System, goal: Goal, expected: dict[str, int], steps: int) -> Figures:
+    count = len(expected)
     server = system.server if isinstance(system.server, Postgres) else None
-    with system.worker("throughput") as worker:
+    with system.worker(goal) as worker:
         # The clock starts with the first step, which leaves out the start of the process.
-        began = worker.wait_for_marks(Kind.STEP, 1, every=0.002)[0].time
+        began = min(worker.wait_for_marks(Kind.STEP, 1, every=0.002)).time
         server_cpu = server.cpu_seconds() if server else 0.0
         # Asking the database before the last step would take CPU from the system under test.
-        worker.wait_for_marks(Kind.STEP, 3 * count)
+        worker.wait_for_marks(Kind.STEP, steps * count)
         system.wait_completed(worker, list(expected))
         figures = {"runs_per_s": count / (time.time() - began)}
         if server:
             figures["database_ms"] = 1000 * (server.cpu_seconds() - server_cpu) / count
         system.expect_results(worker, expected)
-        expect(len(worker.probe.marks(Kind.STEP)), 3 * count, "steps run")
-    expect(system.checkpoints(list(expected)), 3 * count, "checkpoints")
+        expect(len(worker.probe.marks(Kind.STEP)), steps * count, "steps run")
     return figures

@@ -1,4 +1,4 @@
-"""What `timeout=` costs a step that uses the database."""
+"""What `timeout=` and `atomic=` cost a step that uses the database."""
 
 import time
 
@@ -28,8 +28,16 @@ def steps_per_second(system: Durable, workflow: str) -> float:
     return 3 * count / elapsed
 
 
-def timeouts(system: Durable) -> Figures:
+def against_plain_steps(system: Durable, workflow: str) -> Figures:
     # In this order, a machine that is getting faster or slower favours neither.
-    order = "three_inserts", "three_timed_inserts", "three_timed_inserts", "three_inserts"
-    first, second, third, fourth = (steps_per_second(system, workflow) for workflow in order)
-    return {"steps_per_s": (second + third) / 2, "untimed_steps_per_s": (first + fourth) / 2}
+    order = "three_inserts", workflow, workflow, "three_inserts"
+    first, second, third, fourth = (steps_per_second(system, each) for each in order)
+    return {"steps_per_s": (second + third) / 2, "plain_steps_per_s": (first + fourth) / 2}
+
+
+def timeouts(system: Durable) -> Figures:
+    return against_plain_steps(system, "three_timed_inserts")
+
+
+def atomic(system: Durable) -> Figures:
+    return against_plain_steps(system, "three_atomic_inserts")
