@@ -7,20 +7,24 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import nullcontext
 from pathlib import Path
 
-from chaos.campaign import Campaign
+from chaos import hosts, relayed
+from chaos.campaign import staged
 from chaos.checker import Checker
+from chaos.network import NetworkUnavailable
 from chaos.sabotage import EXPECTED, RUNS
-from tools.postgres import Cluster, PostgresUnavailable
+from tools.postgres import PostgresUnavailable
+
+STAGES = {"postgres": relayed.staged, "sqlite": staged, "hosts": hosts.staged}
+# They need root, and so are run only when named.
+ON_HOSTS = ("hosts", "replication")
 
 
 def trial(database: str, seed: int, runs: int, sabotage: str | None = None) -> bool:
     print(f"\n{database}: {runs} runs, seed {seed}{f', with the {sabotage} removed' if sabotage else ''}", flush=True)
     folder, began = Path(tempfile.mkdtemp(prefix="durable-chaos-")), time.monotonic()
-    with Cluster() if database == "postgres" else nullcontext() as cluster:
-        campaign = Campaign(folder, cluster, seed, runs, sabotage)
+    with STAGES[database](folder, seed, runs, sabotage) as campaign:
         campaign.run()
         checker = Checker(campaign.url, folder, seed, runs)
     violations = [*campaign.violations, *checker.violations()]
@@ -41,8 +45,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m chaos", description="Run workflows through faults, then check them.")
     parser.add_argument("--runs", type=int, default=10_000, help="faults are in proportion (%(default)s)")
     parser.add_argument("--seed", type=int, default=1, help="for the plans and the order of faults (%(default)s)")
-    trials = ["postgres", "sqlite", *EXPECTED]
-    parser.add_argument("--only", nargs="+", choices=trials, default=trials, help="campaigns and sabotages to run")
+    trials = [*STAGES, *EXPECTED]
+    usual = [each for each in trials if each not in ON_HOSTS]
+    parser.add_argument("--only", nargs="+", choices=trials, default=usual, help="campaigns and sabotages to run")
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be positive")
@@ -50,13 +55,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         passed = [
-            trial("postgres", options.seed, RUNS[name], name)
+            trial("hosts" if name in ON_HOSTS else "postgres", options.seed, RUNS[name], name)
             if name in EXPECTED
             else trial(name, options.seed, options.runs)
             for name in options.only
         ]
     except PostgresUnavailable as error:
         sys.exit(f"{error} `--only sqlite` needs no server.")
+    except NetworkUnavailable as error:
+        sys.exit(str(error))
     sys.exit(not all(passed))
 
 

@@ -7,35 +7,29 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from chaos import database, ledger, plans
-from tools.postgres import Cluster
-from tools.relay import Relay
 
 WORKERS, SENDERS = 3, 2
 # Longer than the lease of one second, and than the poll that follows it.
 PAUSE = 2.5
-# How long workers and server have to get over a fault of the network. They should need about two leases.
-RECOVERY = 10
 # For each 10,000 runs.
 FAULTS = {"kill worker": 200, "kill sender": 30, "pause worker": 50}
-SERVER_FAULTS = {"drop connections": 25, "restart server": 10, "silence connections": 25, "lose a COMMIT": 25}
 
 
 class Process:
-    def __init__(self, arguments: list[str], log: Path, environment: dict[str, str]) -> None:
-        self.arguments, self.log, self.environment = arguments, log, environment
+    def __init__(self, command: list[str], log: Path, environment: dict[str, str]) -> None:
+        self.command, self.log, self.environment = command, log, environment
         self.paused_at: int | None = None
         self.start()
 
     def start(self) -> None:
         with self.log.open("ab") as log:
             self._offset = log.tell()
-            command = [sys.executable, "-m", *self.arguments]
-            self.popen = subprocess.Popen(command, env=self.environment, stdout=log, stderr=log)
+            self.popen = subprocess.Popen(self.command, env=self.environment, stdout=log, stderr=log)
 
     def is_up(self) -> bool:
         with self.log.open("rb") as log:
@@ -48,10 +42,14 @@ class Process:
 
 
 class Campaign:
-    def __init__(self, folder: Path, cluster: Cluster | None, seed: int, runs: int, sabotage: str | None) -> None:
-        self.folder, self.cluster, self.seed, self.runs, self.sabotage = folder, cluster, seed, runs, sabotage
-        self.url = cluster.url() if cluster else f"sqlite:///{folder}/db.sqlite3"
-        self.relay = Relay(self.url) if cluster else None
+    """This one strikes processes alone, which is all that SQLite has."""
+
+    # How long workers and server have to get over a fault of the network. They should need about two leases.
+    recovery = 10
+
+    def __init__(self, folder: Path, url: str, seed: int, runs: int, sabotage: str | None) -> None:
+        self.folder, self.seed, self.runs, self.sabotage = folder, seed, runs, sabotage
+        self.url = self.workers_url = url
         self.environment = {
             **os.environ,
             "DJANGO_SETTINGS_MODULE": "chaos.project.settings",
@@ -68,15 +66,11 @@ class Campaign:
         self.senders: list[Process] = []
 
     def run(self) -> None:
-        with self.relay or nullcontext():
-            self._run(self.relay.url if self.relay else self.url)
-
-    def _run(self, workers_url: str) -> None:
         self._django("migrate", "--run-syncdb")
         self._release(0)
         try:
             for index in range(WORKERS):
-                self.workers.append(self._process(f"worker-{index}", workers_url, "django", "durable_worker"))
+                self.workers.append(self._process(f"worker-{index}", self.workers_url, "django", "durable_worker"))
             for index in range(SENDERS):
                 arguments = "chaos.sender", self.seed, index, SENDERS
                 self.senders.append(self._process(f"sender-{index}", self.url, *arguments))
@@ -91,29 +85,25 @@ class Campaign:
                 process.kill()
 
     def _faults(self) -> list[str]:
-        rates = FAULTS | SERVER_FAULTS if self.cluster else FAULTS
+        return self._shuffled(FAULTS)
+
+    def _shuffled(self, rates: dict[str, int]) -> list[str]:
         faults = [kind for kind, rate in rates.items() for _ in range(-(-rate * self.runs // 10_000))]
         self.draw.shuffle(faults)
-        if self.sabotage == "limits":
-            # They fail without a fault, and most faults would excuse an overlap.
-            return ["kill worker"] * 4
-        # A missing fence shows only when a paused worker comes back.
-        return ["pause worker"] * len(faults) if self.sabotage == "fence" else faults
+        return faults
 
     def _strike(self, fault: str, released: int, release: int) -> None:
         self._wait(lambda: self._count("project_action WHERE turn = 0") >= released, 60)
         group = self.senders if fault == "kill sender" else self.workers
         self._wait(lambda: all(each.is_up() for each in self.senders) and sum(each.is_up() for each in group) > 1, 60)
-        if fault == "silence connections":
-            # Nothing watches the query with which a worker tests the database at its start.
-            self._wait(lambda: all(each.is_up() for each in self.workers), 60)
+        self._prepare_for(fault)
         self._release(release)
         time.sleep(self.draw.uniform(0.1, 0.5))
         victim = self.draw.choice([each for each in group if each.is_up()])
         if fault == "pause worker":
             victim.paused_at = ledger.now()
             victim.popen.send_signal(signal.SIGSTOP)
-        elif fault in SERVER_FAULTS:
+        elif fault not in FAULTS:
             self._cut_off(fault)
         else:
             victim.kill()
@@ -121,46 +111,16 @@ class Campaign:
             victim.start()
         self.counts[fault] += 1
 
+    def _prepare_for(self, fault: str) -> None:
+        pass
+
     def _cut_off(self, fault: str) -> None:
-        if fault == "restart server":
-            # A worker that finds no database at its start exits, as it should.
-            self._wait(lambda: all(each.is_up() for each in self.workers), 60)
-        since = ledger.now()
-        if fault == "drop connections":
-            others = "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
-            database.query(self.url, f"SELECT pg_terminate_backend(pid) {others}")
-        elif fault == "restart server":
-            assert self.cluster
-            self.cluster.stop("immediate")
-            self.cluster.start()
-        elif fault == "silence connections":
-            self._silence()
-        else:
-            self._lose_commit()
-        ledger.note(self.folder, "cut", since=since)
-
-    def _silence(self) -> None:
-        assert self.relay
-        links = self.relay.silence()
-        self._expect(lambda: all(each.client_has_left for each in links), "a worker kept a silent connection")
-        # These would use up max_connections. One in a transaction stays, or its locks would be freed for the engine.
-        ports = [each.port for each in links]
-        idle = f"FROM pg_stat_activity WHERE state = 'idle' AND client_port = ANY(ARRAY{ports}::int[])"
-        database.query(self.url, f"SELECT pg_terminate_backend(pid) {idle}")
-
-    def _lose_commit(self) -> None:
-        assert self.relay
-        lost, before = self.relay.lost, self.relay.lost_commits
-        self.relay.lose_commit()
-        if self._expect(lambda: len(lost) > before, "no worker sent a COMMIT to lose"):
-            # Had the COMMIT arrived, the session would be idle, and nothing would end it.
-            self._expect(lambda: lost[-1].server_has_left, "the transaction whose COMMIT was lost stayed open")
-            self._expect(lambda: lost[-1].client_has_left, "a worker went on waiting for its lost COMMIT")
+        raise NotImplementedError
 
     def _expect(self, condition: Callable[[], bool], otherwise: str) -> bool:
         """No other fault strikes meanwhile: a kill or a restart would do the recovering for the engine."""
-        if not (met := self._wait(condition, RECOVERY)):
-            self.violations.append(("recovery", f"{otherwise} for {RECOVERY} s, until {time.strftime('%X')}"))
+        if not (met := self._wait(condition, self.recovery)):
+            self.violations.append(("recovery", f"{otherwise} for {self.recovery} s, until {time.strftime('%X')}"))
         return met
 
     def _settle(self) -> None:
@@ -180,7 +140,7 @@ class Campaign:
                 break
         self._wait(lambda: not any(each.paused_at for each in self.workers), 10)
         # The last starts count against their rates for a little longer.
-        self._wait(lambda: before > 0 or not self._count("durable_turns"), RECOVERY)
+        self._wait(lambda: before > 0 or not self._count("durable_turns"), self.recovery)
 
     def _wait(self, condition: Callable[[], bool], patience: float) -> bool:
         give_up = time.monotonic() + patience
@@ -211,10 +171,15 @@ class Campaign:
         (self.folder / "releasing").write_text(str(count))
         (self.folder / "releasing").replace(self.folder / "released")
 
-    def _process(self, name: str, url: str, *arguments: object) -> Process:
-        environment = {**self.environment, "DATABASE_URL": url}
-        return Process(list(map(str, arguments)), self.folder / f"{name}.log", environment)
+    def _process(self, name: str, url: str, *arguments: object, prefix: Sequence[str] = ()) -> Process:
+        command = [*prefix, sys.executable, "-m", *map(str, arguments)]
+        return Process(command, self.folder / f"{name}.log", {**self.environment, "DATABASE_URL": url})
 
     def _django(self, *arguments: str) -> None:
         command = [sys.executable, "-m", "django", *arguments]
         subprocess.run(command, env=self.environment, check=True, stdout=subprocess.DEVNULL)
+
+
+@contextmanager
+def staged(folder: Path, seed: int, runs: int, sabotage: str | None) -> Iterator[Campaign]:
+    yield Campaign(folder, f"sqlite:///{folder}/db.sqlite3", seed, runs, sabotage)

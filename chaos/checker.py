@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,7 @@ class Checker:
             for kind, case in self._run(number):
                 yield kind, f"{plans.run_id(number)}: {case}"
         yield from self._executions()
+        yield from self._losses()
         yield from self._keys()
         yield from self._effects()
         yield from self._others()
@@ -261,6 +263,21 @@ class Checker:
                     self.figures["steps that were just beginning at a pause"] += 1
                 else:
                     yield "rerun", f"{checkpoint.run_id}: position {checkpoint.position} ran again"
+
+    def _losses(self) -> Iterator[Violation]:
+        """What was acknowledged stays: a sender's commit, and a step's record once a later step has begun."""
+        kept = {(each.number, each.turn) for own in self.actions.values() for each in own}
+        for action, commits in Counter((each["number"], each["turn"]) for each in self.ledger["committed"]).items():
+            if commits > 1 or action not in kept:
+                yield "lost action", f"{plans.run_id(action[0])}: its action {action[1]} was committed, and then gone"
+        rewound, recorded = {each.run_id for each in self.set_aside}, defaultdict(list)
+        for checkpoint, call in self._recorded_calls():
+            if not (checkpoint.run_id in rewound or self._has_branches(checkpoint.run_id)):
+                recorded[checkpoint.run_id].append((checkpoint, call))
+        for run_id, calls in recorded.items():
+            for (earlier, _), (_, call) in pairwise(calls):
+                if any(each["call"] == call and each["at"] < earlier.ended_at for each in self.executions[run_id]):
+                    yield "lost checkpoint", f"{run_id}: position {earlier.position} was recorded after the next began"
 
     def _keys(self) -> Iterator[Violation]:
         """No two calls share an idempotency key."""

@@ -8,8 +8,10 @@ EXPECTED = {
     "fence": [{"record", "rerun", "atomic"}],
     "routing": [{"unfinished"}],
     "limits": [{"concurrency", "rate"}, {"overlap"}],
+    # The standby is made asynchronous, so that a failover loses commits. The engine is left as it is.
+    "replication": [{"lost action"}, {"lost checkpoint"}],
 }
-RUNS = {"fence": 400, "routing": 100, "limits": 200}
+RUNS = {"fence": 400, "routing": 100, "limits": 200, "replication": 200}
 
 
 def apply() -> None:

@@ -33,20 +33,19 @@ class Cluster:
 
     def __init__(self, **settings: object) -> None:
         self.binaries = find_binaries()
-        self.port = free_port()
+        self.address, self.port = "127.0.0.1", free_port()
         self.settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", **settings}
         # PostgreSQL refuses to run as root.
-        self.user = "postgres" if os.geteuid() == 0 else None
+        self.owner = "postgres" if os.geteuid() == 0 else None
+        self.prefix = ["setpriv", "--reuid=postgres", "--regid=postgres", "--init-groups"] if self.owner else []
 
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="durable-postgres-"))
         try:
-            if self.user:
-                shutil.chown(self.folder, self.user)
+            if self.owner:
+                shutil.chown(self.folder, self.owner)
             self._run("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync")
-            with (self.folder / "data/postgresql.conf").open("a") as conf:
-                for name, value in {**self.settings, "port": self.port}.items():
-                    conf.write(f"{name} = '{value}'\n")
+            self.configure(**self.settings, port=self.port)
             self.start()
         except BaseException:
             shutil.rmtree(self.folder)
@@ -58,11 +57,15 @@ class Cluster:
             self.stop("immediate")
         shutil.rmtree(self.folder)
 
+    def configure(self, **settings: object) -> None:
+        with (self.folder / "data/postgresql.conf").open("a") as conf:
+            conf.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+
     def url(self, database: str = "postgres") -> str:
-        return f"postgres://postgres@127.0.0.1:{self.port}/{database}"
+        return f"postgres://postgres@{self.address}:{self.port}/{database}"
 
     def create_database(self, name: str) -> str:
-        self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "postgres", name)
+        self._run("createdb", "-h", self.address, "-p", str(self.port), "-U", "postgres", name)
         return self.url(name)
 
     def start(self) -> None:
@@ -72,12 +75,7 @@ class Cluster:
         self._run("pg_ctl", "-D", "data", "-m", mode, "-w", "stop")
 
     def _run(self, program: str, *arguments: str) -> None:
-        done = subprocess.run(
-            [self.binaries / program, *arguments],
-            cwd=self.folder,
-            user=self.user,
-            capture_output=True,
-            text=True,
-        )
+        command = [*self.prefix, self.binaries / program, *arguments]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         if done.returncode:
             raise PostgresUnavailable(f"{program} failed: {done.stderr.strip()}")

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -8,8 +9,12 @@ from chaos.project.branched import AsyncWalk, PlainWalk, Walk
 from chaos.project.steps import atomic, flaky, plain, undo
 from chaos.trees import map_inputs
 from django_durable import AsyncContext, Context, SignalTimeoutError, workflow
+from django_durable.replay import lingering
 
 sabotage.apply()
+# These histories are short. So that passes linger all the same, in about every other worker.
+if os.getpid() % 2:
+    lingering.LONG = 2
 
 
 @workflow
