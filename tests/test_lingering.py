@@ -94,6 +94,15 @@ def test_a_run_that_has_changed_meanwhile_goes_on_as_a_replay_would(passes, chan
     assert passes["began"] == passes["ended"]
 
 
+def test_a_kept_pass_does_not_take_the_answer_to_another_version_s_wait(passes):
+    with running(2) as worker:
+        lingers(worker, run := start("listen"))
+        run.checkpoints.filter(status="waiting").update(name="another wait")
+        signal(run.id, "end")
+        eventually(lambda: get_run(run.id).status in ("blocked", "completed"))
+    assert get_run(run.id).status == "blocked"
+
+
 def test_a_cancel_is_compensated_once(passes):
     with running(2) as worker:
         lingers(worker, run := start("listen"))

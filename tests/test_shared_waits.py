@@ -6,7 +6,7 @@ from django.db import OperationalError, connection
 from django_durable import SignalTimeoutError, get_run, signal, start, tick, workflow
 from django_durable.db import wait_sql
 from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
-from django_durable.store import claims
+from django_durable.store import claims, waiters
 from django_durable.worker.overseer import Worker
 from tests.processes import open_transaction
 from tests.shorthand import job
@@ -59,6 +59,12 @@ def test_a_locked_first_signal_is_neither_waited_for_nor_overtaken():
     with open_transaction(lambda: BufferedSignal.objects.select_for_update().order_by("pk").first()):
         assert wait_sql.begin(rows) == {}
     assert (payloads_left(), SignalWaiter.objects.exists()) == ([1, 2], False)
+
+
+def test_a_run_that_is_parking_on_the_same_token_is_not_waited_for():
+    rival, *rows = rows_for("t", "t", "other")
+    with open_transaction(lambda: waiters.park(rival["run_id"], 1, ["t"], None, False)):
+        assert list(elsewhere(wait_sql.begin, rows)) == [rows[1]["run_id"]]
 
 
 def test_a_signal_that_is_routed_as_the_run_parks_is_not_lost():

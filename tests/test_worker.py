@@ -180,6 +180,20 @@ start("quick"), signal("t", 1), signal("t", 2, idempotency_key="k"), signal("t",
     assert start("naps", "50ms").wait(SOON).status == "completed"
 
 
+def test_a_line_that_the_stream_cannot_encode_is_escaped_and_no_write_overflows_a_pipe():
+    class Pipe(io.BytesIO):
+        def write(self, data):
+            sizes.append(len(data))
+            return super().write(data)
+
+    sizes, pipe = [], Pipe()
+    printer = Printer(io.TextIOWrapper(pipe, "ascii"))
+    for _ in range(500):
+        printer.handle(logging.makeLogRecord({"levelno": logging.INFO, "msg": "café"}))
+    printer.close()
+    assert (pipe.getvalue().count(b" caf\\xe9\n"), max(sizes) <= 4096) == (500, True)
+
+
 def test_a_burst_of_lines_is_printed_whole_and_in_order_and_a_warning_at_once():
     printer = Printer(stream := io.StringIO())
 

@@ -197,14 +197,14 @@ class Attempt:
 
     def _perform_atomically(self) -> None:
         run, journal, outermost = self.current.run, self.current.journal, not db.in_transaction()
-        token = self.current.claim.lease.token
+        token, began = journal.lease.token, time.monotonic()
         if outermost and (run.crashes or run.setbacks):
             locking.evict_earlier_steps(run.run_id, token)
         with run_sql.long_transaction() as waited:
-            if waited:
-                journal.confirm()
             if outermost:
                 locking.sign_for(run.run_id, token)
+            if waited or journal.lease.may_have_lapsed(began):
+                journal.confirm()
             db.connection().on_commit(self._note_commit)
             self._produce()
             # The fence comes last: taken first, it deadlocks with a view that saves a row and then cancels.

@@ -170,14 +170,21 @@ def wake(sql: Dialect) -> str:
         WHERE id {sql.among(f"{runs} {sql.lock('run', skip=True)}")} RETURNING id"""
 
 
+def parking_lock(token: str) -> str:
+    """The arguments of an advisory lock. Tokens share 1,024, since a server has room for only some thousands."""
+    return f"hashtext('durable parking'), hashtext({token}) & 1023"
+
+
 @Statement
 def park(sql: Dialect) -> str:
     # ON CONFLICT alone would wait for a sender that has deleted the waiter and not yet committed.
+    # The lock tells `wait_sql`, which must never wait, of a row that it cannot see yet.
+    announced = f"pg_advisory_xact_lock_shared({parking_lock('%(token)s')}) IS NOT NULL" if sql.postgres else "true"
     return f"""
         INSERT INTO durable_signal_waiters (token, run_id, position, deadline, in_branch, created_at)
         SELECT CAST(%(token)s AS text), %(run_id)s, %(position)s, CAST(%(deadline)s AS bigint), %(in_branch)s,
             {sql.now}
-        WHERE NOT EXISTS (SELECT 1 FROM durable_signal_waiters WHERE token = %(token)s)
+        WHERE NOT EXISTS (SELECT 1 FROM durable_signal_waiters WHERE token = %(token)s) AND {announced}
         ON CONFLICT DO NOTHING RETURNING token"""
 
 

@@ -2,6 +2,7 @@
 
 from django_durable.db.dialects import Dialect, Statement, to_json
 from django_durable.db.run_sql import FencedWrite, Row, fenced
+from django_durable.db.signal_sql import parking_lock
 from django_durable.names import CHILD_PREFIX
 
 _COLUMNS = {
@@ -21,7 +22,6 @@ def _begin(sql: Dialect) -> str:
     unlocked = f"""
         SELECT id FROM durable_buffered_signals WHERE id {sql.among("SELECT signal FROM free WHERE is_plain")}
         FOR UPDATE SKIP LOCKED"""
-    # Parking comes first and in order, since it alone can wait: for a run that is parking on the same token.
     # The checkpoint has no ON CONFLICT, so that a write which was given up for lost cannot take a second signal.
     return f"""
         {fenced(sql, "%(aware)s", **_COLUMNS)},
@@ -35,6 +35,7 @@ def _begin(sql: Dialect) -> str:
             INSERT INTO durable_signal_waiters (token, run_id, position, deadline, in_branch, created_at)
             SELECT token, run_id, position, wake_at, false, {sql.now} FROM free
             WHERE signal IS NULL AND (wake_at IS NULL OR wake_at > {sql.now})
+                AND pg_try_advisory_xact_lock({parking_lock("token")})
             ON CONFLICT DO NOTHING RETURNING token),
         taken AS (DELETE FROM durable_buffered_signals WHERE id {sql.among(unlocked)} RETURNING token, payload),
         begun(token, status, result, ended_by, ended_at) AS (

@@ -1,5 +1,6 @@
 """Runs one pass, from its claim to its stored outcome."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,7 +34,11 @@ _BRANCH_BYTES = 32 * 1024
 def run_pass(claim: Claim, runner: Runner, front: Front, wrappers: Sequence[BaseDatabaseWrapper] = ()) -> int:
     """Returns about how many bytes it held. `wrappers` are this thread's connections, if known."""
     run, wrappers = claim.run, wrappers or connections.all()
-    log.event(run, "taken over" if run.crashes else "resumed" if run.last else "started")
+    if run.crashes:
+        # A warning is printed at once, and this run may be about to kill its worker again.
+        log.event(run, "taken over", level=logging.WARNING)
+    else:
+        log.event(run, "resumed" if run.last else "started")
     with runner.around_pass(claim):
         try:
             with runner.around_workflow(wrappers):

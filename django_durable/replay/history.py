@@ -118,6 +118,8 @@ class History:
         rows = run_sql.history(run_id=entry.run_id, since=entry.position)
         if len(rows) != 1 or (stored := Entry(entry.run_id, *rows[0])).status not in ("waiting", "completed"):
             return False
+        if (stored.kind, stored.name) != (entry.kind, entry.name):
+            return False
         entry.status, entry.result, entry.token = stored.status, stored.result, stored.token
         entry.detail, entry.wake_at = stored.detail, stored.wake_at
         self.note_written(entry)

@@ -149,7 +149,11 @@ class Journal:
 
     def confirm(self) -> None:
         """A worker that was paused, or whose run was cancelled meanwhile, must start no step."""
-        self._held(run_sql.holds(**self.lease.fence()))
+        while True:
+            asked_at = time.monotonic()
+            self._held(run_sql.holds(**self.lease.fence()))
+            if not self.lease.may_have_lapsed(asked_at):
+                return
 
     def _held(self, rows: list[tuple[bool, int]]) -> int:
         if not rows:

@@ -85,6 +85,11 @@ class Lease:
         """How every fenced write names this lease."""
         return {"run_id": self.run_id, "lease": self.token}
 
+    def may_have_lapsed(self, since: float) -> bool:
+        """An answer that was long on its way says nothing of now: the run may have been taken over meanwhile."""
+        now, span = time.monotonic(), conf.get().lease.total_seconds()
+        return now - since > span / 10 and now - self.renewed_at > span
+
     def renewal(self) -> run_sql.Row:
         return {**self.fence(), "span": instants.span(conf.get().lease)}
 
@@ -129,7 +134,9 @@ def poll(
     (*outlook, unserved), rows = claim_sql.poll(limit=limit, take_over=take_over, spared=to_json(list(spared)), **terms)
     claimed = _claims(rows, terms["lease"], asked_at)
     if unserved and finds_code_for(name for (name,) in json.loads(unserved)) and not claimed:
-        return poll(limit, queues, take_over=take_over, spared=spared, schedules_after=schedules_after)
+        return poll(
+            limit, queues, take_over=take_over, spared=spared, schedules_after=schedules_after, unflushed=unflushed
+        )
     return Poll(claimed, *outlook)
 
 

@@ -189,7 +189,9 @@ class Worker(Runner):
         return self._writer.submit(lease, write, rows)
 
     def vouches_for(self, lease: Lease) -> bool:
-        return time.monotonic() - lease.confirmed_at < _TRUST or self.submit(lease, run_sql.renew, [lease.renewal()])
+        if time.monotonic() - lease.confirmed_at < _TRUST:
+            return True
+        return self.submit(lease, run_sql.renew, [lease.renewal()]) and not lease.may_have_lapsed(lease.confirmed_at)
 
     def keeps_trying(self, seconds: float) -> bool:
         return not self.stopping or super().keeps_trying(seconds)

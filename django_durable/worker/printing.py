@@ -12,6 +12,8 @@ from typing import TextIO
 _BURST = 0.01
 # Past this many, the stream is stuck, and whoever logs waits for it.
 _HELD = 1000
+# A pipe keeps a write of this size whole, so the lines of several processes do not mix.
+_WHOLE = 4096
 
 
 class Printer(logging.Handler):
@@ -23,15 +25,15 @@ class Printer(logging.Handler):
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        self._stream = stream
-        self._lines: deque[str] = deque()
+        self._stream, self._encoding = stream, stream.encoding or "utf-8"
+        self._lines: deque[bytes] = deque()
         self._latest = 0.0
         self._bell: SimpleQueue[bool] = SimpleQueue()
         threading.Thread(target=self._follow, name="durable-printer", daemon=True).start()
 
     def handle(self, record: logging.LogRecord) -> bool:
         try:
-            self._lines.append(self.format(record))
+            self._lines.append(f"{self.format(record)}\n".encode(self._encoding, "backslashreplace"))
             now = time.monotonic()
             is_alone, self._latest = now > self._latest + _BURST, now
             if is_alone or record.levelno > logging.INFO or len(self._lines) > _HELD:
@@ -52,11 +54,15 @@ class Printer(logging.Handler):
     def flush(self) -> None:
         assert self.lock
         with self.lock:
-            if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
-                self._stream.write("\n".join(lines) + "\n")
+            while self._lines:
+                piece = self._lines.popleft()
+                while self._lines and len(piece) + len(self._lines[0]) <= _WHOLE:
+                    piece += self._lines.popleft()
+                self._stream.write(piece.decode(self._encoding))
                 self._stream.flush()
 
     def close(self) -> None:
         self._bell.put(False)
-        self.flush()
+        with suppress(OSError, ValueError):
+            self.flush()
         super().close()

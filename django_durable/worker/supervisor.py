@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from queue import Empty, SimpleQueue
 
 from django.utils import autoreload
@@ -17,6 +18,8 @@ _SUPERVISOR = "DJANGO_DURABLE_SUPERVISOR"
 # A worker that dies within this many seconds of its start is replaced after a pause, which doubles up to as long.
 _SETTLED = 30.0
 _FIRST_PAUSE = 0.5
+# The kernel may give a signal to another thread, and Python runs its handler only when this one wakes.
+_ROUND = 1.0
 
 
 def is_supervised() -> bool:
@@ -59,7 +62,7 @@ class Supervisor:
         try:
             while not self._stopping and (self._workers or self._coming):
                 with suppress(Empty):
-                    if worker := self._inbox.get(timeout=self._start_those_due()):
+                    if worker := self._inbox.get(timeout=min(self._start_those_due(), _ROUND)):
                         is_well &= self._note_exit(worker)
         finally:
             self._stopping = True
@@ -70,7 +73,7 @@ class Supervisor:
         logger.info("Supervisor %d stopped.", os.getpid())
         return is_well
 
-    def _start_those_due(self) -> float | None:
+    def _start_those_due(self) -> float:
         """Returns the seconds until the next is."""
         self._coming.sort()
         while self._coming:
@@ -79,7 +82,7 @@ class Supervisor:
             worker = subprocess.Popen(self._arguments, env={**os.environ, _SUPERVISOR: str(os.getpid())})
             self._workers[worker] = time.monotonic(), self._coming.pop(0)[1]
             threading.Thread(target=self._wait_for, args=[worker], daemon=True).start()
-        return None
+        return inf
 
     def _wait_for(self, worker: "subprocess.Popen[bytes]") -> None:
         worker.wait()

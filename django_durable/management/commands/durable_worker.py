@@ -47,19 +47,19 @@ class Command(BaseCommand):
         worker, reloader = self._worker(queues, options), self._reloader(options)
         if reloader and reloading.is_trial():
             return
-        if self._is_one_of_several(options["processes"]) and not supervisor.is_supervised():
+        self._check_processes(options["processes"])
+        if options["processes"] > 1 and not supervisor.is_supervised():
             self._supervise(options)
         else:
             self._work(worker, reloader, queues, options)
 
-    def _is_one_of_several(self, processes: int) -> bool:
+    def _check_processes(self, processes: int) -> None:
         if processes < 1:
             raise CommandError(f"--processes {processes} would run nothing. Give 1 or more.")
         if processes > limits.PROCESSES:
             raise CommandError(f"--processes {processes} is over the limit of {limits.PROCESSES}. Give one per core.")
         if processes > 1:
             self._need_command_line("--processes")
-        return processes > 1
 
     def _need_command_line(self, option: str) -> None:
         if not self._called_from_command_line:  # type: ignore[attr-defined]
