@@ -39,8 +39,8 @@ def test_a_worker_does_not_vouch_on_a_late_answer(take_over, monkeypatch):
     monkeypatch.setattr(overseer, "_TRUST", 0)
     monkeypatch.setattr(worker, "submit", lambda lease, write, rows: bool(write(rows)))
     assert worker.vouches_for(lease)
-    with at_statement(run_sql.renew.statement, take_over, after=True):
-        assert not worker.vouches_for(lease)
+    monkeypatch.setattr(worker, "submit", lambda lease, write, rows: bool([write(rows), take_over()][0]))
+    assert not worker.vouches_for(lease)
 
 
 @pytest.mark.usefixtures("postgres_only")

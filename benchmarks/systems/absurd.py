@@ -16,7 +16,7 @@ from benchmarks.systems.base import Settings, System
 class Absurd(System):
     tuning = {
         "throughput": {"clients": 8, "batch_size": 25, "poll_interval": 0.25},
-        "waiting": {"clients": 8, "batch_size": 25, "poll_interval": 0.01},
+        "waiting": {"clients": 4, "batch_size": 25, "poll_interval": 0.05},
         "latency": {"clients": 1, "batch_size": 25, "poll_interval": 0.001},
         "lateness": {"clients": 2, "batch_size": 25, "poll_interval": 0.001},
         "footprint": {"clients": 1, "batch_size": 25, "poll_interval": 0.25},
