@@ -1,6 +1,5 @@
 """Listing, pausing, running and retiming schedules."""
 
-import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from django.utils.translation import gettext_lazy
 
 from django_durable import db
 from django_durable.admin import display
+from django_durable.admin.acting import new_key
 from django_durable.admin.base import ReadOnlyAdmin, admin_url, may
 from django_durable.admin.schedule_forms import TimingForm
 from django_durable.client.schedules import problem
@@ -42,7 +42,7 @@ def _pause(paused: bool, request: HttpRequest, schedule: Schedule) -> tuple[bool
 
 def _run(request: HttpRequest, schedule: Schedule) -> tuple[bool, str]:
     # The button's own key, so that a second click finds the first one's run.
-    run_id, is_new = schedules.run_now(schedule, request.POST.get("key") or uuid.uuid4().hex)
+    run_id, is_new = schedules.run_now(schedule, request.POST.get("key") or new_key())
     return is_new, _("Started run “%(run)s”.") % {"run": run_id}
 
 
@@ -94,7 +94,7 @@ class ScheduleAdmin(ReadOnlyAdmin):
         for row in rows:
             row.run, row.now = runs.get(row.last_run_id), now
             row.buttons = [
-                {"label": _ACTIONS[name].label, "url": self.url("do", row.pk, name), "key": uuid.uuid4().hex}
+                {"label": _ACTIONS[name].label, "url": self.url("do", row.pk, name), "key": new_key()}
                 for name in ("resume" if row.paused else "pause", "run")
                 if may(request, _ACTIONS[name].permission)
             ]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from django_durable import instants, limits
 from django_durable.client import failures
+from django_durable.client.failures import ALL
 from django_durable.db import census_sql, counting
 from django_durable.db.census_sql import HOUR
 from django_durable.models import Run
@@ -17,7 +18,6 @@ from django_durable.models.worker import Worker, lacking
 from django_durable.store import tallies
 
 Document = dict[str, Any]
-_ALL = 2**62
 
 
 class Lane(NamedTuple):
@@ -103,7 +103,7 @@ def endings(now: int, *, exact: bool) -> list[Document]:
         "hour", "counted_until", *ENDED
     ):
         hours[hour], since = dict(zip(ENDED, counts, strict=True)), max(since, until)
-    limit = _ALL if exact else limits.CHARTED
+    limit = ALL if exact else limits.CHARTED
     rows = census_sql.endings(since=since, until=now, limit=limit + 1)
     for hour, status, count in rows:
         hours[hour][status] += count
@@ -117,7 +117,7 @@ def endings(now: int, *, exact: bool) -> list[Document]:
 
 def busy_limits(*, exact: bool) -> tuple[list[Document], bool]:
     """The keys of limits at which runs wait, the longest line first, and whether every key was looked at."""
-    most, limit = (_ALL, _ALL) if exact else (limits.LINES_READ, limits.COUNTED_IN_LINE)
+    most, limit = (ALL, ALL) if exact else (limits.LINES_READ, limits.COUNTED_IN_LINE)
     rows = census_sql.lines(lines=most + 1, limit=limit + 1)
     found = [
         dict(zip(("name", "key", "concurrency"), json.loads(terms), strict=True))

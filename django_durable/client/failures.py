@@ -13,7 +13,8 @@ from django_durable.names import digest
 from django_durable.store import excuses
 
 STATUSES = ("blocked", "failed")
-_ALL = 2**62
+# As a limit on rows, it is none.
+ALL = 2**62
 _PAGE = 1000
 _SHOWN = 400
 _LEAST_SHARE = 10
@@ -31,7 +32,7 @@ _VARYING = re.compile(
 
 # A place among one workflow's runs: when one was started, and its id.
 Cursor = tuple[int, str]
-START: Cursor = (-_ALL, "")
+START: Cursor = (-ALL, "")
 
 
 class Failure(NamedTuple):
@@ -75,7 +76,7 @@ _digest = lru_cache(256)(digest)
 
 def count(*, exact: bool) -> counting.Counted:
     """The failed runs that need attention."""
-    found = census_sql.open_failures(limit=_ALL if exact else limits.COUNTED + 1)[0][0]
+    found = census_sql.open_failures(limit=ALL if exact else limits.COUNTED + 1)[0][0]
     return (
         counting.Counted(found, True)
         if exact
@@ -85,7 +86,7 @@ def count(*, exact: bool) -> counting.Counted:
 
 def groups(*, exact: bool = False) -> list[Group]:
     """The largest first. Workflows share the runs that may be read, so that a flood in one hides no other."""
-    budget = _ALL if exact else limits.GROUPED
+    budget = ALL if exact else limits.GROUPED
     sizes = sorted(
         (size, status, workflow)
         for status in STATUSES

@@ -9,16 +9,15 @@ from django.utils.translation import ngettext
 
 from django_durable import instants
 from django_durable.describe.documents import timestamp
+from django_durable.describe.wording import UNITS
 from django_durable.models import Run, Schedule
-
-_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 def interval(every: timedelta) -> str:
     """Exact, so that a form which shows it reads back the same."""
     seconds, microseconds = divmod(instants.span(every), instants.SECOND)
     parts = {}
-    for unit, size in _UNITS.items():
+    for unit, size in UNITS.items():
         parts[unit], seconds = divmod(seconds, size)
     return " ".join(f"{count:g}{unit}" for unit, count in {**parts, "ms": microseconds / 1000}.items() if count)
 

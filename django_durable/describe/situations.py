@@ -43,7 +43,7 @@ def situations(runs: Sequence[Run], now: int, when: When) -> dict[str, str]:
     for group in (groups := _open_groups([run.pk for run in runs])):
         by_run[group.run_id].append(group)
     few = {pk for group in groups if group.size <= _NAMED for pk in (group.first_pk, group.last_pk)}
-    named = {each.pk: each for each in Checkpoint.objects.filter(pk__in=few).open().defer("result", "error")}
+    named = {each.pk: each for each in Checkpoint.objects.filter(pk__in=few).open().without_values()}
     titles = wording.approval_titles(named.values())
     troubles = {**_troubles([run.pk for run in runs], now), **_unread(runs)}
     lines = waits_for_limits([run.pk for run in runs], now, when)

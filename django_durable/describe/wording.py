@@ -15,7 +15,7 @@ from django_durable.names import ENGINE_PREFIX, topic_in
 # Puts a moment into words, given the time now.
 When = Callable[[datetime, int], str]
 
-_UNITS = (("d", 86_400), ("h", 3_600), ("m", 60), ("s", 1))
+UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 def activity(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, str]) -> str:
@@ -108,7 +108,7 @@ def length_of(span: int) -> str:
     if span < instants.SECOND:
         return f"{max(span, 0) // 1000}ms"
     seconds, parts = round(span / instants.SECOND), list[str]()
-    for unit, size in _UNITS:
+    for unit, size in UNITS.items():
         count, seconds = divmod(seconds, size)
         if count or parts:
             parts.append(f"{count}{unit}" if count else "")

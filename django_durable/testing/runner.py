@@ -1,6 +1,5 @@
 """How the test kit runs a pass: in the test's thread and transaction, with its stubs."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ from django.db import connections
 
 from django_durable.definition import registry
 from django_durable.errors import ConfigError
+from django_durable.log import logger
 from django_durable.replay.runner import Runner, StepCall
 from django_durable.store.claims import Claim
 from django_durable.testing.arguments import Arguments
@@ -74,4 +74,4 @@ class KitRunner(Runner):
                         if not robust:
                             del each.run_on_commit[mark:]
                             raise
-                        logging.getLogger("django_durable").exception("A robust on_commit callback raised.")
+                        logger.exception("A robust on_commit callback raised.")
