@@ -8,13 +8,13 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
 from django.utils.html import format_html
-from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
 from django_durable.admin import display
 from django_durable.admin.acting import Action, Done, Visit
-from django_durable.admin.base import ReadOnlyAdmin, may
+from django_durable.admin.base import may
 from django_durable.admin.forms import PayloadForm
+from django_durable.admin.signals import ListenerAdmin, MessageAdmin
 from django_durable.client.signals import broadcast
 from django_durable.models import Broadcast, Subscriber
 
@@ -38,13 +38,10 @@ _SEND = Action(
 )
 
 
-class SubscriberAdmin(ReadOnlyAdmin):
+class SubscriberAdmin(ListenerAdmin):
     list_display = fields = readonly_fields = ("topic", "run_", "since")
-    list_display_links = None
     search_fields = ("topic", "run__id")
     search_help_text = _("A topic, or a run's id.")
-    ordering = ("token",)
-    actions = None
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Subscriber]:
         return Subscriber.objects.filter(run__ended_at=None, run__status__isnull=False)
@@ -59,38 +56,17 @@ class SubscriberAdmin(ReadOnlyAdmin):
         subscriber = self.find(request, object_id)
         return Visit(self, request, "broadcast", _SEND, subscriber, self.url("changelist")).respond(token=subscriber.pk)
 
-    @admin.display(description=_("run"))
-    def run_(self, subscriber: Subscriber) -> str:
-        return display.run_link(self.admin_site, subscriber.run_id)
-
-    @admin.display(description=_("since"))
-    def since(self, subscriber: Subscriber) -> str:
-        return display.moment(subscriber.created_at)
-
     @admin.display(description=_("action"))
     def send(self, subscriber: Subscriber) -> str:
         return format_html('<a href="{}">{}</a>', self.url("broadcast", subscriber.pk), _("Broadcast to this topic"))
 
 
-class BroadcastAdmin(ReadOnlyAdmin):
+class BroadcastAdmin(MessageAdmin):
     list_display = ("topic", "payload_start", "sent")
     fields = readonly_fields = ("topic", "payload_", "sent")
     search_fields = ("topic",)
     search_help_text = _("A topic.")
-    ordering = ("-id",)
     actions = None
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Broadcast]:
         return Broadcast.objects.defer("payload").annotate(text=display.start_of("payload"))
-
-    @admin.display(description=_("payload"))
-    def payload_start(self, message: Any) -> str:
-        return Truncator(display.preview(message.text) or "null").chars(120)
-
-    @admin.display(description=_("payload"))
-    def payload_(self, message: Broadcast) -> str:
-        return display.pretty(message.payload)
-
-    @admin.display(description=_("sent"))
-    def sent(self, message: Broadcast) -> str:
-        return display.moment(message.sent_at)

@@ -17,7 +17,7 @@ from django_durable import db
 from django_durable.admin.base import admin_url, in_address
 from django_durable.describe import wording
 from django_durable.describe.situations import has_lost_its_worker, situations
-from django_durable.errors import clipped, printable
+from django_durable.errors import printable
 from django_durable.models import Approval, Run
 
 _PREVIEW = 10_000
@@ -37,10 +37,6 @@ def badge(status: str, label: object) -> SafeString:
 
 def run_link(site: AdminSite, run_id: str | None) -> str:
     return format_html('<a href="{}">{}</a>', admin_url(site, Run, "change", run_id), run_id) if run_id else ""
-
-
-def pretty(value: Any) -> str:
-    return printable(clipped(json.dumps(value, indent=2, ensure_ascii=False)))
 
 
 def start_of(column: str) -> Expression:

@@ -1,6 +1,5 @@
 """The forms of the admin's actions."""
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +9,8 @@ from django.utils.translation import gettext_lazy as _
 
 from django_durable import conf, limits
 from django_durable.client.schemas import expected_on
-from django_durable.errors import DurableError, clipped, printable
+from django_durable.describe.wording import pretty
+from django_durable.errors import DurableError, printable
 from django_durable.names import check_token, update_token
 from django_durable.payloads import UNTYPED, parse_json
 from django_durable.store.bulk import read_target
@@ -72,7 +72,7 @@ class PayloadForm(forms.Form):
         if codec is UNTYPED:
             return None
         name, schema = codec.outline()
-        return {"name": name, "text": printable(clipped(json.dumps(schema, indent=2, ensure_ascii=False)))}
+        return {"name": name, "text": pretty(schema)}
 
 
 class SignalForm(_TokenForm, PayloadForm):

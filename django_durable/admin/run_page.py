@@ -45,7 +45,7 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
         "doubt": repairs.plan_retry(run).doubt if run.status in ("failed", "blocked") else "",
         "progress": run.progress,
         "facts": _facts(site, run, now),
-        "values": [(label, display.pretty(value)) for label, value in values],
+        "values": [(label, wording.pretty(value)) for label, value in values],
         "timeline": timeline(request, site, run, now, with_buttons=sole is None),
         "set_aside": set_aside(request, site, run),
         "stream": stream.tail(run),

@@ -23,6 +23,7 @@ from django_durable.admin.base import ReadOnlyAdmin, admin_url, may
 from django_durable.admin.schedule_forms import TimingForm
 from django_durable.client.schedules import problem
 from django_durable.describe import schedules as words
+from django_durable.describe.wording import pretty
 from django_durable.errors import DurableError, printable
 from django_durable.models import Run, Schedule
 from django_durable.store import schedules, timetable
@@ -190,6 +191,6 @@ class ScheduleAdmin(ReadOnlyAdmin):
             (_("Last run"), self.last_run(row)),
             (_("Overlap"), overlap),
             (_("Subject"), row.subject_type and f"{row.subject_type} {row.subject_id}"),
-            (_("Input"), row.input is not None and format_html("<pre>{}</pre>", display.pretty(row.input))),
+            (_("Input"), row.input is not None and format_html("<pre>{}</pre>", pretty(row.input))),
         ]
         return [fact for fact in facts if fact[1]]

@@ -10,37 +10,60 @@ from django.utils.translation import gettext_lazy as _
 
 from django_durable.admin import display
 from django_durable.admin.base import ReadOnlyAdmin, may
-from django_durable.models import BufferedSignal, SignalWaiter
+from django_durable.describe.wording import pretty
+from django_durable.models import Broadcast, BufferedSignal, SignalWaiter, Subscriber
 from django_durable.store import pruning
 
 
-class SignalWaiterAdmin(ReadOnlyAdmin):
-    list_display = fields = readonly_fields = ("token", "run_", "since", "until")
+class ListenerAdmin(ReadOnlyAdmin):
+    """What the lists of waiters and of subscribers share."""
+
     list_display_links = None
-    search_fields = ("token", "run__id")
-    search_help_text = _("A token, or a run's id.")
     ordering = ("token",)
     actions = None
 
     @admin.display(description=_("run"))
-    def run_(self, waiter: SignalWaiter) -> str:
-        return display.run_link(self.admin_site, waiter.run_id)
+    def run_(self, row: SignalWaiter | Subscriber) -> str:
+        return display.run_link(self.admin_site, row.run_id)
 
     @admin.display(description=_("since"))
-    def since(self, waiter: SignalWaiter) -> str:
-        return display.moment(waiter.created_at)
+    def since(self, row: SignalWaiter | Subscriber) -> str:
+        return display.moment(row.created_at)
+
+
+class MessageAdmin(ReadOnlyAdmin):
+    """What the lists of buffered signals and of broadcasts share. A row has the start of its payload as `text`."""
+
+    ordering = ("-id",)
+
+    @admin.display(description=_("payload"))
+    def payload_start(self, message: Any) -> str:
+        return Truncator(display.preview(message.text) or "null").chars(120)
+
+    @admin.display(description=_("payload"))
+    def payload_(self, message: BufferedSignal | Broadcast) -> str:
+        return pretty(message.payload)
+
+    @admin.display(description=_("sent"))
+    def sent(self, message: BufferedSignal | Broadcast) -> str:
+        return display.moment(message.sent_at)
+
+
+class SignalWaiterAdmin(ListenerAdmin):
+    list_display = fields = readonly_fields = ("token", "run_", "since", "until")
+    search_fields = ("token", "run__id")
+    search_help_text = _("A token, or a run's id.")
 
     @admin.display(description=_("deadline"))
     def until(self, waiter: SignalWaiter) -> str | None:
         return display.moment(waiter.deadline) if waiter.deadline else None
 
 
-class BufferedSignalAdmin(ReadOnlyAdmin):
+class BufferedSignalAdmin(MessageAdmin):
     list_display = ("token", "run_", "payload_start", "sent", "expires")
     fields = readonly_fields = ("token", "run_", "payload_", "idempotency_key", "sent", "expires")
     search_fields = ("token", "run__id", "restarts")
     search_help_text = SignalWaiterAdmin.search_help_text
-    ordering = ("-id",)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[BufferedSignal]:
         return BufferedSignal.objects.defer("payload", "restart_with").annotate(text=display.start_of("payload"))
@@ -59,18 +82,6 @@ class BufferedSignalAdmin(ReadOnlyAdmin):
     @admin.display(description=_("for run"))
     def run_(self, signal: BufferedSignal) -> str | None:
         return display.run_link(self.admin_site, signal.run_id or signal.restarts) or None
-
-    @admin.display(description=_("payload"))
-    def payload_start(self, signal: Any) -> str:
-        return Truncator(display.preview(signal.text) or "null").chars(120)
-
-    @admin.display(description=_("payload"))
-    def payload_(self, signal: BufferedSignal) -> str:
-        return display.pretty(signal.payload)
-
-    @admin.display(description=_("sent"))
-    def sent(self, signal: BufferedSignal) -> str:
-        return display.moment(signal.sent_at)
 
     @admin.display(description=_("expires"))
     def expires(self, signal: BufferedSignal) -> str | None:

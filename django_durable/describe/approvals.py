@@ -1,12 +1,12 @@
 """An approval in words, for people who do not read JSON. All of it is plain text, which a template escapes."""
 
-import json
 from typing import Any
 
 from django.utils.text import Truncator, capfirst, get_text_list
 from django.utils.translation import gettext as _
 
-from django_durable.errors import clipped, printable
+from django_durable.describe.wording import pretty
+from django_durable.errors import printable
 from django_durable.models import Approval
 
 _SUMMARY = 160
@@ -23,7 +23,7 @@ def _plain(value: Any) -> str:
         return _("Yes") if value else _("No")
     if value is None or isinstance(value, str):
         return printable(value or "")
-    return printable(clipped(json.dumps(value, indent=2, ensure_ascii=False)))
+    return pretty(value)
 
 
 def summary(details: Any) -> str:

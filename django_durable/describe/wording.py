@@ -1,13 +1,16 @@
 """What a checkpoint waits for, in words, for the admin and the command line."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from typing import Any
 
 from django.utils.formats import number_format
 from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 
 from django_durable import instants
+from django_durable.errors import clipped, printable
 from django_durable.models import Approval, Checkpoint
 from django_durable.models.approval import approval_token
 from django_durable.names import ENGINE_PREFIX, topic_in
@@ -97,6 +100,10 @@ def approvals_awaited(checkpoints: Iterable[Checkpoint]) -> list[str]:
 def approval_titles(checkpoints: Iterable[Checkpoint]) -> dict[str, str]:
     approvals = Approval.objects.filter(pk__in=approvals_awaited(checkpoints)).values_list("pk", "title")
     return {approval_token(pk): title for pk, title in approvals}
+
+
+def pretty(value: Any) -> str:
+    return printable(clipped(json.dumps(value, indent=2, ensure_ascii=False)))
 
 
 def number(count: int) -> str:
