@@ -39,7 +39,7 @@ def _no_worker(stats: Stats, site: AdminSite) -> Finding:
     if not due:
         return Finding("bad" if stats["oldest_due_seconds"] else "warning", what, remedy, "manage.py durable_worker")
     waiting = ngettext("%(count)s run is due, for %(age)s.", "%(count)s runs are due, the oldest for %(age)s.", due) % {
-        "count": words.estimated(due, "due" not in stats["approximate"]),
+        "count": words.figure(stats, "due"),
         "age": words.length(stats["oldest_due_seconds"]),
     }
     url = words.runs_url(site, due="now")
@@ -99,7 +99,7 @@ def _failures(stats: Stats) -> Iterator[Finding]:
         else:
             what = ngettext("%(count)s run is blocked.", "%(count)s runs are blocked.", count)
             remedy = _("Nothing is lost. Fix what the error says, and retry.")
-        what %= {"count": words.estimated(count, name not in stats["approximate"])}
+        what %= {"count": words.figure(stats, name)}
         yield Finding("bad", what, remedy, link=_("Show causes"), url="#failures")
 
 
@@ -109,7 +109,7 @@ def _replaced(stats: Stats, site: AdminSite) -> Iterator[Finding]:
             "%(count)s wait has lost its token to another run.",
             "%(count)s waits have lost their tokens to other runs.",
             count,
-        ) % {"count": words.estimated(count, "replaced_waits" not in stats["approximate"])}
+        ) % {"count": words.figure(stats, "replaced_waits")}
         remedy = _("Give each run its own token. A retry makes a run wait again.")
         yield Finding("warning", what, remedy, link=_("Show runs"), url=words.runs_url(site, attention="needed"))
 
@@ -125,6 +125,6 @@ def _stranded(stats: Stats, site: AdminSite) -> Iterator[Finding]:
 def _unread(stats: Stats, site: AdminSite) -> Iterator[Finding]:
     if count := stats["left_signals_unread"]:
         what = ngettext("%(count)s run ended with a signal unread.", "%(count)s runs ended with signals unread.", count)
-        what %= {"count": words.estimated(count, "left_signals_unread" not in stats["approximate"])}
+        what %= {"count": words.figure(stats, "left_signals_unread")}
         remedy = _("Restart or retry the run, or delete the buffered signal.")
         yield Finding("warning", what, remedy, link=_("Show runs"), url=words.runs_url(site, attention="needed"))

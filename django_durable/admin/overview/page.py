@@ -36,10 +36,9 @@ def context(site: AdminSite, *, exact: bool) -> dict[str, Any]:
 
 def _tiles(stats: dict[str, Any], site: AdminSite) -> list[dict[str, Any]]:
     def runs(status: str) -> dict[str, str]:
-        figure = words.estimated(stats["runs"][status], f"runs.{status}" not in stats["approximate"])
         return {
             "label": str(Run.Status(status).label),
-            "figure": figure,
+            "figure": words.figure(stats, f"runs.{status}"),
             "url": words.runs_url(site, status__exact=status),
         }
 
@@ -54,7 +53,7 @@ def _tiles(stats: dict[str, Any], site: AdminSite) -> list[dict[str, Any]]:
         },
         {
             "label": _("Due now"),
-            "figure": words.estimated(stats["due"], "due" not in stats["approximate"]),
+            "figure": words.figure(stats, "due"),
             "note": _("the oldest for %(age)s") % {"age": age} if stats["due"] else _("no run waits for a worker"),
             "url": words.runs_url(site, due="now"),
         },

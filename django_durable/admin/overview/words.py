@@ -1,5 +1,6 @@
 """The figures of `stats()`, as people read them."""
 
+from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib.admin import AdminSite
@@ -21,6 +22,12 @@ def estimated(count: int, exact: bool) -> str:
     if exact or count <= limits.COUNTED:
         return number(count, exact)
     return _("about %(count)s") % {"count": number(count)}
+
+
+def figure(stats: dict[str, Any], name: str) -> str:
+    """A count of `stats()`, by its name in "approximate", such as "due" or "runs.blocked"."""
+    group, _dot, key = name.partition(".")
+    return estimated(stats[group][key] if key else stats[name], name not in stats["approximate"])
 
 
 def length(seconds: float | None) -> str:
