@@ -5,7 +5,6 @@ from typing import Any
 
 from django.conf import settings
 from django.contrib.auth.decorators import login_required
-from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render, resolve_url
 from django.utils.http import urlencode
@@ -19,6 +18,7 @@ from django_durable.client.ballots import Ballot, TooLate
 from django_durable.describe import approvals as words
 from django_durable.describe.masking import masked
 from django_durable.models import Approval
+from django_durable.views.routing import without_atomic_requests
 
 
 @never_cache
@@ -42,9 +42,7 @@ def page(request: HttpRequest, approval_id: uuid.UUID) -> HttpResponse:
     return render(request, "django_durable/approval.html", {**_context(ballot), "refusal": refusal})
 
 
-# A vote is one transaction of its own. On SQLite, one that began with the session's read could not write.
-for _alias in settings.DATABASES:
-    transaction.non_atomic_requests(using=_alias)(page)
+without_atomic_requests(page)
 
 
 def _context(ballot: Ballot) -> dict[str, Any]:

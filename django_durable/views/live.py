@@ -16,7 +16,7 @@ from django_durable.db import faults
 from django_durable.models.live_address import LiveAddress
 from django_durable.views import poller
 from django_durable.views.readers import Reader, look
-from django_durable.views.routing import refusal
+from django_durable.views.routing import refusal, wrong_method
 
 # A comment is sent this often, so that no proxy takes a quiet run for a dead connection.
 _KEEP_ALIVE = 15
@@ -30,9 +30,7 @@ _PAGES = 4
 @never_cache
 async def watch(request: HttpRequest, token: str) -> HttpResponseBase:
     if request.method not in ("GET", "HEAD"):
-        response = refusal(405, "method_not_allowed", "Use GET.")
-        response["Allow"] = "GET"
-        return response
+        return wrong_method("GET")
     if (address := LiveAddress.read(token)) is None:
         return _refused()
     after = request.headers.get("Last-Event-ID") or request.GET.get("after") or "0"

@@ -43,15 +43,25 @@ def refusal(status: int, code: str, detail: str, **more: object) -> JsonResponse
     return JsonResponse({"error": code, "detail": detail, **more}, status=status)
 
 
+def wrong_method(*allowed: str) -> JsonResponse:
+    response = refusal(405, "method_not_allowed", f"Use {' or '.join(allowed)}.")
+    response["Allow"] = ", ".join(allowed)
+    return response
+
+
+def without_atomic_requests(view: Callable[..., object]) -> None:
+    """Each write is one transaction of its own. On SQLite, one that began with the session's read could not write."""
+    for alias in settings.DATABASES:
+        transaction.non_atomic_requests(using=alias)(view)
+
+
 def route(**handlers: View) -> View:
     """One view from a handler for each method."""
 
     def view(request: HttpRequest, /, *args: str, **kwargs: str) -> JsonResponse:
         method = "GET" if request.method == "HEAD" else request.method
         if method not in handlers:
-            response = refusal(405, "method_not_allowed", f"Use {' or '.join(handlers)}.")
-            response["Allow"] = ", ".join(handlers)
-            return response
+            return wrong_method(*handlers)
         try:
             faults.witness(db.connection())
             return db.needs_tables(handlers[method])(request, *args, **kwargs)
@@ -72,9 +82,7 @@ def route(**handlers: View) -> View:
             return refusal(503, "unavailable", "The database is unavailable. Send the request again.")
         raise failure
 
-    # Each write is one transaction of its own. On SQLite, one that began with the session's read could not write.
-    for alias in settings.DATABASES:
-        transaction.non_atomic_requests(using=alias)(view)
+    without_atomic_requests(view)
     # `access.require` asks for a login and a CSRF token, and answers in JSON.
     vars(view)["login_required"] = False
     return csrf_exempt(never_cache(view))
