@@ -1,11 +1,20 @@
-"""Absolute URLs, for links that leave the site."""
+"""The paths of our routes, and absolute URLs for links that leave the site."""
 
 from django.conf import settings
 from django.http import HttpRequest
+from django.urls import NoReverseMatch, reverse
 
 from django_durable import conf
 from django_durable.db import clock
 from django_durable.errors import ConfigError
+
+
+def path_to(route: str, argument: object, *, if_missing: str) -> str:
+    """`if_missing` is the error for a project whose URLs lack the route."""
+    try:
+        return reverse(route, args=[argument])
+    except NoReverseMatch:
+        raise ConfigError(if_missing) from None
 
 
 def absolute_url(path: str, request: HttpRequest | None = None) -> str:

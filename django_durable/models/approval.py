@@ -5,13 +5,11 @@ from django.db import models
 from django.db.models import Exists, OuterRef, Q
 from django.db.models.functions import Cast
 from django.forms import BaseForm
-from django.urls import NoReverseMatch, reverse
 from django.utils.translation import gettext_lazy as _
 
 from django_durable import conf, db, instants
 from django_durable.db import lookup_sql
-from django_durable.errors import ConfigError
-from django_durable.models.addresses import absolute_url
+from django_durable.models.addresses import absolute_url, path_to
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField, JSONTextField
 from django_durable.names import ENGINE_PREFIX
@@ -29,19 +27,13 @@ def approval_token(approval_id: object) -> str:
 
 
 def approval_url(approval_id: object) -> str:
-    try:
-        return absolute_url(reverse("admin:django_durable_approval_change", args=[approval_id]))
-    except NoReverseMatch:
-        raise ConfigError("An approval's page is in the admin. Add admin.site.urls to urlpatterns.") from None
+    error = "An approval's page is in the admin. Add admin.site.urls to urlpatterns."
+    return absolute_url(path_to("admin:django_durable_approval_change", approval_id, if_missing=error))
 
 
 def approval_site_url(approval_id: object) -> str:
-    try:
-        return absolute_url(reverse("django_durable:approval", args=[approval_id]))
-    except NoReverseMatch:
-        raise ConfigError(
-            'An approval\'s site_url needs its route. Add path("durable/", include("django_durable.urls")).'
-        ) from None
+    error = 'An approval\'s site_url needs its route. Add path("durable/", include("django_durable.urls")).'
+    return absolute_url(path_to("django_durable:approval", approval_id, if_missing=error))
 
 
 class ApprovalQuerySet(PinnedQuerySet["Approval"]):

@@ -4,10 +4,9 @@ import time
 from typing import NamedTuple
 
 from django.core import signing
-from django.urls import NoReverseMatch, reverse
 
 from django_durable import limits
-from django_durable.errors import ConfigError
+from django_durable.models.addresses import path_to
 from django_durable.names import digest
 
 _SALT = "django_durable.live"
@@ -40,9 +39,5 @@ class LiveAddress(NamedTuple):
 
 def path_for(run_id: str, identity: str) -> str:
     token = signing.Signer(salt=_SALT).sign_object([run_id, identity, int(time.time()) + limits.LIVE_SECONDS])
-    try:
-        return reverse("django_durable:live", args=[token])
-    except NoReverseMatch:
-        raise ConfigError(
-            'A live address needs our routes. Add path("durable/", include("django_durable.urls")) to your urls.py.'
-        ) from None
+    error = 'A live address needs our routes. Add path("durable/", include("django_durable.urls")) to your urls.py.'
+    return path_to("django_durable:live", token, if_missing=error)

@@ -4,12 +4,10 @@ from typing import Self
 from django.db import models
 from django.db.models import Exists, OuterRef, Q
 from django.http import HttpRequest
-from django.urls import NoReverseMatch, reverse
 from django.utils.translation import gettext_lazy as _
 
 from django_durable import instants
-from django_durable.errors import ConfigError
-from django_durable.models.addresses import absolute_url
+from django_durable.models.addresses import absolute_url, path_to
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField
 from django_durable.models.signal_waiter import SignalWaiter
@@ -76,12 +74,8 @@ class Webhook(PinnedModel):
 
     def url_for(self, request: HttpRequest | None) -> str:
         """Without DURABLE["BASE_URL"], a request tells the site's address."""
-        try:
-            return absolute_url(reverse("django_durable:webhook", args=[self.token]), request)
-        except NoReverseMatch:
-            raise ConfigError(
-                'A webhook needs its route. Add path("durable/", include("django_durable.urls")) to urlpatterns.'
-            ) from None
+        error = 'A webhook needs its route. Add path("durable/", include("django_durable.urls")) to urlpatterns.'
+        return absolute_url(path_to("django_durable:webhook", self.token, if_missing=error), request)
 
     def status_at(self, now: int) -> str:
         """One of "open", "revoked", "expired" and "ended", which is its run's doing."""
