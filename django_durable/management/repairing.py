@@ -13,13 +13,10 @@ from django_durable.client import repairs as client
 from django_durable.client.runs import cancel, get_run
 from django_durable.durations import fixed_duration
 from django_durable.errors import clipped
-from django_durable.management.terminal import ProgressBar, agrees, inert
+from django_durable.management.terminal import ProgressBar, Report, agrees, inert
 from django_durable.models import Run
 from django_durable.models.run import RunQuerySet
 from django_durable.store import bulk, forgetting, repairs, rewinds
-
-# A document for --json, and the same in lines.
-Report = tuple[dict[str, Any], list[str]]
 
 _FILTERS = ("workflow", "status", "failed_at", "error", "since")
 _REASONS_SHOWN = 10

@@ -12,12 +12,11 @@ from django_durable import db
 from django_durable.client.schedules import problems, schedule, unschedule
 from django_durable.describe import schedules as words
 from django_durable.errors import clipped, first_line
-from django_durable.management.terminal import table, when
+from django_durable.management.terminal import Report, add_json_argument, check_limit, read_json, table, when
 from django_durable.models import Schedule
 from django_durable.names import check_name
 from django_durable.store import schedules, timetable
 
-Output = tuple[Any, list[str]]
 _LIMIT = 50
 
 
@@ -26,7 +25,7 @@ def add_arguments(parser: ArgumentParser, add_shared: Callable[[ArgumentParser],
     verbs = parser.add_subparsers(metavar="VERB", help="Without one, it lists them.")
     parser.set_defaults(perform=_list, workflow=None, limit=_LIMIT)
 
-    def verb(name: str, perform: Callable[..., Output], help: str, *positionals: str) -> ArgumentParser:
+    def verb(name: str, perform: Callable[..., Report], help: str, *positionals: str) -> ArgumentParser:
         sub = verbs.add_parser(name, help=help, description=help)
         sub.set_defaults(perform=perform)
         sub.add_argument("--json", action="store_true", default=SUPPRESS, help="Print JSON.")
@@ -39,7 +38,7 @@ def add_arguments(parser: ArgumentParser, add_shared: Callable[[ArgumentParser],
     sub.add_argument("--workflow", metavar="NAME", help="Only those of this workflow.")
     sub.add_argument("--limit", type=int, default=_LIMIT, metavar="N", help=f"At most this many ({_LIMIT}).")
     sub = verb("set", _set, "Create or replace a schedule.", "id", "workflow")
-    sub.add_argument("input", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
+    add_json_argument(sub, "input")
     sub.add_argument("--cron", metavar="EXPRESSION", help='Such as "0 9 * * 1-5".')
     sub.add_argument("--every", metavar="D", help='Such as "15m".')
     sub.add_argument("--timezone", metavar="ZONE", help="For --cron (TIME_ZONE).")
@@ -51,9 +50,8 @@ def add_arguments(parser: ArgumentParser, add_shared: Callable[[ArgumentParser],
     verb("run", _run, "Start a run now.", "id")
 
 
-def _list(workflow: str | None, limit: int, **options: Any) -> Output:
-    if limit < 1:
-        raise CommandError(f"--limit {limit} would show nothing. Give 1 or more.")
+def _list(workflow: str | None, limit: int, **options: Any) -> Report:
+    check_limit(limit)
     made = Schedule.objects.made_at_run_time().defer("input").order_by("pk")
     made = made.filter(workflow=check_name(workflow, "workflow name")) if workflow else made
     found = [
@@ -78,36 +76,36 @@ def _list(workflow: str | None, limit: int, **options: Any) -> Output:
     return [words.document(each) for each in found], [*(table(rows) or [nothing]), *more]
 
 
-def _set(id: str, workflow: str, input: str, read_json: Callable[[str, str], Any], **options: Any) -> Output:
+def _set(id: str, workflow: str, input: str, **options: Any) -> Report:
     given = {name: options[name] for name in ("cron", "every", "timezone", "overlap", "paused")}
     return _state(schedule(id, workflow, read_json(input, "The input"), **given))
 
 
-def _remove(id: str, **options: Any) -> Output:
+def _remove(id: str, **options: Any) -> Report:
     removed = unschedule(id)
     if not removed and any(each.name == id for each in timetable.in_code()):
         raise CommandError(f"The schedule {id!r} is in code. Pause it, or remove the workflow's cron=.")
     return {"id": id, "removed": removed}, [f"Removed schedule {id}." if removed else f"There was no schedule {id}."]
 
 
-def _pause(paused: bool, id: str, **options: Any) -> Output:
+def _pause(paused: bool, id: str, **options: Any) -> Report:
     timetable.set_paused(_named(id), paused)
     return _state(_named(id))
 
 
-def _run(id: str, **options: Any) -> Output:
+def _run(id: str, **options: Any) -> Report:
     run_id, _ = schedules.run_now(_named(id), uuid.uuid4().hex)
     return {"id": id, "run": run_id}, [f"Started run {run_id}."]
 
 
-def check() -> Output:
+def check() -> Report:
     """What `durable check` adds to its report, which is nothing if all is well."""
     found = [{"id": row.pk, "workflow": row.workflow, "problem": problem} for row, problem in problems()]
     lines = [f"Schedule {each['id']} ({each['workflow']}): {first_line(each['problem'])}" for each in found]
     return {"schedules": found} if found else {}, lines
 
 
-def _state(found: Schedule) -> Output:
+def _state(found: Schedule) -> Report:
     state = "is paused" if found.paused else f"next fires at {when(found.next_at, db.now())}"
     return words.document(found), [f"Schedule {found.name} {state}."]
 

@@ -1,17 +1,36 @@
-"""Text for a terminal: tables, times, questions, progress, and users' strings made harmless."""
+"""Text from and for a terminal: arguments, tables, times, questions, progress, and users' strings made harmless."""
 
 import json
+import sys
 import unicodedata
+from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import Any
 
-from django.core.management.base import OutputWrapper
+from django.core.management.base import CommandError, OutputWrapper
 
 from django_durable import instants
 from django_durable.describe.wording import relative
 from django_durable.errors import clipped
+from django_durable.payloads import parse_json
+
+# A document for --json, and the same in lines.
+Report = tuple[Any, list[str]]
+
+
+def add_json_argument(parser: ArgumentParser, name: str) -> None:
+    parser.add_argument(name, nargs="?", default="null", help="As JSON, or - to read it from standard input.")
+
+
+def read_json(argument: str, what: str) -> Any:
+    return parse_json(sys.stdin.buffer.read() if argument == "-" else argument, what)
+
+
+def check_limit(limit: int) -> None:
+    if limit < 1:
+        raise CommandError(f"--limit {limit} would show nothing. Give 1 or more.")
 
 
 def inert(line: str) -> str:

@@ -1,5 +1,4 @@
 import json
-import sys
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any
 
@@ -12,11 +11,10 @@ from django_durable.durations import fixed_duration
 from django_durable.errors import DurableError, first_line, printable
 from django_durable.management import repairing, reports
 from django_durable.management import schedules as schedule_verbs
-from django_durable.management.terminal import inert
+from django_durable.management.terminal import add_json_argument, check_limit, inert, read_json
 from django_durable.models import Run, SetAside
 from django_durable.models.run import OVERDUE
 from django_durable.names import check_name
-from django_durable.payloads import parse_json
 from django_durable.store import pruning
 
 
@@ -40,15 +38,15 @@ class Command(BaseCommand):
         sub.add_argument("--limit", type=int, default=50, metavar="N", help="At most this many (50).")
         action("show", "Show a run and its checkpoints.", "run_id")
         sub = action("start", "Start a run.", "workflow")
-        sub.add_argument("input", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
+        add_json_argument(sub, "input")
         sub.add_argument("--run-id", metavar="ID", help="If this run exists, it is left as it is.")
         sub.add_argument("--restart", action="store_true", help="If that run has ended, replace it with a new one.")
         sub = action("signal", "Send a signal.", "token")
-        sub.add_argument("payload", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
+        add_json_argument(sub, "payload")
         sub.add_argument("--idempotency-key", metavar="KEY", help="A repeat with this key does nothing.")
         sub.add_argument("--ttl", metavar="D", help="Drop it unless a run waits for it within this long.")
         sub = action("broadcast", "Send a message to every run that has subscribed to a topic.", "topic")
-        sub.add_argument("payload", nargs="?", default="null", help="As JSON, or - to read it from standard input.")
+        add_json_argument(sub, "payload")
         sub.add_argument("--idempotency-key", metavar="KEY", help="A repeat with this key does nothing.")
         repairing.add_actions(action)
         action("dismiss", "Say that a failed run needs no attention.", "run_id")
@@ -74,8 +72,7 @@ class Command(BaseCommand):
         self.stdout.write(json.dumps(document, indent=2) if self._json else "\n".join(map(inert, lines)))
 
     def _list(self, status: str | None, workflow: str | None, limit: int, **options: Any) -> None:
-        if limit < 1:
-            raise CommandError(f"--limit {limit} would show nothing. Give 1 or more.")
+        check_limit(limit)
         found = Run.objects.without_values().newest_first()
         found = found.filter(status=status) if status else found
         found = found.filter(workflow=check_name(workflow, "workflow name")) if workflow else found
@@ -97,7 +94,7 @@ class Command(BaseCommand):
         self._print(document, *([] if self._json else reports.run_page(run, checkpoints, events, db.now(), aside)))
 
     def _start(self, workflow: str, input: str, run_id: str | None, restart: bool, **options: Any) -> None:
-        value = _read_json(input, "The input")
+        value = read_json(input, "The input")
         same_id = Run.objects.none() if run_id is None else Run.objects.filter(pk=check_name(run_id, "run id"))
         before = same_id.values_list("generation", flat=True).first()
         run = runs.start(workflow, value, run_id=run_id, restart=restart)
@@ -106,12 +103,12 @@ class Command(BaseCommand):
         self._print(documents.run_document(run), line)
 
     def _broadcast(self, topic: str, payload: str, idempotency_key: str | None, **options: Any) -> None:
-        sent = signals.broadcast(topic, _read_json(payload, "The payload"), idempotency_key=idempotency_key)
+        sent = signals.broadcast(topic, read_json(payload, "The payload"), idempotency_key=idempotency_key)
         line = f"Sent to the subscribers of {topic!r}." if sent else "Nothing was sent: that key was used before."
         self._print({"topic": topic, "duplicate": not sent}, line)
 
     def _signal(self, token: str, payload: str, idempotency_key: str | None, ttl: str | None, **options: Any) -> None:
-        sent = signals.signal(token, _read_json(payload, "The payload"), idempotency_key=idempotency_key, ttl=ttl)
+        sent = signals.signal(token, read_json(payload, "The payload"), idempotency_key=idempotency_key, ttl=ttl)
         buffered = f"Buffered for the next run that takes a signal on {token!r}."
         waiting = "Nothing was sent: that key was used before." if sent.duplicate else buffered
         line = f"Delivered to run {sent.run_id}." if sent.delivered else waiting
@@ -164,17 +161,13 @@ class Command(BaseCommand):
             raise CommandError("Restore the code, or replace or remove those schedules.")
 
     def _schedules(self, perform: Any, **options: Any) -> None:
-        document, lines = perform(read_json=_read_json, **options)
+        document, lines = perform(**options)
         self._print(document, *lines)
 
     def _prune(self, older_than: str, signals: bool, dry_run: bool, **options: Any) -> None:
         counts = pruning.prune(fixed_duration(older_than), signals=signals, dry_run=dry_run)
         listed = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
         self._print({**counts, "dry_run": dry_run}, f"{'Would delete' if dry_run else 'Deleted'} {listed}.")
-
-
-def _read_json(argument: str, what: str) -> Any:
-    return parse_json(sys.stdin.buffer.read() if argument == "-" else argument, what)
 
 
 def _accept_djangos_options(parser: ArgumentParser) -> None:
