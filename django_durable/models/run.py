@@ -22,7 +22,6 @@ from django_durable.models.webhook import Webhook
 from django_durable.names import check_name
 
 ENDED = ("completed", "failed", "cancelled")
-UNFINISHED = ("pending", "running", "suspended", "blocked")
 # A run that has been due for this long has no worker.
 OVERDUE = timedelta(minutes=1)
 # The rules that new runs begin under. A run keeps its own, and a worker claims none of a later format.
