@@ -1,6 +1,6 @@
 """How a run leaves a pass, ends, is cancelled or starts afresh."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from django.db import OperationalError
@@ -18,8 +18,8 @@ from django_durable.names import ENGINE_PREFIX, MAP_PREFIX, SUBSCRIBER_PREFIX
 from django_durable.payloads import Encoded, dumps
 from django_durable.store import excuses, restarts, runs, set_aside, signals, streams, turns
 from django_durable.store.claims import Claim, Lease
+from django_durable.store.families import batches
 
-_BATCH = 500
 _DEADLOCK, _DEADLOCKS = "40P01", 4
 
 
@@ -137,21 +137,17 @@ def cancel_families(run_ids: Sequence[str], *, compensate: bool) -> None:
     """Cancel locked, unfinished runs and all their descendants."""
     parents, are_descendants = run_ids, False
     while parents:
-        for batch in _batches(run_ids):
+        for batch in batches(run_ids):
             _cancel_batch(batch, compensate)
             if are_descendants and not compensate:
                 # A parent that has failed can be retried, and would then wait for ever.
                 for orphan in Run.objects.filter(pk__in=batch, parent__status="failed").values_list("pk", flat=True):
                     tell_parent(orphan)
         are_descendants = True
-        children = [Run.objects.filter(parent__in=batch) for batch in _batches(parents)]
+        children = [Run.objects.filter(parent__in=batch) for batch in batches(parents)]
         run_ids = [pk for each in children for pk in each.lock_unfinished()]
         # A child that has ended may have left children of its own running.
         parents = [pk for each in children for pk in each.values_list("pk", flat=True)]
-
-
-def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))
 
 
 def _cancel_batch(run_ids: Sequence[str], compensate: bool) -> None:

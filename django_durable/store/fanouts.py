@@ -66,8 +66,8 @@ def start(
         runs.NewRun(f"{prefix}-{index}", text, index >= width, line) for index, (text, line) in enumerate(inputs)
     ]
     size = min(_BATCH, _BATCH_BYTES // max(len(text) for text, _ in inputs))
-    for first in range(0, total, size):
-        runs.create_children(run, token, workflow, children[first : first + size])
+    for batch in batches(children, size):
+        runs.create_children(run, token, workflow, batch)
     # Its reports are collected, and never delivered.
     waiters.park(run.run_id, position, [token], None, in_branch=True)
     return fanout
