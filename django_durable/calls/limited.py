@@ -78,8 +78,7 @@ def lines_for_children(current: Pass, kind: str, workflow: Definition, inputs: S
         lines = [workflow.line_for(text) for text in inputs]
         refuse_held(current, [line for line in lines if line], f"A child run of {workflow.name!r}")
     except ConfigError as error:
-        if current.is_databases_fault(error):
-            current.stop(current.dropped(error))
+        current.stop_if_databases_fault(error)
         entry = current.advance(kind, workflow.name)
         entry.error = dumps({"message": str(error), "traceback": traceback_of(error), "types": []})
         current.record(entry, "failed")

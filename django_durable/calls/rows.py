@@ -43,8 +43,7 @@ class _Row:
         try:
             found = list(self._query.all())
         except Error as error:
-            if current.is_databases_fault(error):
-                current.stop(current.dropped(error))
+            current.stop_if_databases_fault(error)
             current.block(f"wait_until cannot read {self.name}: {first_line(message_of(error))}")
         return "failed" if not found else "completed" if found[0] else "waiting"
 

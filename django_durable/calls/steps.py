@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from django_durable import instants, limits, log
-from django_durable.calls import dispatch, limited, overruns
+from django_durable.calls import dispatch, overruns
 from django_durable.calls.attempts import Attempt
 from django_durable.calls.limited import StepTurn
 from django_durable.definition.limit import Line
@@ -114,12 +114,11 @@ def _settle_limited(
         line = line_for()
         entrance.refuse_held(current, [line], f'Step "{plan.name}"')
     except ConfigError as error:
-        if current.is_databases_fault(error):
-            current.stop(current.dropped(error))
+        current.stop_if_databases_fault(error)
         entry.attempts += 1
         _record_failure(current, entry, plan.options, error, 0)
         return
-    with limited.StepTurn(current, entry, line) as turn:
+    with StepTurn(current, entry, line) as turn:
         turn.resume()
         _settle(current, entry, plan, call, names, turn)
 
@@ -187,8 +186,7 @@ def _judge_failure(current: Pass, entry: Entry, plan: Plan, attempt: Attempt, er
     if not attempt.overran:
         if attempt.is_cancelled:
             current.pace.give_up(entry)
-        if current.is_databases_fault(error):
-            current.stop(current.dropped(error))
+        current.stop_if_databases_fault(error)
         # A signal to the worker's process group also ends the step's own processes, which is no fault of the step.
         if not delays_asked_by(error) and current.runner.was_told_to_stop():
             current.stop(outcomes.HANDED_BACK)

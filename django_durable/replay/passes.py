@@ -206,6 +206,10 @@ class Pass:
         blame = faults.blame_for(error)
         return blame is Blame.DATABASE or (blame is Blame.DOUBTFUL and self._setbacks < _DOUBTS)
 
+    def stop_if_databases_fault(self, error: BaseException) -> None:
+        if self.is_databases_fault(error):
+            self.stop(self.dropped(error))
+
     @contextmanager
     def transaction(self, entry: Entry) -> Iterator[int]:
         """For a checkpoint that commits together with other rows. It yields the time."""
