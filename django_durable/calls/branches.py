@@ -27,9 +27,13 @@ class _Ending(NamedTuple):
     error: BaseException | None
 
 
-def parallel(current: Pass, given: Any, width: int | None, return_exceptions: bool, call: Call) -> Any:
+def check_concurrency(width: object) -> None:
     if width is not None and (type(width) is not int or width < 1):
         raise ConfigError(f"concurrency={width!r} is not a count. Use 1 or more, or None for no limit.")
+
+
+def parallel(current: Pass, given: Any, width: int | None, return_exceptions: bool, call: Call) -> Any:
+    check_concurrency(width)
     if isinstance(given, str | bytes | Set) or not isinstance(given, Iterable):
         raise ConfigError(f"ctx.parallel() takes a list or a dict of functions, not a {type(given).__name__}.")
     bodies = given if isinstance(given, Mapping) else dict(enumerate(islice(given, limits.HISTORY_LENGTH + 1)))

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from django_durable import limits
-from django_durable.calls import children, limited
+from django_durable.calls import branches, children, limited
 from django_durable.definition.definitions import Definition
 from django_durable.errors import ChildError, ConfigError, PayloadError, clipped
 from django_durable.models.checkpoint import SETTLED
@@ -20,8 +20,7 @@ from django_durable.store import fanouts
 def run_map(
     current: Pass, workflow: Definition, given: Iterable[Any], concurrency: int | None, return_exceptions: bool
 ) -> list[Any]:
-    if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
-        raise ConfigError(f"concurrency={concurrency!r} is not a count. Use 1 or more, or None for no limit.")
+    branches.check_concurrency(concurrency)
     if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
         raise ConfigError(f"ctx.map() needs its inputs in a stable order, not a {type(given).__name__}. Pass a list.")
     inputs = list(islice(given, limits.MAP_INPUTS + 1))
