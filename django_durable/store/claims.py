@@ -156,12 +156,22 @@ def claim_dispatched(run_id: str, position: int, ticket: str) -> list[Claim]:
     return _claims(rows, terms["lease"], asked_at)
 
 
+def known_versions() -> str:
+    """As JSON, each "name:version" that this process has code for."""
+    return to_json([f"{name}:{version}" for name, version in registry.workflows])
+
+
+def known_names() -> str:
+    """As JSON, the names of the workflows that this process has code for."""
+    return to_json([name for name, _ in registry.workflows])
+
+
 def _terms(queues: Sequence[str]) -> dict[str, Any]:
     return {
         "lease": secrets.token_hex(16),
         "span": instants.span(conf.get().lease),
-        "workflows": to_json([f"{name}:{version}" for name, version in registry.workflows]),
-        "workflow_names": to_json([name for name, _ in registry.workflows]),
+        "workflows": known_versions(),
+        "workflow_names": known_names(),
         "any_queue": not queues,
         "queues": to_json(list(queues)),
         "format": FORMAT,

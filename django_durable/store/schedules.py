@@ -20,7 +20,7 @@ from django_durable.models import Run
 from django_durable.models.schedule import Schedule, ServedCron
 from django_durable.names import digest
 from django_durable.payloads import Encoded
-from django_durable.store import captures, runs, timetable
+from django_durable.store import captures, claims, runs, timetable
 
 # A timing that cannot be read, such as a zone that this host lacks, is tried again after this long.
 _UNREADABLE = 60 * instants.SECOND
@@ -44,7 +44,7 @@ def upcoming_in_code(now: int) -> int | None:
 
 
 def _next_of_each(after: int) -> dict[str, int]:
-    names = to_json([name for name, _ in registry.workflows])
+    names = claims.known_names()
     return {name: at for name, at in schedule_sql.next_of_each(workflow_names=names, schedules_after=after) if at}
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from django_durable import conf, instants, limits
 from django_durable.db import worker_sql
 from django_durable.db.dialects import to_json
-from django_durable.definition import registry
 from django_durable.errors import printable
 from django_durable.models.run import FORMAT
+from django_durable.store import claims
 
 
 class Registration:
@@ -37,7 +37,7 @@ class Registration:
         rows = worker_sql.beat(
             id=self._id,
             # It learns of a task only once it has met a run of it.
-            workflows=to_json([f"{name}:{version}" for name, version in registry.workflows]),
+            workflows=claims.known_versions(),
             busy=min(len(running), self._concurrency),
             running=to_json(running[: limits.LISTED_PASSES]),
             stopping=stopping,
