@@ -26,9 +26,9 @@ from django_durable.store.claims import Claim, Lease, Snapshot
 from django_durable.worker.claimer import Claimer
 from django_durable.worker.links import Outage
 from django_durable.worker.presence import HealthFile, Presence
-from django_durable.worker.reservoir import Lent, Reservoir
+from django_durable.worker.reservoir import Lent, Reservoir, give_back
 from django_durable.worker.silence import Silence
-from django_durable.worker.slots import Slots, give_back
+from django_durable.worker.slots import Slots
 from django_durable.worker.threads import Threads
 from django_durable.worker.writer import Writer
 

@@ -223,6 +223,14 @@ class Lent(BaseDatabaseWrapper):
         return True
 
 
+def give_back() -> None:
+    """Let go of this thread's connections."""
+    for alias in connections.settings:
+        with suppress(Error):
+            each = connections[alias]
+            each.give_back() if isinstance(each, Lent) else each.close()
+
+
 @cache
 def _lent_class(engine: str) -> Callable[..., Lent]:
     return type("DatabaseWrapper", (Lent, load_backend(engine).DatabaseWrapper), {})

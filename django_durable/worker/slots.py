@@ -13,14 +13,14 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from django.db import Error, connections
+from django.db import connections
 
 from django_durable import conf, limits, log
 from django_durable.errors import first_line, message_of
 from django_durable.store.claims import Claim, Lease, Snapshot
 from django_durable.worker import berths
 from django_durable.worker.berths import Berth, Berths
-from django_durable.worker.reservoir import Lent, Reservoir
+from django_durable.worker.reservoir import Lent, Reservoir, give_back
 from django_durable.worker.seats import Seats
 from django_durable.worker.threads import Threads
 
@@ -307,14 +307,6 @@ class Slots:
                         self._concurrency,
                         level=logging.WARNING,
                     )
-
-
-def give_back() -> None:
-    """Let go of this thread's connections."""
-    for alias in connections.settings:
-        with suppress(Error):
-            each = connections[alias]
-            each.give_back() if isinstance(each, Lent) else each.close()
 
 
 def _return_memory() -> None:
