@@ -1,4 +1,4 @@
-"""The clock, locks and hand-written SQL: the only place that knows PostgreSQL from SQLite.
+"""The clock, locks and hand-written SQL, for PostgreSQL and for SQLite.
 
 The lock order, for every transaction in this package:
 
