@@ -118,8 +118,11 @@ class StepConfigError(StepError, ConfigError):
 class ChildError(DurableError):
     """A child run failed or was cancelled. From `ctx.map()` it carries the child's `index` and `input`."""
 
-    def __init__(self, message: str, run_id: str, status: str, index: int | None = None, input: Any = None):
-        super().__init__(message, run_id, status, index, input)
+    def __init__(
+        self, message: str, run_id: str, status: str, index: int | None = None, input: Any = None, error: str = ""
+    ):
+        super().__init__(message, run_id, status, index, input, error)
+        self.error = error
         self.run_id = run_id
         self.status = status
         self.index = index

@@ -284,3 +284,11 @@ def test_the_losers_of_a_race_are_shown_as_cancelled(durable, admin_client):
     assert get_run("r").checkpoints.filter(status="cancelled").count() == 3
     assert page.context["run"].situation == "Waits for signal “next”"
     assert [row["checkpoint"].status for row in page.context["timeline"]["rows"]].count("cancelled") == 3
+
+
+def test_a_map_that_collects_failures_does_not_show_its_record(durable, admin_client, command):
+    child = workflow(name="child")(lambda ctx, number: 6 // number)
+    run = start(workflow(name="parent")(lambda ctx: len(ctx.map(child, [0, 1, 2], return_exceptions=True)))).wait()
+    assert "2 of 3 completed" in command("show", run.id)
+    [row] = admin_client.get(page_of(run.id)).context["timeline"]["rows"]
+    assert "result" not in row and row["progress"]["done"] == 3

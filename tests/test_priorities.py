@@ -179,3 +179,18 @@ def test_a_map_can_let_every_child_end_and_tells_its_progress(durable):
     cancel(run.children.get(id__endswith="-2").id)
     durable.advance("1h")
     assert run.wait().result == [[0, "failed"], 6, [2, "cancelled"], 2] and run.progress == (4, 4)
+
+
+def test_a_collected_error_has_the_childs_error_and_no_advice_to_catch_it(durable):
+    child = workflow(name="child")(lambda ctx, number: 6 // number)
+
+    @workflow
+    def parent(ctx):
+        [collected] = ctx.map(child, [0], return_exceptions=True)
+        try:
+            ctx.map(child, [0])
+        except ChildError as raised:
+            return [[each.error, "Catch ChildError" in str(each)] for each in (collected, raised)]
+
+    (error, advises), raised = start(parent).wait().result
+    assert error.startswith("ZeroDivisionError") and not advises and raised == [error, True]

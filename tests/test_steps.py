@@ -402,3 +402,15 @@ def test_a_replay_that_does_not_match_blocks_the_run_and_runs_no_step(durable, r
     assert run.wait().status == "blocked"
     assert 'it recorded sleep "sleep", but the code asks for step "added"' in run.error
     assert not Mark.objects.exists()
+
+
+@pytest.mark.parametrize(
+    ("retry_on", "attempts"),
+    [(ValueError, ["attempt 1 of 2", "attempt 2 of 2"]), (KeyError, ["attempt 1, which is not retried"])],
+)
+def test_the_log_promises_no_attempt_that_will_not_come(durable, caplog, retry_on, attempts):
+    parse = step(name="parse", retries=1, retry_on=retry_on)(lambda: int("x"))
+    start(workflow(name="parses")(lambda ctx: ctx.step(parse)))
+    durable.advance("1h")
+    said = [line.partition("failed, ")[2] for line in caplog.messages]
+    assert [line.partition(":")[0] for line in said if line.startswith("attempt")] == attempts

@@ -69,10 +69,11 @@ def restore(current: Pass, workflow: Definition, result: Any) -> Any:
         current.block(str(misfit))
 
 
-def child_error(report: dict[str, Any], workflow: Definition, about: str = "", **which: Any) -> ChildError:
-    ending = f"failed: {report['error']}" if report["status"] == "failed" else "was cancelled."
-    message = (
-        f'Child run {report["run_id"]!r} of "{workflow.name}"{about} {ending}\n'
-        "Catch ChildError in the parent to handle this."
-    )
-    return ChildError(message, report["run_id"], report["status"], **which)
+def child_error(
+    report: dict[str, Any], workflow: Definition, about: str = "", *, is_raised: bool = True, **which: Any
+) -> ChildError:
+    error = report["error"] if report["status"] == "failed" else ""
+    ending = f"failed: {error}" if report["status"] == "failed" else "was cancelled."
+    advice = "\nCatch ChildError in the parent to handle this." if is_raised else ""
+    message = f'Child run {report["run_id"]!r} of "{workflow.name}"{about} {ending}{advice}'
+    return ChildError(message, report["run_id"], report["status"], error=error, **which)

@@ -62,15 +62,17 @@ def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any
     if entry.status == "completed":
         stored = json.loads(entry.result or "")
         return [
-            children.restore(current, workflow, result) if failure is None else _error(failure, workflow, inputs)
+            children.restore(current, workflow, result)
+            if failure is None
+            else _error(failure, workflow, inputs, is_raised=False)
             for failure, result in (stored if progress.get("collects") else ((None, each) for each in stored))
         ]
     if progress["failure"] is None:
         raise PayloadError(json.loads(entry.error or "")["message"])
-    raise current.blame(_error(progress["failure"], workflow, inputs), entry)
+    raise current.blame(_error(progress["failure"], workflow, inputs, is_raised=True), entry)
 
 
-def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any]) -> ChildError:
+def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any], *, is_raised: bool) -> ChildError:
     index = int(report["run_id"].rpartition("-")[2])
     about = f", for input {index} ({clipped(workflow.encode_input(inputs[index]), 200)}),"
-    return children.child_error(report, workflow, about, index=index, input=inputs[index])
+    return children.child_error(report, workflow, about, is_raised=is_raised, index=index, input=inputs[index])

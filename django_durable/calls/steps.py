@@ -214,5 +214,6 @@ def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: Ba
             current.run, "%s %r is put off until %s", entry.kind, entry.name, instants.in_words(entry.wake_at or 0)
         )
         return
-    summary = f"attempt {entry.attempts} of {options.retries + 1}: {type(error).__name__}: {first_line(message)}"
+    of = f" of {options.retries + 1}" if again or entry.attempts > options.retries else ", which is not retried"
+    summary = f"attempt {entry.attempts}{of}: {type(error).__name__}: {first_line(message)}"
     log.event(current.run, "%s %r failed, %s", entry.kind, entry.name, summary, level=logging.WARNING)

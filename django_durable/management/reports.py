@@ -80,6 +80,9 @@ def _row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
     began, ended = instants.from_datetime(checkpoint.created_at), checkpoint.ended_at
     if checkpoint.status in OPEN:
         detail = failure or wording.activity(checkpoint, now, when, {})
+    elif checkpoint.result and (checkpoint.detail or {}).get("collects"):
+        completed = sum(report is None for report, _ in checkpoint.result)
+        detail = f"{completed} of {len(checkpoint.result)} completed"
     else:
         detail = failure or brief(document["result"], 80)
     return {
