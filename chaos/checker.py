@@ -81,6 +81,8 @@ class Checker:
     def violations(self) -> Iterator[Violation]:
         for each in self.garbled:
             yield "record", f"{each.run_id}: the {each.kind} at position {each.position} has another call's result"
+        for each in self.ledger["raised"]:
+            yield "sender", f"{plans.run_id(each['number'])}: action {each['turn']} raised {each['error']}"
         for number in range(self.count):
             for kind, case in self._run(number):
                 yield kind, f"{plans.run_id(number)}: {case}"

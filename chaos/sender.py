@@ -4,6 +4,7 @@ import logging
 import random
 import sys
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -42,10 +43,18 @@ def _advance(seed: int, number: int, left: list[Turn]) -> list[Turn]:
         with closing(connection):
             return act(seed, number, turn)
 
-    if len(pair := left[:2]) == 2 and all(kind in scenes.RIVALS for _, (kind, _) in pair):
-        with ThreadPoolExecutor(2) as pool:
-            return [turn for turn, acted in zip(pair, pool.map(apart, pair), strict=True) if not acted] + left[2:]
-    return left[act(seed, number, left[0]) :]
+    try:
+        if len(pair := left[:2]) == 2 and all(kind in scenes.RIVALS for _, (kind, _) in pair):
+            with ThreadPoolExecutor(2) as pool:
+                return [turn for turn, acted in zip(pair, pool.map(apart, pair), strict=True) if not acted] + left[2:]
+        return left[act(seed, number, left[0]) :]
+    except Error:
+        raise
+    except Exception as error:
+        # A violation, as when a sabotage has garbled the run's rows. The other runs are still to be judged.
+        traceback.print_exc()
+        ledger.note(settings.FOLDER, "raised", number=number, turn=left[0][0], error=repr(error))
+        return []
 
 
 def serve(seed: int, shard: int, shards: int) -> None:
