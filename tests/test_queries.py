@@ -9,7 +9,7 @@ from django.db import connection, transaction
 from django_durable import signal, start, tick, workflow
 from django_durable.calls.entry import call_workflow
 from django_durable.db import run_sql, signal_sql
-from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter, Turn, Webhook
+from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter, Turn, Webhook
 from django_durable.replay.execution import run_pass
 from django_durable.replay.runner import Runner
 from django_durable.store import claims
@@ -153,6 +153,18 @@ def test_searching_and_filtering_runs_scans_no_table(admin_client):
         partial = "unrouted|replaced|dispatched|revoked|durable_workers"
         scans = [each for each in lines if re.search(r"Seq Scan on durable_(?!buffered)|SCAN (durable_|[A-Z]\d)", each)]
         assert [each for each in scans if not re.search(partial, each)] == [], query
+
+
+def test_the_inbox_is_read_in_order_from_an_index(admin_client):
+    run = start("quick")
+    Approval.objects.bulk_create(Approval(run_id=run.id, title="A claim", created_at=each) for each in range(3000))
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE")
+    with statements() as seen:
+        assert admin_client.get("/admin/django_durable/approval/").status_code == 200
+    counted, listed = [plan for sql, plan in plans_of(seen).items() if "ORDER BY COALESCE" in sql]
+    for plan in (counted, listed):
+        assert "durable_approval_urgency" in plan and not re.search("Sort|TEMP B-TREE", plan)
 
 
 def test_taking_a_signal_does_not_sort_a_backlog_that_nothing_has_analyzed(postgres_only):

@@ -9,8 +9,7 @@ from django.apps import apps
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ORDER_VAR
-from django.db.models import BigIntegerField, QuerySet, prefetch_related_objects
-from django.db.models.functions import Coalesce
+from django.db.models import QuerySet, prefetch_related_objects
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.utils.html import format_html
 from django.utils.text import capfirst, smart_split
@@ -25,11 +24,10 @@ from django_durable.describe import approvals as words
 from django_durable.describe import wording
 from django_durable.describe.masking import masker
 from django_durable.models import Approval
+from django_durable.models.approval import DEADLINE
 from django_durable.names import could_be_stored
 
 _URGENT = 24 * 3600 * instants.SECOND
-# Those with no deadline come last, on either database.
-_DEADLINE = Coalesce("expires_at", 2**63 - 1, output_field=BigIntegerField())
 # Of a search. SQLite refuses a query with hundreds.
 _WORDS = 20
 
@@ -54,7 +52,7 @@ class InboxAdmin(ReadOnlyAdmin):
         return self.admin_site.has_permission(request)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Approval]:
-        approvals = Approval.objects.defer("details", "data").alias(deadline=_DEADLINE).order_by()
+        approvals = Approval.objects.defer("details", "data").alias(deadline=DEADLINE).order_by()
         return approvals if may(request, "view_approval") else approvals.addressed_to(request.user)
 
     def get_ordering(self, request: HttpRequest) -> list[Any]:

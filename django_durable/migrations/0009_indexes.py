@@ -13,6 +13,20 @@ class Migration(migrations.Migration):
 
     operations = [
         AddIndexLive(
+            model_name="approval",
+            index=models.Index(
+                models.F("status"),
+                models.Func(
+                    "expires_at",
+                    output_field=models.BigIntegerField(),
+                    template="COALESCE(%(expressions)s, 9223372036854775807)",
+                ),
+                models.F("created_at"),
+                models.F("id"),
+                name="durable_approval_urgency",
+            ),
+        ),
+        AddIndexLive(
             model_name="bufferedsignal",
             index=models.Index(
                 condition=models.Q(("restarts__isnull", False)), fields=["restarts"], name="durable_signal_restarts"

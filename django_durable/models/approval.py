@@ -2,7 +2,7 @@ import uuid
 from typing import Any, Self
 
 from django.db import models
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Exists, Func, OuterRef, Q
 from django.db.models.functions import Cast
 from django.forms import BaseForm
 from django.utils.translation import gettext_lazy as _
@@ -20,6 +20,8 @@ from django_durable.payloads import dumps
 RULES_MARK = "needs-a-later-django_durable:"
 # The columns that a decided approval shares with its last vote.
 SAID = ("user_id", "username", "comment", "data", "decided_at")
+# The inbox's order. Those with no deadline come last, on either database. A parameter would not match the index.
+DEADLINE = Func("expires_at", template=f"COALESCE(%(expressions)s, {2**63 - 1})", output_field=models.BigIntegerField())
 
 
 def approval_token(approval_id: object) -> str:
@@ -110,7 +112,10 @@ class Approval(PinnedModel):
         ordering = ["created_at", "id"]
         default_permissions = ("view",)
         permissions = [("decide_approval", _("Can decide approvals that name no approver"))]
-        indexes = [models.Index(name="durable_approval_status", fields=["status", "created_at"])]
+        indexes = [
+            models.Index(name="durable_approval_status", fields=["status", "created_at"]),
+            models.Index("status", DEADLINE, "created_at", "id", name="durable_approval_urgency"),
+        ]
         constraints = [
             models.CheckConstraint(
                 name="durable_approval_state",
