@@ -1,13 +1,14 @@
 """Whose fault a database error is, and databases that are slow, full, silent or read-only."""
 
 import signal
+import weakref
 from urllib.parse import urlsplit
 
 import pytest
 from django.db import connection, connections, transaction
 
 from django_durable import cancel, db, get_run, start, step, tick, workflow
-from django_durable.db import run_sql
+from django_durable.db import drivers, run_sql
 from django_durable.models import Checkpoint, Run
 from django_durable.store import claims
 from tests.app.flows.neighbours import ask
@@ -260,6 +261,20 @@ def test_nor_is_a_stream_that_is_read_slowly(psycopg3_only, worker, gate):
     assert "silent" not in process.output
     gate.open()
     assert (run.wait(SOON).result, len(gate.arrivals)) == (1, 1)
+
+
+def test_a_watched_connection_says_when_it_is_blocked_and_is_freed_when_dropped(psycopg3_only):
+    raw = drivers.watched(drivers.watched(connection.Database.connect(**connection.get_connection_params())))
+    raw.autocommit, calls = True, []
+    raw.add_notice_handler(lambda notice: calls.append(drivers.waiting_call(alive())))
+    alive = weakref.ref(raw)
+    for send in (drivers.run, drivers.run, drivers.command):
+        send(raw, "DO $$ BEGIN RAISE NOTICE 'Under way'; END $$")
+        assert drivers.waiting_call(raw) is None
+    assert None not in calls and len(set(calls)) == 3
+    raw.close()
+    del raw
+    assert alive() is None
 
 
 def test_a_step_that_runs_again_after_a_silence_does_not_wait_for_its_own_locks(relay, worker, gate):

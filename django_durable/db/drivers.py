@@ -2,10 +2,10 @@
 
 import os
 import socket
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 # libpq's PQTRANS_ states.
@@ -31,21 +31,34 @@ def sqlstate(error: BaseException) -> str:
     return getattr(driver, "sqlstate", None) or getattr(driver, "pgcode", None) or ""
 
 
-def waiting_calls() -> dict[int, object]:
-    """By the id of its connection, each call that a thread is blocked in under psycopg 3.
+def watched(raw: Any) -> Any:
+    """Returns `raw`, whose calls `waiting_call` now knows of."""
+    # One from Django's pool may be watched already.
+    if is_psycopg3(raw) and not isinstance(raw.wait, partial):
+        # Weakly, so that a connection which is dropped is closed at once.
+        raw.wait = partial(_wait, weakref.WeakMethod(raw.wait))
+    return raw
+
+
+def _wait(method: Callable[[], Any], *arguments: Any, **options: Any) -> Any:
+    wait = method()
+    return _noting(wait.__self__, wait, *arguments, **options)
+
+
+def waiting_call(raw: Any) -> object | None:
+    """What stands for the call that a thread is blocked in under psycopg 3. Safe to ask from any thread.
 
     A query is also active while its caller reads a COPY or a stream at leisure. psycopg2 has no such state.
     """
-    found: dict[int, object] = {}
-    for top in sys._current_frames().values():
-        for frame in (top, top.f_back, top.f_back and top.f_back.f_back):
-            if frame and frame.f_code.co_qualname == "Connection.wait" and (operation := frame.f_locals.get("gen")):
-                # Weakly, or it would keep the caller's history alive. Hashed now, while it still can be.
-                hash(reference := weakref.ref(operation))
-                found[id(frame.f_locals["self"])] = reference
-            elif frame and frame.f_code is command.__code__:
-                found[id(frame.f_locals["raw"])] = command
-    return found
+    return getattr(raw, "_durable_call", None)
+
+
+def _noting(raw: Any, blocking: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    raw._durable_call = object()
+    try:
+        return blocking(*arguments, **options)
+    finally:
+        raw._durable_call = None
 
 
 def run(raw: Any, sql: str, parameters: Sequence[Any] | None = None) -> list[Any]:
@@ -64,7 +77,7 @@ def command(raw: Any, sql: str) -> int:
         level = raw.isolation_level and f" ISOLATION LEVEL {raw.isolation_level.name.replace('_', ' ')}"
         sql = f"BEGIN{level or ''}; {sql}"
     with raw.lock:
-        result = raw.pgconn.exec_(sql.encode())
+        result = _noting(raw, raw.pgconn.exec_, sql.encode())
     if result.status not in _SUCCEEDED:
         raise raw.OperationalError(result.error_message.decode(errors="replace").strip())
     return int(result.ntuples)

@@ -138,13 +138,13 @@ class Lent(BaseDatabaseWrapper):
         reservoir.lent.add(self)
         self._epoch = reservoir.epoch
         if self.is_own:
-            return super().get_new_connection(conn_params)
+            return drivers.watched(super().get_new_connection(conn_params))
         reservoir.before_lending((session := sessions.of(self)) is not None and session.for_engine)
         since, waited = time.monotonic(), sessions.time_waited(self)
         give_up, pause = time.monotonic() + conf.get().lease.total_seconds(), 0.02
         while (raw := self._reuse(reservoir)) is None:
             try:
-                raw, self._habits = super().get_new_connection(conn_params), []
+                raw, self._habits = drivers.watched(super().get_new_connection(conn_params)), []
                 break
             except self.Database.OperationalError as error:  # type: ignore[attr-defined]
                 # The step may have acted already. Waiting for another pass's connection spares it a second run.

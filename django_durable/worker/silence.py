@@ -34,7 +34,7 @@ class _Query(NamedTuple):
     def is_unanswered(self) -> bool:
         if self.wrapper.uses != self.uses or drivers.state_of(self.raw) != drivers.ACTIVE:
             return False
-        call = drivers.waiting_calls().get(id(self.raw))
+        call = drivers.waiting_call(self.raw)
         return not drivers.is_psycopg3(self.raw) or (call is not None and call is self.call)
 
 
@@ -46,9 +46,8 @@ class Silence:
 
     def look(self) -> None:
         """Call it every `interval`. It counts looks and not seconds, so a process that was frozen suspects nothing."""
-        calls = drivers.waiting_calls()
         queries = [
-            _Query(each, raw, each.uses, calls.get(id(raw)))
+            _Query(each, raw, each.uses, drivers.waiting_call(raw))
             for each in list(self._reservoir.lent)
             if each.vendor == "postgresql" and (raw := each.connection) is not None
         ]
@@ -78,7 +77,7 @@ class Silence:
             pids = {each: each.raw.info.backend_pid for each in slow if each.is_unanswered}
             # With no role assumed, since a role sees only its own sessions. It is watched like the others.
             with closing(asker.Database.connect(**asker.get_connection_params())) as raw:  # type: ignore[attr-defined]
-                raw.autocommit, asker.connection = True, raw
+                raw.autocommit, asker.connection = True, drivers.watched(raw)
                 self._reservoir.lent.add(asker)
                 if not drivers.is_direct(raw):
                     return None
