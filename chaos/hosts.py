@@ -41,7 +41,7 @@ class AcrossHosts(Campaign):
         self.pair, self.network = pair, pair.network
 
     def _faults(self) -> list[str]:
-        return ["kill worker", "fail over"] * 2 if self.sabotage else self._shuffled(FAULTS)
+        return ["kill worker", "fail over"] * 4 if self.sabotage else self._shuffled(FAULTS)
 
     def _process(self, name: str, url: str, *arguments: object) -> Process:
         return super()._process(name, url, *arguments, prefix=self.network.on(name) if name in HOSTS else ())

@@ -11,7 +11,7 @@ EXPECTED = {
     # The standby is made asynchronous, so that a failover loses commits. The engine is left as it is.
     "replication": [{"lost action"}, {"lost checkpoint"}],
 }
-RUNS = {"fence": 400, "routing": 100, "limits": 200, "replication": 200}
+RUNS = {"fence": 400, "routing": 100, "limits": 200, "replication": 400}
 
 
 def apply() -> None:
