@@ -17,7 +17,7 @@ from django_durable.definition.limit import Line, Terms
 from django_durable.models import Turn
 from django_durable.models.turn import WHOLE_RUN
 
-_BATCH = 200
+_BATCH = 50
 # Of one line, at once.
 _HEADS = 100
 # How soon to come back to a line whose head is locked.
