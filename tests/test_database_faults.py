@@ -239,6 +239,17 @@ def test_a_worker_whose_connections_go_silent_says_so_and_goes_on(relay, worker,
     assert name != "gated" or len(gate.arrivals) == 1
 
 
+@pytest.mark.parametrize("checks", [False, True])
+def test_so_does_one_whose_pool_is_silent(psycopg3_only, relay, worker, checks):
+    options = {**relay.database["OPTIONS"], "pool": {"min_size": 1, "max_size": 1}}
+    pooled = {**relay.database, "CONN_MAX_AGE": 0, "CONN_HEALTH_CHECKS": checks, "OPTIONS": options}
+    worker(database=pooled, durable=SHORT, settings={"SILENCED_SYSTEM_CHECKS": ["django_durable.E008"]})
+    assert start("queries_for_long", 0).wait(SOON).status == "completed"
+    relay.silence()
+    run = start("queries_for_long", 0)
+    assert (run.wait(SOON).status, run.checkpoints.get().attempts) == ("completed", 1)
+
+
 def test_a_worker_whose_connections_are_silent_still_stops(relay, worker, gate):
     process = worker(database=relay.database, durable=SHORT)
     start("gated", gate.path)

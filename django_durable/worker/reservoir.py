@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from django.db import Error, connections
@@ -140,6 +140,9 @@ class Lent(BaseDatabaseWrapper):
         if self.is_own:
             return drivers.watched(super().get_new_connection(conn_params))
         reservoir.before_lending((session := sessions.of(self)) is not None and session.for_engine)
+        if self._is_pooled and self.settings_dict["CONN_HEALTH_CHECKS"]:
+            # Django gives the pool its check, and has no setting for another.
+            self.pool._check = partial(_check_under_watch, self.alias)  # type: ignore[attr-defined]
         since, waited = time.monotonic(), sessions.time_waited(self)
         give_up, pause = time.monotonic() + conf.get().lease.total_seconds(), 0.02
         while (raw := self._reuse(reservoir)) is None:
@@ -221,6 +224,16 @@ class Lent(BaseDatabaseWrapper):
         except self.Database.Error:  # type: ignore[attr-defined]
             return False
         return True
+
+
+def _check_under_watch(alias: str, raw: Any) -> None:
+    """The pool tests a connection before the wrapper has it. Unseen by `silence`, that could hang for ever."""
+    wrapper = connections[alias]
+    held, wrapper.connection = wrapper.connection, drivers.watched(raw)
+    try:
+        wrapper.pool.check_connection(raw)  # type: ignore[attr-defined]
+    finally:
+        wrapper.connection = held
 
 
 def give_back() -> None:
