@@ -124,7 +124,7 @@ def _outcome(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], n
         return {"link": display.run_link(site, report["run_id"]), "badge": badge, "note": report["error"]}
     if checkpoint.kind == "map" and (report := (checkpoint.detail or {}).get("failure")):
         return {"link": display.run_link(site, report["run_id"]), "error": report["error"] or _("It was cancelled.")}
-    # A map that collects failures pairs each result with the engine's report. Its children's pages have both.
+    # The record of a map that collects failures is not what the workflow saw. Its children's pages have that.
     if checkpoint.kind in _NO_RESULT or (checkpoint.detail or {}).get("collects"):
         return {}
     return {"brief": display.preview(checkpoint.text), "result": display.preview(checkpoint.text, indent=2)}

@@ -60,12 +60,11 @@ def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any
     if progress["total"] != len(inputs):
         current.stop(current.mismatch(entry, f"maps {len(inputs)} inputs where there were {progress['total']}."))
     if entry.status == "completed":
-        stored = json.loads(entry.result or "")
         return [
             children.restore(current, workflow, result)
             if failure is None
             else _error(failure, workflow, inputs, is_raised=False)
-            for failure, result in (stored if progress.get("collects") else ((None, each) for each in stored))
+            for failure, result in fanouts.outcomes_in(progress, json.loads(entry.result or ""))
         ]
     if progress["failure"] is None:
         raise PayloadError(json.loads(entry.error or "")["message"])

@@ -162,3 +162,8 @@ def _gather(fanout: Fanout, members: QuerySet[Run]) -> None:
             fanout.fail(None, message)
             return
     fanout.status, fanout.result = "completed", f"[{','.join(results)}]"
+
+
+def outcomes_in(progress: dict[str, Any], stored: list[Any]) -> list[tuple[dict[str, Any] | None, Any]]:
+    """Reads what `_gather` stored: for each child, the report of its failure or None, and its result."""
+    return [tuple(each) if progress.get("collects") else (None, each) for each in stored]
