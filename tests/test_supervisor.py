@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 from django.core.management import CommandError, call_command
@@ -32,6 +33,15 @@ def test_a_dead_worker_is_replaced_and_a_stop_lets_every_step_finish(worker, gat
     gate.open()
     assert supervisor.wait() == 0
     assert [(get_run(run.id).status, run.checkpoints.count()) for run in runs] == [("pending", 2)] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a signal be aimed at a thread.")
+def test_a_stop_is_heard_whichever_thread_the_kernel_gives_it_to(worker):
+    supervisor = worker("--processes", "2")
+    eventually(lambda: len(pids()) == 2)
+    threads = {int(each) for each in os.listdir(f"/proc/{supervisor.pid}/task")}
+    os.kill(min(threads - {supervisor.pid}), signal.SIGTERM)
+    assert (supervisor.wait(), pids()) == (0, set())
 
 
 def test_workers_stop_when_their_supervisor_is_killed(worker):
