@@ -17,6 +17,7 @@ from django_durable.definition.limit import Line, Terms
 from django_durable.models import Turn
 from django_durable.models.turn import WHOLE_RUN
 
+# A newcomer waits for the batch under way and then for its own, so a large one lets a flood delay other keys.
 _BATCH = 50
 # Of one line, at once.
 _HEADS = 100

@@ -13,6 +13,7 @@ from django_durable.db import wakeups
 from django_durable.replay import outcomes
 from django_durable.store import admission, claims, endings, signals
 from django_durable.store.claims import Claim
+from django_durable.worker import quarantine
 from django_durable.worker.gathering import ENOUGH, gather
 from django_durable.worker.links import Link, Outage
 from django_durable.worker.scheduling import Scheduling
@@ -163,7 +164,7 @@ class Claimer:
         """False if any had to be handed back."""
         refused = []
         for claim in claimed:
-            if self._slots.admits(claim.lease):
+            if quarantine.admits(claim.lease, self._slots.leases, self._slots.concurrency):
                 self._slots.start(claim)
             else:
                 refused.append(claim)

@@ -54,7 +54,7 @@ class Worker(Runner):
         self._reservoir = Reservoir()
         outage = Outage(self._reservoir)
         self._slots = Slots(concurrency, self._reservoir, self._run_pass, self._pass_ended)
-        self._presence = Presence(queues, concurrency, self._slots.running, lambda: self.stopping)
+        self._presence = Presence(queues, concurrency, self._slots.activities.running, lambda: self.stopping)
         self._writer = Writer(self._slots, outage, self._presence)
         self._claimer = Claimer(self._slots, outage, queues, poll_interval, once)
         self._round = min(conf.get().lease.total_seconds() / 10, _LONGEST_ROUND)
@@ -119,7 +119,7 @@ class Worker(Runner):
             if (now := time.monotonic()) >= self._round_at:
                 self._round_at = now + self._round
                 self._silence.look()
-                self._slots.report_long_steps(now)
+                self._slots.activities.report_long_steps(now)
             if self._health_file and now >= self._touch_at:
                 self._touch_at = now + min(self._round, 1)
                 if self._is_well():
@@ -149,7 +149,7 @@ class Worker(Runner):
         return _GivingBack(wrappers)
 
     def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
-        return self._slots.attempting(claim, call.name)
+        return self._slots.activities.attempting(claim, call.name)
 
     def has_room(self, claim: Claim) -> bool:
         return self._slots.sit(claim)

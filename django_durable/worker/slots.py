@@ -8,17 +8,17 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from typing import NamedTuple
 
 from django.db import connections
 
-from django_durable import conf, limits, log
+from django_durable import log
 from django_durable.errors import first_line, message_of
 from django_durable.store.claims import Claim, Lease, Snapshot
 from django_durable.worker import berths
+from django_durable.worker.activities import Activities
 from django_durable.worker.berths import Berth, Berths
 from django_durable.worker.reservoir import Lent, Reservoir, give_back
 from django_durable.worker.seats import Seats
@@ -37,30 +37,6 @@ _JAMMED = 1.0
 _claim: contextvars.ContextVar[Claim] = contextvars.ContextVar("django_durable.claim")
 
 
-@dataclass(slots=True, eq=False)
-class Activity:
-    """An attempt of a step. Times are on the monotonic clock."""
-
-    step: str
-    began: float
-    # When it is next logged as a long one.
-    report_after: float
-    ended: float = inf
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *raised: object) -> None:
-        self.ended = time.monotonic()
-
-
-@dataclass(slots=True, eq=False)
-class Slot:
-    claim: Claim
-    # Those under way, and the one that ended last.
-    activities: list[Activity] = field(default_factory=list)
-
-
 class Grant(NamedTuple):
     wanted: int
     given: int
@@ -75,18 +51,18 @@ class Slots:
         work: Callable[[Claim, list[Lent]], int],
         done: Callable[[float], None],
     ) -> None:
-        self._concurrency = concurrency
+        self.concurrency = concurrency
         self._reservoir = reservoir
         self._work = work
         self._done = done
-        self._lease = conf.get().lease.total_seconds()
+        self.activities = Activities(concurrency)
         self._context = contextvars.copy_context()
         self._lock = threading.Lock()
         # Set while no pass is in flight.
         self.emptied = threading.Event()
         self._threads = Threads("durable-pass")
         # A run's pass can linger after it has handed the run back, and this worker has claimed it again.
-        self._slots: dict[Claim, Slot] = {}
+        self._slots: set[Claim] = set()
         self._newest: dict[str, Lease] = {}
         # Of the passes whose branches have several steps to run.
         self._grants: dict[Claim, Grant] = {}
@@ -107,11 +83,11 @@ class Slots:
         return self._newest.get(lease.run_id) is lease
 
     def room(self, now: float) -> int:
-        width = self._reservoir.ration(self._concurrency)
+        width = self._reservoir.ration(self.concurrency)
         # Runs that have begun go before those that have not, unless those are more urgent.
         extra = [each.given if self._yields(claim) else each.wanted for claim, each in list(self._grants.items())]
         room = width - len(self._slots) - sum(extra) + len(extra)
-        if width == self._concurrency and not extra:
+        if width == self.concurrency and not extra:
             room += self._seats.passes_to_spare()
         if room <= 0:
             room += min(self._stalled(now), width)
@@ -123,8 +99,8 @@ class Slots:
     def _withheld(self) -> int:
         """Branches have more seats than their passes' own, and a stalled pass lends out its own."""
         granted = sum(each.given - 1 for each in list(self._grants.values())) if self._grants else 0
-        is_full = len(self._seats) + granted >= self._concurrency
-        return granted - (min(self._stalled(time.monotonic()), self._concurrency) if is_full else 0)
+        is_full = len(self._seats) + granted >= self.concurrency
+        return granted - (min(self._stalled(time.monotonic()), self.concurrency) if is_full else 0)
 
     def sit(self, claim: Claim) -> bool:
         return self._seats.take(claim, _PATIENCE)
@@ -152,13 +128,13 @@ class Slots:
         with self._lock:
             had, yields = self._grants.pop(claim, Grant(1, 1, wake)), self._yields(claim)
             taken = len(self._slots) + sum(each.given - 1 for each in self._grants.values())
-            free = self._reservoir.ration(self._concurrency) - taken
+            free = self._reservoir.ration(self.concurrency) - taken
             given = min(wanted, max(in_use, free, 1) if yields else max(had.given, free + 1))
             if wanted > 1:
                 self._grants[claim] = Grant(wanted, given, wake)
         if given < had.given:
             self._wake_those_who_want()
-        if wanted < min(had.wanted, self._concurrency) or (yields and given < had.given):
+        if wanted < min(had.wanted, self.concurrency) or (yields and given < had.given):
             self._done(inf)
         return given
 
@@ -166,20 +142,6 @@ class Slots:
         for each in list(self._grants.values()):
             if each.given < each.wanted:
                 each.wake()
-
-    def admits(self, lease: Lease) -> bool:
-        """Narrows down the runs that were in crashes, so that only the culprit is in the one that blocks it.
-
-        Two crashes may be chance. After three, they run in smaller groups, and after four with no other suspect.
-        """
-        if lease.crashes < limits.CRASHES - 3:
-            return True
-        others = [each.crashes for each in self.leases() if each.run_id != lease.run_id]
-        suspects = [crashes for crashes in others if crashes >= limits.CRASHES - 3]
-        if suspects and max(lease.crashes, *suspects) >= limits.CRASHES - 1:
-            return False
-        group = sum(crashes >= limits.CRASHES - 2 for crashes in suspects)
-        return lease.crashes < limits.CRASHES - 2 or group < max(self._concurrency // 2, 1)
 
     def start(self, claim: Claim) -> None:
         with self._lock:
@@ -195,7 +157,8 @@ class Slots:
 
     def _enter(self, claim: Claim) -> None:
         self.emptied.clear()
-        self._slots[claim] = Slot(claim)
+        self._slots.add(claim)
+        self.activities.begin(claim)
 
     def linger(self, claim: Claim, size: int, fits: Callable[[Snapshot], bool]) -> bool:
         give_back()
@@ -249,7 +212,8 @@ class Slots:
         self._announce_room(claim.lease.due_again_at)
 
     def _vacate(self, claim: Claim) -> None:
-        del self._slots[claim]
+        self._slots.remove(claim)
+        self.activities.end(claim)
         self._grants.pop(claim, None)
         if self.holds(claim.lease):
             del self._newest[claim.lease.run_id]
@@ -269,44 +233,6 @@ class Slots:
                 connections[alias] = found = self._reservoir.wrapper(alias)
             wrappers.append(found)
         return wrappers
-
-    def attempting(self, claim: Claim, step: str) -> Activity:
-        slot, activity = self._slots[claim], Activity(step, time.monotonic(), self._lease)
-        with self._lock:
-            slot.activities = [each for each in slot.activities if each.ended == inf] + [activity]
-        return activity
-
-    def steps_since(self, moment: float) -> list[str]:
-        """The names of the steps that have been running at any time since then."""
-        slots = list(self._slots.values())
-        return sorted({each.step for slot in slots for each in slot.activities if each.ended > moment})
-
-    def running(self) -> list[dict[str, object]]:
-        """The passes in flight, oldest first, for the list of workers."""
-        return [
-            {
-                "id": slot.claim.run.run_id,
-                "workflow": slot.claim.run.workflow,
-                "steps": sorted({each.step for each in slot.activities if each.ended == inf}),
-            }
-            for slot in list(self._slots.values())
-        ]
-
-    def report_long_steps(self, now: float) -> None:
-        """After one lease, then each time that its length has doubled."""
-        for slot in list(self._slots.values()):
-            for each in slot.activities:
-                if each.ended == inf and (took := now - each.began) > each.report_after:
-                    each.report_after = 2 * took
-                    log.event(
-                        slot.claim.run,
-                        "has been in step %r for %.0f s, with %d of %d slots in use. If it hangs, give it a timeout.",
-                        each.step,
-                        took,
-                        min(len(self._slots), self._concurrency),
-                        self._concurrency,
-                        level=logging.WARNING,
-                    )
 
 
 def _return_memory() -> None:

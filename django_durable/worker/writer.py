@@ -124,7 +124,7 @@ class Writer:
             "Unless the host or the database stalled, one of them holds Python's GIL, as a long call into C can. "
             'Run that work in a subprocess, or raise DURABLE["LEASE"].',
             now - self._beat_at,
-            ", ".join(map(repr, self._slots.steps_since(self._beat_at))) or "none",
+            ", ".join(map(repr, self._slots.activities.steps_since(self._beat_at))) or "none",
         )
 
     def _commit(self, writes: list[Write]) -> None:

@@ -1,0 +1,80 @@
+"""Which steps the passes in flight are in, for the log and the list of workers."""
+
+import logging
+import threading
+import time
+from dataclasses import dataclass
+from math import inf
+
+from django_durable import conf, log
+from django_durable.store.claims import Claim
+
+
+@dataclass(slots=True, eq=False)
+class Activity:
+    """An attempt of a step. Times are on the monotonic clock."""
+
+    step: str
+    began: float
+    # When it is next logged as a long one.
+    report_after: float
+    ended: float = inf
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *raised: object) -> None:
+        self.ended = time.monotonic()
+
+
+class Activities:
+    def __init__(self, concurrency: int) -> None:
+        self._concurrency = concurrency
+        self._lease = conf.get().lease.total_seconds()
+        self._lock = threading.Lock()
+        # For each pass, oldest first: the attempts under way, and the one that ended last.
+        self._passes: dict[Claim, list[Activity]] = {}
+
+    def begin(self, claim: Claim) -> None:
+        self._passes[claim] = []
+
+    def end(self, claim: Claim) -> None:
+        with self._lock:
+            del self._passes[claim]
+
+    def attempting(self, claim: Claim, step: str) -> Activity:
+        activity = Activity(step, time.monotonic(), self._lease)
+        with self._lock:
+            self._passes[claim] = [each for each in self._passes[claim] if each.ended == inf] + [activity]
+        return activity
+
+    def steps_since(self, moment: float) -> list[str]:
+        """The names of the steps that have been running at any time since then."""
+        passes = self._passes.copy().values()
+        return sorted({each.step for activities in passes for each in activities if each.ended > moment})
+
+    def running(self) -> list[dict[str, object]]:
+        return [
+            {
+                "id": claim.run.run_id,
+                "workflow": claim.run.workflow,
+                "steps": sorted({each.step for each in activities if each.ended == inf}),
+            }
+            for claim, activities in self._passes.copy().items()
+        ]
+
+    def report_long_steps(self, now: float) -> None:
+        """After one lease, then each time that its length has doubled."""
+        for claim, activities in self._passes.copy().items():
+            for each in activities:
+                if each.ended == inf and (took := now - each.began) > each.report_after:
+                    each.report_after = 2 * took
+                    log.event(
+                        claim.run,
+                        "has been in step %r for %.0f s, with %d of %d slots in use. If it hangs, give it a timeout.",
+                        each.step,
+                        took,
+                        min(len(self._passes), self._concurrency),
+                        self._concurrency,
+                        level=logging.WARNING,
+                    )
