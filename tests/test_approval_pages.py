@@ -70,6 +70,19 @@ def test_details_are_searched_and_a_row_says_what_it_is_about(durable, admin_cli
     assert all(each in text for each in ('Employee: Émile "Z" Zola', "for Ann", f"User {admin_user.pk}", '["xxx'))
 
 
+@pytest.mark.parametrize("place", ["title", "details"])
+def test_a_search_cannot_spell_out_a_masked_secret(durable, admin_client, place):
+    hook = mint_webhook("paid")
+    text = f"Café (a+b)? 100% [x] a\\d {hook.url} 0123456789abcdef0123"
+    fill_inbox((text, None, 1) if place == "title" else ("Pay", {"note": text}, 1), ("Other", "0" * 40, 1))
+    secret, route = hook.token, hook.url.partition(hook.token)[0]
+    for typed in (route + secret[0], route + secret[:40], secret[:30], secret[20:44], secret[-30:], "w" * 60_000):
+        assert titles(admin_client, q=typed) == [], typed
+    for typed in (hook.url, secret, "caf", "CAFÉ", "(a+b)?", "100%", "[x]", "a\\d", "0123456789abcdef0123"):
+        assert len(titles(admin_client, q=typed)) == 1, typed
+    assert titles(admin_client, q="0" * 12) == ["Other"]
+
+
 def test_a_double_click_gives_one_success_and_a_link_to_the_next_in_the_search(durable, admin_client):
     fill_inbox(("Other", "Bob", 1), ("First", "Ann", 2), ("Second", "Ann", 3))
     address = link(admin_client.get(INBOX, {"q": "Ann"}), "First")

@@ -1,3 +1,4 @@
+import re
 import uuid
 from typing import Any, Self
 
@@ -22,6 +23,8 @@ RULES_MARK = "needs-a-later-django_durable:"
 SAID = ("user_id", "username", "comment", "data", "decided_at")
 # The inbox's order. Those with no deadline come last, on either database. A parameter would not match the index.
 DEADLINE = Func("expires_at", template=f"COALESCE(%(expressions)s, {2**63 - 1})", output_field=models.BigIntegerField())
+# PostgreSQL refuses a regular expression that is very long.
+_LONGEST_WORD = 500
 
 
 def approval_token(approval_id: object) -> str:
@@ -68,8 +71,16 @@ class ApprovalQuerySet(PinnedQuerySet["Approval"]):
         spellings = {word, word.lower(), word.upper(), word.title()}
         found = Q()
         for each in spellings:
-            found |= Q(title__icontains=each) | Q(details_text__icontains=dumps(each)[1:-1])
+            found |= _holds("title", each) | _holds("details_text", dumps(each)[1:-1])
         return self.alias(details_text=Cast("details", models.TextField())).filter(found)
+
+
+def _holds(column: str, word: str) -> Q:
+    """A part of a webhook's secret finds nothing, or an approver could spell out a masked one, digit by digit."""
+    is_safe = ~Q(**{f"{column}__regex": "[0-9a-f]{64}"})
+    if len(word) <= _LONGEST_WORD:
+        is_safe |= Q(**{f"{column}__iregex": f"(?<![0-9a-f]{{16}}){re.escape(word)}(?![0-9a-f]{{16}})"})
+    return Q(**{f"{column}__icontains": word}) & is_safe
 
 
 class Approval(PinnedModel):
