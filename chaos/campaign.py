@@ -99,7 +99,9 @@ class Campaign:
         self._prepare_for(fault)
         self._release(release)
         time.sleep(self.draw.uniform(0.1, 0.5))
-        victim = self.draw.choice([each for each in group if each.is_up()])
+        if not (targets := [each for each in group if each.is_up()]):
+            sys.exit(f"No process has come up for a minute. See {group[0].log}.")
+        victim = self.draw.choice(targets)
         if fault == "pause worker":
             victim.paused_at = ledger.now()
             victim.popen.send_signal(signal.SIGSTOP)

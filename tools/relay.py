@@ -77,12 +77,14 @@ class Relay:
                 client, _ = self._listener.accept()
                 try:
                     link = Link(client, socket.create_connection(self._target))
+                    # Before either thread starts, since the first may close both ends at once.
+                    for end in (link.client, link.server):
+                        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 except OSError:
                     client.close()
                     continue
                 self._links.append(link)
                 for source, sink in ((link.client, link.server), (link.server, link.client)):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._forward, args=[link, source, sink], daemon=True).start()
 
     def _forward(self, link: Link, source: socket.socket, sink: socket.socket) -> None:
