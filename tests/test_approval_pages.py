@@ -72,13 +72,15 @@ def test_details_are_searched_and_a_row_says_what_it_is_about(durable, admin_cli
 
 @pytest.mark.parametrize("place", ["title", "details"])
 def test_a_search_cannot_spell_out_a_masked_secret(durable, admin_client, place):
-    hook = mint_webhook("paid")
-    text = f"Café (a+b)? 100% [x] a\\d {hook.url} 0123456789abcdef0123"
+    hook, commit = mint_webhook("paid"), "0123456789abcdef" * 2 + "fedcba98"
+    text = f"Café (a+b)? 100% [x] a\\d {hook.url} {commit} sha256:{'9' * 64}"
     fill_inbox((text, None, 1) if place == "title" else ("Pay", {"note": text}, 1), ("Other", "0" * 40, 1))
     secret, route = hook.token, hook.url.partition(hook.token)[0]
-    for typed in (route + secret[0], route + secret[:40], secret[:30], secret[20:44], secret[-30:], "w" * 60_000):
-        assert titles(admin_client, q=typed) == [], typed
-    for typed in (hook.url, secret, "caf", "CAFÉ", "(a+b)?", "100%", "[x]", "a\\d", "0123456789abcdef0123"):
+    for typed in (route + secret[0], route + secret[:40], secret[:30], secret[20:44], secret[1:], "w" * 60_000):
+        assert titles(admin_client, q=typed) == titles(admin_client, q=typed.upper()) == [], typed
+    for typed in (hook.url, secret, "caf", "CAFÉ", "(a+b)?", "100%", "[x]", "a\\d"):
+        assert len(titles(admin_client, q=typed)) == 1, typed
+    for typed in (commit, commit[:7], commit[14:26].upper(), commit[-8:], "sha256:", route):
         assert len(titles(admin_client, q=typed)) == 1, typed
     assert titles(admin_client, q="0" * 12) == ["Other"]
 

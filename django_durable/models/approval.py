@@ -1,4 +1,5 @@
 import re
+import string
 import uuid
 from typing import Any, Self
 
@@ -25,6 +26,7 @@ SAID = ("user_id", "username", "comment", "data", "decided_at")
 DEADLINE = Func("expires_at", template=f"COALESCE(%(expressions)s, {2**63 - 1})", output_field=models.BigIntegerField())
 # PostgreSQL refuses a regular expression that is very long.
 _LONGEST_WORD = 500
+_SECRET = "[0-9a-f]{64}"
 
 
 def approval_token(approval_id: object) -> str:
@@ -77,10 +79,20 @@ class ApprovalQuerySet(PinnedQuerySet["Approval"]):
 
 def _holds(column: str, word: str) -> Q:
     """A part of a webhook's secret finds nothing, or an approver could spell out a masked one, digit by digit."""
-    is_safe = ~Q(**{f"{column}__regex": "[0-9a-f]{64}"})
+    is_safe = ~Q(**{f"{column}__regex": _SECRET})
     if len(word) <= _LONGEST_WORD:
-        is_safe |= Q(**{f"{column}__iregex": f"(?<![0-9a-f]{{16}}){re.escape(word)}(?![0-9a-f]{{16}})"})
+        is_safe |= Q(**{f"{column}__iregex": _outside_secrets(word)})
     return Q(**{f"{column}__icontains": word}) & is_safe
+
+
+def _outside_secrets(word: str) -> str:
+    """A pattern for `word` where neither of its ends is a part of 64 hexadecimal digits."""
+    rest = word.lstrip(string.hexdigits)
+    middle = rest.rstrip(string.hexdigits)
+    first, last = word.removesuffix(rest), rest.removeprefix(middle)
+    before = f"(?<![0-9a-f])(?!{_SECRET})[0-9a-f]*" if 0 < len(first) < 64 else ""
+    between = f"(?!{_SECRET})" if 0 < len(last) < 64 else ""
+    return f"{before}{first}{re.escape(middle)}{between}{last}"
 
 
 class Approval(PinnedModel):
