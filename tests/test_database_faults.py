@@ -11,6 +11,7 @@ from django_durable import cancel, db, get_run, start, step, tick, workflow
 from django_durable.db import drivers, run_sql
 from django_durable.models import Checkpoint, Run
 from django_durable.store import claims
+from django_durable.worker.reservoir import Reservoir
 from tests.app.flows.neighbours import ask
 from tests.app.models import Mark
 from tests.processes import PATIENCE, eventually, in_thread, open_transaction
@@ -240,14 +241,31 @@ def test_a_worker_whose_connections_go_silent_says_so_and_goes_on(relay, worker,
 
 
 @pytest.mark.parametrize("checks", [False, True])
-def test_so_does_one_whose_pool_is_silent(psycopg3_only, relay, worker, checks):
-    options = {**relay.database["OPTIONS"], "pool": {"min_size": 1, "max_size": 1}}
+def test_so_does_one_whose_pool_is_silent(psycopg3_only, relay, worker, gate, checks):
+    options = {**relay.database["OPTIONS"], "pool": {"min_size": 8}}
     pooled = {**relay.database, "CONN_MAX_AGE": 0, "CONN_HEALTH_CHECKS": checks, "OPTIONS": options}
     worker(database=pooled, durable=SHORT, settings={"SILENCED_SYSTEM_CHECKS": ["django_durable.E008"]})
     assert start("queries_for_long", 0).wait(SOON).status == "completed"
+    run = start("connects_after_a_gate", gate.path)
+    gate.reached()
     relay.silence()
-    run = start("queries_for_long", 0)
-    assert (run.wait(SOON).status, run.checkpoints.get().attempts) == ("completed", 1)
+    gate.open()
+    assert (run.wait(SOON).status, {each.attempts for each in run.checkpoints.all()}) == ("completed", {1})
+    # With no check, the step's own query finds the first silent connection. It must not find the other seven too.
+    assert len(gate.arrivals) <= (1 if checks else 2)
+
+
+def test_a_pools_own_check_is_kept_and_wrapped_once(psycopg3_only):
+    from psycopg_pool import ConnectionPool
+
+    watched = []
+    pool = ConnectionPool(open=False, check=lambda raw: watched.append(connection.on_trial is raw))
+    Reservoir().adopt("default", pool)
+    first = pool._check
+    Reservoir().adopt("default", pool)
+    with connection.Database.connect(**connection.get_connection_params()) as raw:
+        pool._check_connection(raw)
+    assert (watched, pool._check) == ([True], first)
 
 
 def test_a_worker_whose_connections_are_silent_still_stops(relay, worker, gate):

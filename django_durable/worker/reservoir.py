@@ -40,6 +40,7 @@ class Reservoir:
         # Called in the thread that wants a connection, with whether the engine does. It returns when it may have one.
         self.before_lending: Callable[[bool], None] = lambda for_engine: None
         self._idle: dict[str, list[_Idle]] = {alias: [] for alias in connections}
+        self._pools: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._ration, self._rationed_until = 0, 0.0
@@ -84,6 +85,18 @@ class Reservoir:
             while idle := self.take(alias):
                 idle.raw.close()
 
+    def adopt(self, alias: str, pool: Any) -> None:
+        """Django's pool tests a connection before a wrapper has it. Unseen by `silence`, that could hang for ever."""
+        self._pools[alias] = pool
+        # Django makes the pool, whose check has no public setter.
+        if (check := pool._check) and getattr(check, "func", None) is not _check_under_watch:
+            pool._check = partial(_check_under_watch, alias, check)
+
+    def drain_pool(self, alias: str) -> None:
+        """Before psycopg-pool 3.3 there is no way to, and its silent connections are found one by one."""
+        if drain := getattr(self._pools.get(alias), "drain", None):
+            drain()
+
     def note_refusal(self, alias: str, error: BaseException) -> None:
         with self._lock:
             if time.monotonic() < self._rationed_until:
@@ -111,6 +124,8 @@ class Lent(BaseDatabaseWrapper):
     # None on the copies that Django makes.
     reservoir: Reservoir | None = None
     is_own = False
+    # The connection that Django's pool is testing for it.
+    on_trial: Any = None
     # It grows with every query.
     uses = 0
     _touched = False
@@ -140,9 +155,8 @@ class Lent(BaseDatabaseWrapper):
         if self.is_own:
             return drivers.watched(super().get_new_connection(conn_params))
         reservoir.before_lending((session := sessions.of(self)) is not None and session.for_engine)
-        if self._is_pooled and self.settings_dict["CONN_HEALTH_CHECKS"]:
-            # Django gives the pool its check, and has no setting for another.
-            self.pool._check = partial(_check_under_watch, self.alias)  # type: ignore[attr-defined]
+        if self._is_pooled:
+            reservoir.adopt(self.alias, self.pool)  # type: ignore[attr-defined]
         since, waited = time.monotonic(), sessions.time_waited(self)
         give_up, pause = time.monotonic() + conf.get().lease.total_seconds(), 0.02
         while (raw := self._reuse(reservoir)) is None:
@@ -226,14 +240,13 @@ class Lent(BaseDatabaseWrapper):
         return True
 
 
-def _check_under_watch(alias: str, raw: Any) -> None:
-    """The pool tests a connection before the wrapper has it. Unseen by `silence`, that could hang for ever."""
-    wrapper = connections[alias]
-    held, wrapper.connection = wrapper.connection, drivers.watched(raw)
+def _check_under_watch(alias: str, check: Callable[[Any], None], raw: Any) -> None:
+    attributes = vars(connections[alias])
+    attributes["on_trial"] = drivers.watched(raw)
     try:
-        wrapper.pool.check_connection(raw)  # type: ignore[attr-defined]
+        check(raw)
     finally:
-        wrapper.connection = held
+        del attributes["on_trial"]
 
 
 def give_back() -> None:

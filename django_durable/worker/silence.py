@@ -49,7 +49,7 @@ class Silence:
         queries = [
             _Query(each, raw, each.uses, drivers.waiting_call(raw))
             for each in list(self._reservoir.lent)
-            if each.vendor == "postgresql" and (raw := each.connection) is not None
+            if each.vendor == "postgresql" and (raw := each.on_trial or each.connection) is not None
         ]
         self._seen = {each: self._seen.get(each, 0) + 1 for each in queries if each.is_unanswered}
         for alias in {each.wrapper.alias for each, looks in self._seen.items() if looks > _LOOKS}:
@@ -67,6 +67,7 @@ class Silence:
         if silent := [each for each in silent if each.is_unanswered]:
             logger.warning("The database %r has gone silent on %d connections. Replacing them.", alias, len(silent))
             self._reservoir.drain()
+            self._reservoir.drain_pool(alias)
             for each in silent:
                 drivers.cut(each.raw)
 

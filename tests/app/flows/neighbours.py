@@ -187,6 +187,15 @@ def queries_for_long(ctx, seconds: float):
 
 
 @workflow
+def connects_after_a_gate(ctx, gate: str):
+    def query():
+        pass_gate(gate)
+        ask("SELECT 1")
+
+    ctx.step(query)
+
+
+@workflow
 def locks_a_row(ctx, given: list):
     gate, is_atomic = given
 
