@@ -8,7 +8,7 @@ from django.db import connection, transaction
 
 from django_durable import signal, start, tick, workflow
 from django_durable.calls.entry import call_workflow
-from django_durable.db import run_sql, signal_sql
+from django_durable.db import admission_sql, census_sql, run_sql, signal_sql
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter, Turn, Webhook
 from django_durable.replay.execution import run_pass
 from django_durable.replay.runner import Runner
@@ -176,6 +176,25 @@ def test_taking_a_signal_does_not_sort_a_backlog_that_nothing_has_analyzed(postg
             ]
         cursor.execute(f"EXPLAIN {seen[0][0]}", seen[0][1])
         assert "Sort" not in str(cursor.fetchall())
+
+
+def test_counting_slots_does_not_read_a_line_that_grew_after_its_table_was_vacuumed(postgres_only):
+    def join(state, count):
+        Turn.objects.bulk_create(Turn(line=1, priority=0, state=state) for _ in range(count))
+
+    join("waiting", 300)
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE durable_turns")
+        Turn.objects.all().delete()
+        cursor.execute("VACUUM (TRUNCATE false) durable_turns")
+    with transaction.atomic(), connection.cursor() as cursor:
+        join("waiting", 5000), join("admitted", 1), join("taken", 2)
+        with statements() as seen:
+            assert admission_sql.survey(rows='[{"line": 1, "concurrency": 4}]', limit=1)[0][1] == 3
+            assert census_sql.lines(lines=1, limit=1)[0][1] == 3
+        for sql, params in seen:
+            cursor.execute(f"EXPLAIN ANALYZE {sql}", params)
+            assert re.findall(r"Rows Removed by Filter: \d{3,}", str(cursor.fetchall())) == []
 
 
 @pytest.mark.parametrize("queues", [[], ["default"]])

@@ -50,14 +50,19 @@ def revise(sql: Dialect) -> str:
         FROM ({given}) given WHERE durable_turns.id = given.id RETURNING durable_turns.id"""
 
 
+def slots_in_use(line: str) -> str:
+    """Each state is counted apart. Given a list of them, PostgreSQL reads all of a line that it takes to be short."""
+    count = f"SELECT count(*) FROM durable_turns other WHERE other.line = {line} AND other.state"
+    return f"({count} = 'admitted') + ({count} = 'taken')"
+
+
 def _usage(sql: Dialect, line: str, concurrency: str) -> str:
     """Three columns: the slots in use, the starts that count against the rate, and the end of a pause."""
     of_line = f"FROM durable_turns other WHERE other.line = {line}"
     # As a sum, so that pauses are found by their state and not among all the starts.
     until = "other.counts_until + 0"
     return f"""
-        CASE WHEN {concurrency} IS NOT NULL
-            THEN (SELECT count(*) {of_line} AND other.state IN ('admitted', 'taken')) ELSE 0 END,
+        CASE WHEN {concurrency} IS NOT NULL THEN {slots_in_use(line)} ELSE 0 END,
         (SELECT count(*) {of_line} AND other.counts_until > {sql.now} AND {unindexed("other.state")} <> 'pause'),
         (SELECT max({until}) {of_line} AND other.state = 'pause' AND {until} > {sql.now})"""
 

@@ -2,6 +2,7 @@
 
 from django_durable import instants
 from django_durable.db import lane_sql
+from django_durable.db.admission_sql import slots_in_use
 from django_durable.db.dialects import Dialect, Statement
 
 HOUR = 3600 * instants.SECOND
@@ -99,7 +100,7 @@ def lines(sql: Dialect) -> str:
             SELECT
                 (SELECT {sql.json_list("name, key, concurrency")} {own} AND state = 'waiting'
                  ORDER BY priority DESC, id LIMIT 1) AS terms,
-                (SELECT count(*) {own} AND state IN ('admitted', 'taken')) AS in_use,
+                {slots_in_use("hops.line")} AS in_use,
                 (SELECT count(*) FROM (
                     SELECT 1 {own} AND state = 'waiting' ORDER BY priority DESC, id LIMIT %(limit)s) counted) AS waiting
             FROM hops WHERE line IS NOT NULL) found"""
