@@ -76,7 +76,8 @@ def test_a_search_cannot_spell_out_a_masked_secret(durable, admin_client, place)
     text = f"Café (a+b)? 100% [x] a\\d {hook.url} {commit} sha256:{'9' * 64}"
     fill_inbox((text, None, 1) if place == "title" else ("Pay", {"note": text}, 1), ("Other", "0" * 40, 1))
     secret, route = hook.token, hook.url.partition(hook.token)[0]
-    for typed in (route + secret[0], route + secret[:40], secret[:30], secret[20:44], secret[1:], "w" * 60_000):
+    parts = (route + secret[0], route + secret[:40], secret[:30], secret[20:44], secret[-30:], secret[1:])
+    for typed in (*parts, "w" * 60_000):
         assert titles(admin_client, q=typed) == titles(admin_client, q=typed.upper()) == [], typed
     for typed in (hook.url, secret, "caf", "CAFÉ", "(a+b)?", "100%", "[x]", "a\\d"):
         assert len(titles(admin_client, q=typed)) == 1, typed
