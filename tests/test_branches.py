@@ -29,6 +29,7 @@ from django_durable import (
 from django_durable.models import Approval, BufferedSignal, Run, SignalWaiter, Webhook
 from django_durable.replay.cleanup import is_in_finally
 from django_durable.replay.stacks import Stack
+from django_durable.store import waiters
 from tests.app.flows.worker import mark, mark_once
 from tests.shorthand import job, marks
 
@@ -116,6 +117,19 @@ def test_after_downtime_a_race_goes_to_what_happened_first(durable, time_machine
     signal("t")
     time_machine.shift(86400)
     assert run.wait().result == winner
+
+
+def test_a_cancel_that_comes_as_a_race_is_decided_does_not_give_it_to_the_timer(durable, time_machine, monkeypatch):
+    def cancel_and_look(run_id, look=waiters.first_signals):
+        cancel(run_id, compensate=True)
+        return look(run_id)
+
+    run = job(lambda ctx: ctx.race({"timer": partial(ctx.sleep, "1h"), "signal": waiting_for(ctx, "t")})[0])
+    durable.drain()
+    signal("t")
+    time_machine.move_to(get_run(run.id).created_at + parse_duration("2h"), tick=False)
+    monkeypatch.setattr(waiters, "first_signals", cancel_and_look)
+    assert (run.wait().status, run.checkpoints.get(kind="sleep").status) == ("cancelled", "cancelled")
 
 
 def test_the_first_error_cancels_the_rest_and_steps_that_have_not_begun_do_not_run(durable):

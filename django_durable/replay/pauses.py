@@ -83,6 +83,10 @@ class Pauses:
                     if position in self._listeners:
                         return self._listeners[position] if sent_at < moment else fiber
                 self._look_at = time.monotonic() + _POLL
+                if fiber:
+                    # A cancel closes the waits, and so hides their signals, which may have been in time.
+                    current.journal.confirm()
+                    current.pace.stop_if_cancelling()
             return fiber or (self._first_admitted(patient) if self._in_line else None)
 
     def _first_admitted(self, patient: bool) -> Fiber | None:
