@@ -66,6 +66,21 @@ def test_a_deleted_run_keeps_its_slot_for_as_long_as_its_step_runs(worker, gate,
     assert second.wait("30s").status == "completed"
 
 
+@BOTH
+def test_a_step_keeps_its_slot_when_its_worker_has_claimed_the_same_run_id_again(worker, gate, other_gate, name):
+    worker(durable={"LEASE": "1s"})
+    first = start(name, gate.path)
+    gate.reached(), other_gate.open()
+    second = start(name, other_gate.path)
+    Run.objects.filter(pk=first.id).delete()
+    assert start("quick", run_id=first.id).wait("30s").status == "completed"
+    renewed = Turn.objects.filter(state="taken", expires_at__gt=db.now() + 2_100_000)
+    eventually(lambda: other_gate.arrivals or renewed.exists())
+    assert not other_gate.arrivals
+    gate.open()
+    assert second.wait("30s").status == "completed"
+
+
 def test_a_cancel_that_is_slow_to_commit_does_not_use_up_the_slots_lease():
     seen = []
 

@@ -203,6 +203,10 @@ def renew(leases: Sequence[Lease]) -> None:
     for lease in leases:
         if lease.run_id in renewed:
             lease.renewed_at = asked_at
+    renew_turns(leases)
+
+
+def renew_turns(leases: Sequence[Lease]) -> None:
     if limited := [lease.renewal() for lease in leases if lease.takes_turns]:
         turn_sql.renew(rows=to_json(limited))
 

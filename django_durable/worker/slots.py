@@ -79,6 +79,10 @@ class Slots:
     def leases(self) -> list[Lease]:
         return list(self._newest.values())
 
+    def superseded(self) -> list[Lease]:
+        """Of the passes whose runs this worker has claimed again, as after a rewind. A step of theirs may go on."""
+        return [claim.lease for claim in list(self._slots) if not self.holds(claim.lease)]
+
     def holds(self, lease: Lease) -> bool:
         return self._newest.get(lease.run_id) is lease
 

@@ -117,6 +117,7 @@ class Writer:
         if leases or self._link.failures:
             claims.renew(leases)
             self._link.has_written()
+        claims.renew_turns(self._slots.superseded())
 
     def _report_lateness(self, now: float) -> None:
         logger.warning(
