@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from math import inf
 
@@ -11,6 +11,7 @@ import pytest
 from django_durable import Limit, get_run, signal, start, step, workflow
 from django_durable.models import Run, Turn
 from django_durable.replay.runner import Runner
+from django_durable.store import waiters
 from django_durable.worker import seats
 from django_durable.worker.overseer import Worker
 from django_durable.worker.reservoir import Lent
@@ -148,6 +149,27 @@ def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(one_pass_
     runs = [start(logs), start(hog), start(hog)]
     Worker(concurrency=2, poll_interval=1, once=True).run()
     assert [get_run(run.id).status for run in runs] == ["completed"] * 3
+
+
+@pytest.mark.parametrize("query", ["Offers", "positions_parked"])
+def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(monkeypatch, query):
+    """It may have to wait for a seat there, and those who have the seats would then wait for it."""
+    both_there, real = threading.Barrier(2), getattr(waiters, query)
+
+    def meet(run_id):
+        with suppress(threading.BrokenBarrierError):
+            both_there.wait(PATIENCE / 6)
+        return real(run_id)
+
+    racer = workflow(name="racer")(lambda ctx: ctx.race({"go": partial(ctx.wait_for_signal, ctx.run_id)}))
+    runs = [start(racer), start(racer)]
+    Worker(concurrency=2, poll_interval=1, once=True).run()
+    for run in runs:
+        signal(run.id)
+    monkeypatch.setattr(waiters, query, meet)
+    with running(2):
+        all_complete()
+    assert not both_there.broken
 
 
 @pytest.mark.parametrize("is_resumed", [False, True], ids=["wait", "history"])

@@ -1,11 +1,11 @@
 """An object's runs, on that object's own page."""
 
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
 from django.forms import BaseModelFormSet, modelformset_factory
 from django.http import HttpRequest
+from django.utils.functional import cached_property
 
 from django_durable.admin.base import ReadOnlyAdmin
 from django_durable.admin.display import describe

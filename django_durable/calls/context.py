@@ -4,11 +4,12 @@ import logging
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 
 from django.db.models import Model, Q
 from django.forms import BaseForm
+from django.utils.functional import cached_property
 
 from django_durable import instants
 from django_durable.calls import (

@@ -3,8 +3,9 @@
 import inspect
 from collections.abc import Callable
 from datetime import tzinfo
-from functools import cached_property
 from typing import Any
+
+from django.utils.functional import cached_property
 
 from django_durable import limits
 from django_durable.definition.cron import Cron

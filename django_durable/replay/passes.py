@@ -4,11 +4,11 @@ import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.utils.functional import cached_property
 
 from django_durable import conf, db, limits
 from django_durable.db import faults, sessions

@@ -4,9 +4,10 @@ import json
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from functools import cached_property
 from math import inf
 from typing import NamedTuple
+
+from django.utils.functional import cached_property
 
 from django_durable import instants
 from django_durable.replay import outcomes

@@ -4,13 +4,13 @@
 """
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from django.core.checks import CheckMessage, Error
 from django.dispatch import receiver
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.signals import task_enqueued
+from django.utils.functional import cached_property
 
 from django_durable import ConfigError, lifecycle, parse_duration, step
 from django_durable.contrib.tasks.jobs import AnyTask, AnyTaskResult, Job
