@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 from django.db import OperationalError
 
-from django_durable import Limit, cancel, db, get_run, lifecycle, retry, start, step, tick, workflow
+from django_durable import Limit, cancel, db, get_run, lifecycle, retry, rewind, start, step, tick, workflow
 from django_durable.db import turn_sql
 from django_durable.models import Checkpoint, Run, Turn
 from django_durable.store import admission
@@ -79,6 +79,26 @@ def test_a_step_keeps_its_slot_when_its_worker_has_claimed_the_same_run_id_again
     assert not other_gate.arrivals
     gate.open()
     assert second.wait("30s").status == "completed"
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_rewound_run_keeps_a_slot_until_its_former_step_returns(worker, gate, other_gate, is_cancelled):
+    worker(durable={"LEASE": "1h"})
+    first = start("run_behind_limit", gate.path)
+    gate.reached(), other_gate.open()
+    second = start("run_behind_limit", other_gate.path)
+    eventually(lambda: stands_in_line(second))
+    Run.objects.filter(pk=first.id).update(input=other_gate.path)
+    if is_cancelled:
+        cancel(first.id)
+    rewind(first.id, to=1)
+    eventually(lambda: stands_in_line(first) or get_run(first.id).has_ended)
+    eventually(lambda: not Turn.objects.filter(run=first.id, call="", state="taken").exists())
+    eventually(lambda: not Turn.objects.filter(look_at__lte=db.now()).exists())
+    assert (stands_in_line(second), stands_in_line(first)) == (True, is_cancelled)
+    gate.open()
+    assert [first.wait("30s").status, second.wait("30s").status] == ["completed"] * 2
+    eventually(lambda: not Turn.objects.exists())
 
 
 def test_a_cancel_that_is_slow_to_commit_does_not_use_up_the_slots_lease():

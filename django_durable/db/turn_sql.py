@@ -68,11 +68,12 @@ def admitted_calls(sql: Dialect) -> str:
 
 def _in_use(sql: Dialect, *, skip: bool, **columns: str) -> str:
     """The turns of the given leases. They are not fenced by the run, which may have been cancelled."""
+    same_call = "AND (turn.call = given.call OR (turn.call = 'outlived' AND given.call = ''))"
     return f"""
         WITH own AS MATERIALIZED (
             SELECT turn.id, given.* FROM ({sql.rows(run_id="text", lease="text", **columns)}) given
             CROSS JOIN durable_turns turn WHERE turn.run_id = given.run_id AND turn.lease = given.lease
-            {"AND turn.call = given.call" if "call" in columns else ""} {sql.lock("turn", skip=skip)})"""
+            {same_call if "call" in columns else ""} {sql.lock("turn", skip=skip)})"""
 
 
 def _leave(*, skip: bool) -> Statement:

@@ -7,6 +7,8 @@ from django_durable.models.base import PinnedModel, PinnedQuerySet
 
 # The `call` of the turn that a run takes as a whole.
 WHOLE_RUN = ""
+# What that becomes when its pass loses the run to a repair or a deletion. It lasts as long as that pass's step.
+OUTLIVED = "outlived"
 
 
 def leave_for_admission(collector: Any, field: Any, turns: Any, using: str) -> None:
@@ -15,7 +17,7 @@ def leave_for_admission(collector: Any, field: Any, turns: Any, using: str) -> N
     collector.add_field_update(named("look_at"), 0, own)
     collector.add_field_update(named("expires_at"), None, own)
     # A pass renews the turns that it is using by its run's id. A new run with that id must not take them for its own.
-    collector.add_field_update(named("call"), "deleted", [each for each in own if each.call == WHOLE_RUN])
+    collector.add_field_update(named("call"), OUTLIVED, [each for each in own if each.call == WHOLE_RUN])
     collector.add_field_update(field, None, [each for each in own if not each.lease])
 
 

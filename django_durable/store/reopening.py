@@ -109,8 +109,9 @@ def make_due(run_ids: Sequence[str]) -> None:
     runs = Run.objects.filter(pk__in=run_ids)
     ended = runs.filter(ended_at__isnull=False)
     Approval.objects.filter(run__in=ended.values("pk"), status="closed").update(status="open")
-    # If no worker has freed its slot yet, it would go before those who wait. A cancelled one's step may still be in it.
-    turns.drop(ended.exclude(status="cancelled").values_list("pk", flat=True), [WHOLE_RUN])
+    turns.part_from_passes(run_ids)
+    # If no worker has freed its slot yet, it would go before those who wait.
+    turns.drop(ended.values_list("pk", flat=True), [WHOLE_RUN])
     # A run that is blocked on its way to being cancelled goes on that way.
     ended.filter(cancelling=True).update(cancelling=False)
     fresh = {"result": None, "error": "", "failed_position": None, "setbacks": 0, "crashes": 0, "excused": None}

@@ -9,7 +9,7 @@ from django_durable.db.dialects import to_json
 from django_durable.db.run_sql import FencedWrite, Row
 from django_durable.definition.limit import Line
 from django_durable.models import Run, Turn
-from django_durable.models.turn import WHOLE_RUN
+from django_durable.models.turn import OUTLIVED, WHOLE_RUN
 from django_durable.store import admission
 
 # A start counts against a rate from this long after it, or from its end if that is sooner. It is the time that a step
@@ -103,6 +103,14 @@ def note_endings(run_ids: Sequence[str], now: int) -> None:
     """Of runs that were cancelled. A turn that a pass is using is freed only when that pass lets go, or dies."""
     if Turn.objects.filter(run__in=run_ids).update(look_at=now, expires_at=None):
         db.notify()
+
+
+def part_from_passes(run_ids: Sequence[str]) -> None:
+    """Of locked runs whose passes lose their leases. Each pass keeps its slot, and the run gets another."""
+    for turn in Turn.objects.filter(run__in=run_ids, call=WHOLE_RUN, lease__isnull=False).select_for_update():
+        Turn.objects.filter(pk=turn.pk).update(call=OUTLIVED, look_at=db.now(), expires_at=None)
+        turn.pk = turn.lease = turn.counts_until = None
+        turn.save()
 
 
 def admitted_calls(run_id: str) -> list[str]:

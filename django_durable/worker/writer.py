@@ -114,10 +114,10 @@ class Writer:
         if leases and now > self._beat_at + self._beat and not self._link.failures:
             self._report_lateness(now)
         self._beat_at = now + self._beat
+        claims.renew_turns(self._slots.superseded())
         if leases or self._link.failures:
             claims.renew(leases)
             self._link.has_written()
-        claims.renew_turns(self._slots.superseded())
 
     def _report_lateness(self, now: float) -> None:
         logger.warning(
