@@ -151,6 +151,13 @@ def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(one_pass_
     assert [get_run(run.id).status for run in runs] == ["completed"] * 3
 
 
+def test_a_patch_that_finds_no_room_hands_its_run_back(durable, monkeypatch):
+    run = start(workflow(name="patches")(lambda ctx: ctx.patched("new")))
+    rooms = [False]
+    monkeypatch.setattr(Runner, "has_room", lambda self, claim: not rooms or rooms.pop())
+    assert (durable.advance("1s"), run.wait().result) == (2, True)
+
+
 @pytest.mark.parametrize("query", ["Offers", "positions_parked"])
 def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(monkeypatch, query):
     """It may have to wait for a seat there, and those who have the seats would then wait for it."""

@@ -289,6 +289,7 @@ class Pass:
 
     def patched(self, patch_id: str) -> bool:
         if patch_id not in self.patches:
+            self.take_room()
             self.patches[patch_id] = not self.pace.is_behind
             if not self.replay_only:
                 with self.guarded(), self.journal.fenced():
