@@ -2,10 +2,35 @@
 
 import logging
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Protocol
 
 logger = logging.getLogger("django_durable")
+_held: ContextVar[list[logging.LogRecord]] = ContextVar("django_durable.held_lines")
+
+
+@contextmanager
+def held_back() -> Iterator[None]:
+    """While the engine holds a lock in the database. A handler may be busy with another thread, which waits for it."""
+    records: list[logging.LogRecord] = []
+    token = _held.set(records)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+        for record in records:
+            logger.handle(record)
+
+
+def _goes_now(record: logging.LogRecord) -> bool:
+    if (records := _held.get(None)) is not None:
+        records.append(record)
+    return records is None
+
+
+logger.addFilter(_goes_now)
 
 
 class About(Protocol):

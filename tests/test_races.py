@@ -6,10 +6,22 @@ from contextlib import contextmanager
 import pytest
 from django.db import connection, transaction
 
-from django_durable import SignalTimeoutError, cancel, get_run, signal, signal_with_start, start, step, tick, workflow
+from django_durable import (
+    SignalTimeoutError,
+    cancel,
+    db,
+    get_run,
+    signal,
+    signal_with_start,
+    start,
+    step,
+    tick,
+    workflow,
+)
 from django_durable.db import run_sql, signal_sql
 from django_durable.models import BufferedSignal, Run, SignalWaiter
 from django_durable.store import signals
+from django_durable.worker import overseer
 from tests.app.models import Mark
 from tests.processes import PATIENCE, eventually, in_thread, open_transaction
 
@@ -252,3 +264,32 @@ def test_atomic_step_does_not_deadlock_with_a_view_that_saves_a_row_and_cancels(
         assert cancel(run.id)
     ticking.result(PATIENCE)
     assert (Mark.objects.get().key, get_run(run.id).status) == ("view", "cancelled")
+
+
+@pytest.mark.parametrize("compensate", [False, True])
+def test_a_cancel_just_after_the_claim_does_not_end_a_steps_backoff(monkeypatch, compensate):
+    attempts, history = [], run_sql.history
+    flaky = step(retries=1, backoff="1h")(lambda: attempts.append(1) or 1 / 0)
+    both = workflow(name="both")(lambda ctx: ctx.parallel([lambda: ctx.step(flaky), lambda: ctx.sleep("1h")]))
+
+    def cancel_and_read(**which):
+        in_thread(lambda: cancel(run.id, compensate=compensate)).result(PATIENCE)
+        return history(**which)
+
+    run = start(both)
+    tick()
+    Run.objects.update(due_at=db.now())
+    monkeypatch.setattr(overseer, "_TRUST", PATIENCE)
+    monkeypatch.setattr(run_sql, "history", cancel_and_read)
+    overseer.Worker(concurrency=2, poll_interval=1, once=True).run()
+    assert (get_run(run.id).status, attempts) == ("cancelled", [1])
+
+
+def test_a_log_handler_is_not_called_while_the_engine_holds_a_lock(caplog, monkeypatch):
+    """It may wait for another thread, which is logging to the database."""
+    held = {}
+    monkeypatch.setattr(caplog.handler, "emit", lambda record: held.update({record.getMessage(): db.in_transaction()}))
+    waits = workflow(name="waits")(lambda ctx: ctx.wait_for_signal("t"))
+    for _ in range(2):
+        start(waits), tick()
+    assert [is_held for line, is_held in held.items() if "replaced run" in line] == [False]

@@ -127,6 +127,10 @@ def _settle(
     current: Pass, entry: Entry, plan: Plan, call: StepCall, names: tuple[str, ...], turn: StepTurn | None = None
 ) -> None:
     ticket = current.runner.ticket
+    if entry.status == "cancelled":
+        # A cancel since the claim has closed it, perhaps during its backoff.
+        with current.guarded():
+            current.journal.confirm()
     while entry.status not in SETTLED:
         if entry.status == "retrying" and not current.pace.is_due(entry):
             current.pace.pause(entry, f"backs off from step {entry.name!r}")

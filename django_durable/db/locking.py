@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from django_durable import conf
+from django_durable import conf, log
 from django_durable.db import drivers, sessions
 from django_durable.db.connections import connection, transaction
 from django_durable.names import digest
@@ -13,7 +13,7 @@ from django_durable.names import digest
 def engine_transaction() -> Iterator[None]:
     """One of the engine's own, which runs no code of users and so is never idle for long."""
     outermost = not connection().in_atomic_block
-    with transaction():
+    with log.held_back(), transaction():
         if outermost:
             brace(lock_timeout=_lease_in_milliseconds() // 3)
         yield
