@@ -158,6 +158,20 @@ def test_a_patch_that_finds_no_room_hands_its_run_back(durable, monkeypatch):
     assert (durable.advance("1s"), run.wait().result) == (2, True)
 
 
+def test_a_new_async_run_that_finds_no_room_still_takes_the_patch(durable, monkeypatch):
+    rooms = []
+
+    @workflow
+    async def patches(ctx):
+        await ctx.step(lambda: rooms.append(False))
+        return ctx.patched("new")
+
+    monkeypatch.setattr(Runner, "has_room", lambda self, claim: not rooms or rooms.pop())
+    run = start(patches)
+    durable.advance("1s")
+    assert run.wait().result is True
+
+
 @pytest.mark.parametrize("query", ["Offers", "positions_parked"])
 def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(monkeypatch, query):
     """It may have to wait for a seat there, and those who have the seats would then wait for it."""

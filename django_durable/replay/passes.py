@@ -289,7 +289,9 @@ class Pass:
 
     def patched(self, patch_id: str) -> bool:
         if patch_id not in self.patches:
-            self.take_room()
+            # Among branches, the next pass could not tell that this one had come no further.
+            if not self.pace.is_shared:
+                self.take_room()
             self.patches[patch_id] = not self.pace.is_behind
             if not self.replay_only:
                 with self.guarded(), self.journal.fenced():
