@@ -5,29 +5,40 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Protocol
 
 logger = logging.getLogger("django_durable")
-_held: ContextVar[list[logging.LogRecord]] = ContextVar("django_durable.held_lines")
+
+
+@dataclass
+class _Held:
+    # None once they are out, since a copy of the context may last longer.
+    records: list[logging.LogRecord] | None
+
+
+_held: ContextVar[_Held] = ContextVar("django_durable.held_lines")
 
 
 @contextmanager
 def held_back() -> Iterator[None]:
     """While the engine holds a lock in the database. A handler may be busy with another thread, which waits for it."""
     records: list[logging.LogRecord] = []
-    token = _held.set(records)
+    token = _held.set(held := _Held(records))
     try:
         yield
     finally:
         _held.reset(token)
+        held.records = None
         for record in records:
             logger.handle(record)
 
 
 def _goes_now(record: logging.LogRecord) -> bool:
-    if (records := _held.get(None)) is not None:
-        records.append(record)
-    return records is None
+    if (held := _held.get(None)) is None or held.records is None:
+        return True
+    held.records.append(record)
+    return False
 
 
 logger.addFilter(_goes_now)

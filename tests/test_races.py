@@ -1,5 +1,6 @@
 """Senders, waiters and transactions that overlap. A second connection forces each order."""
 
+import contextvars
 import threading
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from django_durable import (
     cancel,
     db,
     get_run,
+    log,
     signal,
     signal_with_start,
     start,
@@ -18,7 +20,7 @@ from django_durable import (
     tick,
     workflow,
 )
-from django_durable.db import run_sql, signal_sql
+from django_durable.db import locking, run_sql, signal_sql
 from django_durable.models import BufferedSignal, Run, SignalWaiter
 from django_durable.store import signals
 from django_durable.worker import overseer
@@ -293,3 +295,10 @@ def test_a_log_handler_is_not_called_while_the_engine_holds_a_lock(caplog, monke
     for _ in range(2):
         start(waits), tick()
     assert [is_held for line, is_held in held.items() if "replaced run" in line] == [False]
+
+
+def test_a_context_that_was_copied_under_the_engines_lock_logs_afterwards(caplog):
+    with locking.engine_transaction():
+        copied = contextvars.copy_context()
+    copied.run(log.logger.warning, "later")
+    assert caplog.messages == ["later"]
