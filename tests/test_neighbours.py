@@ -181,6 +181,16 @@ def test_a_step_that_holds_the_gil_is_named_and_is_not_taken_over_by_its_own_wor
     assert "taken over" not in process.output
 
 
+def test_a_run_that_is_claimed_before_the_first_heartbeat_does_not_make_it_late(postgres_only, worker, gate):
+    run = start("quick", "first")
+    process = worker(durable={"LEASE": "3m"}, env={"TEST_WRITERS_GATE": gate.path})
+    gate.reached()
+    process.says(f"{run.id!r} started")
+    gate.open()
+    process.says(f"{run.id!r} completed")
+    assert "heartbeat" not in process.output
+
+
 def test_a_history_is_limited_in_bytes_and_its_memory_comes_back(worker):
     process = psutil.Process(worker().pid)
     result_of("quick", "warm")

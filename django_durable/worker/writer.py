@@ -42,7 +42,7 @@ class Writer:
         self._outage = outage
         self._link = Link(outage)
         self._beat = conf.get().lease.total_seconds() / 3
-        self._beat_at = 0.0
+        self._beat_at = time.monotonic()
         self._waiting: deque[Write] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._stopping = self._gathering = False

@@ -37,6 +37,14 @@ if os.environ.get("TEST_ON_CONNECT"):
             cursor.execute(os.environ["TEST_ON_CONNECT"])
 
 
+if os.environ.get("TEST_WRITERS_GATE"):
+
+    @receiver(connection_created)
+    def hold_the_writer(**kwargs):
+        if threading.current_thread().name == "durable-writer":
+            pass_gate(os.environ["TEST_WRITERS_GATE"])
+
+
 def become(name):
     tenant.set(name)
     translation.activate("de")
