@@ -14,6 +14,7 @@ from django_durable.db import lookup_sql
 from django_durable.models.addresses import absolute_url, path_to
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.models.webhook import SECRET_DIGITS
 from django_durable.names import ENGINE_PREFIX
 from django_durable.payloads import dumps
 
@@ -26,7 +27,7 @@ SAID = ("user_id", "username", "comment", "data", "decided_at")
 DEADLINE = Func("expires_at", template=f"COALESCE(%(expressions)s, {2**63 - 1})", output_field=models.BigIntegerField())
 # PostgreSQL refuses a regular expression that is very long.
 _LONGEST_WORD = 500
-_SECRET = "[0-9a-f]{64}"
+_SECRET = f"[0-9a-f]{{{SECRET_DIGITS}}}"
 
 
 def approval_token(approval_id: object) -> str:
@@ -86,12 +87,12 @@ def _holds(column: str, word: str) -> Q:
 
 
 def _outside_secrets(word: str) -> str:
-    """A pattern for `word` where neither of its ends is a part of 64 hexadecimal digits."""
+    """A pattern for `word` where neither of its ends is a part of as many hexadecimal digits as a secret has."""
     rest = word.lstrip(string.hexdigits)
     middle = rest.rstrip(string.hexdigits)
     first, last = word.removesuffix(rest), rest.removeprefix(middle)
-    before = f"(?<![0-9a-f])(?!{_SECRET})[0-9a-f]*" if 0 < len(first) < 64 else ""
-    between = f"(?!{_SECRET})" if 0 < len(last) < 64 else ""
+    before = f"(?<![0-9a-f])(?!{_SECRET})[0-9a-f]*" if 0 < len(first) < SECRET_DIGITS else ""
+    between = f"(?!{_SECRET})" if 0 < len(last) < SECRET_DIGITS else ""
     return f"{before}{first}{re.escape(middle)}{between}{last}"
 
 

@@ -12,9 +12,11 @@ from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.fields import InstantField
 from django_durable.models.signal_waiter import SignalWaiter
 
+SECRET_DIGITS = 64
+
 
 def new_token() -> str:
-    return secrets.token_hex(32)
+    return secrets.token_hex(SECRET_DIGITS // 2)
 
 
 class WebhookQuerySet(PinnedQuerySet["Webhook"]):
