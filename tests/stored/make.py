@@ -1,8 +1,12 @@
-"""`python -m tests.stored.make NAME` writes NAME.json: this version's rows, with a run in every kind of wait."""
+"""`python -m tests.stored.make NAME` writes NAME.json: this version's rows, with a run in every kind of wait.
+
+Run it with Django 6 and pydantic-ai installed, so that it can store a task and an agent.
+"""
 
 import json
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -11,6 +15,7 @@ from django.conf import settings
 from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
+from django.test import override_settings
 
 import django_durable as durable
 
@@ -33,11 +38,18 @@ def write_runs():
     durable.mint_webhook("signal")
 
 
-def main(name):
-    os.environ.update(DJANGO_SETTINGS_MODULE="tests.settings", DATABASE_URL="sqlite://:memory:")
+def main(name, folder):
+    # A file, since a stream is written on a connection of its own.
+    os.environ.update(DJANGO_SETTINGS_MODULE="tests.settings", DATABASE_URL=f"sqlite:///{folder}/db.sqlite3")
     django.setup()
     call_command("migrate", verbosity=0)
-    write_runs()
+    # Its models and tasks can be imported only now.
+    from tests.stored import format_2
+
+    with override_settings(TASKS=format_2.TASKS, DURABLE={**settings.DURABLE, "WATCH": format_2.WATCH}):
+        format_2.write_waiting_runs()
+        write_runs()
+        format_2.write_unclaimed_work()
 
     tables = {}
     with connection.cursor() as cursor:
@@ -52,4 +64,5 @@ def main(name):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    with tempfile.TemporaryDirectory() as folder:
+        main(sys.argv[1], folder)
