@@ -81,12 +81,16 @@ def _reads_committed(level: Any) -> bool:
 def _workflows() -> Iterator[CheckMessage]:
     for workflow in registry.workflows.values():
         try:
-            _ = workflow.input_codec, workflow.result_codec
+            workflow.parameters.check()
+            _ = workflow.result_codec
             if workflow.cron:
                 schedules.input_for(workflow, round(time.time()) * instants.SECOND)
         except DurableError as error:
             hint = "A scheduled workflow takes no input, or the datetime of its occurrence." if workflow.cron else None
             yield Error(str(error), hint, id="django_durable.E005")
+        for finding in workflow.code.findings:
+            hint = "If the value has no effect on the run, as with a metric, put it in `with ctx.unguarded():`."
+            yield Error(f'In workflow "{workflow.name}", {finding}', hint, id="django_durable.E009")
 
 
 def _clusters() -> Iterator[CheckMessage]:

@@ -30,6 +30,10 @@ class PayloadTooLargeError(PayloadError):
     """The HTTP routes answer this one with 413."""
 
 
+class UnreadablePayloadError(PayloadError):
+    """A stored value needs a class that this process does not have. The run is blocked until it does."""
+
+
 class WorkflowNotFoundError(ConfigError):
     """This process has no code for the named workflow."""
 
@@ -134,6 +138,11 @@ class ChildError(DurableError):
 
 def dotted_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def short_path(file: str) -> str:
+    """Return the path from the working directory if the file is within it, and otherwise the whole path."""
+    return file.removeprefix(os.getcwd() + os.sep)
 
 
 def clipped(text: str, length: int = limits.ERROR_LENGTH) -> str:

@@ -329,7 +329,7 @@ def test_a_tools_event_reaches_the_workflow_with_its_result_on_every_pass(durabl
         seen.append("heard")
 
     ended(durable, ask(agent_of(Script(("work", {})), work, capabilities=[hooks])))
-    assert seen == [0, "heard", "heard"]
+    assert seen == [0, "heard", "heard", "heard"]
 
 
 def test_replayed_requests_are_not_traced_again(durable):
@@ -419,7 +419,7 @@ class TestErrors:
             await ctx.sleep("1ms")
 
         assert ended(durable, start(careful)).status == "completed"
-        assert caught == [(429, {"a": 1})] * 2
+        assert caught == [(429, {"a": 1})] * 3
 
     def test_another_model_takes_over(self, durable):
         first, spare = Script(errors=[overloaded()]), Script()
@@ -616,3 +616,55 @@ class TestResumeTokens:
     def test_the_wait_can_time_out(self, durable):
         run = ended(durable, ask(self.deferring([], timeout=timedelta(hours=1))), "2h")
         assert "No answer" in (run.error or run.result)
+
+
+def test_what_a_tools_own_agent_uses_is_counted_alike_on_every_pass(durable):
+    expert, totals = Agent(Script()), []
+
+    async def consult(run: RunContext) -> str:
+        return (await expert.run("Advise " * 100, usage=run.usage)).output
+
+    agent = agent_of(Script(("consult", {}), ("consult", {})), consult)
+
+    @workflow
+    async def asking(ctx):
+        usage = (await agent.run("Go")).usage
+        totals.append((usage.requests, usage.total_tokens))
+        await ctx.sleep("1ms")
+
+    assert ended(durable, start(asking)).status == "completed"
+    assert totals == [totals[0]] * 3 and totals[0][0] == 4
+
+
+@dataclass
+class Notes:
+    lines: list
+
+
+def test_a_tool_that_changes_deps_is_stopped(durable):
+    def take_note(run: RunContext[Notes]) -> None:
+        run.deps.lines.append("noted")
+
+    agent = agent_of(Script(("take_note", {})), take_note)
+
+    @workflow
+    async def asking(ctx):
+        await agent.run("Go", deps=Notes([]))
+
+    start(asking)
+    with pytest.raises(ConfigError, match=r'"clerk\.tool\.take_note" .* changed its argument'):
+        durable.drain()
+
+
+def test_an_agents_messages_may_be_a_steps_argument(durable):
+    agent = agent_of(Script())
+
+    @workflow
+    async def asking(ctx):
+        count = await ctx.step(len, (await agent.run("Go")).all_messages())
+        await ctx.sleep("1s")
+        return count
+
+    run = start(asking)
+    durable.advance("1s")
+    assert run.wait().result == 2

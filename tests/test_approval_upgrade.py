@@ -51,6 +51,7 @@ def test_released_code_decides_plain_approvals_and_cannot_get_round_a_quorum(rel
     tick()
     for each in ("a", "quorum"):
         decide(Approval.objects.get(run=each).pk, ann, approved=True)
+    tick()
     released(
         DEFINE,
         AS_ADMIN,

@@ -182,7 +182,7 @@ def test_a_retry_starts_a_timeout_again(durable, how):
     assert run.wait().result == "in time"
 
 
-def test_what_nothing_awaits_is_logged_and_a_generators_finally_runs(durable, caplog):
+def test_a_task_that_nothing_awaits_is_logged_at_once_and_a_generators_finally_runs(durable, caplog):
     async def body(ctx):
         async def numbers():
             try:
@@ -204,7 +204,7 @@ def test_what_nothing_awaits_is_logged_and_a_generators_finally_runs(durable, ca
     run = job(body)
     durable.advance("1s")
     assert (run.wait().status, marks(), caplog.text.count("raised KeyError('typo')")) == (
-        "completed",
+        "failed",
         ["one", "two"],
         1,
     )
@@ -304,10 +304,10 @@ def awaits(make):
         (returns_a_call, "Write `return await ...`"),
         (waits_for_ever, "no durable call can bring about"),
         (swallows_without_waiting, "catches WorkflowSuspended in a loop"),
-        (queries, "made a query. Move it"),
+        (queries, "queries the database outside a step"),
         (spins, "spins without waiting"),
         (swallows, "catches WorkflowSuspended in a loop"),
-        (awaits(lambda ctx: asyncio.open_connection("127.0.0.1", 1)), "await ctx.step(that)"),
+        (awaits(lambda ctx: asyncio.open_connection("127.0.0.1", 1)), "call it with ctx.step()"),
         (awaits(lambda ctx: asyncio.to_thread(int)), "real I/O or a thread"),
         (awaits(lambda ctx: sync_to_async(int)()), "real I/O or a thread"),
         (awaits(lambda ctx: Mark.objects.acount()), "real I/O or a thread"),

@@ -124,7 +124,7 @@ def test_a_number_keeps_its_digits_for_a_decimal_and_is_a_float_otherwise(durabl
     post(url, f'{{"lines": [{", ".join(numbers)}], "rate": {LONG}, "rest": [{LONG}, "1E+5"]}}'.encode())
     post(url, LONG.encode())
     durable.advance("1s")
-    (invoice, untyped), replayed = seen
+    (invoice, untyped), replayed, _ = seen
     assert invoice.lines == [Decimal(each) for each in numbers] and replayed == (invoice, untyped)
     assert (invoice.rate, invoice.rest, untyped) == (float(LONG), [float(LONG), "1E+5"], float(LONG))
 

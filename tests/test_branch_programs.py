@@ -143,6 +143,8 @@ class World:
             tasks = [asyncio.create_task(each()) for each in parts]
             done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             [each.cancel() for each in pending]
+            # An error that nothing asks for would fail the run.
+            [each.add_done_callback(lambda task: task.cancelled() or task.exception()) for each in tasks]
             seen.append([at, str([tasks.index(each) for each in (*done, *pending)])])
         elif kind == "timeout":
             async with asyncio.timeout(0.025):

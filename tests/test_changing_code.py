@@ -176,7 +176,8 @@ def test_with_continue_as_new_the_history_stays_short_over_10000_signals():
             if (amount := ctx.wait_for_signal("add")) is None:
                 return total
             total += amount
-        longest.append(Checkpoint.objects.count())
+        with ctx.unguarded():
+            longest.append(Checkpoint.objects.count())
         ctx.continue_as_new(total)
 
     run = start(counter, 0)

@@ -160,7 +160,8 @@ def test_map_costs_queries_in_proportion_to_its_inputs_and_replays_the_parent_on
         with CaptureQueriesContext(connection) as queries:
             assert start(fans, count).wait().result == count
         costs.append(len(queries) / count)
-    assert passes == [20, 20, 200, 200] and costs[1] <= costs[0] * 1.2
+    # The third of each is the test kit's replay of the run that has ended.
+    assert passes == [20] * 3 + [200] * 3 and costs[1] <= costs[0] * 1.2
 
 
 @pytest.mark.parametrize("arguments", [({1, 2}, None), ("12", None), ([1], 0), (["x"], None), (range(10**9), None)])

@@ -51,7 +51,7 @@ def test_a_run_of_the_first_format_keeps_its_keys_until_it_continues_as_new(dura
     run = start(old, True)
     Run.objects.update(format=1)
     durable.drain()
-    assert (seen[0], len(seen[1]), get_run(run.id).format) == (f"{run.generation}-2", 32, 2)
+    assert (seen[0], len(seen[1]), get_run(run.id).format) == (f"{run.generation}-2", 32, 3)
 
 
 @given(st.lists(st.sampled_from("abc"), max_size=8), st.data())

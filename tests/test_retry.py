@@ -89,7 +89,7 @@ def test_the_child_that_failed_a_run_resumes_with_its_key(durable, post, how, by
     if by_hand:
         child = Run.objects.get(workflow="letter")
         assert "Repair the parent" in parent_warning(child) and retry(child.id) and child.wait().result == "b"
-    assert plan_retry(run) == ("", False, [], "") and retry(run.id)
+    assert plan_retry(run) == ("", False, [], "", False) and retry(run.id)
     assert (run.wait().result, marks(), post.tries("b")) == ("b", ["wrote b"], (2, 1))
 
 

@@ -141,7 +141,7 @@ def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(one_pass_
 
     @workflow
     def logs(ctx):
-        with lock:
+        with lock, ctx.unguarded():
             all_there.wait(PATIENCE)
             Run.objects.exists()
 

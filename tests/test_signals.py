@@ -113,7 +113,7 @@ def test_a_schema_gives_the_payload_its_type_on_every_pass(durable):
     start(flow)
     signal("paid", {"amount": "9.90"})
     durable.advance("1s")
-    assert seen == [Payment(Decimal("9.90"))] * 2
+    assert seen == [Payment(Decimal("9.90"))] * 3
 
 
 def test_a_payload_that_does_not_fit_is_consumed_and_raises_on_every_pass(durable):
@@ -133,7 +133,7 @@ def test_a_payload_that_does_not_fit_is_consumed_and_raises_on_every_pass(durabl
     assert buffered() == []
     signal("paid", Payment(Decimal(5)))
     assert run.wait().result == "5"
-    first, replayed = errors
+    first, replayed, _ = errors
     assert first == replayed
     assert "does not fit Payment: amount:" in first
 
@@ -221,7 +221,7 @@ def test_replay_takes_the_same_timeout_branch_and_a_late_signal_stays_buffered(d
     durable.advance("2h")
     assert not signal("go", "late").delivered
     durable.advance("1d")
-    assert (run.wait().status, branches, buffered()) == ("completed", ["timed out"] * 2, ["late"])
+    assert (run.wait().status, branches, buffered()) == ("completed", ["timed out"] * 3, ["late"])
 
 
 @pytest.mark.parametrize("timeout", [0, "0s", -1])

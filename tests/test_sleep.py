@@ -95,11 +95,13 @@ def test_a_signal_does_not_wake_a_sleep(durable):
 
 
 def test_a_zero_or_elapsed_sleep_completes_in_the_same_pass(durable):
+    now = timezone.now()
+
     @workflow
     def flow(ctx):
         ctx.sleep(0)
         ctx.sleep("0s")
-        ctx.sleep_until(timezone.now())
+        ctx.sleep_until(now)
         ctx.sleep_until(datetime(1960, 1, 1, tzinfo=UTC))
 
     run = start(flow)

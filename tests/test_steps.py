@@ -70,8 +70,7 @@ def generator(ctx):
     [
         (lambda: workflow(async_generator), "is a generator"),
         (lambda: workflow(generator), "is a generator"),
-        (lambda: workflow(lambda: 1), r"must take \(ctx\) or \(ctx, input\)"),
-        (lambda: workflow(lambda ctx, a, b: 1), "Put several values in a dict"),
+        (lambda: workflow(lambda: 1), r"must take \(ctx\) or \(ctx, \.\.\.\)"),
         (lambda: workflow("name"), r"Write @workflow\(name='name'\)"),
         (lambda: workflow(version=0)(lambda ctx: 1), "whole number from 1"),
         (lambda: workflow(version="2")(lambda ctx: 1), "whole number from 1"),
@@ -238,7 +237,7 @@ def test_an_atomic_steps_writes_happen_once_and_an_ordinary_steps_at_least_once(
 def test_an_atomic_step_whose_result_cannot_be_recorded_writes_nothing(durable):
     @step(atomic=True)
     def write():
-        return Mark.objects.create(key="written")
+        return {Mark.objects.create(key="written").pk}
 
     assert start(workflow(lambda ctx: ctx.step(write))).wait().status == "failed"
     assert not Mark.objects.exists()
@@ -290,7 +289,7 @@ def test_a_step_error_is_the_same_on_replay(durable):
 
     run = start(flow)
     durable.advance("1s")
-    first, replayed = seen
+    first, replayed, _ = seen
     assert first == replayed
     assert first[:3] == ("decline", "card declined", [True, True, True, False])
     assert 'raise ConnectionResetError("card declined")' in first[3]
@@ -324,7 +323,7 @@ def test_run_id_now_and_uuid_are_stable_on_replay(durable):
     began = timezone.now()
     run = start(flow, run_id="stable")
     durable.advance("1h")
-    first, replayed = seen
+    first, replayed, _ = seen
     assert first == replayed
     assert first[:2] == ("stable", began)
     assert isinstance(first[2], uuid.UUID) and first[2] != first[3]
@@ -380,7 +379,7 @@ def test_a_durable_call_from_another_thread_is_refused(durable):
 def test_a_durable_call_inside_the_workflows_own_atomic_is_refused(durable):
     @workflow
     def flow(ctx):
-        with transaction.atomic():
+        with ctx.unguarded(), transaction.atomic():
             ctx.step(Mark.objects.create, key="never")
 
     run = start(flow).wait()

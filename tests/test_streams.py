@@ -145,7 +145,7 @@ def test_branches_and_async_steps_emit_under_steps_of_their_own(durable):
 
 
 def test_steps_that_do_not_emit_make_no_query_for_it(durable):
-    job(lambda ctx: [ctx.step(int), ctx.sleep("1s"), ctx.step(int)])
+    job(lambda ctx: [ctx.step(int), ctx.sleep("1s"), ctx.step(int), ctx.sleep("1h")])
     queries = []
     with connection.execute_wrapper(lambda execute, sql, *rest: queries.append(sql) or execute(sql, *rest)):
         durable.advance("1s")

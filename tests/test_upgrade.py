@@ -129,7 +129,7 @@ def test_a_new_run_has_the_new_format_and_so_has_an_old_one_once_it_continues_as
     signal("old"), signal(new.id, "heard")
     eventually(lambda: (tick(), not Run.objects.exclude(status="completed").exists())[1])
     old, new = get_run("old"), get_run(new.id)
-    assert (began.format, old.format, new.format) == (1, 2, 2)
+    assert (began.format, old.format, new.format) == (1, 3, 3)
     assert old.result == [f"{began.generation}-2", digest(old.generation, "step", "key", "1")]
     assert new.result == ["heard", digest(new.generation, "step", "key", "1")]
 

@@ -3,13 +3,16 @@
 import enum
 import json
 import uuid
-from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, timedelta
+from dataclasses import dataclass, field, make_dataclass
+from datetime import UTC, date, datetime, timedelta, tzinfo
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 import pydantic
 import pytest
+from django.db.models import QuerySet
+from django.http import QueryDict
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -47,6 +50,15 @@ class Yes:
 @dataclass
 class No:
     id: int
+
+
+class Hidden(pydantic.BaseModel):
+    secret: str = pydantic.Field("", exclude=True)
+
+
+class Foreign(tzinfo):
+    def utcoffset(self, moment):
+        return timedelta(hours=1)
 
 
 def nested(depth):
@@ -88,14 +100,16 @@ def passes(durable):
         ("nul \0, half \ud800, é 🙂 %s", "nul \0, half \ud800, é 🙂 %s"),
         ((1, 2), [1, 2]),
         ({1: "x"}, {"1": "x"}),
+        ({1: "a", "1": "b"}, {"1": "a", "1 (2)": "b"}),
         (Decimal("1.10"), "1.10"),
         (Line(Decimal(1)), {"price": "1", "size": "l"}),
     ],
     ids=lambda value: ascii(value)[:20],
 )
-def test_with_no_annotation_every_pass_sees_the_same_json_form(passes, value, stored):
+def test_with_no_annotation_every_pass_gets_the_value_and_everyone_else_its_json(passes, value, stored):
     run, seen, calls = passes(value)
-    assert [repr(each) for each in [*seen, run.result, run.checkpoints.first().result]] == [repr(stored)] * 4
+    assert [repr(each) for each in seen] == [repr(value)] * 3
+    assert [repr(each) for each in [run.result, run.checkpoints.first().result]] == [repr(stored)] * 2
     assert calls == 1
 
 
@@ -116,7 +130,7 @@ def test_with_no_annotation_every_pass_sees_the_same_json_form(passes, value, st
 )
 def test_an_annotation_gives_every_pass_that_type(passes, annotation, value):
     _, seen, _ = passes(value, annotation)
-    assert seen == [value, value] and {type(each) for each in seen} == {type(value)}
+    assert seen == [value] * 3 and {type(each) for each in seen} == {type(value)}
 
 
 def test_changing_a_result_does_not_change_its_replay(durable):
@@ -133,7 +147,7 @@ def test_changing_a_result_does_not_change_its_replay(durable):
 
 
 UNSTORABLE = {
-    "instance": (lambda: {"mark": Mark()}, "app.Mark instance at ['mark']"),
+    "instance": (lambda: {"mark": Mark()}, "app.Mark instance that is not saved at ['mark']"),
     "queryset": (Mark.objects.all, "QuerySet"),
     "nan": (lambda: [float("nan")], "NaN"),
     "decimal nan": (lambda: Line(Decimal("NaN")), "NaN"),
@@ -142,7 +156,12 @@ UNSTORABLE = {
     "object": (object, "cannot be stored"),
     "large": (lambda: "x" * 50_000_000, "2 MiB"),
     "deep": (lambda: nested(101), "100 levels"),
-    "colliding keys": (lambda: {1: "a", "1": "b"}, "equal as text"),
+    "path": (lambda: {"file": [Path("a")]}, "type PosixPath at ['file'][0] that would come back as str"),
+    "subclass of dict": (lambda: [QueryDict("a=1")], "type QueryDict at [0]"),
+    "joined surrogates": (lambda: {"text": "\ud83d\ude00"}, "at ['text']"),
+    "foreign zone": (lambda: [datetime(2030, 1, 1, tzinfo=Foreign())], "at [0] that would lose its time zone"),
+    "local class": (lambda: [make_dataclass("Local", ["id"])(1)], "Local at [0]"),
+    "excluded field": (lambda: Hidden(secret="s"), "at ['secret']"),
 }
 
 
@@ -160,13 +179,13 @@ def test_what_cannot_be_stored_is_named_everywhere_and_is_not_retried(passes, ca
     assert Run.objects.count() == 2
 
 
-@pytest.mark.parametrize("annotation", [Mark, list[Mark], set[int], dict[tuple[int, int], int], "Undefined"])
+@pytest.mark.parametrize("annotation", [set[int], list[QuerySet], "Undefined"])
 def test_an_annotation_that_could_never_be_stored_is_refused_before_the_step_runs(passes, annotation):
     run, _, calls = passes(None, annotation)
     assert (run.status, calls) == ("failed", 0) and "annotated" in run.error
 
 
-@pytest.mark.parametrize(("annotation", "value"), [(int, "seven"), (Yes | No, No(1))])
+@pytest.mark.parametrize(("annotation", "value"), [(int, "seven"), (Yes, No(1))])
 def test_a_result_that_would_not_come_back_as_itself_fails_the_step(passes, annotation, value):
     run, seen, _ = passes(value, annotation)
     assert (run.status, seen) == ("failed", []) and "annotation" in run.error
@@ -177,10 +196,10 @@ class Cart:
     items: list[str] = field(init=False, default_factory=list)
 
 
-def test_a_field_that_would_be_dropped_fails_the_step(passes):
+def test_a_field_that_init_does_not_take_comes_back_too(passes):
     cart = Cart()
     cart.items.append("book")
-    assert "would lose its field Cart.items" in passes(cart, Cart)[0].error
+    assert passes(cart, Cart)[1] == [cart] * 3
 
 
 class Aliased(pydantic.BaseModel, extra="forbid"):
@@ -202,7 +221,7 @@ def test_a_payloads_defaults_are_drawn_once(durable, schema, item, early):
     early or durable.drain()
     signal("t", [item])
     durable.advance("2h")
-    assert run.wait().status == "completed" and seen == [seen[0]] * 3
+    assert run.wait().status == "completed" and seen == [seen[0]] * 4
 
 
 def test_a_schema_must_be_a_type(durable):
@@ -227,7 +246,7 @@ def test_an_input_is_validated_at_the_start_and_its_defaults_are_drawn_once(dura
         start(typed, {"price": "free"})
     run = start(typed, {"price": "1.5"})
     durable.advance("1s")
-    assert seen == [Job(Decimal("1.5"), uuid.UUID(run.input["id"]))] * 2
+    assert seen == [Job(Decimal("1.5"), uuid.UUID(run.input["id"]))] * 3
     assert Run.objects.count() == 1
 
 
@@ -287,11 +306,12 @@ JSON = st.recursive(
 
 @given(JSON)
 def test_any_json_value_comes_back_identical_from_ascii_text(value):
-    text, restored = UNTYPED.round_trip(value, "It")
+    text = UNTYPED.encode(value, "It")
+    restored = UNTYPED.decode(text, "It")
     assert text.isascii() and repr(restored) == repr(json.loads(text)) == repr(value)
 
 
 @given(st.lists(st.tuples(st.decimals(allow_nan=False, allow_infinity=False), st.datetimes(), st.uuids())))
 def test_any_typed_value_comes_back_equal(value):
     codec = codec_for(list[tuple[Decimal, datetime, uuid.UUID]], "It")
-    assert codec.decode(codec.round_trip(value, "It")[0], "It") == value
+    assert codec.decode(codec.encode(value, "It"), "It") == value

@@ -62,7 +62,7 @@ def test_a_hook_is_unguessable_absolute_and_stable_on_replay(durable):
 
     start(mints)
     durable.advance("1s")
-    (token, url, other), again = seen
+    (token, url, other), again, _ = seen
     assert again == (token, url, other)
     assert url == f"http://127.0.0.1:8000/durable/webhooks/{token}"
     assert len(token) == 64 and token != other and Webhook.objects.count() == 2

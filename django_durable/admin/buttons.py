@@ -36,7 +36,7 @@ class Offers(NamedTuple):
 
 def sole_open(run: Run) -> Checkpoint | None:
     """The run's open checkpoint, unless it has several."""
-    found = list(run.checkpoints.open().without_values()[:2])
+    found = list(Checkpoint.objects.filter(run=run.pk).open().without_values()[:2])
     return found[0] if len(found) == 1 else None
 
 
@@ -96,7 +96,7 @@ def _sorted_out(request: HttpRequest, offers: list[_Offer]) -> Offers:
 
 def initial(run: Run, query: QueryDict) -> dict[str, str]:
     """What fills in a form: the wait that its link names, or else the run's only wait of the kind."""
-    waits, index = run.checkpoints.filter(status="waiting").without_values(), 0
+    waits, index = Checkpoint.objects.filter(run=run.pk, status="waiting").without_values(), 0
     if "position" in query:
         # Never another wait's token in place of one that has ended.
         link = forms.AnswerForm({"position": query["position"], "index": query.get("index", 0)})

@@ -19,6 +19,7 @@ from django_durable.describe import wording
 from django_durable.describe.situations import has_lost_its_worker, situations
 from django_durable.errors import printable
 from django_durable.models import Approval, Run
+from django_durable.payloads import stored
 
 _PREVIEW = 10_000
 
@@ -46,7 +47,8 @@ def start_of(column: str) -> Expression:
 
 def preview(text: str | None, indent: int | None = None) -> str:
     """What `start_of` fetched, made readable."""
-    if text is None or text == "null":
+    text = stored.json_of(text or "null")
+    if text == "null":
         return ""
     if len(text) < _PREVIEW:
         with suppress(ValueError):

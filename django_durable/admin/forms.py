@@ -69,7 +69,7 @@ class PayloadForm(forms.Form):
         self.is_valid()
         token = self.token_in(self.cleaned_data if self.is_bound else self.initial)
         codec = expected_on(token) if token else UNTYPED
-        if codec is UNTYPED:
+        if not codec.is_typed:
             return None
         name, schema = codec.outline()
         return {"name": name, "text": pretty(schema)}
@@ -117,8 +117,9 @@ class CancelForm(forms.Form):
 
 
 class RetryForm(forms.Form):
-    # A button of its page.
+    # Buttons of its page.
     as_is = forms.BooleanField(required=False)
+    accept_arguments = forms.BooleanField(required=False)
 
 
 class RetryManyForm(forms.Form):

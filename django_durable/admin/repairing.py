@@ -45,19 +45,29 @@ def before_retry(run: Run, **given: Any) -> str:
         ) % {"names": names(steps)}
     elif plan.needs_force:
         warning = _("The workflow caught the failure. A retry sets aside what followed, and tries what failed again.")
+    elif plan.may_accept_arguments:
+        warning = _("A retry helps only if the workflow's code has been corrected.")
     return f"{warning} {repairs.parent_warning(run)}".strip()
 
 
 def retry_page(run: Run, form: Form) -> dict[str, Any]:
-    return {"needs_force": repairs.plan_retry(run).needs_force, "parent": run.parent_id and in_address(run.parent_id)}
+    plan = repairs.plan_retry(run)
+    return {
+        "needs_force": plan.needs_force,
+        "may_accept_arguments": plan.may_accept_arguments,
+        "parent": run.parent_id and in_address(run.parent_id),
+    }
 
 
-def retry(request: HttpRequest, run: Run, as_is: bool) -> Done:
+def retry(request: HttpRequest, run: Run, as_is: bool, accept_arguments: bool) -> Done:
     run = lock_for_repair(run.pk)
     require_consent(request, before_retry(run))
     plan = repairs.plan_retry(run)
-    if not repairs.retry(run.pk, force=plan.needs_force and not as_is):
+    accepts = accept_arguments and plan.may_accept_arguments
+    if not repairs.retry(run.pk, force=accepts or (plan.needs_force and not as_is)):
         raise ValidationError(repairs.plan_retry(run).refusal)
+    if accepts:
+        return Done(_("Retried, accepting the arguments as they are now."))
     return Done(retried([] if as_is else bulk.step_names(plan.set_aside)))
 
 

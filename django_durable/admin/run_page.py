@@ -16,7 +16,7 @@ from django_durable.admin.base import admin_url
 from django_durable.admin.timeline import set_aside, timeline
 from django_durable.describe import wording
 from django_durable.describe.approvals import tally, verdict
-from django_durable.models import Approval, Run, SignalWaiter, Webhook
+from django_durable.models import Approval, Checkpoint, Run, SignalWaiter, Webhook
 from django_durable.store import repairs
 
 # Of a run's children, events, approvals and webhooks, this many are shown.
@@ -60,7 +60,11 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
 def _hooks(run: Run) -> list[Webhook]:
     """Its own, those minted from its page, and those for a token that it waits on, or did until it was replaced."""
     held = SignalWaiter.objects.filter(run=run.pk).values("token")
-    lost = [token for wait in run.checkpoints.replaced()[:_FEW] for token in wording.ordinary_tokens(wait)]
+    lost = [
+        token
+        for wait in Checkpoint.objects.filter(run=run.pk).replaced()[:_FEW]
+        for token in wording.ordinary_tokens(wait)
+    ]
     # Apart, since PostgreSQL would read every hook to answer an OR with a subquery in it.
     conditions = [Q(signal_token__in=held), Q(run=run.pk) | Q(minted_from=run.pk) | Q(signal_token__in=lost)]
     found = {each.pk: each for q in conditions for each in Webhook.objects.with_run().filter(q).order_by("-pk")[:_FEW]}

@@ -1,6 +1,5 @@
 """Approvals. The row is the record of a decision; a signal carries it to the run."""
 
-import json
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
@@ -21,7 +20,9 @@ from django_durable.errors import ApprovalClosedError, ConfigError, clipped, dot
 from django_durable.models import Approval
 from django_durable.models.approval import approval_site_url, approval_token, approval_url
 from django_durable.names import check_name
-from django_durable.payloads import UNTYPED, Codec, dumps
+from django_durable.payloads import UNTYPED, Codec, dumps, stored, to_plain_json
+from django_durable.payloads.stored import Notes
+from django_durable.replay import guard
 from django_durable.replay.history import Entry
 from django_durable.replay.passes import Pass
 from django_durable.store import approvals
@@ -33,21 +34,33 @@ class Decision:
     user_id: Any
     username: str
     comment: str
-    # The form's cleaned data, in JSON form.
+    # The form's cleaned data. A chosen model instance is its primary key.
     data: dict[str, Any]
     decided_at: datetime
     # Each person's own decision, in order. The fields above are those of the last, and so a lone vote equals the whole.
     votes: "tuple[Decision, ...]" = field(default=(), compare=False)
 
+    def __bool__(self) -> bool:
+        """False for a rejection, unless a release before 0.3 recorded it: the run may have acted on that being true."""
+        return self.approved or "_is_always_true" in vars(self)
 
-def decision_from(payload: dict[str, Any]) -> Decision:
-    votes = tuple(map(_vote_from, [*payload.get("earlier", ()), payload]))
-    return replace(votes[-1], votes=votes)
+
+def decision_from(report: str, codec: Codec) -> Decision:
+    """Read the payload that `store/approvals.py` sends. `codec` reads the forms' data."""
+    last = stored.loads(report)
+    said = [*last.get("earlier", ()), last]
+    notes = stored.notes_of(report).get("votes")
+    votes = tuple(_vote_from(each, notes[index] if notes else {}, codec) for index, each in enumerate(said))
+    decision = replace(votes[-1], votes=votes)
+    for each in () if notes else (decision, *votes):
+        vars(each)["_is_always_true"] = True
+    return decision
 
 
-def _vote_from(said: dict[str, Any]) -> Decision:
+def _vote_from(said: dict[str, Any], notes: Notes, codec: Codec) -> Decision:
+    data = codec.decode(stored.with_notes(dumps(said["data"]), **notes), "The decision's data")
     when = instants.to_datetime(said["decided_at"])
-    return Decision(said["approved"], said["user_id"], said["username"], said["comment"], said["data"], when)
+    return Decision(said["approved"], said["user_id"], said["username"], said["comment"], data, when)
 
 
 class _Verdict(waits.Source):
@@ -61,14 +74,14 @@ class _Verdict(waits.Source):
         self.expires_at = expires_at
 
     def expire(self) -> str:
-        return dumps(approvals.expire(self.approval_id))
+        return approvals.expire(self.approval_id)
 
     def read(self, payload: str, codec: Codec) -> Decision:
-        ending = json.loads(payload)
+        ending = stored.loads(payload)
         if "closed" in ending:
             how = "has expired" if ending["closed"] == "expired" else "was withdrawn"
             raise ApprovalClosedError(f"The approval {how} with no decision. Catch ApprovalClosedError to go on.")
-        return decision_from(ending)
+        return decision_from(payload, codec)
 
 
 class ApprovalRequest(waits.Handle):
@@ -106,14 +119,13 @@ class ApprovalRequest(waits.Handle):
         """Withdraw the request. Returns the decision if one came first."""
         current, source = self._pass.admit(), self._source
 
-        def withdraw(entry: Entry, now: int) -> Any:
+        def withdraw(entry: Entry, now: int) -> str:
             entry.token = source.token
             return approvals.withdraw(self.id, now, is_awaited=current.pace.listens_on(source.token))
 
         if source.known is None:
-            source.known = dumps(current.once("withdrawal", "approval", withdraw))
-        payload = json.loads(source.known)
-        return None if "closed" in payload else decision_from(payload)
+            source.known = current.once_encoded("withdrawal", "approval", withdraw)
+        return None if "closed" in stored.loads(source.known) else decision_from(source.known, current.codec(UNTYPED))
 
 
 def request(
@@ -134,7 +146,7 @@ def request(
     approval = Approval(
         run_id=current.run.run_id,
         title=clipped(printable(str(title)), 1000),
-        details=UNTYPED.encode(details, "The approval's details"),
+        details=to_plain_json(details, "The approval's details"),
         form=_form_path(form),
         quorum=quorum,
     )
@@ -170,7 +182,7 @@ def _few(given: Any, argument: str) -> list[Any]:
 
 
 def _several(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return guard.first_of(given, None) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _user_key(user: Any, argument: str) -> str:

@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
 from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar, overload
@@ -10,11 +11,13 @@ from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar, overload
 from django.db.models import Model, Q
 from django.forms import BaseForm
 
-from django_durable.calls import approvals, awaiting, children, subscriptions, waits, webhooks
+from django_durable.calls import approvals, awaiting, children, random_numbers, subscriptions, waits, webhooks
 from django_durable.calls import branches as _branches
 from django_durable.calls.context import Context, admit
+from django_durable.calls.logger import ReplayAwareLogger
+from django_durable.calls.random_numbers import ReplayedRandom
 from django_durable.definition.steps import name_of
-from django_durable.definition.workflows import Workflow
+from django_durable.definition.workflows import TakesOne, TakesSeveral, Workflow
 from django_durable.durations import Duration
 from django_durable.errors import ChildError
 from django_durable.replay.loop import Loop
@@ -22,6 +25,7 @@ from django_durable.replay.loop import Loop
 P = ParamSpec("P")
 R = TypeVar("R")
 K = TypeVar("K")
+T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
 Awaited = Coroutine[Any, Any, R]
 Body = Callable[[], Awaitable[R]]
@@ -91,6 +95,7 @@ class AsyncContext:
     def __init__(self, ctx: Context, loop: Loop) -> None:
         self._ctx = ctx
         self._loop = loop
+        self._logger = ReplayAwareLogger(ctx._pass, loop.outside)
 
     @property
     def run_id(self) -> str:
@@ -98,7 +103,7 @@ class AsyncContext:
 
     @property
     def logger(self) -> "logging.LoggerAdapter[logging.Logger]":
-        return self._ctx.logger
+        return self._logger
 
     @overload
     def step(self, fn: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> Awaited[R]: ...
@@ -115,6 +120,12 @@ class AsyncContext:
 
     def uuid(self) -> "Awaited[uuid.UUID]":
         return _later(self._loop, self._ctx.uuid)
+
+    def random(self) -> ReplayedRandom:
+        return random_numbers.generator_for(admit(self._ctx), self._loop.branch)
+
+    def unguarded(self) -> AbstractContextManager[None]:
+        return self._ctx.unguarded()
 
     def sleep(self, duration: Duration, *, name: str | None = None) -> Awaited[None]:
         return _later(self._loop, self._ctx.sleep, duration, name=name)
@@ -172,14 +183,20 @@ class AsyncContext:
         request = self._ctx.request_approval
         return self._handle(AsyncApprovalRequest, request, title, details=details, form=form, timeout=timeout, **who)
 
-    def start_child(self, workflow: Workflow[R] | str, input: Any = None) -> Awaited[AsyncChild[R]]:
-        return self._handle(AsyncChild, self._ctx.start_child, workflow, input)
+    @overload
+    def start_child(self, workflow: Workflow[R, P], /, *args: P.args, **kwargs: P.kwargs) -> Awaited[AsyncChild[R]]: ...
+    @overload
+    def start_child(self, workflow: TakesOne[T, R], input: T) -> Awaited[AsyncChild[R]]: ...
+    @overload
+    def start_child(self, workflow: str, *args: Any, **kwargs: Any) -> Awaited[AsyncChild[Any]]: ...
+    def start_child(self, workflow: Any, *args: Any, **kwargs: Any) -> Awaited[AsyncChild[Any]]:  # type: ignore[misc]
+        return self._handle(AsyncChild, self._ctx.start_child, workflow, *args, **kwargs)
 
     @overload
     def map(
         self,
-        workflow: Workflow[R] | str,
-        inputs: Iterable[Any],
+        workflow: TakesOne[T, R],
+        inputs: Iterable[T],
         *,
         concurrency: int | None = None,
         return_exceptions: Literal[False] = False,
@@ -187,15 +204,51 @@ class AsyncContext:
     @overload
     def map(
         self,
-        workflow: Workflow[R] | str,
-        inputs: Iterable[Any],
+        workflow: TakesOne[T, R],
+        inputs: Iterable[T],
         *,
         concurrency: int | None = None,
         return_exceptions: bool,
     ) -> Awaited[list[R | ChildError]]: ...
+    @overload
     def map(
         self,
-        workflow: Workflow[Any] | str,
+        workflow: TakesSeveral[R],
+        inputs: Iterable[Mapping[str, Any]],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> Awaited[list[R]]: ...
+    @overload
+    def map(
+        self,
+        workflow: TakesSeveral[R],
+        inputs: Iterable[Mapping[str, Any]],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: bool,
+    ) -> Awaited[list[R | ChildError]]: ...
+    @overload
+    def map(
+        self,
+        workflow: str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> Awaited[list[Any]]: ...
+    @overload
+    def map(
+        self,
+        workflow: str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: bool,
+    ) -> Awaited[list[Any]]: ...
+    def map(
+        self,
+        workflow: Any,
         inputs: Iterable[Any],
         *,
         concurrency: int | None = None,
@@ -234,14 +287,15 @@ class AsyncContext:
     def patched(self, patch_id: str) -> bool:
         return self._at_once(partial(self._ctx.patched, patch_id))
 
-    def continue_as_new(self, input: Any = None) -> NoReturn:
-        self._at_once(partial(self._ctx.continue_as_new, input))
+    def continue_as_new(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._loop.raise_unawaited_error()
+        self._at_once(partial(self._ctx.continue_as_new, *args, **kwargs))
         raise AssertionError("continue_as_new() does not return.")
 
     def _at_once(self, work: Callable[[], R]) -> R:
         return self._loop.outside(work)
 
-    def _handle(self, kind: Callable[..., R], make: Callable[..., Any], *args: Any, **kwargs: Any) -> Awaited[R]:
+    def _handle(self, kind: Callable[..., R], make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaited[R]:
         return awaiting.Call(self._loop, f"{make.__name__}()", lambda: kind(self._loop, make(*args, **kwargs)))
 
     def _group(self, fn: Callable[..., R], *args: Any) -> Awaited[R]:

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, instants, log
 from django_durable.calls import overruns, step_loop
+from django_durable.calls.step_inputs import WatchedInputs
 from django_durable.calls.streams import Outlet
 from django_durable.db import locking, run_sql, sessions
 from django_durable.definition.steps import StepOptions
@@ -57,6 +58,13 @@ class StepInfo:
         """Append a JSON value to the run's stream. It never waits, so a coroutine calls it as it is."""
         self._attempt().emit(chunk)
 
+    def on_recorded(self, callback: Callable[[BaseException | None], object]) -> None:
+        """Call `callback(error)` once this attempt's outcome is committed. `error` is None if the attempt succeeded.
+
+        It is called at most once, and not on a replay. What it raises is logged.
+        """
+        self._attempt().recorded_callbacks.append(callback)
+
 
 def current_step() -> StepInfo:
     """The running step's run, attempt (from 1), and a key that is the same on every attempt."""
@@ -81,6 +89,7 @@ class Attempt:
         options: StepOptions,
         codec: Codec,
         call: StepCall,
+        inputs: WatchedInputs | None,
         may_begin: Callable[[], bool] | None,
     ) -> None:
         self.current = current
@@ -88,8 +97,7 @@ class Attempt:
         # A copy: an attempt that has overrun may still be writing to it when the next begins.
         self.entry = Entry(
             *(entry.run_id, entry.position, entry.kind, entry.name, "completed", None, entry.error, None, entry.detail),
-            *(entry.attempts + 1, None, entry.path, entry.seen),
-            began_after=entry.began_after,
+            *(entry.attempts + 1, None, entry.path, entry.seen, entry.began_after, entry.stamp),
         )
         self.error: BaseException | None = None
         self.is_timed = options.timeout is not None
@@ -98,6 +106,9 @@ class Attempt:
         self._options = options
         self._codec = codec
         self._call = call
+        self._inputs = inputs
+        self.watch = inputs.watch if inputs else None
+        self.recorded_callbacks: list[Callable[[BaseException | None], object]] = []
         self._may_begin = may_begin
         self._started = 0.0
         # Taken by whichever is first: the attempt with its result, or the time limit.
@@ -124,8 +135,12 @@ class Attempt:
 
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         if self._may_begin and not self._may_begin():
+            if self.watch:
+                self.watch.end()
             return
         self.has_begun = True
+        if self.watch:
+            self.watch.begin()
         current, runner, options = self.current, self.current.runner, self._options
         token, self._started = step_at_work.set(self), time.monotonic()
         self._in_transaction = any(each.in_atomic_block and each.alias == db.alias() for each in wrappers)
@@ -147,10 +162,24 @@ class Attempt:
                 self.error = error
         finally:
             step_at_work.reset(token)
+            if self.error is not None:
+                self._note_changes()
             for helper in list(self._helpers) if self.overran else ():
                 self._abandon(helper.running, helper.wrappers)
             self.took = round(max(self._elapsed, 0) * instants.SECOND)
             self._close_outlet()
+
+    def _note_changes(self) -> None:
+        if self._inputs:
+            self._inputs.note_changes(self.entry, self._call.fn)
+
+    def report_recorded(self, error: BaseException | None) -> None:
+        """Call what the step has registered with `on_recorded()`."""
+        for callback in self.recorded_callbacks:
+            try:
+                sessions.contained(self.current.connections, partial(callback, error))
+            except Exception as failure:
+                log.failure(self.current.run, failure, "step %r: an on_recorded callback raised", self.entry.name)
 
     def emit(self, chunk: Any) -> None:
         if self._options.atomic:
@@ -224,12 +253,13 @@ class Attempt:
         self._committed = True
 
     def _produce(self) -> None:
-        name, fn, args, kwargs = self._call
-        value = fn(*args, **kwargs)
-        if inspect.isawaitable(value):
-            self._awaits = True
-            value = step_loop.run(name, self._helpers, partial(self._await, value))
-        self.entry.result = self._codec.round_trip(value, f'The result of step "{name}"')[0]
+        with self._inputs.loaded(self._call) if self._inputs else nullcontext(self._call) as call:
+            value = call.fn(*call.args, **call.kwargs)
+            if inspect.isawaitable(value):
+                self._awaits = True
+                value = step_loop.run(call.name, self._helpers, partial(self._await, value))
+            self.entry.result = self._codec.encode(value, f'The result of step "{call.name}"')
+        self._note_changes()
         limit = self._options.timeout
         if limit is not None and (self._elapsed > limit or not self._verdict.acquire(False)):
             raise self._overrun()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
 from django_durable.errors import FAILURES, ConfigError
+from django_durable.replay import guard
 from django_durable.replay.loop import Loop
 from django_durable.replay.outcomes import BranchCancelled
 
@@ -64,6 +65,8 @@ async def _run(loop: Loop, work: Callable[[], T], unwinds: bool) -> T:
         raise ConfigError("A durable call was awaited in another event loop. Await it in the workflow's own.")
     answer, ended = loop.create_future(), loop.create_future()
 
+    task = asyncio.current_task()
+
     def run() -> None:
         try:
             result = work()
@@ -77,6 +80,8 @@ async def _run(loop: Loop, work: Callable[[], T], unwinds: bool) -> T:
             loop.upsets += 1
             if not answer.done():
                 answer.set_exception(error)
+            else:
+                loop.note_lost_error(task, error)
         if not ended.done():
             ended.set_result(None)
 
@@ -97,13 +102,14 @@ def call_as_task(loop: Loop, body: Callable[[], Any]) -> Any:
     scheduler, fiber = loop.scheduler, loop.scheduler.fiber
     assert fiber
 
+    @guard.runs_workflow_code
     async def run() -> Any:
         result = body()
         return await result if inspect.isawaitable(result) else result
 
     task = loop.start(run(), fiber.branch)
     task.add_done_callback(lambda task: None if scheduler.current.outcome else scheduler.wake(fiber))
-    scheduler.block(task.cancel)
+    scheduler.block(task.cancel_after_cleanup if scheduler.current.run.has_replay_checks else task.cancel)
     if task.cancelled():
         scheduler.begin_call()
     return task.result()

@@ -4,12 +4,12 @@ import contextvars
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 from django_durable import limits
 from django_durable.errors import FAILURES, ConfigError
 from django_durable.names import check_name
+from django_durable.replay import guard
 from django_durable.replay.fibers import Fiber
 from django_durable.replay.naming import Branch
 from django_durable.replay.outcomes import BranchCancelled
@@ -36,7 +36,7 @@ def parallel(current: Pass, given: Any, width: int | None, return_exceptions: bo
     check_concurrency(width)
     if isinstance(given, str | bytes | Set) or not isinstance(given, Iterable):
         raise ConfigError(f"ctx.parallel() takes a list or a dict of functions, not a {type(given).__name__}.")
-    bodies = given if isinstance(given, Mapping) else dict(enumerate(islice(given, limits.HISTORY_LENGTH + 1)))
+    bodies = given if isinstance(given, Mapping) else dict(enumerate(guard.first_of(given, limits.HISTORY_LENGTH + 1)))
 
     def decides(ending: _Ending) -> bool:
         return ending.error is not None and not (return_exceptions and isinstance(ending.error, Exception))
@@ -53,6 +53,7 @@ def race(current: Pass, given: Any, call: Call) -> tuple[Any, Any]:
     return winner.key, winner.result
 
 
+@guard.runs_workflow_code
 def call_plainly(body: Body) -> Any:
     result = body()
     if hasattr(result, "__await__") and hasattr(result, "close"):

@@ -16,6 +16,7 @@ from django_durable.definition.workflows import Workflow
 from django_durable.durations import Duration, fixed_duration, parse_duration
 from django_durable.errors import ConfigError, SignalTimeoutError
 from django_durable.names import check_name, check_token
+from django_durable.replay import guard
 
 _FAIL: Any = object()
 
@@ -62,7 +63,9 @@ class WorkflowBuilder(Workflow[Any]):
             raise ConfigError(f"Entry {name!r} needs a function of the state, such as `lambda s: s.prev`.")
 
         def entry(ctx: Context, state: State) -> Any:
-            return steps.run_step(admit(ctx), "step", steps.plan_for(fn)._replace(name=name), fn, (state,), {})
+            # Its name says which call it is, and its state is a copy.
+            plan = steps.plan_for(fn)._replace(name=name, is_checked=False)
+            return steps.run_step(admit(ctx), "step", plan, fn, (state,), {})
 
         return self._add(name, entry)
 
@@ -97,7 +100,7 @@ class WorkflowBuilder(Workflow[Any]):
                 if on_timeout is _FAIL:
                     raise
                 # A copy, so that a step which changes it does not change it for other runs.
-                return on_timeout(state) if callable(on_timeout) else copy.deepcopy(on_timeout)
+                return _value(on_timeout, state) if callable(on_timeout) else copy.deepcopy(on_timeout)
 
         return self._add(name, entry)
 
@@ -107,6 +110,7 @@ class WorkflowBuilder(Workflow[Any]):
         return self
 
 
+@guard.runs_workflow_code
 def _value(given: Any, state: State) -> Any:
     return given(state) if callable(given) else given
 

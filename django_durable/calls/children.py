@@ -1,6 +1,5 @@
 """Child runs. A child's end is a signal to its parent."""
 
-import json
 from typing import Any, Generic, TypeVar
 
 from django_durable.calls import limited, waits
@@ -8,7 +7,8 @@ from django_durable.definition.definitions import Definition
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ChildError, PayloadError
 from django_durable.names import CHILD_PREFIX
-from django_durable.payloads import Codec, dumps
+from django_durable.payloads import Codec, stored
+from django_durable.replay.arguments import labelled
 from django_durable.replay.history import Entry
 from django_durable.replay.passes import Pass
 from django_durable.store import runs
@@ -25,7 +25,8 @@ class _Ending(waits.Source):
         self._workflow = workflow
 
     def read(self, payload: str, codec: Codec) -> Any:
-        report, result = json.loads(payload)
+        report_text, result = stored.split(payload)
+        report = stored.loads(report_text)
         if report["status"] != "completed":
             raise child_error(report, self._workflow)
         return restore(self._pass, self._workflow, result)
@@ -46,8 +47,8 @@ class Child(waits.Handle, Generic[R]):
         return result
 
 
-def start_child(current: Pass, workflow: Definition, input: Any) -> Child[Any]:
-    text = workflow.encode_input(input)
+def start_child(current: Pass, workflow: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Child[Any]:
+    text = workflow.encode_call_or_input(args, kwargs)
     (line,) = limited.lines_for_children(current, "child", workflow, [text])
 
     def start(entry: Entry, now: int) -> str:
@@ -55,16 +56,16 @@ def start_child(current: Pass, workflow: Definition, input: Any) -> Child[Any]:
         runs.create_children(current.run, CHILD_PREFIX + run_id, workflow, [runs.NewRun(run_id, text, line=line)])
         return run_id
 
-    return Child(current, workflow, current.once("child", workflow.name, start))
+    return Child(current, workflow, current.once("child", workflow.name, start, labelled(args, kwargs)))
 
 
 def child_id(current: Pass, entry: Entry, workflow: Definition) -> str:
     return f"{workflow.name[:100]}-{current.run.derive(entry.position)}"
 
 
-def restore(current: Pass, workflow: Definition, result: Any) -> Any:
+def restore(current: Pass, workflow: Definition, result: str) -> Any:
     try:
-        return workflow.result_codec.decode(dumps(result), workflow.about("stored result"))
+        return current.codec(workflow.result_codec).decode(result, workflow.about("stored result"))
     except PayloadError as misfit:
         current.block(str(misfit))
 

@@ -3,8 +3,10 @@
 import logging
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
+from random import Random
 from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 
 from django.db.models import Model, Q
@@ -17,6 +19,7 @@ from django_durable.calls import (
     children,
     events,
     fanout,
+    random_numbers,
     rows,
     steps,
     subscriptions,
@@ -25,17 +28,20 @@ from django_durable.calls import (
     webhooks,
 )
 from django_durable.calls import branches as _branches
+from django_durable.calls.logger import ReplayAwareLogger
 from django_durable.definition import registry
-from django_durable.definition.workflows import Workflow, resolve
+from django_durable.definition.workflows import TakesOne, TakesSeveral, Workflow, resolve
 from django_durable.durations import Duration, sleep_span, timeout_span
 from django_durable.errors import ChildError
 from django_durable.names import check_name, update_token
+from django_durable.replay import guard
 from django_durable.replay.outcomes import Outcome
 from django_durable.replay.passes import Pass
 
 P = ParamSpec("P")
 R = TypeVar("R")
 K = TypeVar("K")
+T = TypeVar("T")
 
 
 class Context:
@@ -52,7 +58,7 @@ class Context:
     @cached_property
     def logger(self) -> "logging.LoggerAdapter[logging.Logger]":
         """Silent during replay, so that each line is written once."""
-        return _ReplayAwareLogger(self._pass)
+        return ReplayAwareLogger(self._pass)
 
     @overload
     def step(self, fn: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
@@ -81,6 +87,14 @@ class Context:
     def uuid(self) -> "uuid.UUID":  # Unquoted, Python 3.14 would look for UUID on this method.
         """A random UUID that is the same on every replay."""
         return uuid.UUID(self._pass.admit().once("uuid", "uuid", lambda entry, now: str(uuid.uuid4())))
+
+    def random(self) -> Random:
+        """A generator of random numbers that gives the same ones on every replay. It takes no position."""
+        return random_numbers.generator_for(self._pass.admit(), self._pass.branch)
+
+    def unguarded(self) -> AbstractContextManager[None]:
+        """Let the block query, connect and read the clock. It runs on every replay: use it for metrics."""
+        return guard.lifted()
 
     def sleep(self, duration: Duration, *, name: str | None = None) -> None:
         """Suspend for a duration. A number is milliseconds."""
@@ -150,15 +164,21 @@ class Context:
         approvers = approvals.approvers_from(users, groups, permission)
         return approvals.request(current, title, details, form, approvers, timeout_span(timeout), quorum, exclude)
 
-    def start_child(self, workflow: Workflow[R] | str, input: Any = None) -> children.Child[R]:
-        """Start another run, exactly once. Cancelling this run cancels it."""
-        return children.start_child(self._pass.admit(), resolve(workflow), input)
+    @overload
+    def start_child(self, workflow: Workflow[R, P], /, *args: P.args, **kwargs: P.kwargs) -> children.Child[R]: ...
+    @overload
+    def start_child(self, workflow: TakesOne[T, R], input: T) -> children.Child[R]: ...
+    @overload
+    def start_child(self, workflow: str, *args: Any, **kwargs: Any) -> children.Child[Any]: ...
+    def start_child(self, workflow: Any, *args: Any, **kwargs: Any) -> children.Child[Any]:  # type: ignore[misc]
+        """Start another run with these arguments, exactly once. Cancelling this run cancels it."""
+        return children.start_child(self._pass.admit(), resolve(workflow), args, kwargs)
 
     @overload
     def map(
         self,
-        workflow: Workflow[R] | str,
-        inputs: Iterable[Any],
+        workflow: TakesOne[T, R],
+        inputs: Iterable[T],
         *,
         concurrency: int | None = None,
         return_exceptions: Literal[False] = False,
@@ -166,15 +186,51 @@ class Context:
     @overload
     def map(
         self,
-        workflow: Workflow[R] | str,
-        inputs: Iterable[Any],
+        workflow: TakesOne[T, R],
+        inputs: Iterable[T],
         *,
         concurrency: int | None = None,
         return_exceptions: bool,
     ) -> list[R | ChildError]: ...
+    @overload
     def map(
         self,
-        workflow: Workflow[Any] | str,
+        workflow: TakesSeveral[R],
+        inputs: Iterable[Mapping[str, Any]],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[R]: ...
+    @overload
+    def map(
+        self,
+        workflow: TakesSeveral[R],
+        inputs: Iterable[Mapping[str, Any]],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: bool,
+    ) -> list[R | ChildError]: ...
+    @overload
+    def map(
+        self,
+        workflow: str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[Any]: ...
+    @overload
+    def map(
+        self,
+        workflow: str,
+        inputs: Iterable[Any],
+        *,
+        concurrency: int | None = None,
+        return_exceptions: bool,
+    ) -> list[Any]: ...
+    def map(
+        self,
+        workflow: Any,
         inputs: Iterable[Any],
         *,
         concurrency: int | None = None,
@@ -219,11 +275,11 @@ class Context:
         """False for a run that had already passed this point before the call was added."""
         return self._pass.admit().patched(check_name(patch_id, "patch id"))
 
-    def continue_as_new(self, input: Any = None) -> NoReturn:
-        """Start this run afresh, on the newest version, with a new input and an empty history."""
+    def continue_as_new(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Start this run afresh, on the newest version, with these arguments and an empty history."""
         current = self._pass.admit()
         workflow = registry.newest(current.run.workflow)
-        restart = (workflow, workflow.encode_input(input))
+        restart = (workflow, workflow.encode_call_or_input(args, kwargs))
         current.stop(Outcome("continues as new", status="pending", due_in=0, restart=restart))
 
 
@@ -234,15 +290,3 @@ def admit(ctx: Context) -> Pass:
 
 def _sleep_name(name: str | None) -> str:
     return "sleep" if name is None else check_name(name, "sleep's name")
-
-
-class _ReplayAwareLogger(logging.LoggerAdapter):  # type: ignore[type-arg]
-    def __init__(self, current: Pass) -> None:
-        super().__init__(logging.getLogger("django_durable.workflow"))
-        self._pass = current
-
-    def isEnabledFor(self, level: int) -> bool:
-        return not self._pass.is_replaying and super().isEnabledFor(level)
-
-    def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
-        return msg, {**kwargs, "extra": {"run_id": self._pass.run.run_id, **(kwargs.get("extra") or {})}}

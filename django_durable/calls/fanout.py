@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping, Set
-from itertools import islice
 from typing import Any
 
 from django_durable import limits
@@ -10,7 +9,8 @@ from django_durable.calls import branches, children, limited
 from django_durable.definition.definitions import Definition
 from django_durable.errors import ChildError, ConfigError, PayloadError, clipped
 from django_durable.models.checkpoint import SETTLED
-from django_durable.payloads import dumps
+from django_durable.payloads import dumps, stored
+from django_durable.replay import guard
 from django_durable.replay.fanouts import collect
 from django_durable.replay.history import NEW, Entry
 from django_durable.replay.passes import Pass
@@ -23,14 +23,15 @@ def run_map(
     branches.check_concurrency(concurrency)
     if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
         raise ConfigError(f"ctx.map() needs its inputs in a stable order, not a {type(given).__name__}. Pass a list.")
-    inputs = list(islice(given, limits.MAP_INPUTS + 1))
+    inputs = guard.first_of(given, limits.MAP_INPUTS + 1)
     if len(inputs) > limits.MAP_INPUTS:
         raise ConfigError(f"ctx.map() takes at most {limits.MAP_INPUTS:,} inputs. Give each child several.")
     # Among branches each child's end replays this call, which must not cost as much as all the inputs every time.
     begun = (known := current.peek()) and known.kind == "map" and json.loads(known.detail or "{}").get("total")
     texts = [] if begun == len(inputs) else [workflow.encode_input(each) for each in inputs]
     lines = limited.lines_for_children(current, "map", workflow, texts)
-    entry = current.advance("map", workflow.name)
+    is_waiting = known is not None and known.status == "waiting"
+    entry = current.advance("map", workflow.name, None if is_waiting else (inputs,))
     was_open = entry.status not in SETTLED
     if entry.status == NEW:
         with current.transaction(entry):
@@ -46,6 +47,8 @@ def run_map(
             current.pace.pause(entry, fanouts.Fanout(entry.name, json.loads(entry.detail or "")).note)
             with current.transaction(entry) as now:
                 collect(current, entry, now)
+        if is_waiting:
+            current.check_arguments(entry, (inputs,))
         current.pace.see(entry)
     results = _results(current, entry, workflow, inputs)
     # A map that was begun with the option may be replayed by code without it.
@@ -64,7 +67,7 @@ def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any
             children.restore(current, workflow, result)
             if failure is None
             else _error(failure, workflow, inputs, is_raised=False)
-            for failure, result in fanouts.outcomes_in(progress, json.loads(entry.result or ""))
+            for failure, result in fanouts.outcomes_in(progress, entry.result or "")
         ]
     if progress["failure"] is None:
         raise PayloadError(json.loads(entry.error or "")["message"])
@@ -73,5 +76,5 @@ def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any
 
 def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any], *, is_raised: bool) -> ChildError:
     index = int(report["run_id"].rpartition("-")[2])
-    about = f", for input {index} ({clipped(workflow.encode_input(inputs[index]), 200)}),"
+    about = f", for input {index} ({clipped(stored.json_of(workflow.encode_input(inputs[index])), 200)}),"
     return children.child_error(report, workflow, about, is_raised=is_raised, index=index, input=inputs[index])

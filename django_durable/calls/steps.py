@@ -1,5 +1,6 @@
 """Steps: replay the record, or make attempts until there is one."""
 
+import inspect
 import json
 import logging
 import time
@@ -10,9 +11,10 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from django_durable import instants, limits, log
-from django_durable.calls import dispatch, overruns
+from django_durable.calls import dispatch, overruns, step_inputs
 from django_durable.calls.attempts import Attempt
 from django_durable.calls.limited import StepTurn
+from django_durable.calls.step_inputs import WatchedInputs
 from django_durable.definition.limit import Line
 from django_durable.definition.retry_after import delays_asked_by
 from django_durable.definition.steps import StepOptions, arguments_of, name_of, options_of
@@ -30,8 +32,9 @@ from django_durable.errors import (
     traceback_of,
 )
 from django_durable.models.checkpoint import SETTLED
-from django_durable.payloads import UNTYPED, Codec, annotation_of, codec_for, dumps
+from django_durable.payloads import Codec, annotation_of, codec_for, dumps, to_plain_json
 from django_durable.replay import entrance, failures, outcomes
+from django_durable.replay.arguments import SCALARS, inputs_of
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import GaveWay, LeaseLost
 from django_durable.replay.mismatches import place_of
@@ -41,12 +44,18 @@ from django_durable.replay.wrapping import MiddlewareError
 
 _ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
 _LOCKED = 0.005
+# It takes what the attempt is to ask just before it begins, if the step has a limit.
+NewAttempt = Callable[[Callable[[], bool] | None], Attempt]
 
 
 class Plan(NamedTuple):
     name: str
     options: StepOptions
     codec: Codec
+    # It is a function that has nothing from the workflow but its arguments.
+    is_plain_function: bool
+    # Its checkpoint belongs to its arguments, and it must not change them.
+    is_checked: bool = True
 
 
 # Reading annotations would otherwise be most of the cost of replaying a step.
@@ -64,7 +73,9 @@ def plan_for(fn: Callable[..., Any]) -> Plan:
     if isinstance(fn, Workflow):
         raise ConfigError(f"{name} is a workflow, not a step. Use ctx.start_child({name}), or call {name}(ctx).")
     what = f'The result of step "{name}"'
-    plan = Plan(name, options_of(fn), codec_for(annotation_of(fn, "return", what), what))
+    inner = inspect.unwrap(fn)
+    is_plain_function = type(fn) is FunctionType and type(inner) is FunctionType and not inner.__closure__
+    plan = Plan(name, options_of(fn), codec_for(annotation_of(fn, "return", what), what), is_plain_function)
     if type(fn) is FunctionType:
         _plans[fn] = plan
     return plan
@@ -72,7 +83,7 @@ def plan_for(fn: Callable[..., Any]) -> Plan:
 
 def check_arguments(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     for value in (*args, *kwargs.values()):
-        UNTYPED.encode(value, f'An argument of step "{plan.name}"')
+        to_plain_json(value, f'An argument of step "{plan.name}"')
 
 
 def run_step(
@@ -86,29 +97,62 @@ def run_step(
     if plan.options.cluster:
         check_arguments(plan, args, kwargs)
     branch = current.branch
-    entry = current.advance(kind, plan.name)
+    # No workflow code follows an undo step.
+    is_checked = plan.is_checked and kind == "step"
+    if not is_checked:
+        entry = current.advance(kind, plan.name)
+    elif plan.is_plain_function and not kwargs:
+        entry = current.advance(kind, plan.name, args)
+    else:
+        entry = current.advance(kind, plan.name, inputs_of(fn, args, kwargs, current.workflow.code).identifying())
     if entry.status not in SETTLED:
         call = StepCall(plan.name, current.runner.stand_in(fn), args, kwargs)
         names = (*branch.lineage, kind, plan.name, str(entry.number))
+        inputs = _watch(current, entry, plan, fn, args, kwargs, is_checked)
+        attempt = partial(Attempt, current, entry, names, plan.options, current.codec(plan.codec), call, inputs)
         if rule := plan.options.limit:
-            _settle_limited(current, entry, plan, call, names, partial(rule.line_for, *arguments_of(fn, args, kwargs)))
+            _settle_limited(current, entry, plan, attempt, partial(rule.line_for, *arguments_of(fn, args, kwargs)))
         else:
-            _settle(current, entry, plan, call, names)
+            _settle(current, entry, plan, attempt)
         current.pace.see(entry)
+    if entry.detail and step_inputs.CHANGED in entry.detail:
+        step_inputs.stop_if_changed(current, entry)
     if entry.status == "failed":
-        error = json.loads(entry.error or "")
-        raised = next((_ALSO[each] for each in error["types"] if each in _ALSO), StepError)
-        failure = raised(plan.name, error["message"], error["traceback"], error["types"])
-        failure._raised, entry.raised = entry.raised, None
-        raise current.blame(failure, entry)
+        raise current.blame(_failure_of(entry), entry)
     try:
-        return plan.codec.decode(entry.result or "null", "Its stored result")
+        return current.codec(plan.codec).decode(entry.result or "null", "Its stored result")
     except PayloadError as misfit:
         current.block(f'Step "{plan.name}" at {place_of(entry)} cannot be replayed. {misfit}')
 
 
+def _watch(
+    current: Pass,
+    entry: Entry,
+    plan: Plan,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_checked: bool,
+) -> WatchedInputs | None:
+    """Return None for a step that is given only text and numbers."""
+    if entry.detail and step_inputs.CHANGED in entry.detail:
+        step_inputs.forget_changes(entry)
+    if plan.is_plain_function and SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
+        return None
+    return WatchedInputs(current, inputs_of(fn, args, kwargs, current.workflow.code), may_change=not is_checked)
+
+
+def _failure_of(entry: Entry) -> StepError:
+    error = json.loads(entry.error or "")
+    raised = next((_ALSO[each] for each in error["types"] if each in _ALSO), StepError)
+    failure = raised(entry.name, error["message"], error["traceback"], error["types"])
+    failure._raised = entry.raised
+    entry.raised = None
+    return failure
+
+
 def _settle_limited(
-    current: Pass, entry: Entry, plan: Plan, call: StepCall, names: tuple[str, ...], line_for: Callable[[], Line]
+    current: Pass, entry: Entry, plan: Plan, new_attempt: NewAttempt, line_for: Callable[[], Line]
 ) -> None:
     try:
         line = line_for()
@@ -120,12 +164,10 @@ def _settle_limited(
         return
     with StepTurn(current, entry, line) as turn:
         turn.resume()
-        _settle(current, entry, plan, call, names, turn)
+        _settle(current, entry, plan, new_attempt, turn)
 
 
-def _settle(
-    current: Pass, entry: Entry, plan: Plan, call: StepCall, names: tuple[str, ...], turn: StepTurn | None = None
-) -> None:
+def _settle(current: Pass, entry: Entry, plan: Plan, new_attempt: NewAttempt, turn: StepTurn | None = None) -> None:
     ticket = current.runner.ticket
     if entry.status == "cancelled":
         # A cancel since the claim has closed it, perhaps during its backoff.
@@ -140,7 +182,7 @@ def _settle(
                 turn.wait()
             dispatch.send(current, entry, plan.options.cluster)
             continue
-        attempt = Attempt(current, entry, names, plan.options, plan.codec, call, turn.take if turn else None)
+        attempt = new_attempt(turn.take if turn else None)
         _attempt(current, entry, plan, attempt)
         if turn and attempt.has_begun:
             turn.leave(entry.wake_at if attempt.error and delays_asked_by(attempt.error) else None)
@@ -164,6 +206,8 @@ def _attempt(current: Pass, entry: Entry, plan: Plan, attempt: Attempt) -> None:
         return
     entry.attempts += 1
     entry.wake_at = entry.token = None
+    entry.detail = attempt.entry.detail
+    entry.stamp = attempt.entry.stamp
     if attempt.error is not None:
         _judge_failure(current, entry, plan, attempt, attempt.error)
         return
@@ -175,6 +219,7 @@ def _attempt(current: Pass, entry: Entry, plan: Plan, attempt: Attempt) -> None:
     else:
         current.record(entry, "completed", attempt.took)
     log.event(current.run, "%s %r completed in %.0f ms", entry.kind, entry.name, attempt.took / 1000)
+    attempt.report_recorded(None)
 
 
 def _judge_failure(current: Pass, entry: Entry, plan: Plan, attempt: Attempt, error: BaseException) -> None:
@@ -195,6 +240,7 @@ def _judge_failure(current: Pass, entry: Entry, plan: Plan, attempt: Attempt, er
         if not delays_asked_by(error) and current.runner.was_told_to_stop():
             current.stop(outcomes.HANDED_BACK)
     _record_failure(current, entry, plan.options, error, attempt.took)
+    attempt.report_recorded(error)
     if attempt.lost_passes_connections:
         # What the workflow had set on them went with them, and a new pass sets it again.
         current.stop(outcomes.HANDED_BACK)

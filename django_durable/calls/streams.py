@@ -13,7 +13,7 @@ from django_durable.db import faults, sessions, stream_sql
 from django_durable.db.run_sql import FencedWrite, Row
 from django_durable.errors import PayloadTooLargeError
 from django_durable.models.chunk import ChunkBatch
-from django_durable.payloads import UNTYPED
+from django_durable.payloads import to_plain_json
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import LeaseLost
 from django_durable.replay.passes import Pass
@@ -55,7 +55,7 @@ class Outlet:
     def emit(self, chunk: Any) -> None:
         """From any thread. It makes no query."""
         name = self._about["name"]
-        text = UNTYPED.encode(chunk, f'A chunk of step "{name}"')
+        text = to_plain_json(chunk, f'A chunk of step "{name}"')
         with self._lock:
             if self._closed.is_set() or self._failure:
                 return

@@ -10,7 +10,7 @@ from django_durable import instants, limits, log
 from django_durable.db import run_sql, wait_sql
 from django_durable.db.connections import is_postgres
 from django_durable.durations import Duration, timeout_span
-from django_durable.errors import ChildError, ConfigError, PayloadError, SignalTimeoutError
+from django_durable.errors import ChildError, ConfigError, PayloadError, SignalTimeoutError, UnreadablePayloadError
 from django_durable.models.checkpoint import SETTLED
 from django_durable.names import SUBSCRIBER_PREFIX, check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
@@ -88,7 +88,7 @@ def wait_for(
     if current.schemas is not None:
         current.schemas[source.token] = codec
     if source.known:
-        return source.read(source.known, codec)
+        return source.read(source.known, current.codec(codec))
     return _read(current, _wait(current, kind, name, [source], span, label or name), source, codec)
 
 
@@ -107,7 +107,7 @@ def wait_for_any(current: Pass, given: Mapping[str, str | Handle], span: int | N
         raise ConfigError("wait_for_any was given the same token or handle twice. Remove one.")
     for key, source in zip(keys, sources, strict=True):
         if source.known:
-            return key, source.read(source.known, UNTYPED)
+            return key, source.read(source.known, current.codec(UNTYPED))
     if current.schemas is not None:
         current.schemas.update({source.token: UNTYPED for source in sources})
     name = ", ".join(ascii(key).strip("'") for key in keys)
@@ -175,6 +175,7 @@ def _begin_at_once(current: Pass, entry: Entry, source: Source, span: int | None
 def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
     """The payload through its schema. Whether it fitted is an outcome like any other, and must not change."""
     payload = entry.result or "null"
+    codec = current.codec(codec)
     # Once a later checkpoint exists, the run may have acted on what it read here.
     is_latest = not current.pace.has_followers
     if is_latest and not current.replay_only and (filled := codec.with_defaults(payload)) != payload:
@@ -188,6 +189,8 @@ def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
     except ChildError as error:
         current.blame(error, entry)
         raise
+    except UnreadablePayloadError as error:
+        current.block(f'The wait for "{entry.name}" at {place_of(entry)} cannot be read. {error}')
     except PayloadError as misfit:
         # Format 1 did not record refusals, so there the workflow may well have met this one before.
         if not was_refused and (is_latest or current.run.format > 1):

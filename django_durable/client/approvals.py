@@ -1,6 +1,5 @@
 """Deciding and withdrawing an approval."""
 
-import json
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +15,7 @@ from django_durable.calls.approvals import Decision
 from django_durable.errors import AlreadyVotedError, ApprovalClosedError, ApprovalNotFoundError, ConfigError, printable
 from django_durable.models import Approval, Run
 from django_durable.models.approval import Vote
-from django_durable.payloads import UNTYPED
+from django_durable.payloads import UNTYPED, stored, to_plain_json
 from django_durable.store import approvals
 
 
@@ -38,19 +37,20 @@ def decide(
     if not Approval.objects.filter(pk=approval.pk).addressed_to(user).exists():
         raise PermissionDenied(_("You may not decide this approval."))
     _require_open(approval, user, db.now())
+    cleaned = _cleaned(approval, data, approved)
     vote = Vote(
         user_key=str(user.pk),
         approved=approved,
-        user_id=_json_form(user.pk),
+        user_id=stored.loads(to_plain_json(user.pk, "The user's primary key")),
         username=printable(str(user.get_username())),
         comment=printable(CharField(required=False, max_length=limits.COMMENT_LENGTH).clean(comment)),
-        data=_cleaned(approval, data, approved),
+        data=UNTYPED.encode(cleaned, "The decision's data"),
     )
     with db.transaction():
         approval, now = _lock(approval)
         _require_open(approval, user, now)
         approvals.cast(approval, vote, now)
-    return Decision(approved, vote.user_id, vote.username, vote.comment, vote.data, instants.to_datetime(now))
+    return Decision(approved, vote.user_id, vote.username, vote.comment, cleaned, instants.to_datetime(now))
 
 
 @db.needs_tables
@@ -113,14 +113,10 @@ def _cleaned(approval: Approval, data: Mapping[str, Any] | None, approved: bool)
         errors = {name: found for name, found in errors.items() if name in form.fields and found[0].code != "required"}
     if errors:
         raise ValidationError(errors)
-    return _json_form({name: _keys(value) for name, value in form.cleaned_data.items()})
+    return {name: _keys(value) for name, value in form.cleaned_data.items()}
 
 
 def _keys(value: Any) -> Any:
     if isinstance(value, QuerySet):
         return [each.pk for each in value]
     return value.pk if isinstance(value, Model) else value
-
-
-def _json_form(value: Any) -> Any:
-    return json.loads(UNTYPED.encode(value, "The decision"))

@@ -1,25 +1,53 @@
 """Starting, reading, cancelling and retrying runs."""
 
-import json
 import uuid
 from datetime import datetime
 from functools import cache
-from typing import Any
+from typing import Any, Generic, NamedTuple, ParamSpec
 
+from asgiref.sync import sync_to_async
 from django.db.models import Model
 
 from django_durable import db, instants
-from django_durable.definition.definitions import check_priority
+from django_durable.definition.definitions import Definition, check_priority
 from django_durable.definition.workflows import Workflow, resolve
 from django_durable.durations import Duration, delay_of
 from django_durable.errors import ConfigError, RunConflictError
 from django_durable.models import Run
 from django_durable.models.run import subject_key
 from django_durable.names import check_name
+from django_durable.payloads import stored
 from django_durable.store import captures, endings, repairs, restarts, runs
 
+P = ParamSpec("P")
 
-@db.needs_tables
+
+class StartOptions(NamedTuple):
+    """What `start()` takes besides the workflow and its input."""
+
+    run_id: str | None
+    subject: Model | None
+    queue: str | None
+    priority: int | None
+    delay: Duration | datetime | None
+    restart: bool
+
+
+class Starter(Generic[P]):
+    """What `workflow.using()` returns."""
+
+    def __init__(self, workflow: Definition, options: StartOptions) -> None:
+        self._workflow = workflow
+        self._options = options
+
+    def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Run:
+        """Start a run with these arguments, as `start()` does with one input."""
+        return _start(self._workflow, self._workflow.encode_call(args, kwargs), self._options)
+
+    async def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> Run:
+        return await sync_to_async(self.start)(*args, **kwargs)
+
+
 def start(
     workflow: Workflow[Any] | str,
     input: Any = None,
@@ -32,37 +60,32 @@ def start(
     restart: bool = False,
 ) -> Run:
     """Start a run, or return the one that has this `run_id` untouched. With `restart`, one that has ended gives way."""
-    check_restart(restart, run_id)
-    return launch(plan(workflow, input, run_id, subject, queue, priority, delay), restart=restart)
+    definition = resolve(workflow)
+    options = StartOptions(run_id, subject, queue, priority, delay, restart)
+    return _start(definition, definition.encode_input(input), options)
 
 
-def check_restart(restart: object, run_id: str | None) -> None:
+@db.needs_tables
+def _start(workflow: Definition, input: str, options: StartOptions) -> Run:
+    return launch(plan(workflow, input, options), restart=options.restart)
+
+
+def plan(workflow: Definition, input: str, options: StartOptions) -> restarts.Start:
+    """Check the options, and return all that the insert needs. `input` is encoded."""
+    run_id, subject, queue, priority, delay, restart = options
     if not isinstance(restart, bool):
         raise ConfigError(f"restart={restart!r} is not a boolean. Use True or False.")
     if restart and run_id is None:
         raise ConfigError("restart=True has no run to restart. Give a run_id.")
-
-
-def plan(
-    workflow: Workflow[Any] | str,
-    input: Any,
-    run_id: str | None,
-    subject: Model | None,
-    queue: str | None,
-    priority: int | None,
-    delay: Duration | datetime | None,
-) -> restarts.Start:
-    definition = resolve(workflow)
     run_id = str(uuid.uuid4()) if run_id is None else check_name(run_id, "run id")
-    text = definition.encode_input(input)
     terms = runs.terms_of(
-        definition,
+        workflow,
         subject=(None, None) if subject is None else subject_key(subject),
         queue=None if queue is None else check_name(queue, "queue name"),
         priority=None if priority is None else check_priority(priority),
         captured=captures.capture(),
     )
-    return restarts.Start(runs.NewRun(run_id, text, line=definition.line_for(text)), terms, delay_of(delay))
+    return restarts.Start(runs.NewRun(run_id, input, line=workflow.line_for(input)), terms, delay_of(delay))
 
 
 def launch(planned: restarts.Start, *, restart: bool) -> Run:
@@ -91,7 +114,7 @@ def launch(planned: restarts.Start, *, restart: bool) -> Run:
 
 def _new_run(columns: dict[str, Any], input: str) -> Run:
     moments = {name: columns[name] and instants.to_datetime(columns[name]) for name in ("created_at", "due_at")}
-    values = {**_defaults(), **columns, **moments, "input": json.loads(input)}
+    values = {**_defaults(), **columns, **moments, "input": stored.loads(input)}
     return Run.from_db(db.alias(), values, list(values.values()))
 
 
@@ -116,6 +139,7 @@ def cancel(run_id: str, *, compensate: bool = False) -> bool:
 def retry(run_id: str, *, force: bool = False) -> bool:
     """Continue a failed or blocked run, or make a replaced waiter wait again. False if there is nothing to retry.
 
-    With `force`, the calls that followed the failure are set aside, so that the failed one can be reopened.
+    With `force`, the calls that followed the failure are set aside, so that the failed one can be reopened. A run that
+    is blocked over a call's arguments accepts them as they are.
     """
     return repairs.retry(run_id, force=force)

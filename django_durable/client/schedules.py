@@ -9,6 +9,7 @@ from django.db.models import Model
 
 from django_durable import db, limits
 from django_durable.definition import registry
+from django_durable.definition.parameters import Arguments
 from django_durable.definition.timing import Overlap, Timing, check_overlap
 from django_durable.definition.workflows import Workflow, resolve
 from django_durable.durations import Duration
@@ -93,7 +94,7 @@ def problem(row: Any, now: int) -> str:
         Timing.checked(row.cron or None, row.every, row.timezone or None)
         if row.encoded_input == "null":
             schedules.default_input(workflow, now)
-        elif not workflow.arguments(row.encoded_input):
+        elif workflow.parameters.decode(row.encoded_input) == Arguments():
             return f'Workflow "{workflow.name}" takes no input, and this schedule gives one.'
     except DurableError as error:
         return str(error)

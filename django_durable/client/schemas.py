@@ -5,6 +5,7 @@ from typing import Any
 from django_durable.calls.entry import call_workflow
 from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
+from django_durable.definition.parameters import Arguments
 from django_durable.models import SignalWaiter
 from django_durable.payloads import UNTYPED, Codec
 from django_durable.replay import execution
@@ -20,7 +21,7 @@ def expected_on(token: str) -> Codec:
         return UNTYPED
     schemas: dict[str, Codec] = {}
 
-    def front(current: Pass, workflow: Definition, arguments: tuple[Any, ...]) -> Any:
+    def front(current: Pass, workflow: Definition, arguments: Arguments) -> Any:
         current.schemas = schemas
         return call_workflow(current, workflow, arguments)
 

@@ -7,7 +7,7 @@ from django.db.models import Model
 
 from django_durable import db
 from django_durable.client import runs
-from django_durable.definition.workflows import Workflow
+from django_durable.definition.workflows import Workflow, resolve
 from django_durable.durations import Duration, timeout_span
 from django_durable.models import BufferedSignal, Run, SignalWaiter
 from django_durable.names import check_name, check_token
@@ -48,9 +48,10 @@ def signal_with_start(
 ) -> Run:
     """Start the run unless it exists, and signal, in one transaction. With `restart`, also if it has ended."""
     checked, run_id = _checked(token, payload, idempotency_key), check_name(run_id, "run id")
-    runs.check_restart(restart, run_id)
+    definition = resolve(workflow)
+    options = runs.StartOptions(run_id, subject, queue, priority, delay, restart)
     with db.transaction():
-        planned = runs.plan(workflow, input, run_id, subject, queue, priority, delay)
+        planned = runs.plan(definition, definition.encode_input(input), options)
         if restart:
             # The signal goes first, since a repeat must not restart the run.
             sent = send(*checked, restarts=run_id, restart_with=planned.dumps())

@@ -1,6 +1,5 @@
 """Talking to one run: updates go in, events come out."""
 
-import json
 from typing import Any, NamedTuple
 
 from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
@@ -10,13 +9,16 @@ from django_durable.definition import registry
 from django_durable.errors import WorkflowNotFoundError
 from django_durable.models import Event, Run
 from django_durable.names import check_name, update_token
-from django_durable.payloads import UNTYPED
+from django_durable.payloads import UNTYPED, stored
 from django_durable.store.signals import send
 
 
 class UpdateResult(NamedTuple):
     accepted: bool
     reason: str | None
+
+    def __bool__(self) -> bool:
+        return self.accepted
 
 
 @db.needs_tables
@@ -35,7 +37,7 @@ def update(run_id: str, name: str, payload: Any = None, *, idempotency_key: str 
             "validate the update. Keep a version until its runs have ended."
         )
     try:
-        if (validator := workflow.validators.get(name)) and validator(run, json.loads(text)) is False:
+        if (validator := workflow.validators.get(name)) and validator(run, stored.loads(text)) is False:
             return UpdateResult(False, "The validator refused it.")
     except ValidationError as rejection:
         return UpdateResult(False, _reason(rejection))

@@ -10,10 +10,13 @@ from django_durable.calls.entry import call_workflow
 from django_durable.client import census, failures
 from django_durable.db import counting
 from django_durable.definition import registry
+from django_durable.definition.definitions import Definition
+from django_durable.definition.parameters import Arguments
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter, Webhook
 from django_durable.models.run import OVERDUE
 from django_durable.models.worker import Worker
 from django_durable.replay import execution
+from django_durable.replay.passes import Pass
 from django_durable.store import claims
 from django_durable.store.claims import Snapshot
 
@@ -82,7 +85,17 @@ def check() -> Iterator[tuple[Snapshot, str | None]]:
 def _problem(run: Snapshot) -> str | None:
     if (run.workflow, run.version) not in registry.workflows:
         return f"There is no code for version {run.version} of this workflow. Keep it until its runs have ended."
-    outcome = execution.replay(run, call_workflow)
+    broken_rules: list[str] = []
+
+    def front(current: Pass, workflow: Definition, arguments: Arguments) -> Any:
+        current.broken_rules = broken_rules
+        return call_workflow(current, workflow, arguments)
+
+    outcome = execution.replay(run, front)
     if outcome.status == "pending" and not outcome.restart:
         return f"It could not be replayed: {outcome.note}"
-    return outcome.error if outcome.status == "blocked" else None
+    if outcome.status == "blocked":
+        return outcome.error
+    if broken_rules:
+        return f"It goes on under the rules that it began with, but a new run would be blocked: {broken_rules[0]}"
+    return None

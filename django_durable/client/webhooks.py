@@ -7,7 +7,7 @@ from django_durable.calls.webhooks import check_flags
 from django_durable.durations import Duration, timeout_span
 from django_durable.models import Webhook
 from django_durable.names import check_name, check_token, digest
-from django_durable.payloads import UNTYPED
+from django_durable.payloads import to_plain_json
 from django_durable.store import webhooks
 
 
@@ -34,6 +34,6 @@ def revoke_webhook(token: str) -> bool:
 
 def receive(hook: Webhook, payload: Any, delivery_id: str | None, query: str) -> Literal["accepted", "repeat", "gone"]:
     """Send a verified callback on as a signal."""
-    text = UNTYPED.encode(payload, "The callback's body")
+    text = to_plain_json(payload, "The callback's body")
     key = f"webhook:{digest(hook.token, delivery_id)}" if delivery_id else None
     return webhooks.receive(hook, text, key, query)

@@ -16,8 +16,8 @@ _SEEN = 7
 def _columns(sql: Dialect) -> str:
     return f"""
         id, workflow, version, format, generation, CASE WHEN {sql.size("input")} <= {_SMALL} THEN input END,
-        patches, mended, crashes, setbacks, cancelling, error <> '', parent_id, captured, priority, was_due_at,
-        {sql.now},
+        patches, suspended_after, mended, crashes, setbacks, cancelling, error <> '', parent_id, captured, priority,
+        was_due_at, {sql.now},
         (SELECT {sql.as_json("call, state")} FROM durable_turns
          WHERE run_id = durable_runs.id AND {unindexed("state")} <> 'spent'),
         (SELECT {sql.as_json(ENTRY_COLUMNS)} FROM durable_checkpoints

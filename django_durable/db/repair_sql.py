@@ -3,7 +3,7 @@
 from django_durable.db.dialects import Dialect, Statement
 from django_durable.db.run_sql import ENTRY_COLUMNS
 
-_COLUMNS = f"{ENTRY_COLUMNS}, began_after, replaced_by, created_at, ended_at"
+_COLUMNS = f"{ENTRY_COLUMNS}, replaced_by, created_at, ended_at"
 
 
 @Statement

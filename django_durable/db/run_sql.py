@@ -14,7 +14,9 @@ from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
 
 Row = dict[str, Any]
 
-ENTRY_COLUMNS = "position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen"
+ENTRY_COLUMNS = (
+    "position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen, began_after, stamp"
+)
 
 
 @Statement
@@ -92,15 +94,16 @@ def _record(sql: Dialect) -> str:
     return f"""
         INSERT INTO durable_checkpoints (
             run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen,
-            began_after, replaced_by, created_at, ended_at)
+            began_after, stamp, replaced_by, created_at, ended_at)
         SELECT run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen,
-            began_after, '', {sql.now} - took,
+            began_after, stamp, '', {sql.now} - took,
             CASE WHEN status NOT IN ('sleeping', 'waiting', 'retrying') THEN {sql.now} END
         FROM fenced WHERE true
         ON CONFLICT (run_id, position) DO UPDATE SET
             status = excluded.status, result = excluded.result, error = excluded.error, token = excluded.token,
             detail = excluded.detail, attempts = excluded.attempts, wake_at = excluded.wake_at,
-            seen = excluded.seen, ended_at = excluded.ended_at
+            seen = excluded.seen, ended_at = excluded.ended_at,
+            stamp = COALESCE(excluded.stamp, durable_checkpoints.stamp)
         WHERE durable_checkpoints.attempts <= excluded.attempts
             AND (durable_checkpoints.ended_at IS NULL OR excluded.ended_at IS NOT NULL)
         RETURNING run_id, NULL"""
@@ -113,6 +116,7 @@ def _finish(sql: Dialect) -> str:
         UPDATE durable_runs SET
             status = fenced.status, result = fenced.result, error = fenced.error, lease = NULL,
             setbacks = fenced.setbacks, failed_position = fenced.failed_position, excused = NULL,
+            suspended_after = COALESCE(fenced.suspended_after, durable_runs.suspended_after),
             crashes = CASE WHEN fenced.status = 'pending' THEN crashes ELSE 0 END,
             ended_at = CASE WHEN fenced.status IN ('completed', 'failed', 'cancelled') THEN {sql.now} END,
             due_at = CASE
@@ -141,14 +145,14 @@ def _renew(sql: Dialect) -> str:
 
 record = FencedWrite(
     _record,
-    **dict.fromkeys(("kind", "name", "status", "result", "error", "token", "detail", "path"), "text"),
+    **dict.fromkeys(("kind", "name", "status", "result", "error", "token", "detail", "path", "stamp"), "text"),
     **dict.fromkeys(("position", "attempts", "wake_at", "seen", "began_after", "took"), "bigint"),
 )
 finish = FencedWrite(
     _finish,
     "run.cancelling OR (run.restartable AND given.status = 'completed')",
     **dict.fromkeys(("status", "result", "error"), "text"),
-    **dict.fromkeys(("wake_at", "due_in", "setbacks", "failed_position"), "bigint"),
+    **dict.fromkeys(("wake_at", "due_in", "setbacks", "failed_position", "suspended_after"), "bigint"),
 )
 renew = FencedWrite(_renew, span="bigint")
 

@@ -1,7 +1,7 @@
 """What the engine knows of a workflow. Users hold a `Workflow`, which shows little of it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import tzinfo
 from typing import Any
 
@@ -10,11 +10,13 @@ from django.utils.functional import cached_property
 from django_durable import limits
 from django_durable.definition.cron import Cron
 from django_durable.definition.limit import Limit, Line, rule_of
+from django_durable.definition.parameters import Parameters
+from django_durable.definition.source.code import WorkflowCode, digest_of_module
 from django_durable.definition.steps import unwrapped
 from django_durable.definition.timing import check_overlap
-from django_durable.errors import ConfigError, PayloadError
+from django_durable.errors import ConfigError
 from django_durable.names import check_name
-from django_durable.payloads import UNTYPED, Codec, Encoded, annotation_of, codec_for, signature_of
+from django_durable.payloads import Codec, Encoded, annotation_of, codec_for
 
 
 class Definition:
@@ -54,49 +56,48 @@ class Definition:
         self.is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
         self.module: str | None = getattr(named, "__module__", None)
         self.validators: dict[str, Callable[[Any, Any], object]] = {}
-        self._parameter = _input_parameter(fn, self.name)
+        self.parameters = Parameters(fn, self.name, self.annotation)
+        self._module_digest = digest_of_module(self.module)
 
     def annotation(self, parameter: str, what: str) -> Any:
         return annotation_of(self.fn, parameter, what)
 
-    # Annotations are read on first use: at definition, the names in them may not exist yet.
-    @cached_property
-    def input_codec(self) -> Codec:
-        if self._parameter is None:
-            return UNTYPED
-        return codec_for(self.annotation(self._parameter.name, self.about("input")), self.about("input"))
-
+    # These two are read on first use: at definition, the names in them may not exist yet.
     @cached_property
     def result_codec(self) -> Codec:
         return codec_for(self.annotation("return", self.about("result")), self.about("result"))
 
+    @cached_property
+    def code(self) -> WorkflowCode:
+        return WorkflowCode(self.fn, self._module_digest)
+
     def about(self, part: str) -> str:
         return f'The {part} of workflow "{self.name}"'
 
-    @property
-    def needs_input(self) -> bool:
-        return self._parameter is not None and self._parameter.default is inspect.Parameter.empty
-
     def encode_input(self, value: Any) -> Encoded:
+        """Encode the one input that `start()` takes."""
         _ = self.result_codec  # A result that could never be stored is refused before any step runs.
-        if value is None and not self.needs_input:
-            return Encoded("null")
-        if self._parameter is None:
-            raise PayloadError(f'Workflow "{self.name}" takes no input. Leave it out, or add a parameter.')
-        return self.input_codec.round_trip(value, self.about("input"))[0]
+        return self.parameters.encode_input(value)
 
-    def arguments(self, text: str) -> tuple[Any, ...]:
-        """What follows `ctx` in the call, given the stored input."""
-        if self._parameter is None or (text == "null" and not self.needs_input):
-            return ()
-        return (self.input_codec.decode(text, self.about("stored input")),)
+    def encode_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Encoded:
+        """Encode the arguments of an ordinary call."""
+        _ = self.result_codec
+        return self.parameters.encode_call(args, kwargs)
+
+    def encode_call_or_input(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Encoded:
+        """For `start_child` and `continue_as_new`, which take either the arguments or one input, as `start()` does."""
+        if len(args) == 1 and not kwargs:
+            return self.encode_input(args[0])
+        if not args and list(kwargs) == ["input"] and not self.parameters.has("input"):
+            return self.encode_input(kwargs["input"])
+        return self.encode_call(args, kwargs) if args or kwargs else self.encode_input(None)
 
     def line_for(self, text: str) -> Line | None:
         """Where a run with this stored input waits its turn. It calls users' code."""
         if self.limit is None or self.limit.key is None:
             return self.limit and self.limit.line("")
-        arguments = self.arguments(text)
-        return self.limit.line_for(arguments or ((self._parameter.default,) if self._parameter else ()), {})
+        args, kwargs = self.parameters.for_limit_key(text)
+        return self.limit.line_for(args, dict(kwargs))
 
 
 def check_priority(priority: object) -> int:
@@ -106,19 +107,3 @@ def check_priority(priority: object) -> int:
             f"Use a whole number from -{limits.PRIORITY} to {limits.PRIORITY}; the highest goes first."
         )
     return int(priority)
-
-
-def _input_parameter(fn: Callable[..., Any], name: str) -> inspect.Parameter | None:
-    inner = inspect.unwrap(fn)
-    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
-        raise ConfigError(f"Workflow {name!r} is a generator. Return its result instead of yielding.")
-    signature = signature_of(fn)
-    for count in (2, 1):
-        try:
-            signature.bind(*range(count))
-        except TypeError:
-            continue
-        return list(signature.parameters.values())[:2][-1] if count == 2 else None
-    raise ConfigError(
-        f"Workflow {name!r} must take (ctx) or (ctx, input). Put several values in a dict or a dataclass."
-    )

@@ -3,23 +3,34 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
-from datetime import tzinfo
-from typing import Any, Generic, Protocol, TypeVar, overload
+from datetime import datetime, tzinfo
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Protocol, TypeVar, overload
+
+from django.db.models import Model
+from typing_extensions import ParamSpec
 
 from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
 from django_durable.definition.limit import Limit
 from django_durable.definition.timing import Overlap
+from django_durable.durations import Duration
 from django_durable.errors import ConfigError
 from django_durable.names import check_name
 
+if TYPE_CHECKING:
+    from django_durable.client.runs import Starter
+    from django_durable.models import Run
+
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
+Input = TypeVar("Input", contravariant=True)
+# The parameters after `ctx`. With the default, `Workflow[str]` is any workflow that returns text.
+P = ParamSpec("P", default=...)
 Validator = TypeVar("Validator", bound=Callable[[Any, Any], object])
 
 
-class Workflow(Generic[R]):
-    """A registered workflow. Pass it to `start()`; call it with a `ctx` to run it inside another."""
+class Workflow(Generic[R, P]):
+    """A registered workflow. `.start()` starts a run of it. Call it with a `ctx` to run it inside another."""
 
     def __init__(self, definition: Definition) -> None:
         functools.update_wrapper(self, definition.fn, updated=())
@@ -34,9 +45,36 @@ class Workflow(Generic[R]):
         if name in ("queue", "cron"):
             setattr(self._definition, name, value)
 
-    def __call__(self, ctx: Any, *input: Any) -> R:
-        result: R = self._definition.fn(ctx, *input)
+    def __call__(self, ctx: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self._definition.fn(ctx, *args, **kwargs)
         return result
+
+    def start(self, /, *args: P.args, **kwargs: P.kwargs) -> "Run":
+        """Start a run with these arguments, in the caller's transaction."""
+        return self.using().start(*args, **kwargs)
+
+    async def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> "Run":
+        return await self.using().astart(*args, **kwargs)
+
+    def using(
+        self,
+        *,
+        run_id: str | None = None,
+        subject: Model | None = None,
+        queue: str | None = None,
+        priority: int | None = None,
+        delay: Duration | datetime | None = None,
+        restart: bool = False,
+    ) -> "Starter[P]":
+        """Return an object whose `start()` and `astart()` start a run with these options."""
+        # Imported here, since a workflow may be defined before Django has loaded the models.
+        from django_durable.client.runs import Starter, StartOptions
+
+        return Starter(self._definition, StartOptions(run_id, subject, queue, priority, delay, restart))
+
+    if TYPE_CHECKING:
+
+        def _result(self) -> R: ...
 
     def __repr__(self) -> str:
         return f"<Workflow {self.name} v{self.version}>"
@@ -55,18 +93,32 @@ class Workflow(Generic[R]):
         return register
 
 
-class AsyncWorkflow(Workflow[R]):
+class AsyncWorkflow(Workflow[R, P]):
     """For type checkers: its result is an `R`, but a call of it is awaited."""
 
-    def __call__(self, ctx: Any, *input: Any) -> Coroutine[Any, Any, R]:  # type: ignore[override]
-        return self._definition.fn(ctx, *input)  # type: ignore[no-any-return]
+    def __call__(self, ctx: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:  # type: ignore[override]
+        return self._definition.fn(ctx, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+class TakesOne(Protocol[Input, R]):
+    """For type checkers: a workflow that can be started with one argument."""
+
+    def start(self, input: Input, /) -> "Run": ...
+    def _result(self) -> R: ...
+
+
+class TakesSeveral(Protocol[R]):
+    """For type checkers: a workflow whose input may be a dict of its arguments."""
+
+    def start(self, first: Any, second: Any, /, *args: Any, **kwargs: Any) -> "Run": ...
+    def _result(self) -> R: ...
 
 
 class _Decorator(Protocol):
     @overload
-    def __call__(self, fn: Callable[..., Coroutine[Any, Any, T]], /) -> AsyncWorkflow[T]: ...
+    def __call__(self, fn: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], /) -> AsyncWorkflow[T, P]: ...
     @overload
-    def __call__(self, fn: Callable[..., T], /) -> Workflow[T]: ...
+    def __call__(self, fn: Callable[Concatenate[Any, P], T], /) -> Workflow[T, P]: ...
 
 
 def resolve(workflow: Workflow[Any] | str) -> Definition:
@@ -78,9 +130,9 @@ def resolve(workflow: Workflow[Any] | str) -> Definition:
 
 
 @overload
-def workflow(fn: Callable[..., Coroutine[Any, Any, T]], /) -> AsyncWorkflow[T]: ...
+def workflow(fn: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], /) -> AsyncWorkflow[T, P]: ...
 @overload
-def workflow(fn: Callable[..., T], /) -> Workflow[T]: ...
+def workflow(fn: Callable[Concatenate[Any, P], T], /) -> Workflow[T, P]: ...
 @overload
 def workflow(
     *,
@@ -106,7 +158,7 @@ def workflow(
     limit: Limit | None = None,
     overlap: Overlap = "allow",
 ) -> Any:
-    """Register `def f(ctx)` or `def f(ctx, input)` as a workflow. It may be async."""
+    """Register `def f(ctx, ...)` as a workflow. It may be async."""
 
     def define(fn: Callable[..., Any]) -> Workflow[Any]:
         definition = Definition(

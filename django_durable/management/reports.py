@@ -15,6 +15,7 @@ from django_durable.management.terminal import brief, table, when
 from django_durable.models import Checkpoint, Run, SetAside
 from django_durable.models.checkpoint import OPEN
 from django_durable.models.run import ENDED
+from django_durable.payloads import dumps
 from django_durable.store import fanouts
 
 
@@ -82,7 +83,7 @@ def _row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
     if checkpoint.status in OPEN:
         detail = failure or wording.activity(checkpoint, now, when, {})
     elif checkpoint.result and (checkpoint.detail or {}).get("collects"):
-        reports = [report for report, _ in fanouts.outcomes_in(checkpoint.detail, checkpoint.result)]
+        reports = [report for report, _ in fanouts.outcomes_in(checkpoint.detail, dumps(checkpoint.result))]
         detail = f"{reports.count(None)} of {len(reports)} completed"
     else:
         detail = failure or brief(document["result"], 80)

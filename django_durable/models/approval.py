@@ -13,7 +13,7 @@ from django_durable import conf, db, instants
 from django_durable.db import lookup_sql
 from django_durable.models.addresses import absolute_url, path_to
 from django_durable.models.base import PinnedModel, PinnedQuerySet
-from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.models.fields import InstantField, JSONTextField, ValueField
 from django_durable.models.webhook import SECRET_DIGITS
 from django_durable.names import ENGINE_PREFIX
 from django_durable.payloads import dumps
@@ -125,7 +125,7 @@ class Approval(PinnedModel):
     user_id = JSONTextField(null=True)
     username = models.TextField(_("decided by"), blank=True)
     comment = models.TextField(_("comment"), blank=True)
-    data = JSONTextField(_("data"), null=True)
+    data = ValueField(_("data"), null=True)
 
     objects = ApprovalQuerySet.as_manager()
 
@@ -232,7 +232,7 @@ class Vote(PinnedModel):
     user_id = JSONTextField()
     username = models.TextField()
     comment = models.TextField(blank=True)
-    data = JSONTextField()
+    data = ValueField()
     decided_at = InstantField()
 
     objects = PinnedQuerySet.as_manager()

@@ -5,7 +5,7 @@ from django.db.models import Exists, OuterRef, Q
 from django.utils.translation import gettext_lazy as _
 
 from django_durable.models.base import PinnedModel, PinnedQuerySet
-from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.models.fields import InstantField, ValueField
 
 
 class BroadcastQuerySet(PinnedQuerySet["Broadcast"]):
@@ -21,7 +21,7 @@ class Broadcast(PinnedModel):
     """A message in its topic's log. Those of one topic are committed in the order of their ids."""
 
     topic = models.CharField(_("topic"), max_length=255)
-    payload = JSONTextField(_("payload"), null=True)
+    payload = ValueField(_("payload"), null=True)
     # The id that it had as a buffered signal, which orders it among those.
     place = models.BigIntegerField()
     sent_at = InstantField(_("sent"))

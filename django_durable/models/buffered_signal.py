@@ -5,7 +5,7 @@ from django.db.models import Exists, OuterRef, Q
 from django.utils.translation import gettext_lazy as _
 
 from django_durable.models.base import PinnedModel, PinnedQuerySet
-from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.models.fields import InstantField, ValueField
 from django_durable.models.signal_waiter import SignalWaiter
 from django_durable.names import ENGINE_PREFIX, SUBSCRIBER_PREFIX
 
@@ -33,7 +33,7 @@ class BufferedSignal(PinnedModel):
     """A signal that no run has taken yet. A token's signals are taken in the order of their ids."""
 
     token = models.CharField(_("token"), max_length=255)
-    payload = JSONTextField(_("payload"), null=True)
+    payload = ValueField(_("payload"), null=True)
     idempotency_key = models.CharField(_("idempotency key"), max_length=255, null=True)
     # For an engine token: the only run that could take the signal, with which it is pruned.
     run = models.ForeignKey("Run", models.CASCADE, null=True, related_name="+", db_constraint=False, db_index=False)

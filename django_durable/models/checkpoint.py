@@ -7,7 +7,7 @@ from django.db.models.functions import Cast, Lower
 from django.utils.translation import gettext_lazy as _
 
 from django_durable.models.base import PinnedModel, PinnedQuerySet
-from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.models.fields import InstantField, JSONTextField, ValueField
 
 OPEN = ("sleeping", "waiting", "retrying")
 SETTLED = ("completed", "failed", "timed_out")
@@ -95,15 +95,18 @@ class Record(PinnedModel):
     seen = models.BigIntegerField(null=True)
     # NULL outside branches. Otherwise the `seen` of the last outcome that the workflow had seen when it made the call.
     began_after = models.BigIntegerField(null=True)
+    # Of a step, a child or a map: digests of its arguments and of the workflow's code. See `replay/stamps.py`.
+    stamp = models.TextField(null=True)
     kind = models.CharField(_("kind"), max_length=16, choices=Kind)
     name = models.TextField(_("name"))
     status = models.CharField(_("status"), max_length=16, choices=Status)
-    result = JSONTextField(_("result"), null=True)
+    result = ValueField(_("result"), null=True)
     # The last failed attempt's "message", "traceback" and "types".
     error = JSONTextField(_("error"), null=True)
     # The token that ended a wait, or the ticket of a step that was sent to a cluster.
     token = models.CharField(max_length=255, null=True)
     # A wait's "tokens", "reopened" and "refused"; a fan-out's progress; a dispatched step's "cluster".
+    # For a step that changed the workflow's objects, "changed" says which.
     detail = JSONTextField(null=True)
     attempts = models.IntegerField(_("attempts"), default=0)
     # A sleep's end, a wait's deadline, or a step's next attempt.

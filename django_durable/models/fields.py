@@ -5,9 +5,11 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from django.db import models
+from django.db.models.functions import Cast
 
 from django_durable import instants
-from django_durable.payloads import Encoded, dumps
+from django_durable.errors import dotted_name
+from django_durable.payloads import Encoded, dumps, stored
 
 if TYPE_CHECKING:
     Field = models.Field[Any, Any]
@@ -24,7 +26,7 @@ class JSONTextField(Field):
         return "TextField"
 
     def from_db_value(self, value: str | None, expression: Any, connection: Any) -> Any:
-        return None if value is None else json.loads(value)
+        return None if value is None else stored.loads(value)
 
     def get_prep_value(self, value: Any) -> str | None:
         if value is None:
@@ -33,10 +35,33 @@ class JSONTextField(Field):
 
     # These two are for dumpdata and loaddata, which pass None and numbers through as they are.
     def value_to_string(self, obj: models.Model) -> str:
-        return str(dumps(self.value_from_object(obj)))
+        return str(self.get_prep_value(self.value_from_object(obj)) or "null")
 
     def to_python(self, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return Encoded(value) if stored.has_notes(value) else json.loads(value)
+
+
+class ValueField(JSONTextField):
+    """A value that a workflow reads. It loads as plain JSON, and keeps its type notes when it is saved or dumped."""
+
+    def deconstruct(self) -> Any:
+        # The column is the same, so migrations need not tell the two apart.
+        name, _, args, kwargs = super().deconstruct()
+        return name, dotted_name(JSONTextField), args, kwargs
+
+    def value_from_object(self, obj: models.Model) -> Any:
+        value = super().value_from_object(obj)
+        if obj._state.adding or isinstance(value, Encoded):
+            return value
+        row = type(obj)._base_manager.using(obj._state.db).filter(pk=obj.pk)
+        text = row.values_list(Cast(self.attname, models.TextField()), flat=True).first()
+        is_unchanged = text is not None and stored.has_notes(text) and stored.loads(text) == value
+        return Encoded(text) if is_unchanged else value
+
+    def pre_save(self, model_instance: models.Model, add: bool) -> Any:
+        return self.value_from_object(model_instance)
 
 
 class InstantField(Field):

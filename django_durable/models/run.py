@@ -1,6 +1,6 @@
 import time
 from datetime import timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from django.apps import apps
 from django.db import models
@@ -17,9 +17,12 @@ from django_durable.models import live_address
 from django_durable.models.base import PinnedModel, PinnedQuerySet
 from django_durable.models.buffered_signal import BufferedSignal
 from django_durable.models.checkpoint import Checkpoint
-from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.models.fields import InstantField, JSONTextField, ValueField
 from django_durable.models.webhook import Webhook
 from django_durable.names import check_name
+
+if TYPE_CHECKING:
+    from django.db.models.fields.related_descriptors import RelatedManager
 
 ENDED = ("completed", "failed", "cancelled")
 # A run that has been due for this long has no worker.
@@ -27,7 +30,8 @@ OVERDUE = timedelta(minutes=1)
 # The rules that new runs begin under. A run keeps its own, and a worker claims none of a later format.
 # 1: idempotency keys follow positions.
 # 2: they follow names; a payload that did not fit its schema is recorded as such; a history's bytes are limited.
-FORMAT = 2
+# 3: workflow code is guarded; calls are checked against their arguments; values keep their types.
+FORMAT = 3
 # As `lane_sql.DUE`.
 LANE_DUE = Coalesce("due_at", -1, output_field=models.BigIntegerField())
 IN_A_LANE = Q(GreaterThanOrEqual(LANE_DUE, 0))
@@ -125,8 +129,8 @@ class Run(PinnedModel):
     queue = models.CharField(_("queue"), max_length=255, default="default")
     priority = models.SmallIntegerField(_("priority"), db_default=0)
     status = models.CharField(_("status"), max_length=16, choices=Status, default=Status.PENDING)
-    input = JSONTextField(_("input"), null=True)
-    result = JSONTextField(_("result"), null=True)
+    input = ValueField(_("input"), null=True)
+    result = ValueField(_("result"), null=True)
     error = models.TextField(_("error"), blank=True)
     # A label and a key rather than a ContentType, which may live in another database.
     subject_type = models.CharField(max_length=255, null=True)
@@ -161,6 +165,8 @@ class Run(PinnedModel):
     # Where the parent hears of this run's end.
     parent_token = models.CharField(max_length=255, null=True)
     patches = JSONTextField(null=True)
+    # In branches: the `seen` of the last outcome that the workflow had dealt with when it was last suspended.
+    suspended_after = models.BigIntegerField(null=True)
     # What the middleware captured at its start. `store/captures.py` writes and reads it.
     captured = models.TextField(null=True)
     # A signal was routed to the run since its last claim.
@@ -183,6 +189,12 @@ class Run(PinnedModel):
     restart_token = models.CharField(max_length=255, null=True)
 
     objects = RunQuerySet.as_manager()
+
+    if TYPE_CHECKING:
+        # Django adds these. Type checkers without its plugin have to be told.
+        checkpoints: RelatedManager[Checkpoint]
+        children: RelatedManager["Run"]
+        approvals: RelatedManager[Any]
 
     class Meta(PinnedModel.Meta):
         db_table = "durable_runs"

@@ -6,7 +6,7 @@ from django.db.models.functions import Cast, Coalesce
 from django.utils.translation import gettext_lazy as _
 
 from django_durable.models.base import PinnedModel, PinnedQuerySet
-from django_durable.models.fields import InstantField, JSONTextField
+from django_durable.models.fields import InstantField, ValueField
 from django_durable.models.run import subject_key
 
 
@@ -33,7 +33,7 @@ class Schedule(PinnedModel):
     id = models.CharField(_("id"), primary_key=True, max_length=255)
     in_code = models.BooleanField(default=False)
     workflow = models.CharField(_("workflow"), max_length=255)
-    input = JSONTextField(_("input"), null=True)
+    input = ValueField(_("input"), null=True)
     cron = models.CharField(_("cron"), max_length=255, blank=True)
     every = models.DurationField(_("every"), null=True)
     timezone = models.CharField(_("time zone"), max_length=255, blank=True)

@@ -23,6 +23,8 @@ class Mended(NamedTuple):
     last_seen: int | None = None
     # The bulk rewinds that have been applied, so that one which is run again passes the run by.
     batches: Sequence[str] = ()
+    # The generation that the history began with. Digests of arguments and ctx.random() go on deriving from it.
+    origin: str | None = None
 
     @staticmethod
     def read(text: str | None) -> "Mended":

@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from django_durable.errors import PayloadError
 from django_durable.payloads.annotations import codec_for
-from django_durable.payloads.codec import UNTYPED, Codec
+from django_durable.payloads.codec import Codec
 
 # The first key of the stored form. By it a wait on an ordinary token, which knows of no hook, tells a Callback.
 _MARK = "durable:callback"
@@ -35,7 +35,7 @@ class Callback:
 
 def read_payload(text: str, codec: Codec) -> Any:
     """A signal's payload, of which a Callback needs no schema."""
-    if codec is UNTYPED and text.startswith(f'{{"{_MARK}":1,'):
+    if not codec.is_typed and text.startswith(f'{{"{_MARK}":1,'):
         with suppress(PayloadError):
             return codec_for(Callback, "The payload").decode(text, "The payload")
     return codec.decode(text, "The payload")

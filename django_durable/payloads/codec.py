@@ -1,69 +1,162 @@
-"""pydantic converts types; the standard json module writes the text, since only it keeps every string."""
+"""Stores the values of one annotation, and proves each time that the value comes back."""
 
 import json
 from contextlib import suppress
-from typing import Any, NoReturn
+from datetime import datetime, time
+from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from django.db.models import Model
+from django.utils.functional import cached_property
+from pydantic import BaseModel, ValidationError
 
-from django_durable import limits
-from django_durable.errors import PayloadError, PayloadTooLargeError, clipped, message_of
-from django_durable.payloads import digits
-from django_durable.payloads.comparison import is_same, lost_field, swapped_classes
-from django_durable.payloads.storable import TOO_DEEP, TOO_LARGE, Survey, Unstorable
-
-
-class Encoded(str):
-    """JSON text, ready for a column."""
-
-    __slots__ = ()
-
-
-_write = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-# Stored text has no space around it, and the search for any is half of what json.loads() costs a replay.
-_read = json.JSONDecoder().raw_decode
-_BINARY = "bytes that are not UTF-8 text", "Use base64.b64encode(...), or save them elsewhere and pass a reference."
-_ANY: TypeAdapter[Any] = TypeAdapter(Any, config=ConfigDict(ser_json_inf_nan="constants"))
-
-
-def dumps(value: Any) -> Encoded:
-    """For the engine's own records, which are plain JSON already."""
-    return Encoded(_write(value))
+from django_durable.errors import PayloadError, UnreadablePayloadError, clipped, message_of
+from django_durable.payloads import digits, reader, stored
+from django_durable.payloads.comparison import Pair, changed_record, difference, pairs, swapped_class
+from django_durable.payloads.schemas import Schema
+from django_durable.payloads.storable import USE_KNOWN_TYPES, Unstorable, at, refusing
+from django_durable.payloads.stored import Encoded, Notes
+from django_durable.payloads.writer import Writer
 
 
 class Codec:
-    """Stores and restores the values of one annotation. `what` names the value in an error."""
+    """`what` names the value in an error, as in "The input of workflow x".
 
-    def __init__(self, adapter: TypeAdapter[Any] | None = None, name: str = "") -> None:
-        self._adapter = adapter
+    A value that fits the annotation comes back as it went in. One that does not, such as text for a Decimal, is
+    converted by the annotation once, and the converted value is stored.
+    """
+
+    def __init__(self, schema: Schema | None = None, name: str = "") -> None:
+        self._schema = schema
         self._name = name
 
+    @property
+    def is_typed(self) -> bool:
+        return self._schema is not None
+
+    @cached_property
+    def json_only(self) -> "Codec":
+        """The codec for runs of formats 1 and 2."""
+        return _JsonOnlyCodec(self._schema, self._name)
+
+    def outline(self) -> tuple[str, Any]:
+        """For whoever has to type a value: the annotation's name, and its JSON Schema if it has one."""
+        with suppress(Exception):
+            return self._name, self._schema.json_schema() if self._schema else {}
+        return self._name, {}
+
+    # Storing.
+
     def encode(self, value: Any, what: str) -> Encoded:
+        """Return the text to store. Raises PayloadError unless reading it gives the value back."""
+        written = self._write(value, what)
+        # JSON joins two lone surrogates into one character.
+        if not (self._schema or written.has_unknown_class or written.has_types or "\\ud" in written.json):
+            return written.json
         try:
-            if not (survey := Survey(value)).plain:
-                # By field name: an alias may serve one direction only, and the field would come back as its default.
-                value = (self._adapter or _ANY).dump_python(
-                    value, mode="json", by_alias=False, round_trip=True, warnings=False
-                )
-            text = Encoded(digits.write(value, _write)) if survey.has_long_number else dumps(value)
-            if len(text) > limits.PAYLOAD_BYTES:
-                raise Unstorable(*TOO_LARGE)
-        except Unstorable as error:
-            raise unstorable(what, error) from None
-        except UnicodeDecodeError:
-            raise unstorable(what, Unstorable(*_BINARY)) from None
-        except Exception as error:
-            raise PayloadError(
-                f"{what} cannot be stored: {message_of(error)}. "
-                "Use JSON types, dates, decimals, UUIDs, enums, dataclasses or pydantic models."
-            ) from None
+            return self._exact_text(value, written, what)
+        except PayloadError:
+            if self._schema is None or (text := self._converted_text(value, written, what)) is None:
+                raise
         return text
 
-    def decode(self, text: str, what: str) -> Any:
-        if self._adapter is None:
-            return _read(text)[0]
+    def _write(self, value: Any, what: str) -> Writer:
+        with refusing(what):
+            return Writer(value, self._schema)
+
+    def _exact_text(self, value: Any, written: Writer, what: str) -> Encoded:
+        """Return the first way of writing the value from which it comes back unchanged."""
+        with refusing(what):
+            text = written.text()
+        problem = self._problem_with(text, value, what)
+        if not written.has_types:
+            annotation_suffices = False
+        elif problem or written.has_type(*reader.NAMED_KINDS):
+            annotation_suffices = self.is_typed and not self._problem_with(written.json, value, what)
+        else:
+            return text
+        if problem is None:
+            return stored.with_notes(text, annotation_suffices=True) if annotation_suffices else text
+        if annotation_suffices:
+            return written.json
+        unchecked = stored.with_notes(text, unchecked=True)
+        if written.has_type("dataclass") and not self._problem_with(unchecked, value, what):
+            return unchecked
+        raise problem
+
+    def _problem_with(self, text: str, value: Any, what: str) -> PayloadError | None:
         try:
-            return _validate(self._adapter, text)
+            found = difference(value, self._decode(text, what))
+        except Unstorable as error:
+            return error.in_words(what)
+        except PayloadError as error:
+            return error
+        return found and self._would_change(found, what)
+
+    def _converted_text(self, value: Any, written: Writer, what: str) -> Encoded | None:
+        """Store what the annotation makes of the value. Return None if that is no conversion, but a loss."""
+        assert self._schema
+        text = written.text()
+        try:
+            if self._schema.has_serializers:
+                raise ValueError("Its validators expect what its serializers write.")
+            converted = self._schema.validator.validate_python(value, by_name=True)
+        except Exception:
+            try:
+                converted = self._decode(text, what)
+            except Unstorable:
+                return None
+            if written.has_unknown_class or changed_record(value, converted):
+                return None
+        if not difference(value, converted):
+            return None
+        try:
+            # Validation may have filled in defaults, such as a fresh UUID, that a replay must find again.
+            return self._exact_text(converted, self._write(converted, what), what)
+        except PayloadError:
+            # A validator that is not idempotent must see its input once.
+            if self._problem_with(text, converted, what):
+                raise
+        return text
+
+    def _would_change(self, found: Pair, what: str) -> PayloadError:
+        _, original, restored = found
+        kind = type(original).__name__
+        if isinstance(original, datetime | time) and type(restored) in (type(original), str):
+            change = f"a {kind}{at(found.path)} that would lose its time zone. Give it a zone from zoneinfo."
+        elif type(original) is not type(restored):
+            remedy = "Correct the annotation, or convert the value." if self._schema else USE_KNOWN_TYPES
+            change = (
+                f"a value of type {kind}{at(found.path)} that would come back as {type(restored).__name__}. {remedy}"
+            )
+        else:
+            change = (
+                f"a value{at(found.path)} that would not come back equal. "
+                "Make it an ordinary field, which its serializers and validators leave as it is."
+            )
+        return PayloadError(f"{what} has {change}")
+
+    # Reading.
+
+    def decode(self, text: str, what: str) -> Any:
+        """Raises PayloadError if the value does not fit, and UnreadablePayloadError if it needs code that is gone."""
+        if self._schema is None and "\n" not in text:
+            return stored.loads(text)
+        try:
+            return self._decode(text, what)
+        except Unstorable as error:
+            raise UnreadablePayloadError(f"{what} has {error.found}{at(error.path)}. {error.remedy}") from None
+
+    def _notes_of(self, text: str) -> Notes:
+        return stored.notes_of(text)
+
+    def _decode(self, text: str, what: str) -> Any:
+        notes = self._notes_of(text)
+        if self._schema is None:
+            return reader.read(stored.loads(text), notes) if "types" in notes else stored.loads(text)
+        try:
+            value = _validate(self._schema, stored.json_of(text), notes)
+        except Unstorable:
+            raise
         except ValidationError as error:
             problems = "; ".join(
                 ": ".join(filter(None, [".".join(map(str, each["loc"])), each["msg"]]))
@@ -71,60 +164,123 @@ class Codec:
             )
         except Exception as error:
             problems = f"{type(error).__name__}: {message_of(error)}"
+        else:
+            _mark_unset(value, notes.get("unset", ()))
+            return value
         raise PayloadError(
-            f"{what} does not fit {self._name}: {problems}. The value is {clipped(text, 200)}. "
+            f"{what} does not fit {self._name}: {problems}. The value is {clipped(stored.json_of(text), 200)}. "
             "Correct the value or the annotation."
         )
 
-    def outline(self) -> tuple[str, Any]:
-        """For whoever has to type a value: the annotation's name, and its JSON Schema if it has one."""
-        with suppress(Exception):
-            return self._name, (self._adapter or _ANY).json_schema()
-        return self._name, {}
+    def with_defaults(self, text: str) -> str:
+        """Return a sender's value, with the defaults that reading it fills in. Such a default may be a fresh UUID."""
+        if self._schema is None:
+            return text
+        with suppress(PayloadError):
+            restored = self.decode(text, "")
+            sent = stored.loads(text)
+            merged = _merged(sent, stored.loads(self._write(restored, "").json))
+            if merged == sent:
+                return text
+            notes = self._notes_of(text)
+            if unset := _unset_in(restored):
+                notes["unset"] = unset
+            filled = stored.with_notes(stored.dumps(merged), **notes)
+            # A field that was sent under its alias is in `merged` twice, which a model may refuse.
+            return self.encode(restored, "") if self._differs(filled, restored) else filled
+        return text
 
-    def round_trip(self, value: Any, what: str) -> tuple[Encoded, Any]:
-        """The text to store, and the value that every pass will get from it."""
-        text = self.encode(value, what)
-        restored = self.decode(text, what)
-        if self._adapter is None or restored == value:
-            return text, restored
-        if swap := swapped_classes(value, restored):
-            raise PayloadError(
-                f"{what} has an instance of {swap[0].__name__} that would come back as {swap[1].__name__} "
-                f"under {self._name}. Correct the annotation, or tell the two apart with a field such as "
-                '`kind: Literal["a"]`.'
-            )
-        if lost := lost_field(value, restored):
-            raise PayloadError(f"{what} would lose its field {lost}, which has init=False. Make it an ordinary field.")
-        # Validation may have filled in defaults, such as a fresh UUID, that replay must find again.
-        filled = self.encode(restored, what)
-        if is_same(restored, again := self.decode(filled, what)):
-            return filled, again
-        # A validator that converts must see its input once: raw JSON is kept as it came.
-        if Survey(value).plain and is_same(restored, self.decode(text, what)):
-            return text, restored
+    def _differs(self, text: str, value: Any) -> bool:
+        return self._problem_with(text, value, "") is not None
+
+
+class _JsonOnlyCodec(Codec):
+    """Runs of formats 1 and 2 get the JSON form of a value, read through its annotation.
+
+    Those formats could not hold a model instance. So a value with one in it keeps its types, as in later formats.
+    """
+
+    def encode(self, value: Any, what: str) -> Encoded:
+        written = self._write(value, what)
+        if written.has_type("instance"):
+            return super().encode(value, what)
+        if self._schema is None:
+            return written.json
+        restored = self.decode(written.json, what)
+        if swapped := swapped_class(value, restored):
+            raise self._would_change(swapped, what)
+        for text in (self._write(restored, what).json, written.json):
+            if not self._differs(text, restored):
+                return text
         raise PayloadError(
             f"{what} changes each time it is read as {self._name}, so a replay would see another value. "
             "Make its validators, defaults and __post_init__ leave a stored value as it is."
         )
 
-    def with_defaults(self, text: str) -> str:
-        """A sender's JSON, with the defaults that reading it fills in. Such a default may be a fresh UUID."""
-        if self._adapter is None:
-            return text
-        with suppress(PayloadError):
-            restored = self.decode(text, "")
-            sent, filled = json.loads(text), json.loads(self.encode(restored, ""))
-            merged = _merged(sent, filled)
-            # A field that was sent under its alias is in `merged` twice, which a model may refuse.
-            for candidate in () if merged == sent else (dumps(merged), dumps(filled)):
-                with suppress(PayloadError):
-                    if is_same(restored, self.decode(candidate, "")):
-                        return candidate
-        return text
+    def _notes_of(self, text: str) -> Notes:
+        notes = stored.notes_of(text)
+        return notes if _has_instances(notes) else {}
+
+    def _differs(self, text: str, value: Any) -> bool:
+        try:
+            return difference(value, self.decode(text, ""), loosely=True) is not None
+        except PayloadError:
+            return True
 
 
 UNTYPED = Codec()
+
+
+def _has_instances(notes: Notes) -> bool:
+    return any(row[0] == "instance" for row in notes.get("types", ()))
+
+
+def _validate(schema: Schema, text: str, notes: Notes) -> Any:
+    if "types" not in notes:
+        return _validate_json(schema, text)
+    try:
+        exact = reader.read(stored.loads(text), notes, schema.classes)
+    except Unstorable:
+        if notes.get("annotation_suffices"):
+            return _validate_json(schema, text)
+        raise
+    try:
+        validated = schema.validator.validate_python(exact, by_name=True)
+    except ValidationError as error:
+        # The JSON form of a part may fit where the part does not, as that of a UUID fits `str`.
+        misfits = {id(each["input"]) for each in error.errors()}
+        return schema.validator.validate_python(_with_json_for(misfits, exact), strict=False, by_name=True)
+    # pydantic turns an instance of a subclass, such as a member of TextChoices, into the annotated class.
+    return validated if difference(exact, validated, loosely=True) else exact
+
+
+def _validate_json(schema: Schema, text: str) -> Any:
+    # pydantic's JSON reader takes every fraction through a float.
+    if schema.has_decimals and digits.are_in(text):
+        data = json.loads(text, parse_float=digits.read_number)
+        return schema.validator.validate_python(data, strict=False, by_name=True)
+    try:
+        return schema.validator.validate_json(text, by_name=True)
+    except ValidationError as error:
+        if error.errors()[0]["type"] != "json_invalid":
+            raise
+    # pydantic's JSON reader refuses lone surrogates. It is tried first because only it can fill a strict model.
+    return schema.validator.validate_python(json.loads(text), strict=False, by_name=True)
+
+
+def _with_json_for(misfits: set[int], value: Any) -> Any:
+    """Return a copy in which the objects with these ids are plain JSON."""
+    # As a bare primary key, it would be taken for a row of whichever model is annotated.
+    if isinstance(value, Model):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(_with_json_for(misfits, each) for each in value)
+    if type(value) is dict:
+        return {_with_json_for(misfits, key): _with_json_for(misfits, each) for key, each in value.items()}
+    if id(value) not in misfits:
+        return value
+    written = Writer(value)
+    return value if written.has_type("instance") else stored.loads(written.json)
 
 
 def _merged(sent: Any, filled: Any) -> Any:
@@ -136,39 +292,20 @@ def _merged(sent: Any, filled: Any) -> Any:
     return sent
 
 
-def _validate(adapter: TypeAdapter[Any], text: str) -> Any:
-    # pydantic's JSON reader takes every fraction through a float.
-    if digits.are_in(text) and "'decimal'" in repr(adapter.core_schema):
-        return adapter.validate_python(json.loads(text, parse_float=digits.read_number), strict=False, by_name=True)
-    try:
-        return adapter.validator.validate_json(text, by_name=True)
-    except ValidationError as error:
-        if error.errors()[0]["type"] != "json_invalid":
-            raise
-    # pydantic's JSON reader refuses lone surrogates. It is tried first because only it can fill a strict model.
-    return adapter.validate_python(json.loads(text), strict=False, by_name=True)
+def _unset_in(value: Any) -> list[tuple[list[str], list[str]]]:
+    """Return the keys that lead to each pydantic model with unset fields, and those fields."""
+    return [
+        (list(map(str, keys)), unset)
+        for keys, part, _ in pairs(value, value)
+        if isinstance(part, BaseModel)
+        and (unset := [name for name in type(part).model_fields if name not in part.model_fields_set])
+    ]
 
 
-def unstorable(what: str, error: Unstorable) -> PayloadError:
-    where = f" at {clipped(error.path, 200)}" if error.path else ""
-    kind = PayloadTooLargeError if (error.found, error.remedy) == TOO_LARGE else PayloadError
-    return kind(f"{what} has {error.found}{where}, which cannot be stored. {error.remedy}")
-
-
-def parse_json(text: str | bytes, what: str) -> Any:
-    """Read JSON that a person typed or a client sent."""
-
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not a JSON value")
-
-    try:
-        source = text.removeprefix("\ufeff") if isinstance(text, str) else text
-        value = json.loads(source, parse_constant=refuse, parse_float=digits.read_number)
-    except RecursionError:
-        raise unstorable(what, Unstorable(*TOO_DEEP)) from None
-    except ValueError as error:
-        raise PayloadError(
-            f"{what} is not valid JSON: {error}. "
-            'Write text and keys in straight double quotes, and true, false and null in lower case: {"ok": true}.'
-        ) from None
-    return value
+def _mark_unset(value: Any, unset: Any) -> None:
+    if not unset:
+        return
+    by_keys = {tuple(keys): names for keys, names in unset}
+    for keys, part, _ in pairs(value, value):
+        if isinstance(part, BaseModel):
+            part.model_fields_set.difference_update(by_keys.get(tuple(map(str, keys)), ()))

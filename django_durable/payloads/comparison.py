@@ -1,54 +1,103 @@
-"""Compares a value with what came back from its JSON, member by member."""
+"""Compares a value with what came back from its stored text, member by member."""
 
-from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterator, Mapping
+from datetime import datetime, time
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
+from django.db.models import Model
 from pydantic import BaseModel
 
-from django_durable.payloads.storable import members_of
+from django_durable.payloads import zones
+from django_durable.payloads.digits import LongNumber
+from django_durable.payloads.references import key_of
+from django_durable.payloads.storable import is_record, members_of
+
+_FIELDS_SET = "model_fields_set"
 
 
-def is_same(one: Any, other: Any) -> bool:
-    """Equality, also for classes that define none."""
-    for left, right in _pairs(one, other):
-        comparable = isinstance(left, Enum) or any("__eq__" in vars(kind) for kind in type(left).__mro__[:-1])
-        if _keys(left) != _keys(right) or (comparable and members_of(left) is None and left != right):
-            return False
-    return True
+class Pair(NamedTuple):
+    """A part of the original value, and the part at the same place of the restored one."""
+
+    keys: tuple[Any, ...]
+    original: Any
+    restored: Any
+
+    @property
+    def path(self) -> str:
+        return "".join(f"[{key!r}]" for key in self.keys)
 
 
-def swapped_classes(value: Any, restored: Any) -> tuple[type, type] | None:
-    """JSON does not say which member of a union it came from, so `Rejected(id=1)` can return as `Approved(id=1)`."""
-    for left, right in _pairs(value, restored):
-        related = isinstance(left, type(right)) or isinstance(right, type(left))
-        if not related and _is_users_type(left) and _is_users_type(right):
-            return type(left), type(right)
+def difference(original: Any, restored: Any, *, loosely: bool = False) -> Pair | None:
+    """Return the first part that has not come back equal and of the same type, or None.
+
+    `loosely` lets a part come back as its base class, and a pydantic model with other fields marked as set.
+    """
+    return next((each for each in pairs(original, restored) if not _is_same(each, loosely)), None)
+
+
+def changed_record(original: Any, restored: Any) -> Pair | None:
+    """Return a difference in a dataclass, pydantic model or enum member that has come back as one of those."""
+    for keys, left, right in pairs(original, restored):
+        if _is_users_class(left) and _is_users_class(right) and (found := difference(left, right)):
+            return found._replace(keys=keys + found.keys)
     return None
 
 
-def lost_field(value: Any, restored: Any) -> str | None:
-    """A dataclass's field that __init__ does not take is written to the JSON, but never read from it."""
-    for left, right in _pairs(value, restored):
-        for field in fields(left) if is_dataclass(left) and type(left) is type(right) else ():
-            if not field.init and not is_same(getattr(left, field.name, None), getattr(right, field.name, None)):
-                return f"{type(left).__name__}.{field.name}"
+def swapped_class(original: Any, restored: Any) -> Pair | None:
+    """Return a part that has come back as an unrelated class, as `Rejected(id=1)` can from JSON and a union."""
+    for pair in pairs(original, restored):
+        _, left, right = pair
+        are_related = isinstance(left, type(right)) or isinstance(right, type(left))
+        if _is_users_class(left) and _is_users_class(right) and not are_related:
+            return pair
     return None
 
 
-def _is_users_type(value: Any) -> bool:
-    return isinstance(value, BaseModel | Enum) or is_dataclass(value)
-
-
-def _keys(value: Any) -> list[Any]:
-    return [key for key, _ in members_of(value, excluded=True) or ()]
-
-
-def _pairs(one: Any, other: Any) -> Iterator[tuple[Any, Any]]:
-    yield one, other
-    if left := members_of(one, excluded=True):
-        right = dict(members_of(other, excluded=True) or ())
-        for key, member in left:
+def pairs(original: Any, restored: Any, keys: tuple[Any, ...] = ()) -> Iterator[Pair]:
+    """Yield both values, and then the members that both have, at any depth."""
+    yield Pair(keys, original, restored)
+    if left := _members(original):
+        right = _members(restored)
+        for key, member in left.items():
             if key in right:
-                yield from _pairs(member, right[key])
+                yield from pairs(member, right[key], (*keys, key))
+
+
+def _members(value: Any) -> dict[Any, Any]:
+    if value is None or type(value) in (str, int, float, bool) or isinstance(value, Enum):
+        return {}
+    members = dict(members_of(value) or ())
+    if isinstance(value, BaseModel):
+        members.update(value.__pydantic_private__ or {})
+        members[_FIELDS_SET] = " ".join(sorted(value.model_fields_set))
+    return members
+
+
+def _is_users_class(value: Any) -> bool:
+    return isinstance(value, Enum) or is_record(type(value))
+
+
+def _is_same(pair: Pair, loosely: bool) -> bool:
+    """Compare one part, leaving its members to their own pairs."""
+    keys, left, right = pair
+    if loosely and keys[-1:] == (_FIELDS_SET,):
+        return True
+    if isinstance(left, Model):
+        return isinstance(right, Model) and key_of(left) == key_of(right)
+    is_same_type = type(left) is type(right) or (type(left) is LongNumber and type(right) is float)
+    if not (is_same_type or (loosely and isinstance(left, type(right)))):
+        return False
+    if isinstance(left, datetime | time):
+        return _wall_time_and_zone(left) == _wall_time_and_zone(right)
+    if isinstance(left, Mapping):
+        return difference(list(left), list(right), loosely=loosely) is None
+    if members_of(left) is not None and not isinstance(left, Enum):
+        return _members(left).keys() == _members(right).keys()
+    defines_equality = isinstance(left, Enum) or any("__eq__" in vars(kind) for kind in type(left).__mro__[:-1])
+    return not defines_equality or bool(left == right)
+
+
+def _wall_time_and_zone(value: datetime | time) -> tuple[Any, ...]:
+    zone = zones.to_note(value.tzinfo) if zones.is_storable(value.tzinfo) else value.tzinfo
+    return value.replace(tzinfo=None), value.fold, zone

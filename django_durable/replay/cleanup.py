@@ -1,31 +1,93 @@
-"""Tells whether a call is being made from a `finally` block, which a cancel must not skip.
+"""Tells whether code is cleaning up, in a `finally` block or a context manager's exit. A cancel must not skip that.
 
-No exception need be under way there, and Python keeps no other note of it. But it compiles such a block once for each
-way into it, so a call in one stands at several places in the bytecode, under different exception handlers.
+No exception need be under way there, and Python keeps no other note of it. But it compiles a `finally` block once for
+each way into it, so a call in one stands at several places in the bytecode, under different exception handlers.
 """
 
 import dis
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
+_EXITS = ("__exit__", "__aexit__")
+_CALLS = ("CALL", "SEND")
+# Any handler that has one of these is an `except` or the end of a `with`.
+_NOT_FINALLY = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "WITH_EXCEPT_START")
+
+
+def is_cleaning_up() -> bool:
+    """In any frame of the caller's own stack."""
+    return any(map(_is_cleanup, _own_stack()))
+
+
+def is_coroutine_cleaning_up(coroutine: Any) -> bool:
+    """In any frame of a suspended coroutine, or of those that it awaits."""
+    while frame := getattr(coroutine, "cr_frame", None):
+        if _is_cleanup(frame):
+            return True
+        coroutine = coroutine.cr_await
+    return False
+
 
 def is_in_finally() -> bool:
-    """In any frame of the caller's own stack."""
+    """The narrower rule of formats 1 and 2."""
+    return any(frame.f_lasti in _repeated_calls(frame.f_code) for frame in _own_stack())
+
+
+def _own_stack() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_lasti not in _offsets_in_finally(frame.f_code):
+    while frame:
+        yield frame
         frame = frame.f_back
-    return frame is not None
+
+
+def _is_cleanup(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _EXITS or frame.f_lasti in _offsets_in_finally(frame.f_code)
 
 
 @lru_cache(maxsize=1024)
 def _offsets_in_finally(code: CodeType) -> frozenset[int]:
+    """A block whose `try` can end only by an exception is compiled once, as that exception's handler."""
     bytecode: Any = dis.Bytecode(code)
-    handler_at = {at: each.target for each in bytecode.exception_entries for at in range(each.start, each.end, 2)}
+    handler_at = _handlers_of(bytecode)
+    # Each handler's own code is covered by a second handler, which cleans up after it.
+    not_finally = {handler_at.get(each.offset) for each in bytecode if each.opname in _NOT_FINALLY}
+    covers = {
+        first.offset: handler_at.get(first.offset)
+        for first, second in pairwise(bytecode)
+        if first.opname == "PUSH_EXC_INFO" and second.opname != "POP_TOP"
+    }
+    finally_covers = set(covers.values()) - not_finally
+
+    def is_covered(offset: int) -> bool:
+        """Follow an exception outwards, to see if it leaves a `finally` block that it has not entered on the way."""
+        seen = set()
+        while offset in handler_at and offset not in seen:
+            seen.add(offset)
+            if handler_at[offset] in finally_covers and offset not in covers:
+                return True
+            offset = handler_at[offset]
+        return False
+
+    return _repeated_calls(code) | frozenset(filter(is_covered, handler_at))
+
+
+@lru_cache(maxsize=1024)
+def _repeated_calls(code: CodeType) -> frozenset[int]:
+    bytecode: Any = dis.Bytecode(code)
+    handler_at = _handlers_of(bytecode)
     handlers = defaultdict(set)
     for each in bytecode:
-        if each.opname.startswith("CALL"):
-            handlers[tuple(each.positions)].add(handler_at.get(each.offset))
-    return frozenset(2 * index for index, place in enumerate(code.co_positions()) if len(handlers.get(place, ())) > 1)
+        if each.opname.startswith(_CALLS):
+            handlers[each.opname[:4], *each.positions].add(handler_at.get(each.offset))
+    repeated = {key[1:] for key, found in handlers.items() if len(found) > 1}
+    return frozenset(2 * index for index, place in enumerate(code.co_positions()) if place in repeated)
+
+
+def _handlers_of(bytecode: Any) -> dict[int, int]:
+    """Return the offset of the exception handler for each offset that has one."""
+    return {at: each.target for each in bytecode.exception_entries for at in range(each.start, each.end, 2)}

@@ -10,8 +10,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, limits, log
 from django_durable.db import faults, run_sql, sessions
-from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
+from django_durable.definition.parameters import Arguments
 from django_durable.errors import FAILURES, PayloadError, StepError, first_line, message_of, printable, traceback_of
 from django_durable.models import Run
 from django_durable.models.run import ENDED
@@ -26,7 +26,7 @@ from django_durable.store import claims, endings, turns
 from django_durable.store.claims import Claim, Lease, Snapshot
 
 # Calls a workflow's function with its `ctx` and its arguments.
-Front = Callable[[Pass, Definition, tuple[Any, ...]], Any]
+Front = Callable[[Pass, Definition, Arguments], Any]
 
 _BRANCH_BYTES = 32 * 1024
 
@@ -56,6 +56,7 @@ def run_pass(claim: Claim, runner: Runner, front: Front, wrappers: Sequence[Base
         failures.report(current, outcome)
         if outcome.after_commit:
             outcome.after_commit()
+    runner.after_pass(claim, outcome)
     return current.history.size + current.most_branches * _BRANCH_BYTES
 
 
@@ -96,7 +97,7 @@ def _run(current: Pass, front: Front) -> Outcome | None:
                 _collect(current, run.last.position)
             current.history = history.load(run, claimed=not current.replay_only, before_query=current.take_room)
             text = run.input or Run.objects.encoded_input(run.run_id)
-        outcome = _forward(current, registry.workflows[run.workflow, run.version], front, text)
+        outcome = _forward(current, current.workflow, front, text)
         failed = outcome.status == "failed" and (current.undo_steps or current.history.unused)
         # After a fault or a mismatch, the replay has not collected all of the undo steps.
         if failed or (current.journal.cancelling and outcome.status in (*ENDED, "suspended")):
@@ -120,7 +121,7 @@ def _collect(current: Pass, position: int) -> None:
 
 def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Outcome:
     try:
-        arguments = workflow.arguments(text)
+        arguments = workflow.parameters.decode(text)
     except PayloadError as misfit:
         return outcomes.blocked(current.run, str(misfit))
     if workflow.limit or (current.has_turns and WHOLE_RUN in current.turns.found):
@@ -142,14 +143,14 @@ def _forward(current: Pass, workflow: Definition, front: Front, text: str) -> Ou
         return outcomes.CANCELLED if current.journal.cancelling else current.outcome
     if not error:
         try:
-            encoded = workflow.result_codec.round_trip(result, workflow.about("result"))[0]
-            return Outcome("completed", status="completed", result=encoded)
+            encoded = current.codec(workflow.result_codec).encode(result, workflow.about("result"))
+            return Outcome("completed", status="completed", result=encoded, is_replayable=True)
         except PayloadError as refusal:
             error = refusal
     error_text = _describe(error)
     position = current.position_behind(error)
     note, cause = f"failed: {first_line(error_text)}", failures.original(error)
-    return Outcome(note, status="failed", error=error_text, failed_position=position, cause=cause)
+    return Outcome(note, status="failed", error=error_text, failed_position=position, cause=cause, is_replayable=True)
 
 
 def _shut_out(current: Pass, error: BaseException) -> Outcome:

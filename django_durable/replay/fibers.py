@@ -15,7 +15,7 @@ class Fiber:
         self.stack = stacks.Stack(work, context)
         # It has been asked to stop, and BranchCancelled has not been raised in it yet.
         self.is_cancelled = False
-        # Its call is a step in a `finally` block.
+        # Its call is part of a cleanup, such as a `finally` block.
         self.is_cleaning_up = False
         # Its call is a step that may have been under way when the last pass died, and so may have acted.
         self.owes_attempt = False

@@ -15,7 +15,8 @@ class Flights:
     def __init__(self, current: Pass) -> None:
         self._pass = current
         self.queued: dict[Fiber, tuple[Work, contextvars.Context]] = {}
-        self.flying: set[Fiber] = set()
+        self.flying: dict[Fiber, Work] = {}
+        self._is_watching = True
         # Those whose step has been started, until they have gone on to record it.
         self.unrecorded: set[Fiber] = set()
         # A fiber whose step has ended, or None when a slot may have come free.
@@ -42,11 +43,20 @@ class Flights:
             return [first]
         for fiber in list(self.queued)[:room]:
             work, context = self.queued.pop(fiber)
-            self.flying.add(fiber)
+            self.flying[fiber] = work
+            if work.watch:
+                work.watch.begin()
             self.unrecorded.add(fiber)
             fiber.on_cancel = work.cancel
             runner.in_thread(partial(context.run, self._fly, context, work), partial(self._inbox.put, fiber))
         return []
+
+    def watch_arguments(self, is_on: bool) -> None:
+        """Turn this off while workflow code runs, which may change what the steps under way were given."""
+        if is_on != self._is_watching:
+            self._is_watching = is_on
+            for watch in filter(None, (work.watch for work in self.flying.values())):
+                watch.resume() if is_on else watch.pause()
 
     def _fly(self, context: contextvars.Context, work: Work) -> None:
         stacks.adopt(context)
@@ -71,7 +81,8 @@ class Flights:
         while not self._inbox.empty():
             self.wait(0)
         landed, self._landed = self._landed, []
-        self.flying.difference_update(landed)
+        for fiber in landed:
+            del self.flying[fiber]
         return landed
 
     def close(self) -> None:

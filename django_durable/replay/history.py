@@ -37,12 +37,12 @@ class Entry:
     # For a new call outside branches, its count. That is left out of the row if it is also its position.
     path: str | int | None = None
     seen: int | None = None
+    began_after: int | None = None
+    stamp: str | None = None
     # Of a call that is not settled: which it is, from 1, among its branch's calls of that kind and name.
     number: int = 0
     # What its step's latest attempt in this pass raised.
     raised: BaseException | None = None
-    # Of a new call in a branch. It is written once, and never loaded.
-    began_after: int | None = None
 
     def place(self) -> run_sql.Row:
         """The columns that say which call it is."""
@@ -54,12 +54,14 @@ class History:
     """The checkpoints that the replay has not asked for yet, and where new ones go."""
 
     def __init__(self, entries: list[Entry]) -> None:
-        self._entries = entries
+        # As they were when the pass began.
+        self.loaded = entries
         # By path, in the order of their positions.
         self._unused = {_key(each) if each.path else each.position: each for each in entries if each.kind != "undo"}
         self._undo = deque(each for each in entries[len(self._unused) :] if each.kind == "undo")
         self._in_order: deque[Entry] | None = None
         self._last_seen: int | None = None
+        self._last_cancelled = max([each.seen or 0 for each in entries if each.status == "cancelled"], default=0)
         self._bytes_read: int | None = None
         self._bytes_written = 0
         self._lock = threading.Lock()
@@ -89,7 +91,7 @@ class History:
     def next_seen(self) -> Entry | None:
         """Of the unused outcomes of branches, the one that the workflow saw first."""
         if self._in_order is None:
-            self._in_order = deque(sorted((each for each in self._entries if each.seen), key=lambda e: e.seen or 0))
+            self._in_order = deque(sorted((each for each in self.loaded if each.seen), key=lambda e: e.seen or 0))
         while self._in_order and _key(self._in_order[0]) not in self._unused:
             self._in_order.popleft()
         return self._in_order[0] if self._in_order else None
@@ -97,9 +99,15 @@ class History:
     def next_in_order(self, at_least: int) -> int:
         """The `seen` of a new outcome."""
         if self._last_seen is None:
-            self._last_seen = max((each.seen or 0 for each in self._entries), default=0)
+            self._last_seen = max((each.seen or 0 for each in self.loaded), default=0)
         self._last_seen = max(self._last_seen + 1, at_least)
         return self._last_seen
+
+    def shows_work_after(self, seen: int) -> bool:
+        """Whether an earlier pass went on working once the workflow had been shown the outcome with this `seen`."""
+        has_begun_call = any(each.began_after is not None and each.began_after >= seen for each in self.loaded)
+        has_left_branches = bool(self._undo) or any(each.seen is None for each in self._unused.values())
+        return has_begun_call or has_left_branches or self._last_cancelled > seen
 
     def place(self, entry: Entry) -> None:
         """Give a checkpoint its position, just before its first write. An atomic step's own thread may ask."""
@@ -129,9 +137,7 @@ class History:
     def size(self) -> int:
         """About how many bytes it has by now."""
         if self._bytes_read is None:
-            self._bytes_read = sum(
-                map(len, filter(None, chain(map(_result, self._entries), map(_error, self._entries))))
-            )
+            self._bytes_read = sum(map(len, filter(None, chain(map(_result, self.loaded), map(_error, self.loaded)))))
         return self._bytes_read + self._bytes_written
 
 

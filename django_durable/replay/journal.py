@@ -83,6 +83,7 @@ class Journal:
             "wake_at": entry.wake_at,
             "seen": entry.seen,
             "began_after": entry.began_after,
+            "stamp": entry.stamp,
             "took": took,
         }
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 from django_durable import instants, log
 from django_durable.errors import ConfigError
-from django_durable.replay import stacks
+from django_durable.replay import cleanup, guard, stacks
 from django_durable.replay.fibers import Fiber
 from django_durable.replay.naming import Branch
 from django_durable.replay.outcomes import BranchCancelled, WorkflowSuspended
@@ -56,6 +56,20 @@ class Task(asyncio.Task[Any]):
         self._home.upsets += not self.done()
         return super().cancel(msg)
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether anything but its loop is to be told of its end."""
+        return any(getattr(callback, "__self__", None) is not self._home for callback, _ in self._callbacks or ())
+
+    def cancel_after_cleanup(self, *_: object) -> None:
+        """Cancel it, as `ctx.race` does a loser. If it is in a `finally` block, that ends first."""
+        if not cleanup.is_coroutine_cleaning_up(self.get_coro()):
+            self.cancel()
+        elif awaited := self._fut_waiter:  # type: ignore[attr-defined]
+            awaited.add_done_callback(self.cancel_after_cleanup)
+        else:
+            self._home.call_soon(self.cancel_after_cleanup)
+
 
 class Loop(asyncio.AbstractEventLoop):
     def __init__(self, scheduler: Scheduler, sleep: Callable[[float], object]) -> None:
@@ -68,6 +82,10 @@ class Loop(asyncio.AbstractEventLoop):
         self._tasks: dict[Task, None] = {}
         self._closers: set[Task] = set()
         self._timers: dict[int, Fiber] = {}
+        # Tasks that raised, and the errors of steps that were still under way when the workflow returned.
+        self._failed_tasks: list[asyncio.Task[Any]] = []
+        self._late_errors: list[BaseException] = []
+        self._abandoned: set[Task] = set()
         self._misuse: ConfigError | None = None
         self._numbers = self._spins = self._spinning_at = 0
         self._is_closed = False
@@ -75,7 +93,7 @@ class Loop(asyncio.AbstractEventLoop):
     def run(self, main: Coroutine[Any, Any, T]) -> T:
         """As `asyncio.run`: the tasks that are left at the end are cancelled, and waited for."""
         root = self.start(main, self._root)
-        root.add_done_callback(lambda task: self._cancel_all())
+        root.add_done_callback(self._end)
         with self._finalizing_generators(), self.scheduler.in_charge(then=self._close):
             self.scheduler.run()
             if not root.done():
@@ -90,7 +108,27 @@ class Loop(asyncio.AbstractEventLoop):
         if self._misuse:
             raise self._misuse
         result: T = root.result()
+        self.raise_unawaited_error()
         return result
+
+    def raise_unawaited_error(self) -> None:
+        """Before the workflow ends: fail it with the first error that it has never been told of."""
+        if not self.scheduler.current.run.has_replay_checks:
+            return
+        unawaited = [task.exception() for task in self._failed_tasks if task._log_traceback]
+        for error in (*unawaited, *self._late_errors):
+            if isinstance(error, Exception):
+                error.add_note("It was raised in a task that the workflow never awaited.")
+                raise error
+
+    def note_lost_error(self, task: object, error: BaseException) -> None:
+        """A call has failed after its task was cancelled. That counts if the workflow had left the task behind."""
+        if task in self._abandoned:
+            self._late_errors.append(error)
+
+    def _end(self, root: object) -> None:
+        self._abandoned = {each for each in self._tasks if not (each.cancelling() or each.is_awaited)}
+        self._cancel_all()
 
     @contextmanager
     def _finalizing_generators(self) -> Iterator[None]:
@@ -140,8 +178,11 @@ class Loop(asyncio.AbstractEventLoop):
     def start(self, coro: Coroutine[Any, Any, Any], branch: Branch, **options: Any) -> Task:
         task = Task(coro, self, branch, **{**options, "name": options.get("name") or f"branch {branch.prefix}"})
         self._tasks[task] = None
-        task.add_done_callback(self._tasks.pop)
+        task.add_done_callback(self._discard)
         return task
+
+    def _discard(self, task: Task) -> None:
+        del self._tasks[task]
 
     @property
     def branch(self) -> Branch:
@@ -166,6 +207,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._numbers += 1
         return self._numbers
 
+    @guard.runs_workflow_code
     def _run(self, handle: asyncio.Handle) -> None:
         if handle.cancelled():
             return
@@ -210,6 +252,8 @@ class Loop(asyncio.AbstractEventLoop):
                 self.warn("has a task that raised %r, and nothing awaits it yet", task._exception)
 
         self.scheduler.open(-1)
+        if task._log_traceback:
+            self._failed_tasks.append(task)
         # After whatever awaits it has had its turn. Through asyncio.wait(), that takes several.
         report(_ROUNDS)
 
@@ -266,6 +310,7 @@ class Loop(asyncio.AbstractEventLoop):
 
 
 def _refuse_io(loop: Loop, name: str, *args: Any, **options: Any) -> NoReturn:
+    guard.check(guard.AWAITED_IO)
     raise ConfigError(
         f"An async workflow awaited real I/O or a thread ({name}), which a replay could not repeat. "
         "Move it into a function, and await ctx.step(that)."

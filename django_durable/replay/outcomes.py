@@ -26,6 +26,10 @@ class Outcome(NextState):
     # For the log: the exception behind it, and the context that middleware had made.
     cause: BaseException | None = None
     context: Context | None = None
+    # The test kit raises its error, besides blocking the run.
+    fails_tests: bool = False
+    # The workflow's own function has returned or raised, so a replay of the history comes to the same.
+    is_replayable: bool = False
 
 
 HANDED_BACK = Outcome("handed back", status="pending", due_in=0)

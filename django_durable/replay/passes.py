@@ -13,16 +13,19 @@ from django.utils.functional import cached_property
 from django_durable import conf, db, limits
 from django_durable.db import faults, sessions
 from django_durable.db.faults import Blame
+from django_durable.definition import registry
+from django_durable.definition.definitions import Definition
 from django_durable.errors import ConfigError, first_line, message_of
 from django_durable.models.checkpoint import SETTLED
 from django_durable.models.set_aside import Mended
-from django_durable.payloads import dumps
+from django_durable.payloads import Codec, dumps, stored
 from django_durable.replay import mismatches, outcomes, stacks
 from django_durable.replay.history import NEW, Entry, History
 from django_durable.replay.journal import Journal, LeaseLost
 from django_durable.replay.naming import Branch
 from django_durable.replay.outcomes import Outcome, WorkflowSuspended
 from django_durable.replay.runner import Runner
+from django_durable.replay.stamps import Mismatch, Stamps, Values
 from django_durable.replay.timekeeping import Clock
 from django_durable.replay.turns import Turns
 from django_durable.replay.work import Work, step_at_work
@@ -52,6 +55,10 @@ class Pass:
         self.go_on()
         self.wrapping = Wrapping(claim.run, runner.interruptions) if conf.get().middleware else None
         self.history = _NOT_LOADED
+        # None until the workflow's function is called, and for a run of format 1 or 2.
+        self.stamps: Stamps | None = None
+        # For a caller that asks: what a run of format 1 or 2 does that would block a later one.
+        self.broken_rules: list[str] | None = None
         self.pace = Pace(self)
         # Whose turn it is.
         self.branch = Branch()
@@ -84,6 +91,30 @@ class Pass:
         self.signalled_at: int | None = None
 
     @property
+    def workflow(self) -> Definition:
+        return registry.workflows[self.run.workflow, self.run.version]
+
+    @property
+    def origin(self) -> str:
+        """Random text that lasts as long as the history, through rewinds too."""
+        return self.mended.origin or self.run.generation
+
+    def codec(self, codec: Codec) -> Codec:
+        """Return the form of the codec that this run's format has."""
+        return codec if self.run.has_replay_checks else codec.json_only
+
+    def broke_rule(self, error: str) -> None:
+        """Block the run over something that workflow code must not do. An earlier format goes on."""
+        if not self.run.has_replay_checks:
+            if self.broken_rules is not None:
+                self.broken_rules.append(error)
+            return
+        # In a `finally` block on the way out, it would otherwise only be found when the block really ends.
+        if self.outcome and (self.outcome.status == "suspended" or self.outcome.restart):
+            self.outcome = None
+        self.block(error)
+
+    @property
     def is_replaying(self) -> bool:
         return self.replay_only or self.outcome is not None or self.pace.is_behind
 
@@ -114,10 +145,11 @@ class Pass:
         self.outcome = outcomes.blocked(self.run, mismatches.SWALLOWS)
         return True
 
-    def advance(self, kind: str, name: str) -> Entry:
+    def advance(self, kind: str, name: str, arguments: Values | None = None) -> Entry:
         """Take the branch's next checkpoint. Whatever can refuse the call must do so first, or replay would differ.
 
         If it is not settled, the caller settles it, and then calls `pace.see()`.
+        With `arguments`, the checkpoint belongs only to a call that has those.
         """
         pace = self.pace
         if pace.is_shared:
@@ -131,12 +163,26 @@ class Pass:
             entry = Entry(self.run.run_id, 0, kind, name, path=path)
         elif entry.kind != kind or entry.name != name:
             self.stop(self.mismatch(entry, f'asks for {kind} "{name}"'))
+        if arguments is not None:
+            self.check_arguments(entry, arguments)
         if entry.status == "completed" and not pace.is_shared:
             self.branch.uncounted.append(entry)
         else:
             entry.number = self.branch.count(kind, name)
             pace.enter(entry)
         return entry
+
+    def check_arguments(self, entry: Entry, arguments: Values) -> None:
+        """Stamp a new checkpoint with the call's arguments, or block the run if a recorded one is another call's."""
+        if self.stamps is None:
+            return
+        try:
+            if entry.status != NEW:
+                self.stamps.check_recorded(entry, arguments)
+            elif not self.journal.cancelling:
+                self.stamps.stamp_new(entry, arguments)
+        except Mismatch as mismatch:
+            self.stop(outcomes.blocked(self.run, mismatch.words, failed_position=mismatch.entry.position))
 
     def peek(self) -> Entry | None:
         """The checkpoint that `advance` would take, if there is one."""
@@ -160,6 +206,7 @@ class Pass:
         # The two refer to each other. Left so, every pass would wait for the garbage collector, and keep it busy.
         del self.pace.current
         self.undo_steps = []
+        self.stamps = None
 
     def interrupt(self, error: BaseException) -> None:
         """Something such as Ctrl-C is cutting the pass short. A `finally` step must not take that for its turn."""
@@ -238,14 +285,20 @@ class Pass:
         self.has_written = True
         self.history.note_written(entry)
 
-    def once(self, kind: str, name: str, work: Callable[[Entry, int], Any]) -> Any:
+    def once(self, kind: str, name: str, work: Callable[[Entry, int], Any], arguments: Values | None = None) -> Any:
         """Do `work(entry, now)` in the transaction of its checkpoint, and return its result on every pass."""
-        entry = self.advance(kind, name)
+        return stored.loads(self.once_encoded(kind, name, lambda entry, now: dumps(work(entry, now)), arguments))
+
+    def once_encoded(
+        self, kind: str, name: str, work: Callable[[Entry, int], str], arguments: Values | None = None
+    ) -> str:
+        """As `once`, for a result that is stored text."""
+        entry = self.advance(kind, name, arguments)
         if entry.status != "completed":
             with self.transaction(entry) as now:
-                self.complete(entry, dumps(work(entry, now)))
+                self.complete(entry, work(entry, now))
             self.pace.see(entry)
-        return json.loads(entry.result or "null")
+        return entry.result or "null"
 
     def now(self) -> int:
         with self.guarded():
@@ -292,7 +345,7 @@ class Pass:
             # Among branches, the next pass could not tell that this one had come no further.
             if not self.pace.is_shared:
                 self.take_room()
-            self.patches[patch_id] = not self.pace.is_behind
+            self.patches[patch_id] = not self.pace.has_been_past
             if not self.replay_only:
                 with self.guarded(), self.journal.fenced():
                     runs.keep_patches(self.run.run_id, self.patches)
@@ -314,8 +367,13 @@ class Pace:
 
     @property
     def is_behind(self) -> bool:
-        """Whether an earlier pass has been past this point."""
+        """Whether an earlier pass may have been past this point."""
         return not self.current.history.is_spent
+
+    @property
+    def has_been_past(self) -> bool:
+        """Whether an earlier pass is known to have been past this point."""
+        return self.is_behind
 
     @property
     def has_followers(self) -> bool:

@@ -11,6 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_durable import conf
 from django_durable.db import sessions
 from django_durable.db.run_sql import FencedWrite, Row
+from django_durable.replay.outcomes import Outcome
 from django_durable.store.claims import Claim, Lease, Snapshot
 
 
@@ -38,6 +39,9 @@ class Runner:
 
     def around_pass(self, claim: Claim) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def after_pass(self, claim: Claim, outcome: Outcome) -> None:
+        """The outcome has been stored."""
 
     def around_workflow(self, wrappers: Sequence[BaseDatabaseWrapper]) -> AbstractContextManager[object]:
         """Around all of users' code in a pass. It leaves the connections as it found them."""

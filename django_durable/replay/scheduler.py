@@ -12,14 +12,14 @@ from asyncio import _get_running_loop
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
 from django_durable import limits
 from django_durable.errors import ConfigError
 from django_durable.models.checkpoint import OPEN, SETTLED
-from django_durable.replay import outcomes, stacks
-from django_durable.replay.cleanup import is_in_finally
+from django_durable.replay import cleanup, outcomes, stacks
 from django_durable.replay.fibers import Fiber
 from django_durable.replay.flights import Flights
 from django_durable.replay.history import NEW, Entry
@@ -128,13 +128,16 @@ class Scheduler(Pace):
         current = self.current
         while not current.outcome:
             if self.ready:
+                self._flights.watch_arguments(False)
                 self.ready.popleft()()
             elif self._settled and self._is_next(self._settled[0][0]):
+                self._flights.watch_arguments(False)
                 self.seen, _, fiber = heapq.heappop(self._settled)
                 current.shown = self.seen
                 self._resume(fiber)
             elif self._settled or self._working or self._writes or self._pauses or self._flights or self._is_holding:
                 self._check_may_work()
+                self._flights.watch_arguments(True)
                 self._work()
             else:
                 return
@@ -177,7 +180,7 @@ class Scheduler(Pace):
         elif self._is_holding:
             self.current.stop(outcomes.CANCELLED if self.current.run.cancelling else outcomes.HANDED_BACK)
         else:
-            self.current.stop(self._pauses.suspension())
+            self.current.stop(replace(self._pauses.suspension(), suspended_after=self.current.shown))
 
     def _flush(self) -> None:
         writes, self._writes = self._writes, []
@@ -231,6 +234,16 @@ class Scheduler(Pace):
         return (self._is_echo and self.seen != self.current.mended.last_seen) or self.has_followers
 
     @property
+    def has_been_past(self) -> bool:
+        """A recorded outcome is no proof: a crash may have come between its commit and the code that follows it."""
+        current = self.current
+        if not current.run.has_replay_checks:
+            return self.is_behind
+        suspended_after = current.run.suspended_after
+        was_suspended_since = self._is_echo and suspended_after is not None and suspended_after >= current.shown
+        return was_suspended_since or current.history.shows_work_after(current.shown)
+
+    @property
     def has_followers(self) -> bool:
         return not self.current.history.is_spent or (self._is_echo and bool(self._settled))
 
@@ -239,7 +252,10 @@ class Scheduler(Pace):
             return
         if _get_running_loop() is not self.outer_loop:
             raise ConfigError("A durable call was made inside asyncio.run(). Make the workflow async, and await it.")
-        fiber.is_cleaning_up = kind == "step" and is_in_finally()
+        if self.current.run.has_replay_checks:
+            fiber.is_cleaning_up = cleanup.is_cleaning_up()
+        else:
+            fiber.is_cleaning_up = kind == "step" and cleanup.is_in_finally()
         if fiber.gives_up:
             fiber.is_cancelled = False
             raise BranchCancelled
@@ -252,7 +268,10 @@ class Scheduler(Pace):
         # It is from before the workflow became async, when there was only one order.
         if entry.seen is None and entry.status in SETTLED:
             return
-        entry.seen, entry.began_after, run = 0, current.shown, current.run
+        run = current.run
+        entry.seen = 0
+        if entry.status == NEW:
+            entry.began_after = current.shown
         self._is_echo |= entry.status != NEW
         # A cancel has closed it, or this is a cluster that was sent another step.
         if (run.cancelling and entry.status not in SETTLED) or current.runner.ticket not in (None, entry.token):

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_durable.replay.changes import ChangeWatch
+
 
 class Work(Protocol):
     @property
@@ -15,6 +17,10 @@ class Work(Protocol):
     @property
     def is_timed(self) -> bool:
         """If it overruns, the connections that it was given are lost."""
+
+    @property
+    def watch(self) -> ChangeWatch | None:
+        """None if the step is given nothing that it could change."""
 
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """In any thread, whose connections those are. It keeps its outcome, and raises nothing."""

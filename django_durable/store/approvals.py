@@ -5,12 +5,13 @@ from typing import Any
 from uuid import UUID
 
 from django.contrib.auth import get_user_model
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, QuerySet, TextField
+from django.db.models.functions import Cast
 
 from django_durable import instants
 from django_durable.models import Approval, Approver, BufferedSignal
 from django_durable.models.approval import RULES_MARK, SAID, Exclusion, Vote, approval_token
-from django_durable.payloads import dumps
+from django_durable.payloads import dumps, stored
 from django_durable.store import signals
 from django_durable.store.families import batches
 
@@ -95,7 +96,7 @@ def withdraw_from_outside(approval: Approval, now: int) -> None:
         _tell_run(approval)
 
 
-def withdraw(approval_id: str, now: int, *, is_awaited: bool) -> dict[str, Any]:
+def withdraw(approval_id: str, now: int, *, is_awaited: bool) -> str:
     """A decision that came first stands, and is returned here instead of as a signal. Another branch may await it."""
     approval = Approval.objects.get(pk=approval_id)
     if approval.status == "open":
@@ -103,26 +104,28 @@ def withdraw(approval_id: str, now: int, *, is_awaited: bool) -> dict[str, Any]:
         approval.save(update_fields=["status"])
     BufferedSignal.objects.filter(token=approval_token(approval_id)).delete()
     if is_awaited:
-        signals.buffer(approval_token(approval_id), dumps(_report(approval)), owner=approval.run_id)
+        signals.buffer(approval_token(approval_id), _report(approval), owner=approval.run_id)
     return _report(approval)
 
 
-def expire(approval_id: str) -> dict[str, Any]:
+def expire(approval_id: str) -> str:
     Approval.objects.filter(pk=approval_id, status="open").update(status="expired")
     return _report(Approval.objects.get(pk=approval_id))
 
 
 def _tell_run(approval: Approval) -> None:
-    signals.send(approval_token(approval.pk), dumps(_report(approval)), owner=approval.run_id)
+    signals.send(approval_token(approval.pk), _report(approval), owner=approval.run_id)
 
 
-def _report(approval: Approval) -> dict[str, Any]:
-    """The payload that tells a run how its approval ended."""
+def _report(approval: Approval) -> str:
+    """The payload that tells a run how its approval ended. Its note "votes" has the notes of each vote's data."""
     if approval.decided_at is None:
-        return {"closed": approval.status}
+        return dumps({"closed": approval.status})
     *earlier, last = map(_report_of, approval.all_votes())
-    # A 0.1 worker would fail the run over a key that it does not know, so a lone vote adds none.
-    return {**last, "earlier": earlier} if earlier else last
+    texts = Vote.objects.filter(approval=approval.pk).values_list(Cast("data", TextField()), flat=True)
+    # A decision of format 1 has no row among the votes.
+    notes = [stored.notes_of(text) for text in texts] or [{}]
+    return stored.with_notes(dumps({**last, "earlier": earlier} if earlier else last), votes=notes)
 
 
 def _report_of(vote: Vote) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from django_durable import conf, db, limits
 from django_durable.errors import ConfigError, PayloadError, first_line, message_of
 from django_durable.log import logger
 from django_durable.middleware import Middleware
-from django_durable.payloads import UNTYPED, dumps
+from django_durable.payloads import dumps, to_plain_json
 
 # In place of a capture that failed with no caller to tell. Each pass then makes it, and is blocked while that fails.
 _POSTPONED = "false"
@@ -68,7 +68,7 @@ def capture() -> str | None:
     if not conf.get().middleware:
         return None
     texts = {
-        each: UNTYPED.encode(value, f"The result of {each.path}.capture()")
+        each: to_plain_json(value, f"The result of {each.path}.capture()")
         for each in layers()
         if (value := each.middleware.capture()) is not None
     }

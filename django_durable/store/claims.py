@@ -39,6 +39,7 @@ class Snapshot:
     # None if it was too large to come with the claim.
     input: str | None
     patches: str | None
+    suspended_after: int | None
     mended: str | None
     crashes: int
     setbacks: int
@@ -56,6 +57,11 @@ class Snapshot:
     # How many bytes its steps have emitted, this pass's too. None if it has no stream.
     streamed: int | None
     last: LastCheckpoint | None
+
+    @property
+    def has_replay_checks(self) -> bool:
+        """Whether it began under the rules of format 3, which `models/run.py` lists."""
+        return self.format >= 3
 
     def derive(self, position: int) -> str:
         """A name that is the same on every pass, and that no other run or generation will ever have."""

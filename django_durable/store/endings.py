@@ -15,7 +15,7 @@ from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, Sig
 from django_durable.models.fields import InstantField
 from django_durable.models.run import ENDED, FORMAT
 from django_durable.names import ENGINE_PREFIX, MAP_PREFIX, SUBSCRIBER_PREFIX
-from django_durable.payloads import Encoded, dumps
+from django_durable.payloads import Encoded, dumps, stored
 from django_durable.store import excuses, restarts, runs, set_aside, signals, streams, turns
 from django_durable.store.claims import Claim, Lease
 from django_durable.store.families import batches
@@ -35,6 +35,7 @@ class NextState:
     due_in: int | None = None
     setbacks: int = 0
     failed_position: int | None = None
+    suspended_after: int | None = None
     # The workflow and the input with which it starts afresh.
     restart: tuple[Definition, Encoded] | None = None
 
@@ -48,6 +49,7 @@ class NextState:
             "due_in": self.due_in,
             "setbacks": self.setbacks,
             "failed_position": self.failed_position,
+            "suspended_after": self.suspended_after,
         }
 
 
@@ -102,7 +104,9 @@ def tell_parent(run_id: str) -> None:
         if token.startswith(MAP_PREFIX):
             # One of many reports: the parent collects them, and none ends its wait.
             signals.buffer(token, report, owner=parent)
-        elif signals.send(token, f"[{report},{result or 'null'}]", owner=parent).delivered and status == "failed":
+        elif (
+            signals.send(token, stored.join([report, result or "null"]), owner=parent).delivered and status == "failed"
+        ):
             excuses.pass_to_parent([run_id])
 
 
@@ -176,6 +180,7 @@ def _restart(run_id: str, workflow: Definition, input: Encoded) -> None:
         first_generation=Coalesce("first_generation", "generation"),
         generation=runs.new_generation(),
         patches=None,
+        suspended_after=None,
         format=FORMAT,
     )
     Checkpoint.objects.filter(run=run_id).delete()

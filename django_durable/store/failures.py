@@ -18,8 +18,17 @@ class Failure(NamedTuple):
     cut: Cut | None = None
 
 
+def is_blocked_over_arguments(run: Run) -> bool:
+    """Whether a call was given other arguments than its checkpoint's, or a step changed those that it was given."""
+    if run.status != "blocked" or run.failed_position is None:
+        return False
+    return not Checkpoint.objects.filter(run=run.pk, position=run.failed_position, kind="undo").exists()
+
+
 def failure_of(run: Run) -> Failure:
     checkpoints = Checkpoint.objects.filter(run=run.pk)
+    if is_blocked_over_arguments(run):
+        return Failure(None)
     if run.failed_position is not None:
         return Failure(checkpoints.get(position=run.failed_position))
     if run.status != "failed" or (failed := _named_in_error(run)) is None:

@@ -5,7 +5,7 @@ and releases the next without replaying, so the whole costs in proportion to the
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from django_durable.definition.limit import Line
 from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
 from django_durable.models.run import RunQuerySet
 from django_durable.names import MAP_PREFIX
-from django_durable.payloads import dumps
+from django_durable.payloads import dumps, stored
 from django_durable.store import endings, excuses, runs, waiters
 from django_durable.store.claims import Snapshot
 from django_durable.store.families import batches
@@ -152,7 +152,7 @@ def _gather(fanout: Fanout, members: QuerySet[Run]) -> None:
     for run_id, status, error, result in rows.iterator(100):
         text = result or "null"
         if fanout.progress.get("collects"):
-            text = f"[{'null' if status == 'completed' else endings.report_of(run_id, status, error)},{text}]"
+            text = stored.join(["null" if status == "completed" else endings.report_of(run_id, status, error), text])
         results[int(run_id.rpartition("-")[2])] = text
         if (size := size + len(text)) > limits.MAP_RESULT_BYTES:
             message = (
@@ -161,9 +161,11 @@ def _gather(fanout: Fanout, members: QuerySet[Run]) -> None:
             )
             fanout.fail(None, message)
             return
-    fanout.status, fanout.result = "completed", f"[{','.join(results)}]"
+    fanout.status, fanout.result = "completed", stored.join(results)
 
 
-def outcomes_in(progress: dict[str, Any], stored: list[Any]) -> list[tuple[dict[str, Any] | None, Any]]:
-    """Reads what `_gather` stored: for each child, the report of its failure or None, and its result."""
-    return [tuple(each) if progress.get("collects") else (None, each) for each in stored]
+def outcomes_in(progress: dict[str, Any], text: str) -> Iterator[tuple[dict[str, Any] | None, str]]:
+    """Read what `_gather` stored: for each child, the report of its failure or None, and its stored result."""
+    for member in stored.split(text):
+        report, result = stored.split(member) if progress.get("collects") else ("null", member)
+        yield stored.loads(report), result

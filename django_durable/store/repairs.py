@@ -12,6 +12,7 @@ from django_durable.models.run import RunQuerySet
 from django_durable.names import CHILD_PREFIX, MAP_PREFIX
 from django_durable.store import fanouts, reopening
 from django_durable.store.cuts import DISOWNED_PREFIX
+from django_durable.store.failures import is_blocked_over_arguments
 from django_durable.store.families import lock_for_repair
 from django_durable.store.reopening import Refused, Reopening
 
@@ -25,6 +26,8 @@ class RetryPlan(NamedTuple):
     set_aside: Sequence[Checkpoint] = ()
     # Why the retry may not help, although it can be made.
     doubt: str = ""
+    # `force` would accept the arguments of its calls as they are now.
+    may_accept_arguments: bool = False
 
 
 def plan_retry(run: Run) -> RetryPlan:
@@ -40,6 +43,9 @@ def plan_retry(run: Run) -> RetryPlan:
             "The error came from the workflow's own code, and a retry gives it the same answers. "
             "That helps only if the code has changed. Otherwise rewind to the checkpoint whose answer was wrong."
         )
+    elif is_blocked_over_arguments(run):
+        doubt = _("Unless the code has been corrected, it is blocked again. A forced retry accepts the arguments.")
+        return RetryPlan(doubt=doubt, may_accept_arguments=True)
     elif run.status == "blocked" and run.due_at:
         doubt = _(
             "It is tried again by itself, and stays blocked until the cause is mended. "
@@ -75,10 +81,21 @@ def retry(run_id: str, *, force: bool = False) -> bool:
             found = _survey(run, force=force, locks=True)
         except Refused:
             return False
+        if force and is_blocked_over_arguments(run):
+            _accept_arguments(run)
         fanouts.uncount(run)
         Checkpoint.objects.filter(run=run.pk).replaced().update(replaced_by="")
         found.apply()
     return True
+
+
+def _accept_arguments(run: Run) -> None:
+    """The checkpoints so far are no longer checked. Those that follow are."""
+    checkpoints = Checkpoint.objects.filter(run=run.pk)
+    checkpoints.exclude(stamp=None).update(stamp=None)
+    blocking = checkpoints.filter(position=run.failed_position or 0)
+    if detail := blocking.values_list("detail", flat=True).first():
+        blocking.update(detail={key: value for key, value in detail.items() if key != "changed"})
 
 
 def nothing_to_retry(run: Run) -> str:

@@ -217,7 +217,7 @@ def _input(workflow: Definition, row: Any, occurrence: int) -> str:
 
 def input_for(workflow: Definition, occurrence: int) -> Encoded:
     """A scheduled workflow that needs an input is given the time of its occurrence."""
-    return workflow.encode_input(instants.to_datetime(occurrence) if workflow.needs_input else None)
+    return workflow.encode_input(instants.to_datetime(occurrence) if workflow.parameters.needs_input else None)
 
 
 def default_input(workflow: Definition, occurrence: int) -> Encoded:

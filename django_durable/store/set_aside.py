@@ -37,6 +37,7 @@ def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) ->
         generations={path: before.generations.get(path, run.generation) for path in paths},
         last_seen=max((each.seen for each in kept if each.seen), default=None),
         batches=[*before.batches, *filter(None, [batch])][-limits.BULK_REWINDS :],
+        origin=before.origin or run.generation,
     )
     # A replay answers False again wherever a checkpoint that was kept lies beyond the patch.
     patches = {name: True for name, answer in (run.patches or {}).items() if answer}
@@ -45,6 +46,7 @@ def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) ->
         generation=runs.new_generation(),
         mended=mended._asdict(),
         patches=patches,
+        suspended_after=None,
     )
 
 

@@ -1,6 +1,5 @@
 """Making, changing and deleting schedules. Each change holds the schedule's row, and no other."""
 
-import json
 from typing import Any
 
 from django.db.models import Model, Q
@@ -11,7 +10,7 @@ from django_durable.definition.timing import Timing
 from django_durable.errors import ConfigError
 from django_durable.models.schedule import Schedule, ServedCron
 from django_durable.names import ENGINE_PREFIX, digest
-from django_durable.payloads import Encoded
+from django_durable.payloads import Encoded, stored
 
 
 def timing_of(schedule: Schedule) -> Timing:
@@ -33,7 +32,7 @@ def put(id: str, input: Encoded, timing: Timing, paused: bool, **others: Any) ->
             rows.update(input=input, next_at=next_at, error="", **wanted)
             row = rows.get()
             db.notify()
-    row.input = json.loads(input)
+    row.input = stored.loads(input)
     return row
 
 

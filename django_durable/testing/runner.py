@@ -1,7 +1,7 @@
 """How the test kit runs a pass: in the test's thread and transaction, with its stubs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from inspect import ismethod
 from typing import Any
@@ -9,12 +9,12 @@ from unittest.mock import Mock
 
 from django.db import connections
 
-from django_durable.definition import registry
 from django_durable.errors import ConfigError
 from django_durable.log import logger
+from django_durable.replay.outcomes import Outcome
 from django_durable.replay.runner import Runner, StepCall
 from django_durable.store.claims import Claim
-from django_durable.testing.arguments import Arguments
+from django_durable.testing import final_replay
 
 
 class KitRunner(Runner):
@@ -23,29 +23,19 @@ class KitRunner(Runner):
 
     def __init__(self) -> None:
         self.stubs: list[tuple[Callable[..., Any], Mock]] = []
-        self._reports: list[str] = []
 
-    @contextmanager
-    def around_pass(self, claim: Claim) -> Iterator[None]:
-        with self._committing():
-            yield
-        # Raised only now, where no workflow can catch it.
-        if reports := self._reports:
-            self._reports = []
-            raise ConfigError("\n".join(reports))
+    def around_pass(self, claim: Claim) -> AbstractContextManager[object]:
+        return self._committing()
 
-    @contextmanager
-    def around_attempt(self, claim: Claim, call: StepCall) -> Iterator[None]:
-        arguments = Arguments(call, registry.workflows[claim.run.workflow, claim.run.version].fn)
-        try:
-            with self._committing():
-                yield
-        finally:
-            self._reports += [
-                f'Step "{call.name}" of run {claim.run.run_id!r} changed its argument {label} in place. A replay does '
-                "not run the step, so the workflow would go on without that change. Return the new value instead."
-                for label in arguments.changed()
-            ]
+    def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
+        return self._committing()
+
+    def after_pass(self, claim: Claim, outcome: Outcome) -> None:
+        """Raise what the test must not miss. No workflow can catch it here."""
+        if outcome.fails_tests:
+            raise ConfigError(f"Run {claim.run.run_id!r} is blocked. {outcome.error}")
+        if outcome.is_replayable and claim.run.has_replay_checks:
+            final_replay.check(claim, outcome)
 
     def stand_in(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """A stub also stands in for partials, bound methods and decorated forms, or the real step would run."""

@@ -15,7 +15,7 @@ from django_durable import conf, db
 from django_durable.calls.webhooks import check_flags
 from django_durable.errors import ConfigError
 from django_durable.names import digest
-from django_durable.payloads import UNTYPED
+from django_durable.payloads import to_plain_json
 from django_durable.store import webhooks
 from django_durable.views import bodies, deliveries
 from django_durable.views.routing import Refusal, SiteError, View, route
@@ -38,7 +38,7 @@ def webhook_endpoint(
             event = bodies.callback_value(request, as_it_came=raw)
             if not raw:
                 # What no signal could carry is the sender's fault, and must not become an error of `fn`.
-                UNTYPED.encode(event, "The callback's body")
+                to_plain_json(event, "The callback's body")
             if not (found := deliveries.id_of(delivery_id or known_id, request, event)):
                 raise Refusal(400, "no_delivery_id", "The callback has no delivery id. Send the provider's own.")
             key = digest(_name(fn, request), verifier, *map(str, args), *map(str, kwargs.values()), found)

@@ -107,6 +107,10 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     async def _patched(self, patch_id: str) -> bool:
         return places.workflow_context().patched(patch_id)
 
+    def _rolls_up_child_workflow_usage(self) -> bool:
+        # `usage.py` records a tool's usage as other engines record that of a child workflow.
+        return True
+
     # Waiting.
 
     async def durable_sleep(self, seconds: float) -> None:

@@ -10,7 +10,7 @@ from pydantic_ai import durable_exec
 from pydantic_ai.durable_exec import DurableOperationId, ModelRequestId, ToolsetCallToolId
 
 from django_durable import ConfigError, current_step, step
-from django_durable.contrib.pydantic_ai import failures, places, streaming
+from django_durable.contrib.pydantic_ai import failures, places, streaming, usage
 
 Options = Mapping[str, Any]
 
@@ -97,6 +97,11 @@ class Backend(durable_exec.CallableOperationBackend[Options]):
             model=model, tool=tool, event={}, capability={}, resolve_tool=for_tool
         )
         super().__init__(namer=_Names(agent), config=config)
+
+    def bind(self, operation: Any) -> Any:
+        if isinstance(operation.operation_id, ToolsetCallToolId):
+            operation = replace(operation, handler=usage.recording(operation.handler))
+        return super().bind(operation)
 
     async def execute(
         self,

@@ -39,8 +39,8 @@ class Approvals:
         by_id = {call.tool_call_id: each for call, each in zip(requests.approvals, decisions, strict=True)}
         return requests.build_results(
             approvals={key: _answer(each) for key, each in by_id.items()},
-            metadata={key: each.data for key, each in by_id.items() if each and each.data},
-            answered_by={key: each.username for key, each in by_id.items() if each},
+            metadata={key: each.data for key, each in by_id.items() if each is not None and each.data},
+            answered_by={key: each.username for key, each in by_id.items() if each is not None},
         )
 
     async def _ask(

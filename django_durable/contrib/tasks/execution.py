@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from inspect import isawaitable
 from typing import Any
 
@@ -15,11 +16,12 @@ from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
 from django.utils.json import normalize_json
 
-from django_durable import ConfigError, Context, PayloadError, StepError
+from django_durable import ConfigError, Context, PayloadError, StepError, current_step
 from django_durable.contrib.tasks import results
 from django_durable.contrib.tasks.jobs import AnyTask, Attempt, Job
 
 _HOST = socket.gethostname()[:50]
+_HOPELESS = (ConfigError, PayloadError)
 _UNSTORABLE = "The task's return value is not JSON, so the task is not tried again."
 
 
@@ -29,30 +31,27 @@ class Execution:
         self._job = job
         self._run_id = run_id
         self._sender = type(task_backends[job.backend])
-        # Empty until this pass has made an attempt, so that a replay announces nothing.
         self._attempts: tuple[Attempt, ...] = ()
-        self._error: BaseException | None = None
+        self._value: Any = None
 
     def run(self, ctx: Context, attempt: Callable[["Execution", int], Any]) -> Any:
         number = 1
         while True:
             try:
-                value = ctx.step(attempt, self, number)["value"]
+                return ctx.step(attempt, self, number)["value"]
             except StepError as failure:
-                hopeless = failure.is_a((ConfigError, PayloadError)) or _UNSTORABLE in failure.traceback
-                if hopeless or number > self._job.retries:
-                    self._announce_failure(self._error or failure)
+                is_hopeless = failure.is_a(_HOPELESS) or _UNSTORABLE in failure.traceback
+                if is_hopeless or number > self._job.retries:
                     raise
-            else:
-                self._announce(TaskResultStatus.SUCCESSFUL, value)
-                return value
             ctx.sleep(self._job.delay_after(number), name="backoff")
             number += 1
 
     def attempt(self, number: int) -> Any:
         """The step. For an async task it returns a coroutine, which the engine awaits."""
         earlier = results.history(self._run_id)[0] if number > 1 else ()
-        self._attempts, self._error = (*earlier, Attempt(f"{_HOST}:{os.getpid()}", timezone.now())), None
+        self._attempts = (*earlier, Attempt(f"{_HOST}:{os.getpid()}", timezone.now()))
+        # After the commit, so that a worker which has lost the run announces nothing.
+        current_step().on_recorded(partial(self._announce_outcome, number))
         result = self._job.result(self._task, self._run_id, TaskResultStatus.RUNNING, self._attempts)
         task_started.send_robust(self._sender, task_result=result)
         context = [TaskContext(task_result=result)] if self._task.takes_context else []
@@ -72,31 +71,32 @@ class Execution:
 
     def _record(self, value: Any) -> dict[str, Any]:
         try:
-            return {"value": normalize_json(value), "worker": self._attempts[-1].worker_id}
+            self._value = normalize_json(value)
         except Exception as error:
             error.add_note(_UNSTORABLE)
             raise
+        return {"value": self._value, "worker": self._attempts[-1].worker_id}
 
     def _note(self, error: BaseException) -> None:
-        self._error = error
         # All that is stored of a failed step is its error. A frozen dataclass takes no note.
         with suppress(AttributeError):
             error.add_note(results.WORKER_NOTE + self._attempts[-1].worker_id)
 
-    def _announce_failure(self, error: BaseException) -> None:
-        if not self._attempts:
+    def _announce_outcome(self, number: int, error: BaseException | None) -> None:
+        if error is None:
+            self._announce(TaskResultStatus.SUCCESSFUL, self._value)
             return
-        self._attempts = results.history(self._run_id)[0]
-        # Django's own receiver logs the exception that is being handled.
-        try:
-            raise error
-        except BaseException:
-            self._announce(TaskResultStatus.FAILED)
+        is_hopeless = isinstance(error, _HOPELESS) or _UNSTORABLE in getattr(error, "__notes__", ())
+        if is_hopeless or number > self._job.retries:
+            self._attempts = results.history(self._run_id)[0]
+            # Django's own receiver logs the exception that is being handled.
+            try:
+                raise error
+            except BaseException:
+                self._announce(TaskResultStatus.FAILED)
 
     def _announce(self, status: TaskResultStatus, value: Any = None) -> None:
-        """After the attempt's commit, so that a worker which has lost the run announces nothing."""
-        if self._attempts:
-            result = self._job.result(self._task, self._run_id, status, self._attempts, timezone.now(), value)
-            token = results.finishing.set(result)
-            task_finished.send_robust(self._sender, task_result=result)
-            results.finishing.reset(token)
+        result = self._job.result(self._task, self._run_id, status, self._attempts, timezone.now(), value)
+        token = results.finishing.set(result)
+        task_finished.send_robust(self._sender, task_result=result)
+        results.finishing.reset(token)

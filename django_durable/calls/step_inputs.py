@@ -1,0 +1,121 @@
+"""Around an attempt: gives the step the rows of its model instances, and notes the objects that it changes."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from django_durable.payloads import dumps, references
+from django_durable.payloads.references import Reference
+from django_durable.replay import mismatches, outcomes, shared_objects
+from django_durable.replay.arguments import StepInputs, labelled, public_fields
+from django_durable.replay.changes import ChangeWatch
+from django_durable.replay.history import Entry
+from django_durable.replay.passes import Pass
+from django_durable.replay.runner import StepCall
+
+# In a checkpoint's detail, which a replay would otherwise have to parse for every step.
+CHANGED = '"changed":'
+
+
+class WatchedInputs:
+    """Those of one call that has more than text and numbers."""
+
+    def __init__(self, current: Pass, inputs: StepInputs, *, may_change: bool) -> None:
+        """`may_change` is for a step whose changes no workflow code could see."""
+        self._pass = current
+        self._inputs = inputs
+        self._may_change = may_change
+        self.watch = ChangeWatch(labelled((), inputs.variables) | inputs.arguments)
+
+    @contextmanager
+    def loaded(self, call: StepCall) -> Iterator[StepCall]:
+        """Yield the call with rows in place of references. Raises the model's DoesNotExist if one is gone."""
+        found = [part.value for part in self.watch.references]
+        with references.rows_loaded(found):
+            if found:
+                call = StepCall(call.name, *_with_rows((call.fn, call.args, call.kwargs), {}))
+                self.watch.include(labelled(call.args, call.kwargs))
+            yield call
+
+    def note_changes(self, entry: Entry, step: Callable[..., Any]) -> None:
+        """At the end of an attempt, write into its checkpoint what the call has changed."""
+        self.watch.end()
+        current, changed = self._pass, self.watch.changed
+        if self._may_change or not current.stamps:
+            return
+        shared = shared_objects.shared_among([part.value for part in changed], current.workflow.fn, step)
+        if left_out := {part.label for part in changed if id(part.value) in shared}:
+            entry.stamp = current.stamps.stamp(self._inputs.identifying(), left_out)
+        labels = list(dict.fromkeys(part.label for part in changed if id(part.value) not in shared))
+        if labels:
+            words = [self._in_words(label) for label in labels]
+            detail = json.loads(entry.detail or "{}")
+            entry.detail = dumps({**detail, "changed": words, "code": current.workflow.code.digest})
+
+    def _in_words(self, label: int | str) -> str:
+        if label not in self._inputs.arguments:
+            return f"the workflow's variable {label!r}"
+        return "the object that it is a method of" if label == "self" else f"its argument {label!r}"
+
+
+def forget_changes(entry: Entry) -> None:
+    """Before a call's first attempt in this pass. What earlier passes' attempts changed has gone with those passes."""
+    detail = json.loads(entry.detail or "")
+    entry.detail = dumps({key: value for key, value in detail.items() if key not in ("changed", "code")})
+
+
+def stop_if_changed(current: Pass, entry: Entry) -> None:
+    """Block the run until a person retries it, with other code or with force."""
+    detail = json.loads(entry.detail or "")
+    if detail.get("changed") and detail["code"] == current.workflow.code.digest:
+        error = mismatches.changed_objects(entry, detail["changed"])
+        blocked = outcomes.blocked(current.run, error, heals=False, failed_position=entry.position)
+        current.stop(dataclasses.replace(blocked, fails_tests=True))
+
+
+def _with_rows(value: Any, done: dict[int, Any]) -> Any:
+    """Return the value with rows for its references. Only the containers that hold one are copied."""
+    if type(value) is Reference:
+        return references.row_for(value)
+    if id(value) not in done:
+        # Within a cycle, the original stays. Its references load their rows when they are used.
+        done[id(value)] = value
+        done[id(value)] = _copy_with_rows(value, done)
+    return done[id(value)]
+
+
+def _copy_with_rows(value: Any, done: dict[int, Any]) -> Any:
+    def replaced(members: Any) -> list[Any] | None:
+        old = list(members)
+        new = [_with_rows(each, done) for each in old]
+        return None if all(left is right for left, right in zip(old, new, strict=True)) else new
+
+    kind = type(value)
+    is_users_method = kind is MethodType and value.__func__ not in vars(Reference).values()
+    if is_users_method and (parts := replaced([value.__self__])):
+        return MethodType(value.__func__, parts[0])
+    if kind is partial and (parts := replaced([value.func, value.args, value.keywords])):
+        return partial(parts[0], *parts[1], **parts[2])
+    if kind in (list, tuple, set, frozenset) and (parts := replaced(value)):
+        return kind(parts)
+    if issubclass(kind, tuple) and hasattr(kind, "_make") and (parts := replaced(value)):
+        return kind._make(parts)
+    if issubclass(kind, dict):
+        keys, members = replaced(value), replaced(value.values())
+        if keys or members:
+            copied = copy.copy(value)
+            copied.clear()
+            for key, member in zip(keys or value, members or value.values(), strict=True):
+                copied[key] = member
+            return copied
+    elif (fields := public_fields(value)) and (parts := replaced(fields.values())):
+        copied = copy.copy(value)
+        for name, member in zip(fields, parts, strict=True):
+            object.__setattr__(copied, name, member)
+        return copied
+    return value

@@ -1,0 +1,169 @@
+"""A workflow's parameters after `ctx`, and how its arguments become one stored input.
+
+A workflow that can be called with one argument stores that argument as its input. Any other call is stored as a dict
+by name.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
+from types import GenericAlias
+from typing import Any, NamedTuple
+
+from django_durable import limits
+from django_durable.errors import ConfigError, PayloadError
+from django_durable.payloads import Codec, Encoded, codec_for, signature_of, stored
+from django_durable.payloads.storable import TOO_LARGE, Unstorable
+
+_NO_INPUT = Encoded("null")
+_VARIABLE = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Arguments(NamedTuple):
+    """What follows `ctx` in a call of the workflow."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = {}
+
+
+class Parameters:
+    def __init__(self, fn: Callable[..., Any], workflow: str, annotation: Callable[[str, str], Any]) -> None:
+        """`annotation` takes a parameter's name and words for it, and returns its type."""
+        self._workflow = workflow
+        self._annotation = annotation
+        self._codecs: dict[tuple[str, bool], Codec] = {}
+        self._signature = _without_ctx(fn, workflow)
+        takes_one = _accepts(self._signature, 1)
+        # The parameter that gets the input, unless that is a dict by name.
+        self._single = next(iter(self._signature.parameters.values())) if takes_one else None
+        self._needs_names = not (takes_one or _accepts(self._signature, 0))
+
+    @property
+    def needs_input(self) -> bool:
+        return self._needs_names or (self._single is not None and self._single.default is Parameter.empty)
+
+    def has(self, name: str) -> bool:
+        return name in self._signature.parameters
+
+    def check(self) -> None:
+        """Raise PayloadError if the annotation of a parameter that every run needs could never be stored."""
+        if self._single:
+            self._codec(self._single, by_name=False)
+        for parameter in self._required() if self._needs_names else ():
+            self._codec(parameter, by_name=True)
+
+    def encode_input(self, value: Any) -> Encoded:
+        """Encode the one input that `start()`, the command, the route and a schedule take."""
+        if self._needs_names:
+            if not isinstance(value, Mapping):
+                raise PayloadError(f"{self._takes()}. Give them in a dict by name.")
+            return self._encode_by_name(value)
+        if value is None and not self.needs_input:
+            return _NO_INPUT
+        if self._single is None:
+            raise PayloadError(f'Workflow "{self._workflow}" takes no input. Leave it out, or add a parameter.')
+        return self._codec(self._single, by_name=False).encode(value, self._about(None))
+
+    def encode_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Encoded:
+        """Encode the arguments of an ordinary call."""
+        try:
+            given = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise ConfigError(f"{self._takes()}, and the call does not fit: {error}.") from None
+        if not given:
+            return _NO_INPUT
+        single = self._single
+        if single is None or list(given) != [single.name] or len(args) > 1:
+            return self._encode_by_name(given)
+        value = args[0] if args else kwargs[single.name]
+        # As an input, None stands for the parameter's default.
+        is_ambiguous = value is None and single.default not in (None, Parameter.empty)
+        return self._encode_by_name(given) if is_ambiguous else self.encode_input(value)
+
+    def decode(self, text: str) -> Arguments:
+        """Raises PayloadError if the stored input no longer fits."""
+        what = f'The stored input of workflow "{self._workflow}"'
+        if stored.has_notes(text) and stored.notes_of(text).get("by_name"):
+            return self._decode_by_name(text)
+        if self._needs_names:
+            raise PayloadError(f"{what} is a single value. {self._takes()}. Give the new ones defaults.")
+        if self._single is None or (text == _NO_INPUT and not self.needs_input):
+            return Arguments()
+        return Arguments((self._codec(self._single, by_name=False).decode(text, what),))
+
+    def for_limit_key(self, text: str) -> Arguments:
+        """A key function is given the input also where the run has left it to its default."""
+        arguments = self.decode(text)
+        if self._single and arguments == Arguments():
+            return Arguments((self._single.default,))
+        return arguments
+
+    def _encode_by_name(self, given: Mapping[str, Any]) -> Encoded:
+        self._check_names(list(given))
+        texts = {
+            name: self._codec(parameter, by_name=True).encode(given[name], self._about(name))
+            for name, parameter in self._signature.parameters.items()
+            if name in given
+        }
+        if sum(len(stored.json_of(text)) for text in texts.values()) > limits.PAYLOAD_BYTES:
+            raise Unstorable(*TOO_LARGE).in_words(self._about(None))
+        return stored.with_notes(stored.join(texts), by_name=True)
+
+    def _decode_by_name(self, text: str) -> Arguments:
+        names = list(stored.loads(text))
+        self._check_names(names)
+        bound = self._signature.bind_partial()
+        for name, member in zip(names, stored.split(text), strict=True):
+            codec = self._codec(self._signature.parameters[name], by_name=True)
+            bound.arguments[name] = codec.decode(member, self._about(name))
+        return Arguments(bound.args, bound.kwargs)
+
+    def _check_names(self, names: Sequence[Any]) -> None:
+        for name in names:
+            if not self.has(name):
+                raise PayloadError(f"{self._takes()}, but its input has {name!r}. Correct the one or the other.")
+        for parameter in self._required():
+            if parameter.name not in names:
+                raise PayloadError(f"{self._takes()}, but its input lacks {parameter.name!r}. Give it, or a default.")
+
+    def _required(self) -> list[Parameter]:
+        parameters = self._signature.parameters.values()
+        return [each for each in parameters if each.default is Parameter.empty and each.kind not in _VARIABLE]
+
+    def _codec(self, parameter: Parameter, *, by_name: bool) -> Codec:
+        """Annotations are read on first use: at definition, the names in them may not exist yet."""
+        if (parameter.name, by_name) not in self._codecs:
+            what = self._about(parameter.name if by_name else None)
+            annotation = self._annotation(parameter.name, what)
+            if by_name and parameter.kind is Parameter.VAR_POSITIONAL:
+                annotation = GenericAlias(tuple, (annotation, ...))
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                annotation = GenericAlias(dict, (str, annotation))
+            self._codecs[parameter.name, by_name] = codec_for(annotation, what)
+        return self._codecs[parameter.name, by_name]
+
+    def _about(self, name: str | None) -> str:
+        part = "input" if name is None else f"argument {name!r}"
+        return f'The {part} of workflow "{self._workflow}"'
+
+    def _takes(self) -> str:
+        return f'Workflow "{self._workflow}" takes {", ".join(self._signature.parameters) or "no arguments"}'
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _without_ctx(fn: Callable[..., Any], workflow: str) -> inspect.Signature:
+    inner = inspect.unwrap(fn)
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+        raise ConfigError(f"Workflow {workflow!r} is a generator. Return its result instead of yielding.")
+    signature = signature_of(fn)
+    parameters = list(signature.parameters.values())
+    if not parameters or parameters[0].kind in (Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD):
+        raise ConfigError(f"Workflow {workflow!r} must take (ctx) or (ctx, ...). Add ctx as its first parameter.")
+    return signature if parameters[0].kind is Parameter.VAR_POSITIONAL else signature.replace(parameters=parameters[1:])

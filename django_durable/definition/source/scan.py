@@ -1,0 +1,157 @@
+"""Reads a workflow's function, and the helpers that it passes `ctx` to, for calls that a replay could not repeat.
+
+It reports only what is sure to be workflow code. A nested function or a lambda counts if it is called there, is a
+branch, or makes a durable call itself. Any other may be a step.
+"""
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from django_durable.definition.source import scopes, unsafe_calls
+from django_durable.definition.source.scopes import UNKNOWN, FunctionNode, Scope
+from django_durable.errors import PACKAGE, short_path
+
+_CTX: Any = object()
+# These call the functions that they are given, there and then.
+_CALLERS = (sorted, min, max, map, filter, functools.reduce)
+
+
+class Finding(NamedTuple):
+    file: str
+    line: int
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{short_path(self.file)}:{self.line} {self.problem}"
+
+
+class Scan:
+    def __init__(self, workflow: Callable[..., Any]) -> None:
+        self.findings: list[Finding] = []
+        # The workflow's function, and then its helpers.
+        self.functions: list[FunctionType] = []
+        self._visited: set[tuple[Any, ...]] = set()
+        self._follow(workflow, [_CTX], {})
+        self.findings = list(dict.fromkeys(self.findings))
+
+    def _follow(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Scan the function behind a callable. The arguments are _CTX, or else whatever is known of them."""
+        kind = type(callee)
+        if kind is functools.partial:
+            self._follow(callee.func, [*[UNKNOWN] * len(callee.args), *args], kwargs)
+        elif kind is MethodType:
+            self._follow(callee.__func__, [callee.__self__, *args], kwargs)
+        elif issubclass(kind, type):
+            self._follow(inspect.getattr_static(callee, "__init__"), [UNKNOWN, *args], kwargs)
+        elif (wrapped := inspect.getattr_static(callee, "__wrapped__", None)) is not None:
+            self._follow(wrapped, args, kwargs)
+        elif kind is FunctionType:
+            self._scan_function(callee, args, kwargs)
+        elif type(call := inspect.getattr_static(kind, "__call__", None)) is FunctionType:
+            self._follow(call, [callee, *args], kwargs)
+
+    def _scan_function(self, function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if function.__code__.co_filename.startswith(PACKAGE):
+            return
+        if function not in self.functions:
+            self.functions.append(function)
+        if node := scopes.node_of(function):
+            self._scan_body(node, function, None, args, kwargs)
+
+    def _scan_body(
+        self,
+        node: FunctionNode,
+        function: FunctionType,
+        outer: Scope | None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] = {},
+    ) -> None:
+        given = {**dict(zip(scopes.positional_names(node), args, strict=False)), **kwargs}
+        visit = (function, node.lineno, node.col_offset, *(name for name in given if given[name] is _CTX))
+        if visit not in self._visited:
+            self._visited.add(visit)
+            scope = Scope(node, function, outer, given)
+            for each in scopes.body_of(node):
+                self._visit(each, scope)
+
+    def _visit(self, node: ast.AST, scope: Scope) -> None:
+        if isinstance(node, ast.ClassDef) or _is_unguarded(node):
+            return
+        if isinstance(node, FunctionNode):
+            for default in filter(None, [*node.args.defaults, *node.args.kw_defaults]):
+                self._visit(default, scope)
+            if _makes_durable_call(node, scope):
+                self._scan_body(node, scope.function, scope)
+            return
+        if isinstance(node, ast.Call):
+            self._visit_call(node, scope)
+        for child in ast.iter_child_nodes(node):
+            self._visit(child, scope)
+
+    def _visit_call(self, call: ast.Call, scope: Scope) -> None:
+        callee = scope.resolve(call.func)[0]
+        arguments = [*call.args, *(each.value for each in call.keywords)]
+        is_sort = isinstance(call.func, ast.Attribute) and call.func.attr == "sort"
+        if problem := unsafe_calls.problem_with(call, callee):
+            self.findings.append(Finding(scope.function.__code__.co_filename, call.lineno, problem))
+        elif is_sort or _ctx_method(call, scope) in ("parallel", "race") or any(callee is each for each in _CALLERS):
+            for each in arguments:
+                self._visit_called(each, scope)
+        else:
+            self._enter(call.func, call.args, call.keywords, scope)
+
+    def _visit_called(self, node: ast.AST, scope: Scope, depth: int = 0) -> None:
+        """Scan a function that workflow code hands on to be called, or a collection of those."""
+        found, home = scope.resolve(node)
+        members: Sequence[ast.AST] = ()
+        if not issubclass(type(found), ast.AST) or depth > 10:
+            return
+        if isinstance(found, FunctionNode):
+            self._scan_body(found, home.function, home)
+        elif isinstance(found, ast.Call) and found.args and home.resolve(found.func)[0] is functools.partial:
+            self._enter(found.args[0], found.args[1:], found.keywords, home)
+        elif isinstance(found, ast.List | ast.Tuple):
+            members = found.elts
+        elif isinstance(found, ast.Dict):
+            members = found.values
+        elif isinstance(found, ast.ListComp | ast.GeneratorExp):
+            members = [found.elt]
+        elif isinstance(found, ast.DictComp | ast.Starred):
+            members = [found.value]
+        for each in members:
+            self._visit_called(each, home, depth + 1)
+
+    def _enter(self, func: ast.expr, args: list[ast.expr], keywords: list[ast.keyword], scope: Scope) -> None:
+        """Scan a nested function that is called, or a helper that is given `ctx`."""
+        values = [_ctx_or_unknown(each, scope) for each in args]
+        named = {each.arg: _CTX for each in keywords if each.arg and _ctx_or_unknown(each.value, scope) is _CTX}
+        callee, home = scope.resolve(func)
+        if issubclass(type(callee), FunctionNode):
+            self._scan_body(callee, home.function, home, values, named)
+        elif named or _CTX in values:
+            self._follow(callee, values, named)
+
+
+def _ctx_or_unknown(node: ast.expr, scope: Scope) -> Any:
+    return _CTX if scope.resolve(node)[0] is _CTX else UNKNOWN
+
+
+def _ctx_method(node: ast.AST, scope: Scope) -> str | None:
+    """Return "step" for `ctx.step(...)`, and so on."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        return node.func.attr if scope.resolve(node.func.value)[0] is _CTX else None
+    return None
+
+
+def _makes_durable_call(node: FunctionNode, outer: Scope) -> bool:
+    scope = Scope(node, outer.function, outer, {})
+    return any(_ctx_method(each, scope) for each in scopes.own_nodes(node))
+
+
+def _is_unguarded(node: ast.AST) -> bool:
+    managers = [each.context_expr for each in node.items] if isinstance(node, ast.With) else []
+    return any(isinstance(each, ast.Call) and getattr(each.func, "attr", "") == "unguarded" for each in managers)

@@ -1,0 +1,192 @@
+"""Rebuilds a value from its plain JSON and the table of types that `writer.py` made."""
+
+import base64
+import dataclasses
+import sys
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import partial
+from itertools import chain, repeat
+from typing import Any
+from uuid import UUID
+
+from django.apps import apps
+from django.db import connections
+from django.utils.safestring import SafeString
+from pydantic import BaseModel, TypeAdapter
+
+from django_durable.errors import first_line, message_of
+from django_durable.payloads import stored, zones
+from django_durable.payloads.references import Reference, RowKey
+from django_durable.payloads.storable import Unstorable
+from django_durable.payloads.stored import Notes
+from django_durable.payloads.type_hints import schema_of_record
+from django_durable.payloads.writer import PLAIN
+
+_FROM_TEXT: dict[str, Callable[[Any], Any]] = {
+    "decimal": Decimal,
+    "uuid": UUID,
+    "safe string": SafeString,
+    "date": date.fromisoformat,
+    "timedelta": TypeAdapter(timedelta).validate_python,
+    "bytes": str.encode,
+    "base64": base64.b64decode,
+}
+_TIMES: dict[str, Any] = {"datetime": datetime, "time": time}
+_MAPPINGS: dict[str, Callable[[dict[Any, Any]], Any]] = {
+    "dict": dict,
+    "ordered dict": OrderedDict,
+    "counter": Counter,
+    "dict of lists": partial(defaultdict, list),
+    "dict of counts": partial(defaultdict, int),
+    "dict of dicts": partial(defaultdict, dict),
+}
+# Stored data can have a class called only if the class is of the kind that its row says.
+_IS_OF_KIND: dict[str, Callable[[type], bool]] = {
+    "enum": lambda found: issubclass(found, Enum),
+    "dataclass": dataclasses.is_dataclass,
+    "pydantic": lambda found: issubclass(found, BaseModel),
+    "named tuple": lambda found: issubclass(found, tuple) and hasattr(found, "_fields"),
+}
+NAMED_KINDS = tuple(_IS_OF_KIND)
+
+
+def read(data: Any, notes: Notes, declared: Sequence[type] = ()) -> Any:
+    """Return the value, or raise Unstorable. `declared` are the classes that its annotation names."""
+    return _Reader(notes, declared).read(data, len(notes["types"]) - 1)
+
+
+class _Reader:
+    def __init__(self, notes: Notes, declared: Sequence[type]) -> None:
+        self._rows = notes["types"]
+        self._validates = not notes.get("unchecked")
+        self._declared = declared
+        self._classes: dict[int, Any] = {}
+
+    def read(self, data: Any, number: int) -> Any:
+        if number == PLAIN:
+            return data
+        try:
+            return self._read(data, number)
+        except Unstorable:
+            raise
+        except Exception as error:
+            kind, *details = self._rows[number]
+            name = details[1] if kind in NAMED_KINDS else kind
+            reason = f"{type(error).__name__}: {first_line(message_of(error))}"
+            raise Unstorable(f"a {name} that cannot be rebuilt ({reason})", "Correct the value or its class.") from None
+
+    def _read(self, data: Any, number: int) -> Any:
+        kind, *details = self._rows[number]
+        if kind in _FROM_TEXT:
+            return _FROM_TEXT[kind](data)
+        if kind in _TIMES:
+            zone, fold = details
+            return _TIMES[kind].fromisoformat(data).replace(tzinfo=zones.from_note(zone), fold=fold)
+        if kind in _MAPPINGS:
+            return _MAPPINGS[kind](self._read_mapping(data, *details))
+        if kind == "list":
+            return self._read_members(enumerate(data), details[0])
+        if kind == "tuple":
+            return tuple(self._read_members(enumerate(data), details[0]))
+        if kind == "instance":
+            return _reference(data, *details)
+        module, name, rows, *rest = details
+        if number not in self._classes:
+            self._classes[number] = _find_class(kind, module, name, self._declared)
+        found = self._classes[number]
+        if kind == "enum":
+            return found(self.read(data, rows))
+        if kind == "named tuple":
+            return found(*self._read_members(enumerate(data), rows))
+        fields = self._read_fields(data, rows)
+        return _pydantic_model(found, fields, *rest) if kind == "pydantic" else self._dataclass(found, fields)
+
+    def _read_members(self, members: Iterable[tuple[Any, Any]], rows: Iterable[int]) -> list[Any]:
+        values = []
+        # A schema's defaults may have been added to a payload since its types were noted.
+        for (key, data), number in zip(members, chain(rows, repeat(PLAIN)), strict=False):
+            try:
+                values.append(self.read(data, number))
+            except Unstorable as error:
+                error.add_key(key)
+                raise
+        return values
+
+    def _read_mapping(self, data: dict[str, Any], rows: list[int], keys: list[Any] | None) -> dict[Any, Any]:
+        typed_keys = data if keys is None else [self.read(stored.loads(text), row) for text, row in keys]
+        return dict(zip(typed_keys, self._read_members(data.items(), rows), strict=True))
+
+    def _read_fields(self, data: Any, rows: list[Any] | int) -> Any:
+        """A record has a row for each field, or a single row if it is not stored as a dict of its fields."""
+        if isinstance(rows, int):
+            return self.read(data, rows)
+        by_name = dict(rows)
+        return self._read_mapping(data, [by_name.get(name, PLAIN) for name in data], None)
+
+    def _dataclass(self, kind: Any, fields: Any) -> Any:
+        if self._validates and (schema := schema_of_record(kind)):
+            return schema.validator.validate_python(fields, strict=False, by_alias=False, by_name=True)
+        known = [field for field in dataclasses.fields(kind) if field.name in fields]
+        made = kind(**{field.name: fields[field.name] for field in known if field.init})
+        # __post_init__ has had its say before the value was stored.
+        for field in known:
+            object.__setattr__(made, field.name, fields[field.name])
+        return made
+
+
+def _pydantic_model(kind: type[BaseModel], fields: Any, unset: list[str]) -> BaseModel:
+    made = kind.model_validate(fields, strict=False, by_alias=False, by_name=True)
+    made.model_fields_set.difference_update(unset)
+    return made
+
+
+def _reference(data: Any, label: str, database: str) -> Reference:
+    try:
+        model = apps.get_model(label)
+    except LookupError:
+        raise Unstorable(f"an instance of the unknown model {label}", "Restore the model.") from None
+    if database not in connections:
+        raise Unstorable(f"a {label} in the unknown database {database!r}", "Restore that alias in DATABASES.")
+    if isinstance(data, list):
+        parts: Any = model._meta.pk
+        pk = tuple(field.to_python(each) for field, each in zip(parts.fields, data, strict=True))
+    else:
+        pk = model._meta.pk.to_python(data)
+    return Reference(RowKey(model, database, pk))
+
+
+def _find_class(kind: str, module: str, name: str, declared: Sequence[type]) -> type:
+    """Look among the annotation's classes and the modules that are already imported. Nothing is imported."""
+    relatives = list(_with_subclasses(declared))
+    candidates = chain(
+        (each for each in relatives if (each.__module__, each.__qualname__) == (module, name)),
+        [_member_of_module(module, name)],
+        # It may have been moved.
+        (each for each in relatives if each.__name__ == name.rpartition(".")[2]),
+    )
+    for found in candidates:
+        if isinstance(found, type) and _IS_OF_KIND[kind](found):
+            return found
+    raise Unstorable(
+        f"an instance of the unknown class {module}.{name}",
+        "Define the class at the top of a module that the workflow's module imports. "
+        "If it was moved or renamed, keep the old name as an alias.",
+    )
+
+
+def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
+    for each in classes:
+        yield each
+        yield from _with_subclasses(reversed(each.__subclasses__()))
+
+
+def _member_of_module(module: str, name: str) -> Any:
+    found = sys.modules.get(module)
+    for part in name.split("."):
+        # Not getattr(): a module's __getattr__ may import.
+        found = getattr(found, "__dict__", {}).get(part)
+    return found

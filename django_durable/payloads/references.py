@@ -1,0 +1,155 @@
+"""What workflow code holds in place of a model instance.
+
+A reference knows its model, database and primary key. Anything else takes a query, which the guard stops in workflow
+code. In a step, the reference stands for the row that the attempt has loaded.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MethodType
+from typing import Any, NamedTuple
+
+from django.db import router
+from django.db.models import Model
+from django.db.models.base import ModelState
+
+from django_durable.errors import ConfigError
+
+_MISSING = object()
+
+
+class RowKey(NamedTuple):
+    model: type[Model]
+    database: str
+    pk: Any
+
+
+# The rows that the running attempt of a step has loaded. None outside a step.
+_loaded: ContextVar[dict[RowKey, Model] | None] = ContextVar("django_durable.loaded_rows", default=None)
+
+
+class Reference:
+    """Stands for a saved model instance. It passes `isinstance()` for its model, and equals the instance."""
+
+    __slots__ = ("_row_key",)
+    _row_key: RowKey
+
+    def __init__(self, key: RowKey) -> None:
+        object.__setattr__(self, "_row_key", key)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Model]:  # type: ignore[override]
+        return self._row_key.model
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        return vars(row_for(self))
+
+    def __getattr__(self, name: str) -> Any:
+        key = self._row_key
+        loaded = _loaded.get()
+        if loaded is not None and key in loaded:
+            return getattr(loaded[key], name)
+        if name in _names_of_primary_key(key.model):
+            return key.pk
+        if name == "_state":
+            return _state_in(key.database)
+        declared = inspect.getattr_static(key.model, name, _MISSING)
+        if declared is _MISSING and loaded is None:
+            raise AttributeError(f"{key.model.__name__!r} object has no attribute {name!r}")
+        if inspect.isfunction(declared) and loaded is None:
+            # So that `ctx.step(order.ship)` works, and so does a method that needs only the primary key.
+            return MethodType(declared, self)
+        is_constant = declared is not _MISSING and not hasattr(type(declared), "__get__")
+        return declared if is_constant else getattr(row_for(self), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        row = row_for(self)
+        if _loaded.get() is None:
+            raise ConfigError(f"The {name} of {self!r} was set outside a step. Set it in a step, and save it there.")
+        setattr(row, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Model):
+            return NotImplemented
+        key = self._row_key
+        return bool(key.model._meta.concrete_model == other._meta.concrete_model and key.pk == other.pk)
+
+    def __hash__(self) -> int:
+        return hash(self._row_key.pk)
+
+    def __repr__(self) -> str:
+        return f"<{self._row_key.model._meta.label} {self._row_key.pk}>"
+
+    def __str__(self) -> str:
+        return str(self._row_key.model.__str__(self))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return Reference, (self._row_key,)
+
+    def __deepcopy__(self, memo: Any) -> "Reference":
+        return self
+
+
+def _names_of_primary_key(model: type[Model]) -> set[str]:
+    """With inheritance, the key is also known by the names that it has in the parents."""
+    field: Any = model._meta.pk
+    names = {"pk", field.attname}
+    while field.remote_field and field.remote_field.parent_link:
+        field = field.target_field
+        names.add(field.attname)
+    return names
+
+
+def _state_in(database: str) -> ModelState:
+    state = ModelState()
+    state.db = database
+    state.adding = False
+    return state
+
+
+def key_of(instance: Any) -> RowKey:
+    """Return the key of a reference or a saved model instance."""
+    if type(instance) is Reference:
+        return instance._row_key
+    model = instance.__class__
+    # A replica that the instance was read from may not have its latest changes yet.
+    return RowKey(model, router.db_for_write(model, instance=instance), model._meta.pk.to_python(instance.pk))
+
+
+def row_for(reference: Reference) -> Model:
+    """Return the row, which one attempt loads only once. Raises the model's DoesNotExist if it is gone."""
+    key = reference._row_key
+    loaded = _loaded.get()
+    if loaded is None:
+        loaded = {}
+    if key not in loaded:
+        loaded.update(_fetch([key]))
+    if key not in loaded:
+        missing = f"{key.model._meta.label} {key.pk} does not exist. It was deleted after the run was given it."
+        raise key.model.DoesNotExist(missing)  # type: ignore[attr-defined]
+    return loaded[key]
+
+
+@contextmanager
+def rows_loaded(references: Iterable[Reference]) -> Iterator[None]:
+    """Around one attempt of a step. These rows are loaded at once, and any others when they are first used."""
+    token = _loaded.set(_fetch(each._row_key for each in references))
+    try:
+        yield
+    finally:
+        _loaded.reset(token)
+
+
+def _fetch(keys: Iterable[RowKey]) -> dict[RowKey, Model]:
+    pks_by_table = defaultdict(set)
+    for model, database, pk in keys:
+        pks_by_table[model, database].add(pk)
+    return {
+        RowKey(model, database, pk): row
+        for (model, database), pks in pks_by_table.items()
+        for pk, row in model._base_manager.using(database).in_bulk(pks).items()
+    }

@@ -1,0 +1,114 @@
+"""Ties a checkpoint to one call, so that a replay cannot give its result to another.
+
+A stamp is a digest of the call's arguments and a digest of the workflow's code, as in "4be1f09c77aa 9d2c61e0". After
+those come the labels of any arguments that were left out, since they outlive the pass and steps change them.
+"""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from django_durable.replay import mismatches, shared_objects
+from django_durable.replay.arguments import SCALARS, Label, labelled, outline
+from django_durable.replay.changes import parts_of
+from django_durable.replay.history import Entry, History
+
+# A call's arguments: by label, or a tuple if all are positional.
+Values = Mapping[Label, Any] | tuple[Any, ...]
+
+_DIGEST_LENGTH = 12
+# An argument with a longer outline is read only once in a pass, though it may be given to step after step.
+_LARGE = 4096
+_LARGE_KEPT = 16
+
+
+class Mismatch(Exception):
+    """The call does not belong to the checkpoint `entry`."""
+
+    def __init__(self, entry: Entry, words: str) -> None:
+        self.entry = entry
+        self.words = words
+
+
+class Stamps:
+    """The stamps of one pass."""
+
+    def __init__(self, history: History, salt: str, code_digest: str) -> None:
+        self._history = history
+        self._salt = salt.encode()
+        self._code_digest = code_digest
+        self._large: dict[int, tuple[object, str]] = {}
+        self._recorded: set[tuple[str, str, str]] | None = None
+        # The checkpoints whose arguments a deploy has changed, by their kind, name and recorded digest.
+        self._displaced: dict[tuple[str, str, str], Entry] = {}
+
+    def stamp(self, values: Values, left_out: Collection[Label] = ()) -> str:
+        labels = sorted(map(str, left_out))
+        return " ".join([self._digest(values, labels), self._code_digest, *labels])
+
+    def stamp_new(self, entry: Entry, values: Values) -> None:
+        """Raises Mismatch if an earlier checkpoint was recorded for these very arguments, and has been given others."""
+        entry.stamp = self.stamp(values)
+        if self._displaced and values and (earlier := self._displaced.get(_key(entry, entry.stamp))):
+            raise Mismatch(earlier, mismatches.shifted(earlier))
+
+    def check_recorded(self, entry: Entry, values: Values) -> None:
+        """Raises Mismatch unless the checkpoint may be taken for this call's."""
+        digest = self._digest(values, ())
+        if entry.stamp is None or entry.stamp.startswith(digest):
+            return
+        recorded, code_digest, *left_out = entry.stamp.split(" ")
+        if left_out and (digest := self._digest(values, left_out)) == recorded:
+            return
+        if code_digest == self._code_digest:
+            if not _has_shared_state(values, left_out):
+                raise Mismatch(entry, mismatches.not_deterministic(entry))
+        elif values and self._was_recorded(_key(entry, digest)):
+            raise Mismatch(entry, mismatches.shifted(entry))
+        else:
+            self._displaced[_key(entry, recorded)] = entry
+
+    def _was_recorded(self, key: tuple[str, str, str]) -> bool:
+        if self._recorded is None:
+            self._recorded = {_key(each, each.stamp) for each in self._history.loaded if each.stamp}
+        return key in self._recorded
+
+    def _digest(self, values: Values, left_out: Collection[str]) -> str:
+        text = self._outline_of(values, left_out)
+        return hashlib.blake2b(text.encode(), digest_size=_DIGEST_LENGTH // 2, salt=self._salt[:16]).hexdigest()
+
+    def _outline_of(self, values: Values, left_out: Collection[str]) -> str:
+        if not isinstance(values, tuple) and not any(isinstance(label, str) for label in values):
+            values = tuple(values.values())
+        if isinstance(values, tuple) and not left_out and SCALARS.issuperset(map(type, values)):
+            try:
+                return ascii(values)
+            except ValueError:
+                pass  # A number with more digits than Python will write.
+        kept = [(label, value) for label, value in _by_label(values).items() if str(label) not in left_out]
+        return "\n".join(f"{label!a}={self._outline_of_one(value)}" for label, value in kept)
+
+    def _outline_of_one(self, value: Any) -> str:
+        if id(value) in self._large:
+            return self._large[id(value)][1]
+        text = outline(value)
+        if len(text) > _LARGE:
+            text = hashlib.sha256(text.encode()).hexdigest()
+            if len(self._large) == _LARGE_KEPT:
+                del self._large[next(iter(self._large))]
+            self._large[id(value)] = value, text
+        return text
+
+
+def _key(entry: Entry, stamp: str) -> tuple[str, str, str]:
+    return entry.kind, entry.name, stamp[:_DIGEST_LENGTH]
+
+
+def _by_label(values: Values) -> Mapping[Label, Any]:
+    return labelled(values, {}) if isinstance(values, tuple) else values
+
+
+def _has_shared_state(values: Values, left_out: Collection[str]) -> bool:
+    """Whether the arguments may differ only because some other step has changed an object that outlives the pass."""
+    kept = {label: value for label, value in _by_label(values).items() if str(label) not in left_out}
+    return any(shared_objects.is_changed_by_steps(part.value) for part in parts_of(kept))
