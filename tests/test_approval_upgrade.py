@@ -61,7 +61,7 @@ def test_released_code_decides_plain_approvals_and_cannot_get_round_a_quorum(rel
         "Run.objects.filter(workflow='guarded').delete()",
     )
     tick()
-    assert (get_run("a").result, get_run("b").result) == ("ann", ["admin"])
+    assert (get_run("a").result, get_run("b").result) == (["ann"], ["admin"])
     old = Approval.objects.get(run="b")
     client.force_login(admin_user)
     assert old.vote_of(admin_user).approved and withdraw(old.pk) is False

@@ -219,7 +219,7 @@ def test_the_rows_of_one_step_are_loaded_together(durable):
     run = job(lambda ctx, rows: ctx.step(lambda rows: [each.key for each in rows], rows), rows)
     with CaptureQueriesContext(connection) as queries:
         assert len(run.wait().result) == 50
-    assert sum("app_mark" in each["sql"] for each in queries) == 1
+    assert sum("app_mark" in (each["sql"] or "") for each in queries) == 1
 
 
 def test_an_attempt_whose_row_is_gone_fails_with_does_not_exist(durable, order):
@@ -250,3 +250,30 @@ def test_an_instance_keeps_its_database(durable, order):
 def test_a_requests_lazy_user_and_a_builders_input_are_instances_too(durable, admin_user):
     chain = create_workflow("chain", input=User).step("name", lambda state: state.input.username)
     assert chain.start(SimpleLazyObject(lambda: admin_user)).wait().result == "admin"
+
+
+def test_a_step_that_changes_a_row_without_saving_it_is_stopped(durable, order):
+    job(lambda ctx, row: [ctx.step(setattr, row, "key", "new"), ctx.step(row.save)], order)
+    with pytest.raises(ConfigError, match=rf"changed the key of app\.Mark {order.pk}, without saving it"):
+        durable.drain()
+
+
+def test_a_lambda_loads_only_the_rows_that_it_uses(durable):
+    rows = Mark.objects.bulk_create(Mark(key=str(number)) for number in range(50))
+    run = job(lambda ctx, rows: ctx.step(lambda: rows[7].key), rows)
+    with CaptureQueriesContext(connection) as queries:
+        assert run.wait().result == "7"
+    assert [each["sql"].endswith(f"({rows[7].pk})") for each in queries if "app_mark" in (each["sql"] or "")] == [True]
+
+
+def test_none_is_given_to_a_child_that_can_take_it(durable):
+    @workflow
+    def optional(ctx, coupon: str | None = "SPRING"):
+        return coupon
+
+    @workflow
+    def defaulted(ctx, coupon: str = "SPRING"):
+        return coupon
+
+    run = job(lambda ctx: [ctx.start_child(each, None).wait() for each in (optional, defaulted)])
+    assert run.wait().result == [None, "SPRING"]

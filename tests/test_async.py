@@ -312,7 +312,7 @@ def awaits(make):
         (awaits(lambda ctx: sync_to_async(int)()), "real I/O or a thread"),
         (awaits(lambda ctx: Mark.objects.acount()), "real I/O or a thread"),
         (awaits(lambda ctx: asyncio.create_subprocess_exec("true")), "real I/O or a thread"),
-        (awaits(lambda ctx: asyncio.wrap_future(Future())), "Move I/O and threads into a step"),
+        (awaits(lambda ctx: asyncio.wrap_future(Future())), "a thread"),
         (awaits(lambda ctx: next(iter(asyncio.as_completed([ctx.sleep(1)])))), "Give it tasks"),
         (awaits(lambda ctx: asyncio.gather(*(ctx.sleep(1) for _ in range(1001)))), "at most 1,000 branches or tasks"),
         (awaits(lambda ctx: asyncio.gather(ctx.wait_for_signal("t"), ctx.wait_for_signal("t"))), "Two branches wait"),

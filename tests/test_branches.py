@@ -27,7 +27,7 @@ from django_durable import (
     workflow,
 )
 from django_durable.models import Approval, BufferedSignal, Run, SignalWaiter, Webhook
-from django_durable.replay.cleanup import is_in_finally
+from django_durable.replay.cleanup import is_cleaning_up
 from django_durable.replay.stacks import Stack
 from django_durable.store import waiters
 from tests.app.flows.worker import mark, mark_once
@@ -167,12 +167,12 @@ def test_a_loops_condition_is_not_taken_for_a_finally_block():
     def looks():
         seen = []
         try:
-            while seen.append(is_in_finally()) or len(seen) < 2:
+            while seen.append(is_cleaning_up()) or len(seen) < 2:
                 with suppress(KeyError):
                     pass
-            seen.append(is_in_finally())
+            seen.append(is_cleaning_up())
         finally:
-            seen.append((lambda: is_in_finally())())
+            seen.append((lambda: is_cleaning_up())())
         return seen
 
     answers = []

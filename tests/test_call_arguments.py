@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import threading
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, make_dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import partial
 from io import StringIO
+from pathlib import Path
 
 import pytest
 from django.core.management import CommandError, call_command
@@ -17,8 +19,10 @@ from hypothesis import strategies as st
 
 from django_durable import ConfigError, StepError, get_run, retry, rewind, signal, start, step, tick, workflow
 from django_durable.models import Checkpoint, Run
-from django_durable.replay.arguments import outline
+from django_durable.replay import shared_objects
+from django_durable.replay.outlines import outline
 from tests.app.flows.worker import mark
+from tests.app.models import Mark
 from tests.processes import PATIENCE, eventually
 from tests.shorthand import job, marks
 
@@ -83,12 +87,22 @@ def test_a_loop_whose_order_changes_is_blocked_and_goes_on_once_it_is_back(durab
     assert (run.wait().status, marks()) == ("completed", ["a", "b"])
 
 
-def test_a_lambdas_variables_count_as_its_arguments(durable):
+@pytest.mark.parametrize("way", ["variable", "default", "dict", "large dict"])
+def test_what_a_lambda_carries_counts_as_its_arguments(durable, way):
     addresses = ["a", "b"]
 
     def mails(ctx):
+        message = {"rows": list(range(5000))}
         for each in addresses:
-            ctx.step(lambda: mark(each))  # noqa: B023
+            message["to"] = each
+            if way == "variable":
+                ctx.step(lambda: mark(each))  # noqa: B023
+            elif way == "default":
+                ctx.step(lambda to=each: mark(to))
+            elif way == "dict":
+                ctx.step(lambda: mark(message["to"]))
+            else:
+                ctx.step(lambda message: mark(message["to"]), message)
             ctx.sleep("1h")
 
     run = job(mails)
@@ -284,6 +298,11 @@ def rebinds(ctx):
     ctx.step(count)
 
 
+def changes_a_long_list(ctx):
+    rows = [{"total": 10} for _ in range(200)]
+    ctx.step(lambda rows: add_vat(rows[150]), rows)
+
+
 def draws(ctx):
     ctx.step(lambda numbers: [mark("ran"), numbers.random()], ctx.random())
 
@@ -297,6 +316,7 @@ async def beside_a_quick_step(ctx):
 
 
 CHANGING = [changes_a_dict, changes_it_atomically, changes_it_and_fails, appends, through_a_closure, rebinds, draws]
+CHANGING += [changes_a_long_list]
 
 
 @pytest.mark.django_db(transaction=True)
@@ -304,7 +324,7 @@ def test_a_worker_stops_a_step_that_changes_the_workflows_objects_with_its_outco
     runs = [start(workflow(body)) for body in (*CHANGING, beside_a_quick_step)]
     call_command("durable_worker", "--once", verbosity=0)
     for run in map(get_run, (run.id for run in runs)):
-        assert (run.workflow, run.status, run.due_at) == (run.workflow, "blocked", None)
+        assert (run.status, run.due_at) == ("blocked", None), run.error
         assert "in place" in run.error and not run.checkpoints.open().exists() and run.checkpoints.exists()
     assert marks() == ["ran"] * len(runs)
 
@@ -372,3 +392,48 @@ def test_another_branch_may_change_what_a_running_step_was_given():
     run = job(body)
     call_command("durable_worker", "--once", verbosity=0)
     assert get_run(run.id).result == [True]
+
+
+@dataclass
+class Client:
+    api_key: str
+
+    def send(self, to):
+        mark(to)
+
+
+CLIENT = Client("old")
+RATES = {}
+
+
+def test_what_differs_between_deploys_and_processes_is_no_other_call(durable, settings, monkeypatch):
+    shapes = [make_dataclass("Line", ["id"])]
+
+    def rate(cache, currency):
+        return cache.setdefault(currency, 2)
+
+    def body(ctx):
+        ctx.step(CLIENT.send, ctx.request_approval("Go?").url)
+        ctx.step(rate, RATES, "EUR"), ctx.step(rate, RATES, "EUR")
+        ctx.step(bool, shapes[-1](1))
+        ctx.step(lambda groups: groups["missing"], defaultdict(list))
+        ctx.sleep("1h"), ctx.sleep("1h")
+
+    run = job(body)
+    durable.drain()
+    monkeypatch.setattr(CLIENT, "api_key", "new")
+    monkeypatch.setattr(shared_objects, "_changed_by_steps", {})
+    RATES.clear()
+    shapes.append(make_dataclass("Line", ["id", ("note", str, field(default=""))]))
+    durable.advance("1h")
+    assert get_run(run.id).status == "suspended"
+    settings.DURABLE = {**settings.DURABLE, "BASE_URL": "https://new.example.com"}
+    durable.advance("1h")
+    assert run.wait().status == "completed"
+
+
+def test_an_earlier_runs_children_have_its_rules(durable):
+    child = workflow(name="child")(lambda ctx, file: [file + "!", Mark.objects.count()])
+    run = job(lambda ctx: [ctx.start_child(child, Path("a")).wait(), *ctx.map(child, [Decimal(1)])])
+    Run.objects.update(format=2)
+    assert run.wait().result == [["a!", 0], ["1!", 0]]

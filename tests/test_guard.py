@@ -8,8 +8,10 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
 from io import StringIO
 from urllib.request import ProxyHandler, build_opener
 
@@ -25,6 +27,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
 
 from django_durable import Limit, create_workflow, get_run, signal, start, step, tick, workflow
 from django_durable.models import Run
+from tests import needs
 from tests.app.flows.worker import mark
 from tests.app.models import Mark
 from tests.shorthand import job, marks
@@ -174,6 +177,31 @@ def test_a_request_is_stopped_before_it_is_sent(durable, server):
     kept_alive.close()
     assert [run.status for run in runs] == ["blocked"] * 3 and server.requests == 0
     assert all("uses the network outside a step" in run.error for run in runs)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python 3.11 has no audit event for a new thread")
+def test_so_is_one_in_a_thread_pool(durable, server):
+    run = job(lambda ctx: ThreadPoolExecutor().submit(server.get).result()).wait()
+    assert "hands work to a thread pool" in run.error and server.requests == 0
+
+
+def test_so_is_one_on_a_connection_that_httpx_keeps_open(durable, server):
+    needs.extra("httpx")
+    with import_module("httpx").Client(base_url=f"http://127.0.0.1:{server.server_port}", trust_env=False) as client:
+        run = job(lambda ctx: [ctx.step(lambda: client.get("/").status_code), client.get("/")]).wait()
+    assert (run.status, server.requests) == ("blocked", 1)
+
+
+def test_so_is_a_command_on_a_connection_that_redis_keeps_open(durable):
+    needs.extra("redis")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = {"port": listener.getsockname()[1], "protocol": 2, "lib_name": None, "lib_version": None}
+        redis = import_module("redis").Connection(host="127.0.0.1", **options)
+        redis.connect()
+        run = job(lambda ctx: redis.send_command("INCR", "visits")).wait()
+        redis.disconnect()
+        with listener.accept()[0] as peer:
+            assert (run.status, peer.recv(100)) == ("blocked", b"")
 
 
 @pytest.mark.parametrize(

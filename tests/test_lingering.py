@@ -133,7 +133,8 @@ def test_a_pass_that_has_set_something_on_its_session_is_not_kept(postgres_only)
 
     @workflow
     def tenant(ctx):
-        connection.cursor().execute("SET search_path = acme, public")
+        with ctx.unguarded():
+            connection.cursor().execute("SET search_path = acme, public")
         ctx.wait_for_signal("t")
         return ctx.step(zone)
 

@@ -1,8 +1,9 @@
 """A refusal, a patch, a cleanup or a task's error is never passed over in silence."""
 
 import asyncio
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
+from inspect import iscoroutinefunction
 
 import pytest
 from django.core.exceptions import ValidationError
@@ -200,6 +201,53 @@ def test_a_races_loser_finishes_its_cleanup_and_nothing_more(loser):
     assert (get_run(run.id).result, marks()) == ("won", ["began", "released"])
 
 
+async def in_a_task_group(ctx):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(ctx.wait_for_signal("never"))
+
+
+async def in_a_stacked_task_group(ctx):
+    async with AsyncExitStack() as stack:
+        group = await stack.enter_async_context(asyncio.TaskGroup())
+        group.create_task(ctx.wait_for_signal("never"))
+
+
+async def in_an_async_entry(ctx):
+    async with asyncio.Semaphore(0):
+        pass
+
+
+def in_an_entry(ctx):
+    @contextmanager
+    def waiting():
+        yield ctx.wait_for_signal("never")
+
+    with waiting():
+        return 1
+
+
+def in_a_try(ctx):
+    try:
+        ctx.wait_for_signal("never")
+    except ValueError:
+        pass
+    finally:
+        ctx.step(int)
+
+
+@pytest.mark.parametrize("loser", [in_a_task_group, in_a_stacked_task_group, in_an_async_entry, in_an_entry, in_a_try])
+def test_a_loser_that_waits_outside_its_cleanup_is_cancelled(durable, loser):
+    def race(ctx):
+        return ctx.race({"loser": partial(loser, ctx), "timeout": partial(ctx.sleep, "1h")})
+
+    async def awaiting(ctx):
+        return await race(ctx)
+
+    run = job(awaiting if iscoroutinefunction(loser) else race)
+    durable.advance("1h")
+    assert run.wait().result == ["timeout", None]
+
+
 def fail():
     raise ConnectionError("The mail server is down.")
 
@@ -214,7 +262,12 @@ async def forgets_it_and_continues(ctx):
     ctx.continue_as_new()
 
 
-@pytest.mark.parametrize("body", [forgets_a_task, forgets_it_and_continues])
+async def forgets_a_gather(ctx):
+    asyncio.gather(ctx.step(fail), ctx.step(int))
+    await ctx.sleep("1s")
+
+
+@pytest.mark.parametrize("body", [forgets_a_task, forgets_it_and_continues, forgets_a_gather])
 def test_an_error_that_nothing_awaits_fails_the_run(durable, body):
     run = job(body)
     durable.advance("1s")

@@ -15,7 +15,7 @@ from tests.shorthand import job
 HEADER = """\
 import datetime as dt, os, random, secrets, time, uuid
 from datetime import date, datetime
-from functools import partial
+from functools import partial, wraps
 from random import shuffle
 from time import sleep as pause
 from django.utils import timezone
@@ -39,6 +39,29 @@ class Billing:
 
     def charge(self, ctx):
         return time.time()  # charge
+
+class Saga:
+    def __init__(self, ctx):
+        self.ctx = ctx
+
+    def run(self):
+        return self.ctx.step(self.as_a_step), self.wait()
+
+    def wait(self):
+        return time.time()  # wait
+
+    def as_a_step(self):
+        return time.time()
+
+def as_step(fn):
+    @wraps(fn)
+    def call(ctx, *args):
+        return ctx.step(fn, *args)
+    return call
+
+@as_step
+def stamp(value):
+    return timezone.now()
 
 @workflow
 def inner(ctx):
@@ -113,6 +136,7 @@ def test_it_names_the_line(findings, line):
         ("Billing().run(ctx)", "charge"),
         ("billing = Billing()\nbilling.charge(ctx)", "charge"),
         ("inner(ctx)", "inner"),
+        ("Saga(ctx).run()", "wait"),
         ("def local():\n    return time.time()  # local\nlocal()", "local"),
         ("def branch():\n    ctx.sleep_until(timezone.now())  # branch\nreturn [branch]", "branch"),
     ],
@@ -135,6 +159,7 @@ def test_it_follows_ctx_into_helpers_and_branches(findings, body, where):
         "@step(retries=1)\ndef local():\n    return uuid.uuid4()\nctx.step(local)",
         "ctx.parallel([partial(ctx.step, lambda: time.time()), lambda: ctx.step(lambda: time.time())])",
         "ctx.start_child(inner)",
+        "stamp(ctx, 1)",
         "with ctx.unguarded():\n    helper(ctx, time.time())",
         "random = ctx.random()\nrandom.choice([1])",
         "ctx.random().shuffle([])",
@@ -147,11 +172,17 @@ def test_it_leaves_right_code_alone(findings, body):
     assert findings(body) == []
 
 
+def test_it_follows_an_import_within_the_workflow(findings, tmp_path):
+    (tmp_path / "late_billing.py").write_text("import time\ndef charge(ctx):\n    time.time()\n")
+    assert len(findings("from late_billing import charge\ncharge(ctx)")) == 1
+    del sys.modules["late_billing"]
+
+
 def test_a_run_that_starts_anyway_is_blocked_before_any_step(durable, findings):
     findings("ctx.step(int)\nreturn timezone.now()")
     run = start("job").wait()
     assert (run.status, run.checkpoints.count()) == ("blocked", 0)
-    assert ".py:35 reads the clock outside a step" in run.error and "ctx.now()" in run.error
+    assert f".py:{HEADER.count(chr(10)) + 2} reads the clock outside a step" in run.error and "ctx.now()" in run.error
 
 
 def test_a_run_of_an_earlier_format_is_not(durable, findings):

@@ -100,6 +100,22 @@ class Booking(pydantic.BaseModel):
     blob: pydantic.Base64Bytes = b""
 
 
+class Lenient(pydantic.BaseModel):
+    discount: float = 0
+    name: str = None
+    file: Path = Path("a")
+
+
+class Parsed(pydantic.BaseModel):
+    tags: Annotated[list[str], pydantic.BeforeValidator(lambda text: text.split(","))]
+
+
+@dataclass
+class Report:
+    def __post_init__(self):
+        self.warnings = []
+
+
 class Ids(pydantic.RootModel[list[UUID]]):
     pass
 
@@ -233,6 +249,8 @@ BOOKING = Booking(at=datetime(2030, 3, 25, 9, tzinfo=PARIS), payment=Chargeback(
         (Doubling, Doubling(1)),
         (Any, [Counter("aab"), OrderedDict(b=1, a=2), defaultdict(list, a=[1])]),
         (Path, Path("a")),
+        (Lenient, Lenient()),
+        (Any, Parsed(tags="a,b")),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -390,6 +408,14 @@ class Rounded(pydantic.BaseModel):
 def test_a_serializer_that_loses_a_part_of_a_model_is_refused(annotation):
     with pytest.raises(PayloadError, match=r"at \['amount'\]"):
         codec_for(annotation, "It").encode(Rounded(amount="1.5"), "It")
+
+
+def test_what_was_added_to_a_dataclass_beside_its_fields_is_not_lost_in_silence():
+    report = Report()
+    assert UNTYPED.decode(UNTYPED.encode(report, "It"), "It").warnings == []
+    report.warnings.append("late")
+    with pytest.raises(PayloadError, match=r"at \['warnings'\]"):
+        UNTYPED.encode(report, "It")
 
 
 CALLS = []

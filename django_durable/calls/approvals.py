@@ -41,8 +41,14 @@ class Decision:
     votes: "tuple[Decision, ...]" = field(default=(), compare=False)
 
     def __bool__(self) -> bool:
-        """False for a rejection, unless a release before 0.3 recorded it: the run may have acted on that being true."""
-        return self.approved or "_is_always_true" in vars(self)
+        return self.approved
+
+
+class _EarlierDecision(Decision):
+    """One that a release before 0.3 recorded. A rejection was true then, and its run may have acted on that."""
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def decision_from(report: str, codec: Codec) -> Decision:
@@ -50,17 +56,15 @@ def decision_from(report: str, codec: Codec) -> Decision:
     last = stored.loads(report)
     said = [*last.get("earlier", ()), last]
     notes = stored.notes_of(report).get("votes")
-    votes = tuple(_vote_from(each, notes[index] if notes else {}, codec) for index, each in enumerate(said))
-    decision = replace(votes[-1], votes=votes)
-    for each in () if notes else (decision, *votes):
-        vars(each)["_is_always_true"] = True
-    return decision
+    votes = tuple(_vote_from(each, notes[index] if notes else None, codec) for index, each in enumerate(said))
+    return replace(votes[-1], votes=votes)
 
 
-def _vote_from(said: dict[str, Any], notes: Notes, codec: Codec) -> Decision:
-    data = codec.decode(stored.with_notes(dumps(said["data"]), **notes), "The decision's data")
+def _vote_from(said: dict[str, Any], notes: Notes | None, codec: Codec) -> Decision:
+    data = codec.decode(stored.with_notes(dumps(said["data"]), **notes or {}), "The decision's data")
     when = instants.to_datetime(said["decided_at"])
-    return Decision(said["approved"], said["user_id"], said["username"], said["comment"], data, when)
+    kind = _EarlierDecision if notes is None else Decision
+    return kind(said["approved"], said["user_id"], said["username"], said["comment"], data, when)
 
 
 class _Verdict(waits.Source):

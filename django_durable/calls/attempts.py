@@ -17,8 +17,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, instants, log
 from django_durable.calls import overruns, step_loop
-from django_durable.calls.step_inputs import WatchedInputs
 from django_durable.calls.streams import Outlet
+from django_durable.calls.watched_inputs import WatchedInputs
 from django_durable.db import locking, run_sql, sessions
 from django_durable.definition.steps import StepOptions
 from django_durable.errors import FAILURES, ConfigError, first_line, message_of
@@ -177,7 +177,7 @@ class Attempt:
         """Call what the step has registered with `on_recorded()`."""
         for callback in self.recorded_callbacks:
             try:
-                sessions.contained(self.current.connections, partial(callback, error))
+                callback(error)
             except Exception as failure:
                 log.failure(self.current.run, failure, "step %r: an on_recorded callback raised", self.entry.name)
 
@@ -259,10 +259,10 @@ class Attempt:
                 self._awaits = True
                 value = step_loop.run(call.name, self._helpers, partial(self._await, value))
             self.entry.result = self._codec.encode(value, f'The result of step "{call.name}"')
-        self._note_changes()
         limit = self._options.timeout
         if limit is not None and (self._elapsed > limit or not self._verdict.acquire(False)):
             raise self._overrun()
+        self._note_changes()
 
     async def _await(self, value: Awaitable[Any]) -> Any:
         limit, self._task = self._options.timeout, asyncio.current_task()

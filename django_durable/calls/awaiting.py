@@ -109,7 +109,7 @@ def call_as_task(loop: Loop, body: Callable[[], Any]) -> Any:
 
     task = loop.start(run(), fiber.branch)
     task.add_done_callback(lambda task: None if scheduler.current.outcome else scheduler.wake(fiber))
-    scheduler.block(task.cancel_after_cleanup if scheduler.current.run.has_replay_checks else task.cancel)
+    scheduler.block(task.cancel_after_cleanup if scheduler.current.run.has_format_3_rules else task.cancel)
     if task.cancelled():
         scheduler.begin_call()
     return task.result()

@@ -4,13 +4,14 @@ from typing import Any, Generic, TypeVar
 
 from django_durable.calls import limited, waits
 from django_durable.definition.definitions import Definition
+from django_durable.definition.parameters import Parameters
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ChildError, PayloadError
 from django_durable.names import CHILD_PREFIX
 from django_durable.payloads import Codec, stored
-from django_durable.replay.arguments import labelled
 from django_durable.replay.history import Entry
 from django_durable.replay.passes import Pass
+from django_durable.replay.step_inputs import labelled
 from django_durable.store import runs
 
 R = TypeVar("R", covariant=True)
@@ -48,7 +49,7 @@ class Child(waits.Handle, Generic[R]):
 
 
 def start_child(current: Pass, workflow: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Child[Any]:
-    text = workflow.encode_call_or_input(args, kwargs)
+    text = parameters_of(current, workflow).encode_call_or_input(args, kwargs)
     (line,) = limited.lines_for_children(current, "child", workflow, [text])
 
     def start(entry: Entry, now: int) -> str:
@@ -57,6 +58,11 @@ def start_child(current: Pass, workflow: Definition, args: tuple[Any, ...], kwar
         return run_id
 
     return Child(current, workflow, current.once("child", workflow.name, start, labelled(args, kwargs)))
+
+
+def parameters_of(current: Pass, workflow: Definition) -> Parameters:
+    """A child has its parent's rules."""
+    return workflow.parameters_for(has_format_3_rules=current.run.has_format_3_rules)
 
 
 def child_id(current: Pass, entry: Entry, workflow: Definition) -> str:

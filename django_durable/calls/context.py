@@ -32,7 +32,7 @@ from django_durable.calls.logger import ReplayAwareLogger
 from django_durable.definition import registry
 from django_durable.definition.workflows import TakesOne, TakesSeveral, Workflow, resolve
 from django_durable.durations import Duration, sleep_span, timeout_span
-from django_durable.errors import ChildError
+from django_durable.errors import ChildError, PayloadError
 from django_durable.names import check_name, update_token
 from django_durable.replay import guard
 from django_durable.replay.outcomes import Outcome
@@ -279,7 +279,13 @@ class Context:
         """Start this run afresh, on the newest version, with these arguments and an empty history."""
         current = self._pass.admit()
         workflow = registry.newest(current.run.workflow)
-        restart = (workflow, workflow.encode_call_or_input(args, kwargs))
+        try:
+            text = workflow.parameters_for().encode_call_or_input(args, kwargs)
+        except PayloadError:
+            if current.run.has_format_3_rules:
+                raise
+            text = workflow.parameters.json_only.encode_call_or_input(args, kwargs)
+        restart = (workflow, text)
         current.stop(Outcome("continues as new", status="pending", due_in=0, restart=restart))
 
 

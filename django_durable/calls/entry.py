@@ -44,7 +44,7 @@ def call_workflow(current: Pass, workflow: Definition, arguments: Arguments) -> 
 def _begin_checks(current: Pass, workflow: Definition) -> None:
     if workflow.code.findings:
         current.broke_rule("\n".join(map(str, workflow.code.findings)))
-    if current.run.has_replay_checks:
+    if current.run.has_format_3_rules:
         current.stamps = Stamps(current.history, current.origin, workflow.code.digest)
     guard.begin(current)
 

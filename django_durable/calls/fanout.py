@@ -28,7 +28,7 @@ def run_map(
         raise ConfigError(f"ctx.map() takes at most {limits.MAP_INPUTS:,} inputs. Give each child several.")
     # Among branches each child's end replays this call, which must not cost as much as all the inputs every time.
     begun = (known := current.peek()) and known.kind == "map" and json.loads(known.detail or "{}").get("total")
-    texts = [] if begun == len(inputs) else [workflow.encode_input(each) for each in inputs]
+    texts = [] if begun == len(inputs) else list(map(children.parameters_of(current, workflow).encode_input, inputs))
     lines = limited.lines_for_children(current, "map", workflow, texts)
     is_waiting = known is not None and known.status == "waiting"
     entry = current.advance("map", workflow.name, None if is_waiting else (inputs,))
@@ -76,5 +76,6 @@ def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any
 
 def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any], *, is_raised: bool) -> ChildError:
     index = int(report["run_id"].rpartition("-")[2])
-    about = f", for input {index} ({clipped(stored.json_of(workflow.encode_input(inputs[index])), 200)}),"
+    shown = stored.json_of(workflow.parameters.json_only.encode_input(inputs[index]))
+    about = f", for input {index} ({clipped(shown, 200)}),"
     return children.child_error(report, workflow, about, is_raised=is_raised, index=index, input=inputs[index])

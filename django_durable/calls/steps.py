@@ -11,10 +11,10 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from django_durable import instants, limits, log
-from django_durable.calls import dispatch, overruns, step_inputs
+from django_durable.calls import dispatch, overruns, watched_inputs
 from django_durable.calls.attempts import Attempt
 from django_durable.calls.limited import StepTurn
-from django_durable.calls.step_inputs import WatchedInputs
+from django_durable.calls.watched_inputs import WatchedInputs
 from django_durable.definition.limit import Line
 from django_durable.definition.retry_after import delays_asked_by
 from django_durable.definition.steps import StepOptions, arguments_of, name_of, options_of
@@ -34,12 +34,13 @@ from django_durable.errors import (
 from django_durable.models.checkpoint import SETTLED
 from django_durable.payloads import Codec, annotation_of, codec_for, dumps, to_plain_json
 from django_durable.replay import entrance, failures, outcomes
-from django_durable.replay.arguments import SCALARS, inputs_of
 from django_durable.replay.history import Entry
 from django_durable.replay.journal import GaveWay, LeaseLost
 from django_durable.replay.mismatches import place_of
+from django_durable.replay.outlines import SCALARS
 from django_durable.replay.passes import Pass
 from django_durable.replay.runner import StepCall
+from django_durable.replay.step_inputs import inputs_of
 from django_durable.replay.wrapping import MiddlewareError
 
 _ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
@@ -52,7 +53,7 @@ class Plan(NamedTuple):
     name: str
     options: StepOptions
     codec: Codec
-    # It is a function that has nothing from the workflow but its arguments.
+    # It is a function at the top of a module or a class, and so has nothing of the workflow's but its arguments.
     is_plain_function: bool
     # Its checkpoint belongs to its arguments, and it must not change them.
     is_checked: bool = True
@@ -74,7 +75,7 @@ def plan_for(fn: Callable[..., Any]) -> Plan:
         raise ConfigError(f"{name} is a workflow, not a step. Use ctx.start_child({name}), or call {name}(ctx).")
     what = f'The result of step "{name}"'
     inner = inspect.unwrap(fn)
-    is_plain_function = type(fn) is FunctionType and type(inner) is FunctionType and not inner.__closure__
+    is_plain_function = type(fn) is type(inner) is FunctionType and "<locals>" not in inner.__code__.co_qualname
     plan = Plan(name, options_of(fn), codec_for(annotation_of(fn, "return", what), what), is_plain_function)
     if type(fn) is FunctionType:
         _plans[fn] = plan
@@ -98,13 +99,14 @@ def run_step(
         check_arguments(plan, args, kwargs)
     branch = current.branch
     # No workflow code follows an undo step.
-    is_checked = plan.is_checked and kind == "step"
+    is_checked = plan.is_checked and kind == "step" and current.stamps is not None
     if not is_checked:
         entry = current.advance(kind, plan.name)
     elif plan.is_plain_function and not kwargs:
         entry = current.advance(kind, plan.name, args)
     else:
-        entry = current.advance(kind, plan.name, inputs_of(fn, args, kwargs, current.workflow.code).identifying())
+        code = current.workflow.code
+        entry = current.advance(kind, plan.name, inputs_of(fn, args, kwargs, code).identifying(code))
     if entry.status not in SETTLED:
         call = StepCall(plan.name, current.runner.stand_in(fn), args, kwargs)
         names = (*branch.lineage, kind, plan.name, str(entry.number))
@@ -115,8 +117,8 @@ def run_step(
         else:
             _settle(current, entry, plan, attempt)
         current.pace.see(entry)
-    if entry.detail and step_inputs.CHANGED in entry.detail:
-        step_inputs.stop_if_changed(current, entry)
+    if entry.detail and entry.has_changes:
+        watched_inputs.stop_if_changed(current, entry)
     if entry.status == "failed":
         raise current.blame(_failure_of(entry), entry)
     try:
@@ -135,11 +137,11 @@ def _watch(
     is_checked: bool,
 ) -> WatchedInputs | None:
     """Return None for a step that is given only text and numbers."""
-    if entry.detail and step_inputs.CHANGED in entry.detail:
-        step_inputs.forget_changes(entry)
+    if entry.has_changes:
+        watched_inputs.forget_changes(entry)
     if plan.is_plain_function and SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
         return None
-    return WatchedInputs(current, inputs_of(fn, args, kwargs, current.workflow.code), may_change=not is_checked)
+    return WatchedInputs(current, inputs_of(fn, args, kwargs, current.workflow.code), is_checked=is_checked)
 
 
 def _failure_of(entry: Entry) -> StepError:

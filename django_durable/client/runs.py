@@ -42,7 +42,7 @@ class Starter(Generic[P]):
 
     def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Run:
         """Start a run with these arguments, as `start()` does with one input."""
-        return _start(self._workflow, self._workflow.encode_call(args, kwargs), self._options)
+        return _start(self._workflow, self._workflow.parameters_for().encode_call(args, kwargs), self._options)
 
     async def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> Run:
         return await sync_to_async(self.start)(*args, **kwargs)

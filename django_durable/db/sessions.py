@@ -169,7 +169,7 @@ def reset(wrapper: BaseDatabaseWrapper) -> bool:
     return not drivers.command(wrapper.connection, _RESET.format(zone or ""))
 
 
-def contained(wrappers: Sequence[BaseDatabaseWrapper], step: Callable[[], object]) -> None:
+def contained(wrappers: Sequence[BaseDatabaseWrapper], step: Callable[[], None]) -> None:
     """Call a step, and keep it from leaving a transaction open, or from breaking the test's."""
     savepoints = {each: each.savepoint() for each in wrappers if each.in_atomic_block}
     try:

@@ -1,7 +1,7 @@
 """What the engine knows of a workflow. Users hold a `Workflow`, which shows little of it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from datetime import tzinfo
 from typing import Any
 
@@ -74,23 +74,13 @@ class Definition:
     def about(self, part: str) -> str:
         return f'The {part} of workflow "{self.name}"'
 
-    def encode_input(self, value: Any) -> Encoded:
-        """Encode the one input that `start()` takes."""
+    def parameters_for(self, *, has_format_3_rules: bool = True) -> Parameters:
+        """Return what encodes an input, for a run that is about to be started."""
         _ = self.result_codec  # A result that could never be stored is refused before any step runs.
-        return self.parameters.encode_input(value)
+        return self.parameters if has_format_3_rules else self.parameters.json_only
 
-    def encode_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Encoded:
-        """Encode the arguments of an ordinary call."""
-        _ = self.result_codec
-        return self.parameters.encode_call(args, kwargs)
-
-    def encode_call_or_input(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Encoded:
-        """For `start_child` and `continue_as_new`, which take either the arguments or one input, as `start()` does."""
-        if len(args) == 1 and not kwargs:
-            return self.encode_input(args[0])
-        if not args and list(kwargs) == ["input"] and not self.parameters.has("input"):
-            return self.encode_input(kwargs["input"])
-        return self.encode_call(args, kwargs) if args or kwargs else self.encode_input(None)
+    def encode_input(self, value: Any) -> Encoded:
+        return self.parameters_for().encode_input(value)
 
     def line_for(self, text: str) -> Line | None:
         """Where a run with this stored input waits its turn. It calls users' code."""

@@ -4,11 +4,15 @@ A workflow that can be called with one argument stores that argument as its inpu
 by name.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from inspect import Parameter
 from types import GenericAlias
 from typing import Any, NamedTuple
+
+from django.utils.functional import cached_property
 
 from django_durable import limits
 from django_durable.errors import ConfigError, PayloadError
@@ -32,6 +36,7 @@ class Parameters:
         self._workflow = workflow
         self._annotation = annotation
         self._codecs: dict[tuple[str, bool], Codec] = {}
+        self._is_json_only = False
         self._signature = _without_ctx(fn, workflow)
         takes_one = _accepts(self._signature, 1)
         # The parameter that gets the input, unless that is a dict by name.
@@ -51,6 +56,13 @@ class Parameters:
             self._codec(self._single, by_name=False)
         for parameter in self._required() if self._needs_names else ():
             self._codec(parameter, by_name=True)
+
+    @cached_property
+    def json_only(self) -> "Parameters":
+        """The same parameters, as a run of format 1 or 2 encodes them."""
+        earlier = copy.copy(self)
+        earlier._is_json_only = True
+        return earlier
 
     def encode_input(self, value: Any) -> Encoded:
         """Encode the one input that `start()`, the command, the route and a schedule take."""
@@ -79,6 +91,18 @@ class Parameters:
         # As an input, None stands for the parameter's default.
         is_ambiguous = value is None and single.default not in (None, Parameter.empty)
         return self._encode_by_name(given) if is_ambiguous else self.encode_input(value)
+
+    def encode_call_or_input(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Encoded:
+        """For `start_child` and `continue_as_new`, which take either the arguments or one input, as `start()` does."""
+        if not args and list(kwargs) == ["input"] and not self.has("input"):
+            return self.encode_input(kwargs["input"])
+        if kwargs or len(args) > 1:
+            return self.encode_call(args, kwargs)
+        if args and args[0] is None and self._single and not self._is_json_only:
+            # Where the parameter cannot be None, that stands for its default.
+            with suppress(PayloadError):
+                return self.encode_call(args, kwargs)
+        return self.encode_input(args[0] if args else None)
 
     def decode(self, text: str) -> Arguments:
         """Raises PayloadError if the stored input no longer fits."""
@@ -140,7 +164,8 @@ class Parameters:
             elif parameter.kind is Parameter.VAR_KEYWORD:
                 annotation = GenericAlias(dict, (str, annotation))
             self._codecs[parameter.name, by_name] = codec_for(annotation, what)
-        return self._codecs[parameter.name, by_name]
+        codec = self._codecs[parameter.name, by_name]
+        return codec.json_only if self._is_json_only else codec
 
     def _about(self, name: str | None) -> str:
         part = "input" if name is None else f"argument {name!r}"

@@ -79,7 +79,7 @@ class Codec:
         if annotation_suffices:
             return written.json
         unchecked = stored.with_notes(text, unchecked=True)
-        if written.has_type("dataclass") and not self._problem_with(unchecked, value, what):
+        if written.has_type("dataclass", "pydantic") and not self._problem_with(unchecked, value, what):
             return unchecked
         raise problem
 

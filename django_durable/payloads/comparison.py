@@ -14,6 +14,7 @@ from django_durable.payloads.references import key_of
 from django_durable.payloads.storable import is_record, members_of
 
 _FIELDS_SET = "model_fields_set"
+_DATA = (list, dict, str, int, float, bool)
 
 
 class Pair(NamedTuple):
@@ -71,6 +72,10 @@ def _members(value: Any) -> dict[Any, Any]:
     if isinstance(value, BaseModel):
         members.update(value.__pydantic_private__ or {})
         members[_FIELDS_SET] = " ".join(sorted(value.model_fields_set))
+    elif is_record(type(value)):
+        # Data that __post_init__ has added, and that code may have changed since. Not a cached_property's.
+        others = getattr(value, "__dict__", {}).items()
+        members |= {name: each for name, each in others if type(each) in _DATA and not hasattr(type(value), name)}
     return members
 
 

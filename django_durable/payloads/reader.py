@@ -16,10 +16,11 @@ from uuid import UUID
 from django.apps import apps
 from django.db import connections
 from django.utils.safestring import SafeString
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, RootModel, TypeAdapter
 
 from django_durable.errors import first_line, message_of
 from django_durable.payloads import stored, zones
+from django_durable.payloads.comparison import difference
 from django_durable.payloads.references import Reference, RowKey
 from django_durable.payloads.storable import Unstorable
 from django_durable.payloads.stored import Notes
@@ -103,7 +104,7 @@ class _Reader:
         if kind == "named tuple":
             return found(*self._read_members(enumerate(data), rows))
         fields = self._read_fields(data, rows)
-        return _pydantic_model(found, fields, *rest) if kind == "pydantic" else self._dataclass(found, fields)
+        return self._pydantic_model(found, fields, *rest) if kind == "pydantic" else self._dataclass(found, fields)
 
     def _read_members(self, members: Iterable[tuple[Any, Any]], rows: Iterable[int]) -> list[Any]:
         values = []
@@ -127,6 +128,19 @@ class _Reader:
         by_name = dict(rows)
         return self._read_mapping(data, [by_name.get(name, PLAIN) for name in data], None)
 
+    def _pydantic_model(self, kind: type[BaseModel], fields: Any, unset: list[str]) -> BaseModel:
+        if issubclass(kind, RootModel) and not self._validates:
+            made: BaseModel = kind.model_construct(fields)
+        elif not self._validates:
+            made = kind.model_construct(set(fields), **fields)
+        else:
+            # pydantic does not validate a default, such as 0 for a float.
+            defaults = {name for name in unset if _is_default(kind, name, fields)}
+            given = {name: each for name, each in fields.items() if name not in defaults} if defaults else fields
+            made = kind.model_validate(given, strict=False, by_alias=False, by_name=True)
+        made.model_fields_set.difference_update(unset)
+        return made
+
     def _dataclass(self, kind: Any, fields: Any) -> Any:
         if self._validates and (schema := schema_of_record(kind)):
             return schema.validator.validate_python(fields, strict=False, by_alias=False, by_name=True)
@@ -138,10 +152,10 @@ class _Reader:
         return made
 
 
-def _pydantic_model(kind: type[BaseModel], fields: Any, unset: list[str]) -> BaseModel:
-    made = kind.model_validate(fields, strict=False, by_alias=False, by_name=True)
-    made.model_fields_set.difference_update(unset)
-    return made
+def _is_default(kind: type[BaseModel], name: str, fields: Any) -> bool:
+    if not (isinstance(fields, dict) and name in fields and name in kind.model_fields):
+        return False
+    return difference(kind.model_fields[name].default, fields[name]) is None
 
 
 def _reference(data: Any, label: str, database: str) -> Reference:

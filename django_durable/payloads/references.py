@@ -4,6 +4,7 @@ A reference knows its model, database and primary key. Anything else takes a que
 code. In a step, the reference stands for the row that the attempt has loaded.
 """
 
+import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from django.db import router
-from django.db.models import Model
+from django.db.models import FileField, Model
 from django.db.models.base import ModelState
 
 from django_durable.errors import ConfigError
@@ -27,8 +28,55 @@ class RowKey(NamedTuple):
     pk: Any
 
 
-# The rows that the running attempt of a step has loaded. None outside a step.
-_loaded: ContextVar[dict[RowKey, Model] | None] = ContextVar("django_durable.loaded_rows", default=None)
+class LoadedRows(dict[RowKey, Model]):
+    """The rows that one attempt of a step has loaded."""
+
+    def __init__(self) -> None:
+        self._as_loaded: dict[RowKey, dict[str, Any]] = {}
+
+    def load(self, keys: Iterable[RowKey]) -> None:
+        for key, row in _fetch(keys).items():
+            self[key] = row
+            self._as_loaded[key] = _values_of(row)
+
+    def unsaved_fields(self) -> list[str]:
+        """Name the fields that the step has changed, and that the database still has as they were loaded."""
+        changed = {key: fields for key, row in self.items() if (fields := self._changed_in(key, row))}
+        return [
+            f"the {name} of {key.model._meta.label} {key.pk}, without saving it,"
+            for key, stored in _fetch(changed).items()
+            for name in changed[key]
+            if name not in self._changed_in(key, stored)
+        ]
+
+    def _changed_in(self, key: RowKey, row: Model) -> list[str]:
+        before = self._as_loaded[key]
+        # The step has deleted the row, or saved the instance as another.
+        if row.pk != key.pk:
+            return []
+        return [name for name, value in _values_of(row).items() if name in before and value != before[name]]
+
+
+def _values_of(row: Model) -> dict[str, Any]:
+    """Return the fields that are loaded, in the form in which they would be saved."""
+    values = {}
+    for field in row._meta.concrete_fields:
+        if field.attname in vars(row):
+            value = vars(row)[field.attname]
+            values[field.attname] = copy.deepcopy(value) if type(value) in (list, dict) else _cleaned(field, value)
+    return values
+
+
+def _cleaned(field: Any, value: Any) -> Any:
+    """As with the text "5" in a number's field, which is no change from 5."""
+    try:
+        return str(value or "") if isinstance(field, FileField) else field.to_python(value)
+    except Exception:
+        return value
+
+
+# None outside a step.
+_loaded: ContextVar[LoadedRows | None] = ContextVar("django_durable.loaded_rows", default=None)
 
 
 class Reference:
@@ -125,9 +173,9 @@ def row_for(reference: Reference) -> Model:
     key = reference._row_key
     loaded = _loaded.get()
     if loaded is None:
-        loaded = {}
+        loaded = LoadedRows()
     if key not in loaded:
-        loaded.update(_fetch([key]))
+        loaded.load([key])
     if key not in loaded:
         missing = f"{key.model._meta.label} {key.pk} does not exist. It was deleted after the run was given it."
         raise key.model.DoesNotExist(missing)  # type: ignore[attr-defined]
@@ -135,11 +183,13 @@ def row_for(reference: Reference) -> Model:
 
 
 @contextmanager
-def rows_loaded(references: Iterable[Reference]) -> Iterator[None]:
+def rows_loaded(references: Iterable[Reference]) -> Iterator[LoadedRows]:
     """Around one attempt of a step. These rows are loaded at once, and any others when they are first used."""
-    token = _loaded.set(_fetch(each._row_key for each in references))
+    loaded = LoadedRows()
+    loaded.load(each._row_key for each in references)
+    token = _loaded.set(loaded)
     try:
-        yield
+        yield loaded
     finally:
         _loaded.reset(token)
 

@@ -6,7 +6,7 @@ cannot, such as that "49.90" is a Decimal. They are kept apart from the data, so
 | Note | Meaning |
 |---|---|
 | types | The table that `writer.py` makes and `reader.py` reads |
-| unchecked | Dataclasses get their fields back without validation. |
+| unchecked | Dataclasses and pydantic models get their fields back without validation. |
 | annotation_suffices | The annotation alone gave the same value, so it can stand in for a class that was renamed. |
 | unset | The fields of pydantic models that the sender left out, and that were filled in with their defaults |
 | members | For a value that `join` made: the notes of each member |

@@ -1,9 +1,10 @@
 """Notices a step that changes the workflow's objects. A replay does not run the step, so it would lack the change."""
 
+import marshal
 import random
 import threading
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from operator import is_
@@ -11,7 +12,11 @@ from types import CellType
 from typing import Any, NamedTuple
 
 from django_durable.payloads.references import Reference
-from django_durable.replay.arguments import SCALARS, Label, outline, public_fields
+from django_durable.replay.outlines import SCALARS, outline, public_fields
+from django_durable.replay.step_inputs import Label
+
+# A collection with more members is compared as a whole, if marshal can write it. That is some fifty times as fast.
+_MANY = 100
 
 
 class Part(NamedTuple):
@@ -41,6 +46,13 @@ def parts_of(values: Mapping[Label, Any]) -> Iterator[Part]:
 
 def _contents_of(value: Any) -> list[Any] | None:
     kind = type(value)
+    if kind in (list, tuple, dict) and len(value) > _MANY:
+        with suppress(ValueError):
+            # Later versions of the format also record how many references an object has.
+            return [marshal.dumps(value, 2)]
+    if kind is defaultdict:
+        # Reading a missing key adds it.
+        return [each for item in list(value.items()) if not _is_empty(item[1]) for each in item]
     if issubclass(kind, list | tuple | deque | set | frozenset):
         return list(value)
     if issubclass(kind, dict):
@@ -57,6 +69,10 @@ def _contents_of(value: Any) -> list[Any] | None:
     return None if fields is None else list(chain.from_iterable(fields.items()))
 
 
+def _is_empty(value: Any) -> bool:
+    return type(value) in (list, dict, set, int) and not value
+
+
 def _has_changed(part: Part) -> bool:
     before = part.contents or []
     after = _contents_of(part.value) or []
@@ -65,6 +81,10 @@ def _has_changed(part: Part) -> bool:
     if isinstance(part.value, set):
         return set(before) != set(after)
     return outline(before) != outline(after)
+
+
+def references_in(parts: Iterable[Part]) -> list[Reference]:
+    return [part.value for part in parts if type(part.value) is Reference]
 
 
 class ChangeWatch:
@@ -81,8 +101,8 @@ class ChangeWatch:
         # None while it is not watching.
         self._before: list[Part] | None = None
         self._changed: dict[int, Part] = {}
-        # The model instances' references that it has come across.
-        self.references: list[Part] = []
+        # All that the call was given, as of the latest look.
+        self.parts: list[Part] = []
 
     @property
     def changed(self) -> list[Part]:
@@ -117,8 +137,8 @@ class ChangeWatch:
             self._compare()
 
     def _look(self) -> None:
-        self._before = [part for values in self._values for part in parts_of(values)]
-        self.references = [part for part in self._before if type(part.value) is Reference]
+        self.parts = [part for values in self._values for part in parts_of(values)]
+        self._before = list(self.parts)
 
     def _compare(self) -> None:
         for part in self._before or ():

@@ -14,26 +14,29 @@ from types import CodeType, FrameType
 from typing import Any
 
 _EXITS = ("__exit__", "__aexit__")
-_CALLS = ("CALL", "SEND")
+_TASK_GROUPS = ("asyncio.taskgroups", "anyio.")
 # Any handler that has one of these is an `except` or the end of a `with`.
 _NOT_FINALLY = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "WITH_EXCEPT_START")
 
 
 def is_cleaning_up() -> bool:
     """In any frame of the caller's own stack."""
-    return any(map(_is_cleanup, _own_stack()))
+    return any(frame.f_code.co_name in _EXITS or _is_in_finally(frame) for frame in _own_stack())
 
 
 def is_coroutine_cleaning_up(coroutine: Any) -> bool:
     """In any frame of a suspended coroutine, or of those that it awaits."""
+    frames = []
     while frame := getattr(coroutine, "cr_frame", None):
-        if _is_cleanup(frame):
-            return True
+        frames.append(frame)
         coroutine = coroutine.cr_await
-    return False
+    own = [each for each in frames if not each.f_globals.get("__name__", "").startswith(_TASK_GROUPS)]
+    # A task group waits for its tasks in its exit. That is the work itself, and no cleanup.
+    is_in_task_group = any(each.f_code.co_name in _EXITS for each in frames if each not in own)
+    return any(_is_in_finally(each) or (each.f_code.co_name in _EXITS and not is_in_task_group) for each in own)
 
 
-def is_in_finally() -> bool:
+def is_in_repeated_finally() -> bool:
     """The narrower rule of formats 1 and 2."""
     return any(frame.f_lasti in _repeated_calls(frame.f_code) for frame in _own_stack())
 
@@ -45,13 +48,17 @@ def _own_stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _is_cleanup(frame: FrameType) -> bool:
-    return frame.f_code.co_name in _EXITS or frame.f_lasti in _offsets_in_finally(frame.f_code)
+def _is_in_finally(frame: FrameType) -> bool:
+    return frame.f_lasti in _offsets_in_finally(frame.f_code)
 
 
 @lru_cache(maxsize=1024)
 def _offsets_in_finally(code: CodeType) -> frozenset[int]:
-    """A block whose `try` can end only by an exception is compiled once, as that exception's handler."""
+    """Return the offsets of the code's calls and awaits that are in a `finally` block.
+
+    Most are found by being repeated. But in `try: while True: ... finally: ...`, only an exception leads into the
+    block, so it is compiled once, as a handler that matches no exception class.
+    """
     bytecode: Any = dis.Bytecode(code)
     handler_at = _handlers_of(bytecode)
     # Each handler's own code is covered by a second handler, which cleans up after it.
@@ -78,14 +85,22 @@ def _offsets_in_finally(code: CodeType) -> frozenset[int]:
 
 @lru_cache(maxsize=1024)
 def _repeated_calls(code: CodeType) -> frozenset[int]:
+    """Return the offsets of the calls and awaits that are compiled more than once, under different handlers."""
     bytecode: Any = dis.Bytecode(code)
     handler_at = _handlers_of(bytecode)
     handlers = defaultdict(set)
-    for each in bytecode:
-        if each.opname.startswith(_CALLS):
-            handlers[each.opname[:4], *each.positions].add(handler_at.get(each.offset))
-    repeated = {key[1:] for key, found in handlers.items() if len(found) > 1}
-    return frozenset(2 * index for index, place in enumerate(code.co_positions()) if place in repeated)
+    offsets: dict[Any, list[int]] = defaultdict(list)
+    awaited = None
+    for each, following in pairwise(bytecode):
+        if each.opname == "GET_AWAITABLE":
+            # It tells an ordinary await from the entry and the exit of an `async with`, which share their place.
+            awaited = each.arg
+        is_await = each.opname in ("SEND", "YIELD_VALUE", "RESUME") and awaited == 0
+        if is_await or "CALL" in each.opname:
+            call = (each.opname, None if is_await else each.arg, *each.positions)
+            handlers[call].add(handler_at.get(each.offset))
+            offsets[call] += range(each.offset, following.offset, 2)
+    return frozenset(offset for call, found in handlers.items() if len(found) > 1 for offset in offsets[call])
 
 
 def _handlers_of(bytecode: Any) -> dict[int, int]:

@@ -1,6 +1,6 @@
 """Stops a query, a network connection or a subprocess in workflow code before it happens.
 
-Python's audit events tell of connections and subprocesses, and Django's cursors and transactions tell of queries. Only
+Python's audit events tell of connections and subprocesses, and wrappers on a few methods tell of the rest. Only
 then is the stack read, to see who is asking: workflow code, the engine, or code that is exempt.
 """
 
@@ -16,9 +16,6 @@ from contextvars import ContextVar
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, TypeVar
-
-from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.transaction import Atomic
 
 from django_durable.errors import PACKAGE, short_path
 from django_durable.payloads import references
@@ -36,6 +33,9 @@ _FIELD = (
 )
 _NETWORK = f"uses the network outside a step, so every replay would do so again. Move the request {_MOVE_IT}"
 _SUBPROCESS = f"starts a subprocess outside a step, so every replay would start another. Move it {_MOVE_IT}"
+_THREAD = (
+    f"hands work to a thread pool outside a step, where it could do anything again on a replay. Move it {_MOVE_IT}"
+)
 
 _NETWORK_EVENTS = (
     "socket.connect socket.getaddrinfo socket.gethostbyaddr socket.gethostbyname socket.sendmsg socket.sendto "
@@ -46,7 +46,18 @@ _PROBLEM_OF_EVENT = {
     **dict.fromkeys(
         ["os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn", "os.system", "subprocess.Popen"], _SUBPROCESS
     ),
+    **dict.fromkeys(["_thread.start_new_thread", "_thread.start_joinable_thread"], _THREAD),
     "sqlite3.connect": QUERY,
+}
+# By module: a class, its methods that raise no audit event, and the problem. Each is wrapped once it is imported.
+_unwrapped = {
+    # Every query, the engine's prepared ones too, begins with a health check. cursor() comes before Django's own
+    # refusal in an async workflow.
+    "django.db.backends.base.base": ("BaseDatabaseWrapper", "cursor close_if_health_check_failed", QUERY),
+    "django.db.transaction": ("Atomic", "__enter__", QUERY),
+    # These keep their connections open.
+    "httpx": ("HTTPTransport", "handle_request", _NETWORK),
+    "redis.connection": ("AbstractConnection", "send_packed_command", _NETWORK),
 }
 # What these modules do is not workflow code: imports, log handlers, debuggers, and the sending of errors and traces.
 # The instrumentation of Sentry and OpenTelemetry is not among them, since it wraps the workflow's own calls.
@@ -62,15 +73,14 @@ _EXEMPT = (
 )
 _EXEMPT_PREFIXES = tuple(f"{each}." for each in _EXEMPT)
 _ENGINE = ("django_durable.calls.", "django_durable.replay.")
-_LIBRARIES = tuple(
-    {sysconfig.get_path(each) + os.sep for each in ("stdlib", "purelib", "platlib")} | {PACKAGE, "<frozen"}
-)
+_INSTALLED = tuple(sysconfig.get_path(each) + os.sep for each in ("purelib", "platlib"))
+_LIBRARIES = (*_INSTALLED, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 
 # The pass whose workflow code is guarded here. None within `ctx.unguarded()`.
 _guarded: ContextVar[Pass | None] = ContextVar("django_durable.guarded", default=None)
 _callers_of_workflow_code: set[CodeType] = set()
 _installing = threading.Lock()
-_is_installed = False
+_has_audit_hook = False
 
 
 def runs_workflow_code(fn: F) -> F:
@@ -88,7 +98,7 @@ def first_of(given: Iterable[Any], count: int | None) -> list[Any]:
 def begin(current: Pass) -> None:
     """Guard the workflow code of this pass, for as long as the caller's context lasts."""
     _install()
-    is_guarded = current.run.has_replay_checks or current.broken_rules is not None
+    is_guarded = current.run.has_format_3_rules or current.broken_rules is not None
     _guarded.set(current if is_guarded else None)
 
 
@@ -106,8 +116,15 @@ def check(problem: str) -> None:
     current = _guarded.get()
     if current is None or ((step := step_at_work.get(None)) is not None and step.current is current):
         return
-    if frames := _workflow_frames(sys._getframe(2)):
+    frames = _workflow_frames(sys._getframe(2))
+    if frames and (problem is not _THREAD or _is_for_a_pool(frames)):
         current.broke_rule(describe([(frame, frame.f_lineno) for frame in frames], problem))
+
+
+def _is_for_a_pool(frames: Sequence[FrameType]) -> bool:
+    """Libraries start threads of their own. So does async_to_sync(), whose thread has the context and is guarded."""
+    modules = {frame.f_globals.get("__name__") for frame in frames}
+    return "concurrent.futures.thread" in modules and "asgiref.sync" not in modules
 
 
 def describe(frames: Sequence[tuple[FrameType, int]], problem: str) -> str:
@@ -117,7 +134,8 @@ def describe(frames: Sequence[tuple[FrameType, int]], problem: str) -> str:
         problem = _FIELD
     places = [(frame.f_code, line) for frame, line in frames if not frame.f_code.co_filename.startswith(PACKAGE)]
     # If the workflow is in a library, its own line is the outermost.
-    own = [each for each in places if not each[0].co_filename.startswith(_LIBRARIES)] or places[-1:]
+    own = [each for each in places if not each[0].co_filename.startswith(_LIBRARIES)]
+    own = own or [each for each in places if each[0].co_filename.startswith(_INSTALLED)][-1:]
     lines = [f"{_place(*own[0])} {problem}" if own else f"The workflow {problem}", ""]
     for code, line in reversed(own):
         lines += [
@@ -151,15 +169,21 @@ def _workflow_frames(frame: FrameType | None) -> list[FrameType]:
 
 
 def _install() -> None:
-    global _is_installed
-    if _is_installed:
+    """Add the audit hook, and wrap those of the methods whose module has been imported by now."""
+    global _has_audit_hook
+    if _has_audit_hook and not any(map(sys.modules.__contains__, tuple(_unwrapped))):
         return
     with _installing:
-        if not _is_installed:
+        if not _has_audit_hook:
             sys.addaudithook(_audit)
-            for owner, name in (BaseDatabaseWrapper, "cursor"), (BaseDatabaseWrapper, "_cursor"), (Atomic, "__enter__"):
-                setattr(owner, name, _checking_first(getattr(owner, name)))
-            _is_installed = True
+            _has_audit_hook = True
+        for module in [each for each in _unwrapped if each in sys.modules]:
+            name, methods, problem = _unwrapped[module]
+            # Another thread may be in the middle of importing it.
+            if owner := getattr(sys.modules[module], name, None):
+                for method in methods.split():
+                    setattr(owner, method, _checking_first(getattr(owner, method), problem))
+                del _unwrapped[module]
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -167,10 +191,10 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         check(_PROBLEM_OF_EVENT[event])
 
 
-def _checking_first(method: Callable[..., Any]) -> Callable[..., Any]:
+def _checking_first(method: Callable[..., Any], problem: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        check(QUERY)
+        check(problem)
         return method(*args, **kwargs)
 
     return checked

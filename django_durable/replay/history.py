@@ -44,6 +44,11 @@ class Entry:
     # What its step's latest attempt in this pass raised.
     raised: BaseException | None = None
 
+    @property
+    def has_changes(self) -> bool:
+        """Whether its step changed the workflow's objects. It spares a replay the parsing of every detail."""
+        return '"changed":' in (self.detail or "")
+
     def place(self) -> run_sql.Row:
         """The columns that say which call it is."""
         path = None if self.path in (None, self.position) else str(self.path)

@@ -8,6 +8,7 @@ from asyncio import events
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial, partialmethod
+from types import CellType
 from typing import Any, NoReturn, TypeVar
 
 from django_durable import instants, log
@@ -56,6 +57,12 @@ class Task(asyncio.Task[Any]):
         self._home.upsets += not self.done()
         return super().cancel(msg)
 
+    def add_done_callback(self, fn: Any, /, **options: Any) -> None:
+        # gather() takes its tasks' errors and puts the first in a future of its own, which only its callback knows.
+        if getattr(fn, "__qualname__", "") == "gather.<locals>._done_callback":
+            self._home.gathers.setdefault(fn, dict(zip(fn.__code__.co_freevars, fn.__closure__, strict=True))["outer"])
+        super().add_done_callback(fn, **options)
+
     @property
     def is_awaited(self) -> bool:
         """Whether anything but its loop is to be told of its end."""
@@ -84,6 +91,8 @@ class Loop(asyncio.AbstractEventLoop):
         self._timers: dict[int, Fiber] = {}
         # Tasks that raised, and the errors of steps that were still under way when the workflow returned.
         self._failed_tasks: list[asyncio.Task[Any]] = []
+        # For each gather(): its callback, and the cell that holds its future.
+        self.gathers: dict[object, CellType] = {}
         self._late_errors: list[BaseException] = []
         self._abandoned: set[Task] = set()
         self._misuse: ConfigError | None = None
@@ -113,9 +122,10 @@ class Loop(asyncio.AbstractEventLoop):
 
     def raise_unawaited_error(self) -> None:
         """Before the workflow ends: fail it with the first error that it has never been told of."""
-        if not self.scheduler.current.run.has_replay_checks:
+        if not self.scheduler.current.run.has_format_3_rules:
             return
-        unawaited = [task.exception() for task in self._failed_tasks if task._log_traceback]
+        futures = [*self._failed_tasks, *(cell.cell_contents for cell in self.gathers.values())]
+        unawaited = [each.exception() for each in futures if each is not None and each._log_traceback]
         for error in (*unawaited, *self._late_errors):
             if isinstance(error, Exception):
                 error.add_note("It was raised in a task that the workflow never awaited.")

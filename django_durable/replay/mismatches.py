@@ -61,7 +61,8 @@ def shifted(entry: Entry) -> str:
 def changed_objects(entry: Entry, objects: Sequence[str]) -> str:
     return (
         f'Step "{entry.name}" at {place_of(entry)} changed {" and ".join(objects)} in place. A replay does not run '
-        "the step, so the workflow would go on without that change. Return the new value instead, or pass a copy.\n"
+        "the step, so the workflow would go on without that change. Return the new value instead, or pass a copy. "
+        "Save a model instance in the step that changes it.\n"
         "The step's outcome is recorded. Once the code is corrected, retry the run, or rewind it to run the step "
         "again. To go on without the change, retry it with force."
     )

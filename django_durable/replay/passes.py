@@ -101,11 +101,11 @@ class Pass:
 
     def codec(self, codec: Codec) -> Codec:
         """Return the form of the codec that this run's format has."""
-        return codec if self.run.has_replay_checks else codec.json_only
+        return codec if self.run.has_format_3_rules else codec.json_only
 
     def broke_rule(self, error: str) -> None:
         """Block the run over something that workflow code must not do. An earlier format goes on."""
-        if not self.run.has_replay_checks:
+        if not self.run.has_format_3_rules:
             if self.broken_rules is not None:
                 self.broken_rules.append(error)
             return

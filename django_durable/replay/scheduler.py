@@ -237,7 +237,7 @@ class Scheduler(Pace):
     def has_been_past(self) -> bool:
         """A recorded outcome is no proof: a crash may have come between its commit and the code that follows it."""
         current = self.current
-        if not current.run.has_replay_checks:
+        if not current.run.has_format_3_rules:
             return self.is_behind
         suspended_after = current.run.suspended_after
         was_suspended_since = self._is_echo and suspended_after is not None and suspended_after >= current.shown
@@ -252,10 +252,10 @@ class Scheduler(Pace):
             return
         if _get_running_loop() is not self.outer_loop:
             raise ConfigError("A durable call was made inside asyncio.run(). Make the workflow async, and await it.")
-        if self.current.run.has_replay_checks:
+        if self.current.run.has_format_3_rules:
             fiber.is_cleaning_up = cleanup.is_cleaning_up()
         else:
-            fiber.is_cleaning_up = kind == "step" and cleanup.is_in_finally()
+            fiber.is_cleaning_up = kind == "step" and cleanup.is_in_repeated_finally()
         if fiber.gives_up:
             fiber.is_cancelled = False
             raise BranchCancelled

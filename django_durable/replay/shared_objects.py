@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from django_durable.replay.arguments import SCALARS
+from django_durable.replay.outlines import SCALARS
 
 _SEARCHED = 50_000
 _REMEMBERED = 1000

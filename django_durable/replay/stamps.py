@@ -4,21 +4,25 @@ A stamp is a digest of the call's arguments and a digest of the workflow's code,
 those come the labels of any arguments that were left out, since they outlive the pass and steps change them.
 """
 
+import functools
 import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from django_durable import conf, names
 from django_durable.replay import mismatches, shared_objects
-from django_durable.replay.arguments import SCALARS, Label, labelled, outline
 from django_durable.replay.changes import parts_of
 from django_durable.replay.history import Entry, History
+from django_durable.replay.outlines import SCALARS, outline
+from django_durable.replay.step_inputs import Label, labelled
 
 # A call's arguments: by label, or a tuple if all are positional.
 Values = Mapping[Label, Any] | tuple[Any, ...]
 
 _DIGEST_LENGTH = 12
-# An argument with a longer outline is read only once in a pass, though it may be given to step after step.
-_LARGE = 4096
+# A collection with more members is read only once in a pass, though it may be given to step after step.
+_MANY = 100
+_DEEPEST = 3
 _LARGE_KEPT = 16
 
 
@@ -36,7 +40,8 @@ class Stamps:
     def __init__(self, history: History, salt: str, code_digest: str) -> None:
         self._history = history
         self._salt = salt.encode()
-        self._code_digest = code_digest
+        # An approval's URL is often an argument, and follows that setting. So a new one counts as a deploy.
+        self._code_digest = _digest_of_deploy(code_digest, conf.get().base_url)
         self._large: dict[int, tuple[object, str]] = {}
         self._recorded: set[tuple[str, str, str]] | None = None
         # The checkpoints whose arguments a deploy has changed, by their kind, name and recorded digest.
@@ -89,15 +94,30 @@ class Stamps:
         return "\n".join(f"{label!a}={self._outline_of_one(value)}" for label, value in kept)
 
     def _outline_of_one(self, value: Any) -> str:
-        if id(value) in self._large:
-            return self._large[id(value)][1]
-        text = outline(value)
-        if len(text) > _LARGE:
-            text = hashlib.sha256(text.encode()).hexdigest()
+        return outline(self._with_digests_for_large(value, 0))
+
+    def _with_digests_for_large(self, value: Any, depth: int) -> Any:
+        """Return a copy in which each large collection near the top is replaced with a digest of it."""
+        kind = type(value)
+        if kind not in (list, tuple, dict, set, frozenset) or depth == _DEEPEST:
+            return value
+        if len(value) > _MANY:
+            return self._digest_of_large(value)
+        if kind is dict:
+            return {key: self._with_digests_for_large(each, depth + 1) for key, each in value.items()}
+        return [self._with_digests_for_large(each, depth + 1) for each in value] if kind in (list, tuple) else value
+
+    def _digest_of_large(self, value: Any) -> str:
+        if id(value) not in self._large:
             if len(self._large) == _LARGE_KEPT:
                 del self._large[next(iter(self._large))]
-            self._large[id(value)] = value, text
-        return text
+            self._large[id(value)] = value, hashlib.sha256(outline(value).encode()).hexdigest()
+        return self._large[id(value)][1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest_of_deploy(code_digest: str, base_url: str | None) -> str:
+    return names.digest(code_digest, base_url or "")[:8]
 
 
 def _key(entry: Entry, stamp: str) -> tuple[str, str, str]:

@@ -59,7 +59,7 @@ class Snapshot:
     last: LastCheckpoint | None
 
     @property
-    def has_replay_checks(self) -> bool:
+    def has_format_3_rules(self) -> bool:
         """Whether it began under the rules of format 3, which `models/run.py` lists."""
         return self.format >= 3
 

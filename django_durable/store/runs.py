@@ -42,6 +42,7 @@ def terms_of(
     queue: str | None = None,
     priority: int | None = None,
     captured: str | None = None,
+    format: int = FORMAT,
 ) -> Terms:
     """`parent` is its id and its token."""
     return {
@@ -50,7 +51,7 @@ def terms_of(
         "queue": queue or workflow.queue,
         "keeps_queue": queue is not None,
         "priority": workflow.priority if priority is None else priority,
-        "format": FORMAT,
+        "format": format,
         "subject_type": subject[0],
         "subject_id": subject[1],
         "parent_id": parent[0],
@@ -82,8 +83,9 @@ def insert(terms: Terms, runs: Sequence[NewRun], delay: Delay = NO_DELAY) -> lis
 
 
 def create_children(parent: Snapshot, token: str, workflow: Definition, runs: Sequence[NewRun]) -> None:
-    """The parent hears of their ends on `token`. They have its priority, if it has one."""
-    create(workflow, runs, parent=(parent.run_id, token), priority=parent.priority or None, captured=parent.captured)
+    """The parent hears of their ends on `token`. They have its priority, if it has one, and its rules."""
+    inherited = {"priority": parent.priority or None, "captured": parent.captured, "format": max(parent.format, 2)}
+    create(workflow, runs, parent=(parent.run_id, token), **inherited)
 
 
 def release(run_ids: Sequence[str], now: int) -> None:

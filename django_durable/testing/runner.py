@@ -34,7 +34,7 @@ class KitRunner(Runner):
         """Raise what the test must not miss. No workflow can catch it here."""
         if outcome.fails_tests:
             raise ConfigError(f"Run {claim.run.run_id!r} is blocked. {outcome.error}")
-        if outcome.is_replayable and claim.run.has_replay_checks:
+        if outcome.is_replayable and claim.run.has_format_3_rules:
             final_replay.check(claim, outcome)
 
     def stand_in(self, fn: Callable[..., Any]) -> Callable[..., Any]:

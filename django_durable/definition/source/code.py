@@ -30,11 +30,29 @@ class WorkflowCode:
         parts = [module_digest, *map(_outline_of, scan.functions)]
         # It changes when a deploy changes the workflow's module or a helper.
         self.digest = hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]
+        self._global_names = [
+            (function.__globals__, name)
+            for function in scan.functions
+            for code in (function.__code__, *_nested_in(function.__code__))
+            for name in code.co_names
+        ]
         self._outer_names = {
             nested: function.__code__.co_freevars
             for function in scan.functions
             for nested in _nested_in(function.__code__)
         }
+
+    def is_global(self, value: object) -> bool:
+        """Whether the value is that of a module's variable which this code names."""
+        return any(names.get(name) is value for names, name in self._global_names)
+
+    def defaults_given_to(self, fn: Any) -> dict[str, Any]:
+        """Return the defaults of a function that is defined in this code, as in `lambda order=order: ...`."""
+        if type(fn) is not FunctionType or fn.__code__ not in self._outer_names:
+            return {}
+        positional = fn.__code__.co_varnames[: fn.__code__.co_argcount]
+        defaults = zip(reversed(positional), reversed(fn.__defaults__ or ()), strict=False)
+        return {**dict(defaults), **(fn.__kwdefaults__ or {})}
 
     def variables_shared_with(self, fn: Any) -> dict[str, CellType]:
         """Return the workflow code's local variables that `fn` uses, if it is a function defined in that code."""

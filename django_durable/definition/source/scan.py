@@ -7,15 +7,16 @@ branch, or makes a durable call itself. Any other may be a step.
 import ast
 import functools
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from django_durable.definition.source import scopes, unsafe_calls
-from django_durable.definition.source.scopes import UNKNOWN, FunctionNode, Scope
+from django_durable.definition.source.scopes import CTX, UNKNOWN, FunctionNode, NotImported, Scope, SomeInstance
 from django_durable.errors import PACKAGE, short_path
 
-_CTX: Any = object()
 # These call the functions that they are given, there and then.
 _CALLERS = (sorted, min, max, map, filter, functools.reduce)
 
@@ -35,18 +36,27 @@ class Scan:
         # The workflow's function, and then its helpers.
         self.functions: list[FunctionType] = []
         self._visited: set[tuple[Any, ...]] = set()
-        self._follow(workflow, [_CTX], {})
+        self._follow(workflow, [CTX], {})
+        # Behind a decorator that passes `ctx` on in a way that cannot be followed.
+        self._follow(inspect.unwrap(workflow), [CTX], {})
         self.findings = list(dict.fromkeys(self.findings))
 
     def _follow(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Scan the function behind a callable. The arguments are _CTX, or else whatever is known of them."""
+        """Scan the function behind a callable. The arguments are CTX, or else whatever is known of them."""
         kind = type(callee)
         if kind is functools.partial:
             self._follow(callee.func, [*[UNKNOWN] * len(callee.args), *args], kwargs)
         elif kind is MethodType:
             self._follow(callee.__func__, [callee.__self__, *args], kwargs)
+        elif kind is NotImported:
+            # The workflow would import it. Without that, the findings would depend on what has run before.
+            with suppress(Exception):
+                self._follow(pkgutil.resolve_name(callee.path), args, kwargs)
         elif issubclass(kind, type):
-            self._follow(inspect.getattr_static(callee, "__init__"), [UNKNOWN, *args], kwargs)
+            self._follow(inspect.getattr_static(callee, "__init__"), [SomeInstance(callee, True), *args], kwargs)
+        elif kind is FunctionType and _has_name_for_ctx(callee, args, kwargs):
+            # If it is a decorator's wrapper, it decides whether the wrapped function is a helper or a step.
+            self._scan_function(callee, args, kwargs)
         elif (wrapped := inspect.getattr_static(callee, "__wrapped__", None)) is not None:
             self._follow(wrapped, args, kwargs)
         elif kind is FunctionType:
@@ -71,7 +81,7 @@ class Scan:
         kwargs: Mapping[str, Any] = {},
     ) -> None:
         given = {**dict(zip(scopes.positional_names(node), args, strict=False)), **kwargs}
-        visit = (function, node.lineno, node.col_offset, *(name for name in given if given[name] is _CTX))
+        visit = (function, node.lineno, node.col_offset, *(name for name in given if given[name] is CTX))
         if visit not in self._visited:
             self._visited.add(visit)
             scope = Scope(node, function, outer, given)
@@ -128,22 +138,33 @@ class Scan:
     def _enter(self, func: ast.expr, args: list[ast.expr], keywords: list[ast.keyword], scope: Scope) -> None:
         """Scan a nested function that is called, or a helper that is given `ctx`."""
         values = [_ctx_or_unknown(each, scope) for each in args]
-        named = {each.arg: _CTX for each in keywords if each.arg and _ctx_or_unknown(each.value, scope) is _CTX}
+        named = {each.arg: CTX for each in keywords if each.arg and _ctx_or_unknown(each.value, scope) is CTX}
         callee, home = scope.resolve(func)
         if issubclass(type(callee), FunctionNode):
             self._scan_body(callee, home.function, home, values, named)
-        elif named or _CTX in values:
+        elif named or CTX in values or _is_method_with_ctx(callee):
             self._follow(callee, values, named)
 
 
+def _has_name_for_ctx(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    code = function.__code__
+    named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return any(each is CTX for each in args[: code.co_argcount]) or any(name in named for name in kwargs)
+
+
+def _is_method_with_ctx(callee: Any) -> bool:
+    """As in `Billing(ctx).charge()`."""
+    return type(callee) is MethodType and type(callee.__self__) is SomeInstance and callee.__self__.was_given_ctx
+
+
 def _ctx_or_unknown(node: ast.expr, scope: Scope) -> Any:
-    return _CTX if scope.resolve(node)[0] is _CTX else UNKNOWN
+    return CTX if scope.resolve(node)[0] is CTX else UNKNOWN
 
 
 def _ctx_method(node: ast.AST, scope: Scope) -> str | None:
     """Return "step" for `ctx.step(...)`, and so on."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        return node.func.attr if scope.resolve(node.func.value)[0] is _CTX else None
+        return node.func.attr if scope.resolve(node.func.value)[0] is CTX else None
     return None
 
 

@@ -1,4 +1,4 @@
-"""Finds a function's syntax tree, and what the names in it refer to. It imports nothing and runs no code of users'."""
+"""Finds a function's syntax tree, and what the names in it refer to. It runs no code of users'."""
 
 import ast
 import builtins
@@ -15,12 +15,21 @@ from typing import Any, NamedTuple
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 UNKNOWN: Any = object()
+# What the workflow's `ctx` resolves to.
+CTX: Any = object()
 
 
-class _SomeInstance(NamedTuple):
+class SomeInstance(NamedTuple):
     """Stands for an instance that the code would make."""
 
     kind: Any
+    was_given_ctx: bool
+
+
+class NotImported(NamedTuple):
+    """Stands for what an import within a function would give, where the module has not been imported yet."""
+
+    path: str
 
 
 def node_of(function: FunctionType) -> FunctionNode | None:
@@ -94,11 +103,11 @@ class Scope:
     def _imported(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> tuple[str, Any]:
         if isinstance(statement, ast.Import):
             name = alias.name if alias.asname else alias.name.partition(".")[0]
-            return alias.asname or name, sys.modules.get(name, UNKNOWN)
+            return alias.asname or name, _module(name)
         module = UNKNOWN
         with suppress(ImportError):
             relative = "." * statement.level + (statement.module or "")
-            module = sys.modules.get(resolve_name(relative, self.function.__globals__.get("__package__")), UNKNOWN)
+            module = _module(resolve_name(relative, self.function.__globals__.get("__package__")))
         return alias.asname or alias.name, _attribute(module, alias.name)
 
     def resolve(self, node: ast.AST, depth: int = 0) -> tuple[Any, "Scope"]:
@@ -112,7 +121,9 @@ class Scope:
             owner, scope = self.resolve(node.value, depth + 1)
             if isinstance(owner, ast.Call):
                 # As in `Billing().charge`.
-                return _method_of(scope.resolve(owner.func, depth + 1)[0], node.attr), self
+                given = [*owner.args, *(each.value for each in owner.keywords)]
+                was_given_ctx = any(scope.resolve(each, depth + 1)[0] is CTX for each in given)
+                return _method_of(SomeInstance(scope.resolve(owner.func, depth + 1)[0], was_given_ctx), node.attr), self
             return UNKNOWN if isinstance(owner, ast.AST) else _attribute(owner, node.attr), self
         if not isinstance(node, ast.Name):
             return node, self
@@ -132,14 +143,20 @@ class Scope:
             return UNKNOWN
 
 
+def _module(name: str) -> Any:
+    return sys.modules.get(name) or NotImported(name)
+
+
 def _attribute(owner: Any, name: str) -> Any:
     if owner is UNKNOWN:
         return UNKNOWN
-    if type(owner) is _SomeInstance:
-        return _method_of(owner.kind, name)
+    if type(owner) is SomeInstance:
+        return _method_of(owner, name)
+    if type(owner) is NotImported:
+        return NotImported(f"{owner.path}.{name}")
     found = inspect.getattr_static(owner, name, UNKNOWN)
     if issubclass(type(owner), ModuleType):
-        return found
+        return NotImported(f"{owner.__name__}.{name}") if found is UNKNOWN else found
     is_class = issubclass(type(owner), type)
     if type(found) is FunctionType and not is_class and found is inspect.getattr_static(type(owner), name, None):
         return MethodType(found, owner)
@@ -149,9 +166,9 @@ def _attribute(owner: Any, name: str) -> Any:
     return found
 
 
-def _method_of(kind: Any, name: str) -> Any:
-    """Return a method of a new instance of `kind`, if that is a class."""
+def _method_of(instance: SomeInstance, name: str) -> Any:
+    kind = instance.kind
     if not issubclass(type(kind), type):
         return UNKNOWN
     found = inspect.getattr_static(kind, name, None)
-    return MethodType(found, _SomeInstance(kind)) if type(found) is FunctionType else _attribute(kind, name)
+    return MethodType(found, instance) if type(found) is FunctionType else _attribute(kind, name)

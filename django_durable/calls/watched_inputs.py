@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -12,55 +12,68 @@ from typing import Any
 from django_durable.payloads import dumps, references
 from django_durable.payloads.references import Reference
 from django_durable.replay import mismatches, outcomes, shared_objects
-from django_durable.replay.arguments import StepInputs, labelled, public_fields
-from django_durable.replay.changes import ChangeWatch
+from django_durable.replay.changes import ChangeWatch, parts_of, references_in
 from django_durable.replay.history import Entry
+from django_durable.replay.outlines import public_fields
 from django_durable.replay.passes import Pass
 from django_durable.replay.runner import StepCall
-
-# In a checkpoint's detail, which a replay would otherwise have to parse for every step.
-CHANGED = '"changed":'
+from django_durable.replay.step_inputs import SELF, Label, StepInputs, labelled
 
 
 class WatchedInputs:
-    """Those of one call that has more than text and numbers."""
+    """The inputs of one call of a step, if they are more than text and numbers."""
 
-    def __init__(self, current: Pass, inputs: StepInputs, *, may_change: bool) -> None:
-        """`may_change` is for a step whose changes no workflow code could see."""
+    def __init__(self, current: Pass, inputs: StepInputs, *, is_checked: bool) -> None:
+        """Unless it `is_checked`, the step may change its inputs."""
         self._pass = current
         self._inputs = inputs
-        self._may_change = may_change
-        self.watch = ChangeWatch(labelled((), inputs.variables) | inputs.arguments)
+        self.watch = ChangeWatch(labelled((), inputs.variables) | inputs.arguments) if is_checked else None
+        self._unsaved: list[str] = []
 
     @contextmanager
     def loaded(self, call: StepCall) -> Iterator[StepCall]:
         """Yield the call with rows in place of references. Raises the model's DoesNotExist if one is gone."""
-        found = [part.value for part in self.watch.references]
-        with references.rows_loaded(found):
-            if found:
+        arguments = self._inputs.arguments
+        parts = self.watch.parts if self.watch else parts_of(arguments)
+        in_arguments = references_in(part for part in parts if part.label in arguments)
+        # An async step could not load these on use.
+        in_variables = references_in(parts_of(self._variables_that_are_references()))
+        with references.rows_loaded([*in_arguments, *in_variables]) as rows:
+            if in_arguments:
                 call = StepCall(call.name, *_with_rows((call.fn, call.args, call.kwargs), {}))
-                self.watch.include(labelled(call.args, call.kwargs))
+                if self.watch:
+                    self.watch.include(labelled(call.args, call.kwargs))
             yield call
+            self._unsaved = rows.unsaved_fields() if self.watch else []
+
+    def _variables_that_are_references(self) -> dict[Label, Reference]:
+        found: dict[Label, Reference] = {}
+        for name, cell in self._inputs.variables.items():
+            with suppress(ValueError):
+                if type(cell.cell_contents) is Reference:
+                    found[name] = cell.cell_contents
+        return found
 
     def note_changes(self, entry: Entry, step: Callable[..., Any]) -> None:
         """At the end of an attempt, write into its checkpoint what the call has changed."""
-        self.watch.end()
-        current, changed = self._pass, self.watch.changed
-        if self._may_change or not current.stamps:
+        current, stamps = self._pass, self._pass.stamps
+        if self.watch is None or stamps is None:
             return
+        self.watch.end()
+        changed = self.watch.changed
         shared = shared_objects.shared_among([part.value for part in changed], current.workflow.fn, step)
-        if left_out := {part.label for part in changed if id(part.value) in shared}:
-            entry.stamp = current.stamps.stamp(self._inputs.identifying(), left_out)
-        labels = list(dict.fromkeys(part.label for part in changed if id(part.value) not in shared))
-        if labels:
-            words = [self._in_words(label) for label in labels]
+        # Another process would replay the call with its own copy of such an object.
+        if left_out := {part.label for part in self.watch.parts if shared_objects.is_changed_by_steps(part.value)}:
+            entry.stamp = stamps.stamp(self._inputs.identifying(current.workflow.code), left_out)
+        labels = dict.fromkeys(part.label for part in changed if id(part.value) not in shared)
+        if words := [*map(self._in_words, labels), *self._unsaved]:
             detail = json.loads(entry.detail or "{}")
             entry.detail = dumps({**detail, "changed": words, "code": current.workflow.code.digest})
 
-    def _in_words(self, label: int | str) -> str:
+    def _in_words(self, label: Label) -> str:
         if label not in self._inputs.arguments:
             return f"the workflow's variable {label!r}"
-        return "the object that it is a method of" if label == "self" else f"its argument {label!r}"
+        return "the object that it is a method of" if label == SELF else f"its argument {label!r}"
 
 
 def forget_changes(entry: Entry) -> None:
