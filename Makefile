@@ -5,7 +5,7 @@ VENV ?= .venv
 TASKS_PYTHON ?= $(shell for each in $(PYTHON) python3.14 python3.13 python3.12 $(HOME)/.pyenv/versions/*/bin/python; do \
 	$$each -c "import sys; sys.exit(sys.version_info < (3, 12))" 2>/dev/null && echo $$each && break; done)
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test lint chaos bench bench-against
 .DELETE_ON_ERROR:
 
 demo: .venv-demo/installed
@@ -26,6 +26,9 @@ chaos: $(VENV)/installed
 bench: .venv-bench/installed
 	$(if $(TASKS_PYTHON),$(MAKE) .venv-bench-tasks/installed PYTHON=$(TASKS_PYTHON))
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+bench-against: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.against $(ARGS)
 
 $(VENV)/installed: INSTALL = -e ".[postgres,pydantic-ai,q2,testing]" --group test --group agents --group lint $(PINS)
 .venv-lowest/installed: INSTALL = -e ".[postgres,q2,testing]" --group suite "psycopg[pool]" -c .venv-lowest/floors.txt

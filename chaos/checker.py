@@ -34,6 +34,11 @@ def _grouped(rows: Iterable[Any], key: str) -> dict[Any, list[Any]]:
     return groups
 
 
+def plain_json(text: str | None) -> Any:
+    """Read a stored value without the line of type notes that may follow it."""
+    return json.loads((text or "null").partition("\n")[0])
+
+
 class Checker:
     def __init__(self, url: str, folder: Path, seed: int, count: int) -> None:
         def table(name: str, order: str = "id") -> list[Any]:
@@ -44,7 +49,7 @@ class Checker:
         self.checkpoints = table("durable_checkpoints", "run_id, position")
         self.set_aside = table("durable_set_aside", "run_id, offer")
         for row in (*self.runs.values(), *self.checkpoints, *self.set_aside):
-            row.result = json.loads(row.result or "null")
+            row.result = plain_json(row.result)
         for checkpoint in self.checkpoints:
             checkpoint.path = checkpoint.path or str(checkpoint.position)
         # Two passes that both write can give one position to different calls. No other check could read such a row.
@@ -57,7 +62,7 @@ class Checker:
         for row in (each for each in self.set_aside if each.offer is not None):
             self.unread[row.token].append(row.result)
         for row in table("durable_buffered_signals"):
-            self.unread[row.token].append(json.loads(row.payload))
+            self.unread[row.token].append(plain_json(row.payload))
         self.effects, self.receipts = table("project_effect"), _grouped(table("project_receipt"), "number")
         self.ledger = _grouped(ledger.read(folder), "what")
         self.marks = _grouped(self.ledger["mark"], "run")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,11 @@ from typing import Any
 
 def now() -> int:
     return time.time_ns() // 1000
+
+
+def new_id() -> str:
+    """Return a name by which notes can be grouped, such as those of one pass."""
+    return secrets.token_hex(8)
 
 
 def note(folder: Path, what: str, **facts: Any) -> None:

@@ -1,7 +1,6 @@
 """What a plain workflow and an async one do for each node of a tree."""
 
 import asyncio
-import secrets
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,8 @@ class Walk:
     """One pass over the tree."""
 
     def __init__(self, ctx: Any) -> None:
-        self.ctx, self.id = ctx, secrets.token_hex(8)
+        self.ctx = ctx
+        self.id = ledger.new_id()
         # No clock could tell a pass that a rewind has overtaken from one that follows it.
         self.generation = getattr(ctx, "_ctx", ctx)._pass.run.generation
         # Every branch appends to it.

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from math import inf
 from typing import Any
@@ -16,6 +17,8 @@ from django_durable import AsyncContext, ChildError, Context, Limit, RetryAfter,
 
 # Milliseconds.
 _RETRY_AFTER = 250
+# A time before this pass took a turn for the step, or checked its lease for it.
+_asked: ContextVar[int] = ContextVar("asked")
 # Seconds. SQLite's one lock can hold up any worker's heartbeat past the lease, with no fault to show for it.
 _LONGEST = 0.3 if "sqlite" in settings.DATABASES["default"]["ENGINE"] else inf
 
@@ -28,7 +31,9 @@ def _limit(name: str, terms: Terms) -> Limit:
 def _execute(work: Plan) -> str:
     info, nonce = current_step(), secrets.token_hex(8)
     note = partial(ledger.note, settings.FOLDER, nonce=nonce)
-    note("enter", **work, run=info.run_id, attempt=info.attempt, idempotency_key=info.idempotency_key)
+    note(
+        "enter", **work, asked=_asked.get(), run=info.run_id, attempt=info.attempt, idempotency_key=info.idempotency_key
+    )
     try:
         time.sleep(min(work["size"] / 1000, _LONGEST))
         _make_trouble(work)
@@ -73,8 +78,9 @@ def take_back(work: Plan) -> list[str]:
 
 
 def _described(plan: Plan, work: Plan) -> Plan:
-    """`asked` is before this pass took a turn for the step, or checked its lease for it."""
-    return {**work, **{each: plan[each] for each in ("workflow", "number", "key", "lap")}, "asked": ledger.now()}
+    """Return a step's argument, and note the time for it."""
+    _asked.set(ledger.now())
+    return {**work, **{each: plan[each] for each in ("workflow", "number", "key", "lap")}}
 
 
 def _perform(ctx: Any, plan: Plan, operation: Plan) -> Any:

@@ -3,6 +3,8 @@
 import asyncio
 import secrets
 import time
+from decimal import Decimal
+from typing import Any
 
 from django.conf import settings
 
@@ -23,6 +25,12 @@ def plain(call: int | str, pause: float = 0) -> str:
     _note("step", call, nonce=nonce)
     time.sleep(pause)
     return nonce
+
+
+@step(name="plain")
+def in_bytes(call: int, pause: Decimal) -> Any:
+    """Its result is shown as text, and must reach every pass as bytes with no annotation's help."""
+    return plain(call, float(pause)).encode()
 
 
 @step(retries=1, backoff="20ms", retry_on=(ConnectionError,))

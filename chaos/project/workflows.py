@@ -1,12 +1,13 @@
 import os
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import count
 from typing import Any
 
 from chaos import sabotage
 from chaos.project import limited, staged  # noqa: F401
 from chaos.project.branched import AsyncWalk, PlainWalk, Walk
-from chaos.project.steps import atomic, flaky, plain, undo
+from chaos.project.steps import atomic, flaky, in_bytes, undo
 from chaos.trees import map_inputs
 from django_durable import AsyncContext, Context, SignalTimeoutError, workflow
 from django_durable.replay import lingering
@@ -41,7 +42,7 @@ def planned(ctx: Context, plan: dict[str, Any]) -> list[Any]:
 def _perform(ctx: Context, calls: Iterator[int], kind: str, milliseconds: int) -> Any:
     match kind:
         case "step":
-            return ctx.step(plain, next(calls), milliseconds / 4000)
+            return ctx.step(in_bytes, next(calls), Decimal(milliseconds) / 4000).decode()
         case "flaky":
             return ctx.step(flaky, next(calls))
         case "atomic":

@@ -17,6 +17,9 @@ from django_durable.payloads.storable import USE_KNOWN_TYPES, Unstorable, at, re
 from django_durable.payloads.stored import Encoded, Notes
 from django_durable.payloads.writer import Writer
 
+_SCALARS = (str, int, bool, type(None))
+_SHORT = 10_000
+
 
 class Codec:
     """`what` names the value in an error, as in "The input of workflow x".
@@ -48,6 +51,8 @@ class Codec:
 
     def encode(self, value: Any, what: str) -> Encoded:
         """Return the text to store. Raises PayloadError unless reading it gives the value back."""
+        if type(value) in _SCALARS and (quick := self._encode_scalar(value)):
+            return quick
         written = self._write(value, what)
         # JSON joins two lone surrogates into one character.
         if not (self._schema or written.has_unknown_class or written.has_types or "\\ud" in written.json):
@@ -58,6 +63,17 @@ class Codec:
             if self._schema is None or (text := self._converted_text(value, written, what)) is None:
                 raise
         return text
+
+    def _encode_scalar(self, value: Any) -> Encoded | None:
+        """The quick way for most results. Return None if the value needs the long way, or an error."""
+        if (self._schema and self._schema.has_serializers) or (type(value) is str and len(value) > _SHORT):
+            return None
+        try:
+            text = stored.dumps(value)
+            restored = self.decode(text, "")
+        except (ValueError, PayloadError):
+            return None
+        return text if type(restored) is type(value) and restored == value else None
 
     def _write(self, value: Any, what: str) -> Writer:
         with refusing(what):
@@ -139,8 +155,14 @@ class Codec:
 
     def decode(self, text: str, what: str) -> Any:
         """Raises PayloadError if the value does not fit, and UnreadablePayloadError if it needs code that is gone."""
-        if self._schema is None and "\n" not in text:
-            return stored.loads(text)
+        if "\n" not in text:
+            if self._schema is None:
+                return stored.loads(text)
+            if not self._schema.has_decimals:
+                try:
+                    return self._schema.validator.validate_json(text, by_name=True)
+                except Exception:
+                    pass  # The long way has another try, and the words for an error.
         try:
             return self._decode(text, what)
         except Unstorable as error:

@@ -114,7 +114,9 @@ def lifted() -> Iterator[None]:
 def check(problem: str) -> None:
     """Block the run if workflow code has led to the function that calls this."""
     current = _guarded.get()
-    if current is None or ((step := step_at_work.get(None)) is not None and step.current is current):
+    if current is None or current.is_making_own_queries:
+        return
+    if (step := step_at_work.get(None)) is not None and step.current is current:
         return
     frames = _workflow_frames(sys._getframe(2))
     if frames and (problem is not _THREAD or _is_for_a_pool(frames)):
@@ -154,15 +156,16 @@ def _workflow_frames(frame: FrameType | None) -> list[FrameType]:
 
     The innermost of the engine's frames decides. A thread that has none was given the workflow's context by its code.
     """
-    frames: list[FrameType] = []
+    frames = []
+    is_workflow_code = False
     while frame is not None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
         if module in _EXEMPT or module.startswith(_EXEMPT_PREFIXES) or code.co_name == "__del__":
             return []
-        if module.startswith(_ENGINE) and code not in _callers_of_workflow_code and module != __name__:
-            is_below_workflow_code = any(each.f_code in _callers_of_workflow_code for each in frames)
-            if not is_below_workflow_code:
-                return []
+        if code in _callers_of_workflow_code:
+            is_workflow_code = True
+        elif module.startswith(_ENGINE) and module != __name__ and not is_workflow_code:
+            return []
         frames.append(frame)
         frame = frame.f_back
     return frames

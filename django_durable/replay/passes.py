@@ -233,6 +233,11 @@ class Pass:
                 return position
         return None
 
+    @property
+    def is_making_own_queries(self) -> bool:
+        """Whether it is within `guarded()`."""
+        return self._session is not None and self._session.for_engine
+
     def guarded(self) -> "_Guard":
         """Around the engine's own queries: the workflow must never see, and so never catch, their faults."""
         return _Guard(self, self._session)

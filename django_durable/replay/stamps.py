@@ -39,7 +39,7 @@ class Stamps:
 
     def __init__(self, history: History, salt: str, code_digest: str) -> None:
         self._history = history
-        self._salt = salt.encode()
+        self._salt = salt
         # An approval's URL is often an argument, and follows that setting. So a new one counts as a deploy.
         self._code_digest = _digest_of_deploy(code_digest, conf.get().base_url)
         self._large: dict[int, tuple[object, str]] = {}
@@ -48,6 +48,8 @@ class Stamps:
         self._displaced: dict[tuple[str, str, str], Entry] = {}
 
     def stamp(self, values: Values, left_out: Collection[Label] = ()) -> str:
+        if not left_out:
+            return f"{self._digest(values, ())} {self._code_digest}"
         labels = sorted(map(str, left_out))
         return " ".join([self._digest(values, labels), self._code_digest, *labels])
 
@@ -79,22 +81,18 @@ class Stamps:
         return key in self._recorded
 
     def _digest(self, values: Values, left_out: Collection[str]) -> str:
-        text = self._outline_of(values, left_out)
-        return hashlib.blake2b(text.encode(), digest_size=_DIGEST_LENGTH // 2, salt=self._salt[:16]).hexdigest()
-
-    def _outline_of(self, values: Values, left_out: Collection[str]) -> str:
-        if not isinstance(values, tuple) and not any(isinstance(label, str) for label in values):
-            values = tuple(values.values())
-        if isinstance(values, tuple) and not left_out and SCALARS.issuperset(map(type, values)):
-            try:
-                return ascii(values)
+        if type(values) is not tuple and not any(isinstance(label, str) for label in values):
+            values = tuple(_by_label(values).values())
+        text = None
+        if type(values) is tuple and not left_out and SCALARS.issuperset(map(type, values)):
+            try:  # noqa: SIM105, since suppress() would add a tenth to a replay.
+                text = ascii(values)
             except ValueError:
                 pass  # A number with more digits than Python will write.
-        kept = [(label, value) for label, value in _by_label(values).items() if str(label) not in left_out]
-        return "\n".join(f"{label!a}={self._outline_of_one(value)}" for label, value in kept)
-
-    def _outline_of_one(self, value: Any) -> str:
-        return outline(self._with_digests_for_large(value, 0))
+        if text is None:
+            kept = [(label, value) for label, value in _by_label(values).items() if str(label) not in left_out]
+            text = "\n".join(f"{label!a}={outline(self._with_digests_for_large(value, 0))}" for label, value in kept)
+        return hashlib.blake2s((self._salt + text).encode()).hexdigest()[:_DIGEST_LENGTH]
 
     def _with_digests_for_large(self, value: Any, depth: int) -> Any:
         """Return a copy in which each large collection near the top is replaced with a digest of it."""
