@@ -5,7 +5,9 @@ from hypothesis import HealthCheck, settings
 
 from django_durable.definition import limit, registry, steps
 from django_durable.store import claims
-from tests.processes import Gate, Process
+from tests.helpers.processes import Gate, Process
+
+pytest_plugins = ["tests.helpers.browser", "tests.helpers.command", "tests.helpers.releases"]
 
 settings.register_profile(
     "suite", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -74,7 +76,7 @@ def sqlite_only():
 
 @pytest.fixture
 def spawn(transactional_db):
-    """Start `manage.py ...` as a tests.processes.Process, which is killed when the test ends."""
+    """Start `manage.py ...` as a tests.helpers.processes.Process, which is killed when the test ends."""
     started = []
 
     def start(*arguments, **options):

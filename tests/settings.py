@@ -7,7 +7,7 @@ from testproject.settings import *  # noqa: F403
 from testproject.settings import DATABASES, DURABLE, INSTALLED_APPS, MIDDLEWARE
 
 INSTALLED_APPS = [*INSTALLED_APPS, "tests.app"]
-MIDDLEWARE = [*MIDDLEWARE, "tests.policy.strict"]
+MIDDLEWARE = [*MIDDLEWARE, "tests.helpers.content_security.strict"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 
 DATABASES["other"] = copy.deepcopy(DATABASES["default"])
@@ -16,7 +16,7 @@ for alias, database in DATABASES.items():
     name = f"test_durable_{alias}_{os.getpid()}"
     database["TEST"] = {"NAME": f"{tempfile.gettempdir()}/{name}" if "sqlite" in database["ENGINE"] else name}
 
-# How tests.processes points a child process at the test database, and changes its settings.
+# How tests.helpers.processes points a child process at the test database, and changes its settings.
 DURABLE = {**DURABLE, **json.loads(os.environ.get("TEST_DURABLE", "{}"))}
 for alias, changes in json.loads(os.environ.get("TEST_DATABASES", "{}")).items():
     DATABASES[alias].update(changes)

@@ -17,9 +17,9 @@ from django.utils import timezone
 import django_durable as durable
 from django_durable import Limit, current_step, step, workflow
 from django_durable.models import Approval
-from tests import needs
 from tests.app.flows.worker import mark
 from tests.app.models import Mark
+from tests.helpers import needs
 
 HAS_TASKS = django.VERSION >= (6,)
 HAS_AGENTS = needs.expects("pydantic_ai")

@@ -23,7 +23,7 @@ KINDS = "sleep signal delivered replaced cancelled bounded update webhook approv
 
 
 def write_runs():
-    """tests/test_upgrade.py calls this in the released code too, so it may use only what that has."""
+    """tests/project/test_upgrade.py calls this in the released code too, so it may use only what that has."""
     for kind in KINDS.split():
         durable.start("stored", kind, run_id=kind)
     durable.start("stored_chain", run_id="chain")

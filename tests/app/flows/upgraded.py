@@ -1,4 +1,4 @@
-"""Workflows for tests/test_upgrade.py. The released code runs them too, so they may use only what it has."""
+"""Workflows for tests/project/test_upgrade.py. The released code runs them too, so they may use only what it has."""
 
 from django_durable import current_step, workflow
 from tests.app.flows.worker import mark, mark_once, pass_gate

@@ -1,0 +1,52 @@
+"""The database says that a lease is held, and the run is taken over while that answer is on its way."""
+
+import time
+
+import pytest
+
+from django_durable import step, tick
+from django_durable.db import locking, run_sql
+from django_durable.models import Run
+from django_durable.store import claims
+from django_durable.worker import overseer
+from tests.helpers.races import at_statement, elsewhere
+from tests.helpers.shorthand import job
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture
+def take_over(monkeypatch):
+    def meanwhile():
+        elsewhere(Run.objects.update, lease="another")
+        clock = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600)
+
+    return meanwhile
+
+
+def test_no_step_starts_on_a_late_answer(take_over):
+    ran = []
+    job(lambda ctx: ctx.step(ran.append, 1))
+    with at_statement(run_sql.holds, take_over, after=True):
+        tick()
+    assert ran == []
+
+
+def test_a_worker_does_not_vouch_on_a_late_answer(take_over, monkeypatch):
+    job(lambda ctx: None)
+    lease, worker = claims.poll(1).claims[0].lease, overseer.Worker(concurrency=1, poll_interval=1)
+    monkeypatch.setattr(overseer, "_TRUST", 0)
+    monkeypatch.setattr(worker, "submit", lambda lease, write, rows: bool(write(rows)))
+    assert worker.vouches_for(lease)
+    monkeypatch.setattr(worker, "submit", lambda lease, write, rows: bool([write(rows), take_over()][0]))
+    assert not worker.vouches_for(lease)
+
+
+@pytest.mark.usefixtures("postgres_only")
+def test_no_atomic_step_starts_if_its_transaction_was_late_to_begin(take_over, monkeypatch):
+    ran = []
+    job(lambda ctx: ctx.step(step(atomic=True, name="note")(lambda: ran.append(1))))
+    monkeypatch.setattr(locking, "sign_for", lambda run_id, lease: take_over())
+    tick()
+    assert ran == []
