@@ -119,7 +119,8 @@ def test_of_two_decisions_at_once_one_is_recorded(transactional_db, ask, admin_u
         with suppress(ApprovalClosedError):
             return decide(approval.pk, admin_user, approved=approved)
 
-    (winner,) = filter(None, [each.result() for each in [in_thread(try_to, True), in_thread(try_to, False)]])
+    results = [each.result() for each in [in_thread(try_to, True), in_thread(try_to, False)]]
+    (winner,) = [decision for decision in results if decision is not None]
     tick()
     assert get_run(run.id).result["approved"] is winner.approved
 
