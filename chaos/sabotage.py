@@ -15,8 +15,9 @@ RUNS = {"fence": 400, "routing": 100, "limits": 200, "replication": 400}
 
 
 def apply() -> None:
-    from django_durable.db import run_sql, signal_sql
-    from django_durable.store import admission
+    from django_durable.features.limits import admission
+    from django_durable.runs import run_sql
+    from django_durable.signals import signal_sql
 
     if os.environ.get("CHAOS_SABOTAGE") == "fence":
         fences = {

@@ -8,23 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from django_durable.calls.approvals import ApprovalRequest, Decision
-    from django_durable.calls.async_context import AsyncContext
-    from django_durable.calls.attempts import current_step
-    from django_durable.calls.builder import State, WorkflowBuilder, create_workflow
-    from django_durable.calls.children import Child
-    from django_durable.calls.context import Context
-    from django_durable.calls.entry import current_context
-    from django_durable.calls.subscriptions import Subscription
-    from django_durable.calls.webhooks import Hook
-    from django_durable.client.approvals import decide, withdraw
-    from django_durable.client.failures import dismiss
-    from django_durable.client.repairs import forget, rewind
-    from django_durable.client.runs import cancel, get_run, retry, start
-    from django_durable.client.schedules import schedule, unschedule
-    from django_durable.client.signals import broadcast, signal, signal_with_start
-    from django_durable.client.streams import read_stream
-    from django_durable.client.twins import (
+    from django_durable.async_api import (
         abroadcast,
         acancel,
         adecide,
@@ -46,14 +30,14 @@ if TYPE_CHECKING:
         aupdate,
         awithdraw,
     )
-    from django_durable.client.updates import UpdateResult, get_event, update
-    from django_durable.client.upkeep import stats
-    from django_durable.client.webhooks import mint_webhook, revoke_webhook
+    from django_durable.context import AsyncContext, Context, current_context
     from django_durable.definition.limit import Limit
     from django_durable.definition.retry_after import RetryAfter
     from django_durable.definition.steps import step
     from django_durable.definition.workflows import Workflow, workflow
     from django_durable.durations import parse_duration
+    from django_durable.engine.outcomes import BranchCancelled, WorkflowSuspended
+    from django_durable.engine.steps.attempts import current_step
     from django_durable.errors import (
         AlreadyVotedError,
         ApprovalClosedError,
@@ -69,11 +53,26 @@ if TYPE_CHECKING:
         StepError,
         WorkflowNotFoundError,
     )
+    from django_durable.features.approvals.api import decide, withdraw
+    from django_durable.features.approvals.calls import ApprovalRequest, Decision
+    from django_durable.features.broadcasts.api import broadcast
+    from django_durable.features.broadcasts.calls import Subscription
+    from django_durable.features.builder.calls import State, WorkflowBuilder, create_workflow
+    from django_durable.features.children.calls import Child
+    from django_durable.features.monitoring.api import stats
+    from django_durable.features.repairs.api import dismiss, retry, rewind
+    from django_durable.features.retention.api import forget
+    from django_durable.features.schedules.api import schedule, unschedule
+    from django_durable.features.streams.api import read_stream
+    from django_durable.features.streams.store import Chunk
+    from django_durable.features.updates.api import UpdateResult, get_event, update
+    from django_durable.features.webhooks.api import mint_webhook, revoke_webhook
+    from django_durable.features.webhooks.calls import Hook
+    from django_durable.features.webhooks.endpoints import webhook_endpoint
     from django_durable.payloads.callback import Callback
-    from django_durable.replay.outcomes import BranchCancelled, WorkflowSuspended
-    from django_durable.store.signals import SignalResult
-    from django_durable.store.streams import Chunk
-    from django_durable.views.endpoints import webhook_endpoint
+    from django_durable.runs.api import cancel, get_run, start
+    from django_durable.signals.api import signal, signal_with_start
+    from django_durable.signals.sending import SignalResult
     from django_durable.worker.tick import tick
 
 __all__ = [
@@ -160,44 +159,44 @@ __all__ = [
 
 # Imported on first use: INSTALLED_APPS imports this package before models may be defined.
 _HOMES = {
-    "client.approvals": "decide withdraw",
-    "client.failures": "dismiss",
-    "client.repairs": "forget rewind",
-    "client.runs": "cancel get_run retry start",
-    "client.schedules": "schedule unschedule",
-    "client.signals": "broadcast signal signal_with_start",
-    "client.streams": "read_stream",
-    "store.streams": "Chunk",
-    "client.twins": (
-        "abroadcast acancel adecide aget_event aget_run amint_webhook aretry arevoke_webhook "
-        "aschedule asignal asignal_with_start astart aunschedule aupdate aforget arewind adismiss astats "
-        "aread_stream awithdraw"
+    "async_api": (
+        "abroadcast acancel adecide adismiss aforget aget_event aget_run amint_webhook aread_stream aretry "
+        "arevoke_webhook arewind aschedule asignal asignal_with_start astart astats aunschedule aupdate "
+        "awithdraw"
     ),
-    "client.updates": "UpdateResult get_event update",
-    "client.upkeep": "stats",
-    "client.webhooks": "mint_webhook revoke_webhook",
-    "calls.builder": "State WorkflowBuilder create_workflow",
+    "context": "AsyncContext Context current_context",
     "definition.limit": "Limit",
     "definition.retry_after": "RetryAfter",
     "definition.steps": "step",
     "definition.workflows": "Workflow workflow",
     "durations": "parse_duration",
-    "calls.approvals": "ApprovalRequest Decision",
-    "calls.async_context": "AsyncContext",
-    "calls.entry": "current_context",
-    "calls.attempts": "current_step",
-    "calls.children": "Child",
-    "calls.context": "Context",
-    "replay.outcomes": "BranchCancelled WorkflowSuspended",
-    "store.signals": "SignalResult",
-    "calls.subscriptions": "Subscription",
-    "calls.webhooks": "Hook",
-    "payloads.callback": "Callback",
-    "views.endpoints": "webhook_endpoint",
+    "engine.outcomes": "BranchCancelled WorkflowSuspended",
+    "engine.steps.attempts": "current_step",
     "errors": (
-        "AlreadyVotedError ApprovalClosedError ApprovalNotFoundError ChildError ConfigError RewindError "
-        "DurableError PayloadError RunConflictError RunNotFoundError SignalTimeoutError StepError WorkflowNotFoundError"
+        "AlreadyVotedError ApprovalClosedError ApprovalNotFoundError ChildError ConfigError DurableError "
+        "PayloadError RewindError RunConflictError RunNotFoundError SignalTimeoutError StepError "
+        "WorkflowNotFoundError"
     ),
+    "features.approvals.api": "decide withdraw",
+    "features.approvals.calls": "ApprovalRequest Decision",
+    "features.broadcasts.api": "broadcast",
+    "features.broadcasts.calls": "Subscription",
+    "features.builder.calls": "State WorkflowBuilder create_workflow",
+    "features.children.calls": "Child",
+    "features.monitoring.api": "stats",
+    "features.repairs.api": "dismiss retry rewind",
+    "features.retention.api": "forget",
+    "features.schedules.api": "schedule unschedule",
+    "features.streams.api": "read_stream",
+    "features.streams.store": "Chunk",
+    "features.updates.api": "UpdateResult get_event update",
+    "features.webhooks.api": "mint_webhook revoke_webhook",
+    "features.webhooks.calls": "Hook",
+    "features.webhooks.endpoints": "webhook_endpoint",
+    "payloads.callback": "Callback",
+    "runs.api": "cancel get_run start",
+    "signals.api": "signal signal_with_start",
+    "signals.sending": "SignalResult",
     "worker.tick": "tick",
 }
 

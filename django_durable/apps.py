@@ -1,8 +1,12 @@
+"""What Django loads for `"django_durable"` in INSTALLED_APPS."""
+
 import django
 from django.apps import AppConfig
 from django.conf import settings
 from django.utils.module_loading import autodiscover_modules
 from django.utils.translation import gettext_lazy as _
+
+from django_durable import hooks
 
 
 class DurableConfig(AppConfig):
@@ -10,11 +14,18 @@ class DurableConfig(AppConfig):
     verbose_name = _("Durable workflows")
     default_auto_field = "django.db.models.BigAutoField"
 
+    def import_models(self) -> None:
+        """Also install the features' hooks, since another app's `ready()` may start a run before ours is called."""
+        super().import_models()
+        from django_durable import installed_features
+
+        hooks.install(installed_features.HOOKS)
+
     def ready(self) -> None:
         from django_durable import checks  # noqa: F401
-        from django_durable.store import watches
+        from django_durable.features.rows import store as watched_rows
 
-        watches.listen()
+        watched_rows.listen()
         autodiscover_modules("workflows")
         if django.VERSION >= (6,) and settings.is_overridden("TASKS"):  # type: ignore[misc]
             # Django loads a backend on first use, and a worker has to find tasks without having used it.

@@ -13,7 +13,9 @@ from django.db import router
 from django_durable import conf, db, instants
 from django_durable.definition import registry, steps
 from django_durable.errors import DurableError
-from django_durable.store import captures, schedules, watches
+from django_durable.features.rows import store as row_store
+from django_durable.features.schedules import firing
+from django_durable.runs import captures
 
 _OLDEST_SQLITE = (3, 35)
 
@@ -34,7 +36,7 @@ def _functions() -> Iterator[CheckMessage]:
         for name in conf.get().webhook_verifiers:
             conf.verifier(name)
         captures.layers()
-        watches.watched()
+        row_store.watched()
     except DurableError as error:
         yield Error(str(error), id="django_durable.E001")
 
@@ -84,7 +86,7 @@ def _workflows() -> Iterator[CheckMessage]:
             workflow.parameters.check()
             _ = workflow.result_codec
             if workflow.cron:
-                schedules.input_for(workflow, round(time.time()) * instants.SECOND)
+                firing.input_for(workflow, round(time.time()) * instants.SECOND)
         except DurableError as error:
             hint = "A scheduled workflow takes no input, or the datetime of its occurrence." if workflow.cron else None
             yield Error(str(error), hint, id="django_durable.E005")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from django.utils import dateparse
 
-from django_durable import instants, limits
+from django_durable import bounds, instants
 from django_durable.errors import ConfigError
 
 Duration = timedelta | str | float
@@ -30,7 +30,7 @@ _UNITS = {
 _PART = re.compile(r"(?P<number>[0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(?P<unit>[A-Za-z]+)\s*(?:,\s*)?(?:(?i:and)\s+)?")
 _SECONDS = re.compile(r"(?i)[0-9.]+\s*s")
 _ISO = re.compile(r"(?i)\+?P(?:(?P<weeks>[0-9]+(?:[.,][0-9]+)?)W|(?=T?[0-9]))(?P<rest>.*)")
-_LONGEST = timedelta(days=365.25 * limits.DURATION_YEARS)
+_LONGEST = timedelta(days=365.25 * bounds.DURATION_YEARS)
 _LONGEST_TEXT = 200
 _ZERO = timedelta()
 _VARIES = "uses months or years, whose length varies (use days, or sleep_until)"
@@ -52,8 +52,8 @@ NO_DELAY = Delay()
 def delay_of(value: Duration | datetime | None) -> Delay:
     if not isinstance(value, datetime):
         return Delay(span=timeout_span(value) or 0)
-    if value.year > datetime.now().year + limits.DURATION_YEARS:
-        raise ConfigError(f"The moment {value} is over {limits.DURATION_YEARS} years away. Give an earlier one.")
+    if value.year > datetime.now().year + bounds.DURATION_YEARS:
+        raise ConfigError(f"The moment {value} is over {bounds.DURATION_YEARS} years away. Give an earlier one.")
     return Delay(moment=instants.from_datetime(value) if value.year > 1970 else 0)
 
 
@@ -175,7 +175,7 @@ def _why_not(rest: str) -> str:
 
 def _check_length(value: object, seconds: float) -> None:
     if seconds > _LONGEST.total_seconds():
-        raise _refuse(value, f"is over {limits.DURATION_YEARS} years")
+        raise _refuse(value, f"is over {bounds.DURATION_YEARS} years")
 
 
 def _refuse(value: object, reason: str) -> ConfigError:

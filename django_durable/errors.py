@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from django_durable import limits
+from django_durable import bounds
 
 PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -145,7 +145,7 @@ def short_path(file: str) -> str:
     return file.removeprefix(os.getcwd() + os.sep)
 
 
-def clipped(text: str, length: int = limits.ERROR_LENGTH) -> str:
+def clipped(text: str, length: int = bounds.ERROR_LENGTH) -> str:
     return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from django.utils import timezone, translation
 
 if TYPE_CHECKING:
-    from django_durable.models import Run
+    from django_durable.runs.run_model import Run
 
 __all__ = ["LocaleMiddleware", "Middleware"]
 

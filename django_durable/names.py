@@ -4,16 +4,10 @@ import hashlib
 import re
 import reprlib
 
-from django_durable import limits
+from django_durable import bounds
 from django_durable.errors import ConfigError
 
 ENGINE_PREFIX = "durable:"
-CHILD_PREFIX = f"{ENGINE_PREFIX}child:"
-MAP_PREFIX = f"{ENGINE_PREFIX}map:"
-SUBSCRIBER_PREFIX = f"{ENGINE_PREFIX}subscriber:"
-ROW_PREFIX = f"{ENGINE_PREFIX}row:"
-# No run waits on these. They are work for the router: a broadcast, subscribers that are behind, and a saved row.
-TOPIC_PREFIX, FEED_PREFIX, SAVED_PREFIX = (f"{ENGINE_PREFIX}{each}:" for each in ("topic", "feed", "saved"))
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -24,11 +18,11 @@ def check_name(value: object, what: str) -> str:
             f"The {what} must be a string, not {type(value).__name__} ({reprlib.repr(value)}). Pass it as text."
         )
     if not value or value.isspace():
-        raise ConfigError(f"The {what} is empty. Give one of 1 to {limits.NAME_LENGTH} characters.")
-    if len(value) > limits.NAME_LENGTH:
+        raise ConfigError(f"The {what} is empty. Give one of 1 to {bounds.NAME_LENGTH} characters.")
+    if len(value) > bounds.NAME_LENGTH:
         raise ConfigError(
             f"The {what} {reprlib.repr(value)} has {len(value)} characters; "
-            f"the limit is {limits.NAME_LENGTH}. Shorten it, or use a hash of it."
+            f"the limit is {bounds.NAME_LENGTH}. Shorten it, or use a hash of it."
         )
     if _UNSTORABLE.search(value):
         raise ConfigError(f"The {what} {value!r} contains NUL or a lone surrogate. Remove that character.")
@@ -45,22 +39,8 @@ def check_token(value: object) -> str:
 
 def could_be_stored(value: str) -> bool:
     """False for a string that no row can have as its name, and that PostgreSQL may refuse to look up."""
-    return len(value) <= limits.NAME_LENGTH and not _UNSTORABLE.search(value)
+    return len(value) <= bounds.NAME_LENGTH and not _UNSTORABLE.search(value)
 
 
 def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode("utf-8", "backslashreplace")).hexdigest()[:32]
-
-
-def update_token(run_id: str, name: str) -> str:
-    # Not derived from the generation: a buffered update outlives continue_as_new.
-    return f"{ENGINE_PREFIX}update:{digest(run_id, name)}"
-
-
-def topic_token(prefix: str, topic: str, run_id: str = "") -> str:
-    """It ends in as much of the topic as fits, for people to read."""
-    return f"{prefix}{digest(topic, run_id)}:{topic}"[: limits.NAME_LENGTH]
-
-
-def topic_in(token: str) -> str:
-    return token.split(":", 3)[-1]

@@ -2,8 +2,11 @@
 
 from django.urls import path, re_path
 
-from django_durable.views import approvals, live, runs, signals, webhooks
-from django_durable.views.routing import route
+from django_durable.features.approvals import views as approval_views
+from django_durable.features.streams import views as stream_views
+from django_durable.features.webhooks import views as webhook_views
+from django_durable.presentation.http.routing import route
+from django_durable.views import runs, signals
 
 app_name = "django_durable"
 
@@ -11,9 +14,9 @@ _one_run = route(GET=runs.read, POST=runs.change)
 
 # Ids and tokens may hold any character, a slash or a line break too.
 urlpatterns = [
-    path("approvals/<uuid:approval_id>/", approvals.page, name="approval"),
+    path("approvals/<uuid:approval_id>/", approval_views.page, name="approval"),
     re_path(r"^signals/(?P<token>[\s\S]*)\Z", route(POST=signals.send), name="signal"),
-    re_path(r"^live/(?P<token>[\s\S]*)\Z", live.watch, name="live"),
+    re_path(r"^live/(?P<token>[\s\S]*)\Z", stream_views.watch, name="live"),
     re_path(r"^runs/?\Z", route(GET=runs.index, POST=runs.create), name="runs"),
     # This one serves the four after it, which are here for reverse(): only a lookup tells where an id ends.
     re_path(r"^runs/(?P<path>[\s\S]+)\Z", _one_run, name="run"),
@@ -21,6 +24,10 @@ urlpatterns = [
     re_path(r"^runs/(?P<run_id>[\s\S]+)/retry\Z", _one_run, name="retry"),
     re_path(r"^runs/(?P<run_id>[\s\S]+)/updates/(?P<name>[\s\S]+)\Z", _one_run, name="update"),
     re_path(r"^runs/(?P<run_id>[\s\S]+)/events/(?P<key>[\s\S]+)\Z", _one_run, name="event"),
-    re_path(r"^webhooks/?\Z", route(POST=webhooks.mint), name="webhooks"),
-    re_path(r"^webhooks/(?P<token>[\s\S]+?)/?\Z", route(POST=webhooks.call, DELETE=webhooks.revoke), name="webhook"),
+    re_path(r"^webhooks/?\Z", route(POST=webhook_views.mint), name="webhooks"),
+    re_path(
+        r"^webhooks/(?P<token>[\s\S]+?)/?\Z",
+        route(POST=webhook_views.call, DELETE=webhook_views.revoke),
+        name="webhook",
+    ),
 ]

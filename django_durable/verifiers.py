@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from standardwebhooks.webhooks import Webhook, WebhookVerificationError
 
-from django_durable import limits
+from django_durable import bounds
 from django_durable.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -125,8 +125,8 @@ class GitHub(Provider):
 def _staleness(stamp: str) -> str | None:
     if not re.fullmatch("[0-9]{1,20}", stamp):
         return "Its timestamp is not a number. Send the seconds since 1970."
-    if abs(time.time() - int(stamp)) > limits.SIGNATURE_SECONDS:
-        return f"Its timestamp is over {limits.SIGNATURE_SECONDS} seconds from now. Sign it anew, and check the clocks."
+    if abs(time.time() - int(stamp)) > bounds.SIGNATURE_SECONDS:
+        return f"Its timestamp is over {bounds.SIGNATURE_SECONDS} seconds from now. Sign it anew, and check the clocks."
     return None
 
 

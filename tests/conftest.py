@@ -4,7 +4,7 @@ from django.db import connection
 from hypothesis import HealthCheck, settings
 
 from django_durable.definition import limit, registry, steps
-from django_durable.store import claims
+from django_durable.runs import claims
 from tests.helpers.processes import Gate, Process
 
 pytest_plugins = ["tests.helpers.browser", "tests.helpers.command", "tests.helpers.releases"]

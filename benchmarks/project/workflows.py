@@ -11,10 +11,10 @@ from benchmarks.project import streaming as streaming
 from benchmarks.project.models import Row
 from benchmarks.steps import LAST, PAUSE_SECONDS, SIGNALS_PER_GENERATION, SLEEP_SECONDS, advance, receive, wake
 from django_durable import AsyncContext, Context, Limit, step, workflow
-from django_durable.replay import lingering
+from django_durable.engine import pass_cache
 
 if "BENCHMARK_ALWAYS_REPLAY" in os.environ:
-    lingering.LONG = math.inf
+    pass_cache.LONG = math.inf
 
 
 def add_up_signals(ctx: Context) -> int:

@@ -12,8 +12,8 @@ from django.test import Client
 import django_durable as durable
 from chaos import ledger, plans
 from chaos.project.models import Action, Parcel
+from django_durable.features.repairs.locks import lock_for_repair
 from django_durable.models import BufferedSignal, Checkpoint, Run, Webhook
-from django_durable.store.families import lock_for_repair
 
 # The actions that wait for their run, and for which statuses.
 _READY = {

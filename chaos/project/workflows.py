@@ -10,12 +10,12 @@ from chaos.project.branched import AsyncWalk, PlainWalk, Walk
 from chaos.project.steps import atomic, flaky, in_bytes, undo
 from chaos.trees import map_inputs
 from django_durable import AsyncContext, Context, SignalTimeoutError, workflow
-from django_durable.replay import lingering
+from django_durable.engine import pass_cache
 
 sabotage.apply()
 # These histories are short. So that passes linger all the same, in about every other worker.
 if os.getpid() % 2:
-    lingering.LONG = 2
+    pass_cache.LONG = 2
 
 
 @workflow

@@ -2,30 +2,24 @@
 
 from django.contrib import admin
 
-from django_durable import models
-from django_durable.admin.approvals import ApprovalAdmin
-from django_durable.admin.broadcasts import BroadcastAdmin, SubscriberAdmin
+from django_durable import hooks
 from django_durable.admin.inline import RunInline
-from django_durable.admin.overview.views import OverviewAdmin
 from django_durable.admin.runs import RunAdmin
-from django_durable.admin.schedules import ScheduleAdmin
 from django_durable.admin.signals import BufferedSignalAdmin, SignalWaiterAdmin
-from django_durable.admin.webhooks import WebhookAdmin
-from django_durable.models.worker import Overview
+from django_durable.presentation.hooks import PageHooks
+from django_durable.runs.run_model import Run
+from django_durable.signals.models import BufferedSignal, SignalWaiter
 
 __all__ = ["RunInline", "register"]
 
 
 def register(site: admin.AdminSite) -> None:
-    site.register(Overview, OverviewAdmin)
-    site.register(models.Run, RunAdmin)
-    site.register(models.Approval, ApprovalAdmin)
-    site.register(models.Schedule, ScheduleAdmin)
-    site.register(models.SignalWaiter, SignalWaiterAdmin)
-    site.register(models.BufferedSignal, BufferedSignalAdmin)
-    site.register(models.Broadcast, BroadcastAdmin)
-    site.register(models.Subscriber, SubscriberAdmin)
-    site.register(models.Webhook, WebhookAdmin)
+    """Add the pages of runs, of signals and of every feature to an admin site."""
+    site.register(Run, RunAdmin)
+    site.register(SignalWaiter, SignalWaiterAdmin)
+    site.register(BufferedSignal, BufferedSignalAdmin)
+    for each in hooks.of(PageHooks):
+        each.register(site)
 
 
 register(admin.site)

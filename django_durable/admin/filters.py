@@ -1,6 +1,5 @@
 """The filters beside the lists."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from django.contrib import admin
@@ -11,9 +10,13 @@ from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from django_durable import db
-from django_durable.db import lookup_sql
-from django_durable.models import BufferedSignal, Run, SignalWaiter
+from django_durable.db.distinct import distinct_values
+from django_durable.features.monitoring.attention import needing_attention
 from django_durable.names import could_be_stored
+from django_durable.runs.run_model import Run
+from django_durable.signals.models import BufferedSignal, SignalWaiter
+
+workflow_names = distinct_values("durable_runs", "workflow")
 
 
 class AttentionFilter(admin.SimpleListFilter):
@@ -24,7 +27,7 @@ class AttentionFilter(admin.SimpleListFilter):
         return [("needed", _("Needs attention"))]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        return queryset.needing_attention(db.now()) if self.value() else queryset
+        return needing_attention(queryset, db.now()) if self.value() else queryset
 
 
 class DueFilter(admin.SimpleListFilter):
@@ -52,26 +55,9 @@ class WorkflowFilter(admin.SimpleListFilter):
     parameter_name = "workflow"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [(name, name) for (name,) in lookup_sql.workflow_names()]
+        return [(name, name) for (name,) in workflow_names()]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         if not could_be_stored(self.value() or ""):
             raise IncorrectLookupParameters
         return queryset.filter(workflow=self.value()) if self.value() else queryset
-
-
-class InboxFilter(admin.SimpleListFilter):
-    """Unlike other filters, this one applies until another choice is made."""
-
-    title = _("status")
-    parameter_name = "show"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [("all", _("All"))]
-
-    def choices(self, changelist: Any) -> Iterator[Any]:
-        inbox, *others = super().choices(changelist)
-        yield from [{**inbox, "display": _("Waiting for me")}, *others]
-
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        return queryset if self.value() else queryset.open_for(request.user)

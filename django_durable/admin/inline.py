@@ -7,10 +7,10 @@ from django.forms import BaseModelFormSet, modelformset_factory
 from django.http import HttpRequest
 from django.utils.functional import cached_property
 
-from django_durable.admin.base import ReadOnlyAdmin
-from django_durable.admin.display import describe
-from django_durable.describe.masking import masker
-from django_durable.models import Run
+from django_durable.presentation.admin.base import ReadOnlyAdmin
+from django_durable.presentation.admin.display import describe
+from django_durable.presentation.masking import masker
+from django_durable.runs.run_model import Run
 
 if TYPE_CHECKING:
     Inline, FormSet = admin.TabularInline[Any, Any], BaseModelFormSet[Any, Any]

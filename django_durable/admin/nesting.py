@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from django.utils.translation import gettext as _
 
 from django_durable.errors import printable
-from django_durable.models.checkpoint import branches_of
+from django_durable.runs.checkpoint_model import branches_of
 
 # Any deeper, and a phone has no width left for the text. A row below that carries the rest of its keys.
 _DEPTH = 4

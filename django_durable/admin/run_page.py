@@ -11,13 +11,21 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
 from django_durable import db
-from django_durable.admin import buttons, display, stream, webhooks
-from django_durable.admin.base import admin_url
+from django_durable.admin import buttons
 from django_durable.admin.timeline import set_aside, timeline
-from django_durable.describe import wording
-from django_durable.describe.approvals import tally, verdict
-from django_durable.models import Approval, Checkpoint, Run, SignalWaiter, Webhook
-from django_durable.store import repairs
+from django_durable.features.approvals import inbox
+from django_durable.features.approvals.models import Approval
+from django_durable.features.approvals.wording import tally, verdict
+from django_durable.features.repairs.admin.run_actions import plan_forced_retry
+from django_durable.features.streams import admin as stream_admin
+from django_durable.features.webhooks import admin as webhook_admin
+from django_durable.features.webhooks.models import Webhook
+from django_durable.presentation import formatting, waits
+from django_durable.presentation.admin import display
+from django_durable.presentation.admin.base import admin_url
+from django_durable.runs.checkpoint_model import Checkpoint
+from django_durable.runs.run_model import Run
+from django_durable.signals.models import SignalWaiter
 
 # Of a run's children, events, approvals and webhooks, this many are shown.
 _FEW = 50
@@ -42,16 +50,16 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
         "title": _("Run %(id)s") % {"id": run.pk},
         "run": run,
         "offers": buttons.for_run(request, run, sole, now),
-        "doubt": repairs.plan_retry(run).doubt if run.status in ("failed", "blocked") else "",
+        "doubt": plan_forced_retry(run).doubt if run.status in ("failed", "blocked") else "",
         "progress": run.progress,
         "facts": _facts(site, run, now),
-        "values": [(label, wording.pretty(value)) for label, value in values],
+        "values": [(label, formatting.pretty(value)) for label, value in values],
         "timeline": timeline(request, site, run, now, with_buttons=sole is None),
         "set_aside": set_aside(request, site, run),
-        "stream": stream.tail(run),
+        "stream": stream_admin.tail(run),
         "events": [(each.key, display.preview(each.text) or "null") for each in events[:_FEW]],
         "approvals": _approvals(request, site, approvals, now),
-        "hooks": [webhooks.describe(request, site, each, now) for each in _hooks(run)],
+        "hooks": [webhook_admin.describe(request, site, each, now) for each in _hooks(run)],
         "children": children[:_FEW],
         "all_children": children[_FEW:] and f"{admin_url(site, Run, 'changelist')}?{urlencode({'parent': run.pk})}",
     }
@@ -63,7 +71,7 @@ def _hooks(run: Run) -> list[Webhook]:
     lost = [
         token
         for wait in Checkpoint.objects.filter(run=run.pk).replaced()[:_FEW]
-        for token in wording.ordinary_tokens(wait)
+        for token in waits.ordinary_tokens(wait)
     ]
     # Apart, since PostgreSQL would read every hook to answer an OR with a subquery in it.
     conditions = [Q(signal_token__in=held), Q(run=run.pk) | Q(minted_from=run.pk) | Q(signal_token__in=lost)]
@@ -81,7 +89,7 @@ def _facts(site: AdminSite, run: Run, now: int) -> list[tuple[str, str]]:
         (_("Parent"), display.run_link(site, run.parent_id)),
         (_("Started"), display.when(run.created_at, now)),
         (_("Ended"), display.when(run.ended_at, now)),
-        (_("Attention"), _("Dismissed") if run.excused == Run.DISMISSED else ""),
+        (_("Attention"), _("Dismissed") if run.acknowledged == Run.DISMISSED else ""),
         (_("Next try"), display.when(run.due_at, now) if run.status == "blocked" else ""),
     ]
     return [(label, value) for label, value in facts if value]
@@ -105,7 +113,7 @@ def _approvals(request: HttpRequest, site: AdminSite, approvals: list[Approval],
         {
             "title": each.title,
             "url": each.pk in viewable and admin_url(site, Approval, "change", each.pk),
-            "badge": display.approval_badge(each, now),
+            "badge": inbox.approval_badge(each, now),
             "note": verdict(each) or tally(each),
         }
         for each in approvals

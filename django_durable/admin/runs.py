@@ -13,12 +13,15 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_durable import db
-from django_durable.admin import acting, actions, bulk, buttons, display, run_page, search
-from django_durable.admin.base import ReadOnlyAdmin, may
+from django_durable.admin import actions, buttons, run_page, search
 from django_durable.admin.filters import AttentionFilter, DueFilter, WorkflowFilter, due_runs
-from django_durable.describe.wording import number
-from django_durable.models import Run, Worker
-from django_durable.store import submissions
+from django_durable.features.repairs.admin import bulk_views
+from django_durable.presentation.admin import action_view, display, submissions
+from django_durable.presentation.admin.action_view import ActionView
+from django_durable.presentation.admin.base import ReadOnlyAdmin, may
+from django_durable.presentation.formatting import number
+from django_durable.runs.run_model import Run
+from django_durable.worker.models import Worker
 
 
 class RunAdmin(ReadOnlyAdmin):
@@ -77,23 +80,23 @@ class RunAdmin(ReadOnlyAdmin):
 
     @admin.action(description=gettext_lazy("Retry selected runs"), permissions=["steer"])
     def retry_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
-        return bulk.respond_to_list(self, request, queryset, "retry")
+        return bulk_views.respond_to_list(self, request, queryset, "retry")
 
     @admin.action(description=gettext_lazy("Rewind selected runs"), permissions=["rewind"])
     def rewind_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
-        return bulk.respond_to_list(self, request, queryset, "rewind")
+        return bulk_views.respond_to_list(self, request, queryset, "rewind")
 
     @admin.action(description=gettext_lazy("Dismiss selected runs"), permissions=["steer"])
     def dismiss_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
-        return bulk.respond_to_list(self, request, queryset, "dismiss")
+        return bulk_views.respond_to_list(self, request, queryset, "dismiss")
 
     @admin.action(description=gettext_lazy("Cancel selected runs"), permissions=["steer"])
     def cancel_selected(self, request: HttpRequest, queryset: Any) -> HttpResponse:
-        return bulk.respond_to_list(self, request, queryset, "cancel")
+        return bulk_views.respond_to_list(self, request, queryset, "cancel")
 
     def get_urls(self) -> list[URLPattern]:
         return [
-            self.route("", bulk.unatomic(self.changelist_view), "changelist"),
+            self.route("", bulk_views.unatomic(self.changelist_view), "changelist"),
             self.route("<str:object_id>/do/<slug:name>/", self.action_view, "do"),
             *super().get_urls(),
             # Of two patterns with one name, links are made from the later.
@@ -103,15 +106,15 @@ class RunAdmin(ReadOnlyAdmin):
     def action_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
         if (action := actions.ACTIONS.get(name)) is None:
             raise Http404
-        acting.require(request, action)
+        action_view.require(request, action)
         try:
             run = self.find(request, object_id)
         except Http404:
             # This very form may have deleted it.
-            if (key := acting.key_of(request)) and submissions.was_made(key):
-                return acting.repeated(self, request, self.url("changelist"))
+            if (key := action_view.key_of(request)) and submissions.was_made(key):
+                return action_view.repeated(self, request, self.url("changelist"))
             raise
-        visit = acting.Visit(self, request, name, action, run, self.url("change", run.pk))
+        visit = ActionView(self, request, name, action, run, self.url("change", run.pk))
         response = visit.respond(**buttons.initial(run, request.GET))
         # So may a first click, for which this one has had to wait.
         if response.get("Location") == visit.back and not Run.objects.filter(pk=run.pk).exists():

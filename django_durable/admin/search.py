@@ -7,8 +7,10 @@ from typing import Any
 from django.apps import apps
 from django.db.models import Q
 
-from django_durable import limits
-from django_durable.models import Run, SignalWaiter, Webhook
+from django_durable import bounds
+from django_durable.features.webhooks.models import Webhook
+from django_durable.runs.run_model import Run
+from django_durable.signals.models import SignalWaiter
 
 # "12", "#12", "Order 12", "shop.Order #12", and "Order object (12)", as Django shows a model with no __str__.
 _SUBJECT = re.compile(r"(?:(?P<kind>[^#]+?)(?: object)?(?: ?# ?|:? ))?(?:# ?)?\(?(?P<key>[^ #()]+)\)?")
@@ -32,7 +34,7 @@ def _readings(term: str) -> tuple[list[str], list[Q]]:
     """The ids and the subjects that the term may stand for."""
     ids, subjects = [term], [Q(subject_id=term)]
     plain = " ".join(unicodedata.normalize("NFKC", term).split())
-    parts = _SUBJECT.fullmatch(plain) if len(plain) <= 2 * limits.NAME_LENGTH else None
+    parts = _SUBJECT.fullmatch(plain) if len(plain) <= 2 * bounds.NAME_LENGTH else None
     if parts is None:
         return ids, subjects
     kind, keys = (parts["kind"] or "").lower(), {parts["key"], parts["key"].lower()}

@@ -5,48 +5,13 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
-from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
-from django_durable.admin import display
-from django_durable.admin.base import ReadOnlyAdmin, may
-from django_durable.describe.wording import pretty
-from django_durable.models import Broadcast, BufferedSignal, SignalWaiter, Subscriber
-from django_durable.store import pruning
-
-
-class ListenerAdmin(ReadOnlyAdmin):
-    """What the lists of waiters and of subscribers share."""
-
-    list_display_links = None
-    ordering = ("token",)
-    actions = None
-
-    @admin.display(description=_("run"))
-    def run_(self, row: SignalWaiter | Subscriber) -> str:
-        return display.run_link(self.admin_site, row.run_id)
-
-    @admin.display(description=_("since"))
-    def since(self, row: SignalWaiter | Subscriber) -> str:
-        return display.moment(row.created_at)
-
-
-class MessageAdmin(ReadOnlyAdmin):
-    """What the lists of buffered signals and of broadcasts share. A row has the start of its payload as `text`."""
-
-    ordering = ("-id",)
-
-    @admin.display(description=_("payload"))
-    def payload_start(self, message: Any) -> str:
-        return Truncator(display.preview(message.text) or "null").chars(120)
-
-    @admin.display(description=_("payload"))
-    def payload_(self, message: BufferedSignal | Broadcast) -> str:
-        return pretty(message.payload)
-
-    @admin.display(description=_("sent"))
-    def sent(self, message: BufferedSignal | Broadcast) -> str:
-        return display.moment(message.sent_at)
+from django_durable.presentation.admin import display
+from django_durable.presentation.admin.base import may
+from django_durable.presentation.admin.lists import ListenerAdmin, MessageAdmin
+from django_durable.signals import sending
+from django_durable.signals.models import BufferedSignal, SignalWaiter
 
 
 class SignalWaiterAdmin(ListenerAdmin):
@@ -77,7 +42,7 @@ class BufferedSignalAdmin(MessageAdmin):
         self.delete_queryset(request, BufferedSignal.objects.filter(pk=obj.pk))
 
     def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
-        pruning.discard_signals(queryset)
+        sending.discard_signals(queryset)
 
     @admin.display(description=_("for run"))
     def run_(self, signal: BufferedSignal) -> str | None:

@@ -10,20 +10,23 @@ from django.http import HttpRequest
 from django.utils.translation import gettext as _
 
 from django_durable import instants
-from django_durable.admin import buttons, display, nesting
-from django_durable.admin.base import admin_url, may
-from django_durable.describe import wording
-from django_durable.describe.approvals import verdict
-from django_durable.describe.outline import in_reading_order
+from django_durable.admin import buttons, nesting
 from django_durable.errors import first_line, printable
-from django_durable.models import Approval, Checkpoint, Run, SetAside
-from django_durable.models.approval import approval_token
-from django_durable.models.checkpoint import OPEN
-from django_durable.names import CHILD_PREFIX
+from django_durable.features.approvals import inbox
+from django_durable.features.approvals import wording as approval_wording
+from django_durable.features.approvals.models import Approval, approval_token
+from django_durable.features.approvals.wording import verdict
+from django_durable.features.children.tokens import CHILD_PREFIX
+from django_durable.features.repairs.models import SetAside
+from django_durable.presentation import formatting, waits
+from django_durable.presentation.admin import display
+from django_durable.presentation.admin.base import admin_url, may
+from django_durable.presentation.reading_order import in_reading_order
+from django_durable.runs import checkpoint_kinds
+from django_durable.runs.checkpoint_model import OPEN, Checkpoint
+from django_durable.runs.run_model import Run
 
 _PER_PAGE = 100
-# Their records are the engine's own, or, for a webhook, its secret URL.
-_NO_RESULT = ("webhook", "approval", "escalation", "withdrawal", "decision", "now", "subscription", "until")
 
 
 def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_buttons: bool) -> dict[str, Any]:
@@ -37,7 +40,7 @@ def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_
 
     found = checkpoints.filter(position__in=list(page)).defer("result").annotate(text=display.start_of("result"))
     shown = sorted(found, key=lambda each: page.index(each.position))
-    awaited = Approval.objects.filter(pk__in=wording.approvals_awaited(shown)).defer("details", "data")
+    awaited = Approval.objects.filter(pk__in=approval_wording.approvals_awaited(shown)).defer("details", "data")
     approvals = {approval_token(each.pk): each for each in awaited}
     rows = [_row(site, each, approvals, now) for each in shown]
     rewind = may(request, "rewind_run") and admin_url(site, Run, "do", run.pk, "rewind")
@@ -94,13 +97,13 @@ def _row(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: 
         "name": "" if name in (kind, "webhook", "approval") else name,
         "badge": display.badge(checkpoint.status, checkpoint.get_status_display()),
         "is_open": is_open,
-        "took": wording.length_of(until - instants.from_datetime(checkpoint.created_at)),
+        "took": formatting.length_of(until - instants.from_datetime(checkpoint.created_at)),
         "replaced_by": display.run_link(site, checkpoint.replaced_by),
         "progress": detail if kind == "map" and detail.get("total") else None,
     }
     if is_open:
         titles = {token: each.title for token, each in approvals.items()}
-        row["note"] = wording.activity(checkpoint, now, display.when, titles)
+        row["note"] = waits.activity(checkpoint, now, display.when, titles)
     # One that was cancelled has no outcome, and may never have begun.
     elif checkpoint.status != "cancelled":
         row.update(_outcome(site, checkpoint, approvals, now))
@@ -114,7 +117,7 @@ def _row(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: 
 def _outcome(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: int) -> dict[str, Any]:
     token = checkpoint.token or ""
     if approval := approvals.get(token):
-        return {"note": verdict(approval) or display.approval_badge(approval, now)}
+        return {"note": verdict(approval) or inbox.approval_badge(approval, now)}
     if checkpoint.kind == "child":
         return {"link": display.run_link(site, json.loads(checkpoint.text))}
     if token.startswith(CHILD_PREFIX):
@@ -125,6 +128,6 @@ def _outcome(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], n
     if checkpoint.kind == "map" and (report := (checkpoint.detail or {}).get("failure")):
         return {"link": display.run_link(site, report["run_id"]), "error": report["error"] or _("It was cancelled.")}
     # The record of a map that collects failures is not what the workflow saw. Its children's pages have that.
-    if checkpoint.kind in _NO_RESULT or (checkpoint.detail or {}).get("collects"):
+    if not checkpoint_kinds.named(checkpoint.kind).shows_result or (checkpoint.detail or {}).get("collects"):
         return {}
     return {"brief": display.preview(checkpoint.text), "result": display.preview(checkpoint.text, indent=2)}

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from django.utils.functional import cached_property
+
 from django_durable.db import clock, prepared
 from django_durable.db.connections import connection, transaction
 
@@ -80,10 +82,19 @@ class Statement:
     """Decorates a function from dialect to SQL. Call the result with the statement's parameters."""
 
     def __init__(self, write: Callable[[Dialect], str]) -> None:
-        self.text = {
-            vendor: " ".join(write(Dialect(vendor == "postgresql")).split()) for vendor in ("postgresql", "sqlite")
+        self._write = write
+
+    @cached_property
+    def text(self) -> dict[str, str]:
+        """The SQL for each database. It is written on first use, since features add to some statements."""
+        return {
+            vendor: " ".join(self._write(Dialect(vendor == "postgresql")).split())
+            for vendor in ("postgresql", "sqlite")
         }
-        self._writes = not self.text["sqlite"].startswith("SELECT")
+
+    @cached_property
+    def _writes(self) -> bool:
+        return not self.text["sqlite"].startswith("SELECT")
 
     def __call__(self, **parameters: Any) -> list[Any]:
         current = connection()

@@ -88,7 +88,7 @@ def is_direct(raw: Any) -> bool:
     return bool(run(raw, "SELECT pg_backend_pid()")[0][0] == raw.info.backend_pid)
 
 
-def habits(raw: Any) -> list[Any]:
+def driver_settings(raw: Any) -> list[Any]:
     """The settings that live in the driver, where no SQL resets them."""
     names = "autocommit", "isolation_level", "read_only", "readonly", "deferrable", "cursor_factory", "row_factory"
     return [getattr(raw, name, None) for name in names]
@@ -115,7 +115,7 @@ def listen(raw: Any, channel: str) -> Callable[[], bool]:
     return has_heard
 
 
-def cut(raw: Any) -> None:
+def disconnect(raw: Any) -> None:
     """From any thread: make the query that is waiting on this connection, and every later one, fail at once."""
     # Whatever the driver raises here says that the connection is closed already.
     with suppress(Exception), socket.socket(fileno=os.dup(raw.fileno())) as duplicate:
@@ -127,7 +127,7 @@ def end(raw: Any) -> None:
     with suppress(Exception):
         if state_of(raw) == ACTIVE:
             raw.cancel_safe(timeout=_PATIENCE) if is_psycopg3(raw) else raw.cancel()
-    cut(raw)
+    disconnect(raw)
     # Freeing the connection under a query would crash the process. psycopg2 takes its lock itself.
     if not is_psycopg3(raw):
         raw.close()

@@ -49,7 +49,7 @@ def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseExcepti
         error = error.__cause__ or error.__context__
 
 
-class _Witness(DatabaseErrorWrapper):
+class _ClassifyingWrapper(DatabaseErrorWrapper):
     """Judges each error as it is raised. By the time that it is caught, Django may have reconnected."""
 
     wrapper: BaseDatabaseWrapper
@@ -59,18 +59,18 @@ class _Witness(DatabaseErrorWrapper):
             super().__exit__(*raised)
         except Error as error:
             if self.wrapper.alias == alias():
-                vars(error)["durable_blame"] = _judge(self.wrapper, error)
+                vars(error)["durable_blame"] = _classify(self.wrapper, error)
             raise
 
 
 @receiver(connection_created)
-def witness(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+def classify_errors(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
     """Let `blame_for` know about this connection's errors. As a receiver, it reaches the threads that steps start."""
-    if not isinstance(vars(connection).get("wrap_database_errors"), _Witness):
-        vars(connection)["wrap_database_errors"] = _Witness(connection)
+    if not isinstance(vars(connection).get("wrap_database_errors"), _ClassifyingWrapper):
+        vars(connection)["wrap_database_errors"] = _ClassifyingWrapper(connection)
 
 
-def _judge(wrapper: BaseDatabaseWrapper, error: Error) -> Blame:
+def _classify(wrapper: BaseDatabaseWrapper, error: Error) -> Blame:
     raw = wrapper.connection
     if wrapper.closed_in_transaction:
         # By the code itself. Had it been lost, the error that said so would have been judged first.
@@ -90,7 +90,7 @@ def _judge(wrapper: BaseDatabaseWrapper, error: Error) -> Blame:
     return Blame(drivers.sqlstate(error) in _POSTGRES_DOUBTFUL)
 
 
-def judge_unwitnessed(error: BaseException, wrapper: BaseDatabaseWrapper) -> None:
+def classify_driver_error(error: BaseException, wrapper: BaseDatabaseWrapper) -> None:
     """COPY, streams and the driver's own cursors raise errors that Django never sees."""
     raw = wrapper.connection
     if wrapper.alias == alias() and wrapper.vendor == "postgresql" and raw is not None and raw.closed:

@@ -15,11 +15,11 @@ def engine_transaction() -> Iterator[None]:
     outermost = not connection().in_atomic_block
     with log.held_back(), transaction():
         if outermost:
-            brace(lock_timeout=_lease_in_milliseconds() // 3)
+            set_transaction_timeouts(lock_timeout=_lease_in_milliseconds() // 3)
         yield
 
 
-def brace(lock_timeout: int = 0) -> None:
+def set_transaction_timeouts(lock_timeout: int = 0) -> None:
     """For the rest of this transaction: have no limit but `lock_timeout`, and lose the session if we vanish.
 
     A host that dies before its COMMIT arrives leaves its session open, and the run's row locked, for hours.
@@ -50,7 +50,7 @@ def _lease_in_milliseconds() -> int:
     return min(round(conf.get().lease.total_seconds() * 1000), 2**31 - 1)
 
 
-def sign_for(run_id: str, lease: str) -> None:
+def mark_atomic_step(run_id: str, lease: str) -> None:
     """Mark this transaction as an atomic step of the run. Users' code may idle for any time, so it is not braced."""
     _command(f"SET LOCAL application_name = '{_signature(run_id)}{lease[:8]}'")
 
@@ -65,7 +65,7 @@ def evict_earlier_steps(run_id: str, lease: str) -> None:
     )
 
 
-def is_in_the_way() -> bool:
+def is_blocking_others() -> bool:
     """Whether another transaction is waiting for this one."""
     return _command("SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))") > 0
 

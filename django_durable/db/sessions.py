@@ -100,7 +100,7 @@ class Session:
         # Django's TestCase puts one there, on the databases that a test may not use.
         self._replaced = vars(wrapper).get("connect")
         vars(wrapper).update(durable_session=self, connect=connect_afresh)
-        faults.witness(wrapper)
+        faults.classify_errors(wrapper)
         if wrapper.vendor == "postgresql":
             wrapper.execute_wrappers.insert(0, self)
 
@@ -176,7 +176,7 @@ def contained(wrappers: Sequence[BaseDatabaseWrapper], step: Callable[[], None])
         step()
     except Exception as error:
         for each in wrappers:
-            faults.judge_unwitnessed(error, each)
+            faults.classify_driver_error(error, each)
         raise
     finally:
         for each in wrappers:

@@ -41,7 +41,7 @@ def _send() -> None:
         logger.debug("Workers were not notified, and will poll: %s", error)
 
 
-class Ear:
+class Listener:
     """Hears of other connections' commits, on a connection that also does other work."""
 
     def __init__(self, current: BaseDatabaseWrapper) -> None:

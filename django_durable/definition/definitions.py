@@ -7,9 +7,9 @@ from typing import Any
 
 from django.utils.functional import cached_property
 
-from django_durable import limits
+from django_durable import bounds
 from django_durable.definition.cron import Cron
-from django_durable.definition.limit import Limit, Line, rule_of
+from django_durable.definition.limit import Limit, LimitQueue, rule_of
 from django_durable.definition.parameters import Parameters
 from django_durable.definition.source.code import WorkflowCode, digest_of_module
 from django_durable.definition.steps import unwrapped
@@ -82,7 +82,7 @@ class Definition:
     def encode_input(self, value: Any) -> Encoded:
         return self.parameters_for().encode_input(value)
 
-    def line_for(self, text: str) -> Line | None:
+    def line_for(self, text: str) -> LimitQueue | None:
         """Where a run with this stored input waits its turn. It calls users' code."""
         if self.limit is None or self.limit.key is None:
             return self.limit and self.limit.line("")
@@ -91,9 +91,9 @@ class Definition:
 
 
 def check_priority(priority: object) -> int:
-    if not isinstance(priority, int) or isinstance(priority, bool) or abs(priority) > limits.PRIORITY:
+    if not isinstance(priority, int) or isinstance(priority, bool) or abs(priority) > bounds.PRIORITY:
         raise ConfigError(
             f"priority={priority!r} is not a priority. "
-            f"Use a whole number from -{limits.PRIORITY} to {limits.PRIORITY}; the highest goes first."
+            f"Use a whole number from -{bounds.PRIORITY} to {bounds.PRIORITY}; the highest goes first."
         )
     return int(priority)

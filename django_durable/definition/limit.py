@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from django_durable import instants, limits
+from django_durable import bounds, instants
 from django_durable.durations import fixed_duration
 from django_durable.errors import FAILURES, ConfigError, first_line, message_of
 from django_durable.names import check_name, digest
@@ -16,18 +16,18 @@ from django_durable.names import check_name, digest
 _RATE = re.compile(r"(?is)\s*(?P<count>[0-9]{1,20})\s*(?:/|per\s)\s*(?P<period>\S.*)")
 
 
-class Terms(NamedTuple):
+class LimitConfig(NamedTuple):
     concurrency: int | None
     rate: int | None
     period: int | None
 
 
-class Line(NamedTuple):
+class LimitQueue(NamedTuple):
     """One key of one limit."""
 
     name: str
     key: str
-    terms: Terms
+    terms: LimitConfig
 
     @property
     def id(self) -> int:
@@ -37,14 +37,14 @@ class Line(NamedTuple):
         return f"limit {self.name!r}" + (f", key {self.key!r}" if self.key else "")
 
 
-class Rule(NamedTuple):
+class LimitRule(NamedTuple):
     """What the engine knows of a `Limit`."""
 
     name: str
-    terms: Terms
+    terms: LimitConfig
     key: Callable[..., object] | None
 
-    def line_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Line:
+    def line_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LimitQueue:
         if self.key is None:
             return self.line("")
         try:
@@ -57,8 +57,8 @@ class Rule(NamedTuple):
         text = json.dumps(list(map(self._text, key))) if type(key) is tuple and key else self._text(key)
         return self.line(check_name(text, f"key of limit {self.name!r}"))
 
-    def line(self, key: str) -> Line:
-        return Line(self.name, key, self.terms)
+    def line(self, key: str) -> LimitQueue:
+        return LimitQueue(self.name, key, self.terms)
 
     def _text(self, key: object) -> str:
         if isinstance(key, str):
@@ -72,7 +72,7 @@ class Rule(NamedTuple):
 
 
 # By name. They prevail over the terms that were stored when a turn joined its line.
-defined: dict[str, Terms] = {}
+defined: dict[str, LimitConfig] = {}
 
 
 class Limit:
@@ -89,25 +89,25 @@ class Limit:
         self.name, self.concurrency, self.rate, self.key = check_name(name, "limit's name"), concurrency, rate, key
         if concurrency is None and rate is None:
             raise ConfigError(f'Limit {name!r} limits nothing. Give it concurrency=4, rate="10/s" or both.')
-        if concurrency is not None and (type(concurrency) is not int or not 0 < concurrency <= limits.LIMIT_COUNT):
+        if concurrency is not None and (type(concurrency) is not int or not 0 < concurrency <= bounds.LIMIT_COUNT):
             raise ConfigError(
-                f"Limit {name!r} has concurrency={concurrency!r}. Use a whole number from 1 to {limits.LIMIT_COUNT:,}."
+                f"Limit {name!r} has concurrency={concurrency!r}. Use a whole number from 1 to {bounds.LIMIT_COUNT:,}."
             )
         if key is not None and (not callable(key) or inspect.iscoroutinefunction(key)):
             raise ConfigError(f"Limit {name!r} has key={key!r}. Give a plain function, as in `lambda tenant: tenant`.")
-        terms = Terms(concurrency, *((None, None) if rate is None else _parse_rate(rate)))
+        terms = LimitConfig(concurrency, *((None, None) if rate is None else _parse_rate(rate)))
         if defined.setdefault(self.name, terms) != terms:
             raise ConfigError(
                 f"Limit {name!r} is already defined with another concurrency or rate. "
                 "Limits of one name are one limit: give them the same figures, or rename one."
             )
-        self._rule = Rule(self.name, terms, key)
+        self._rule = LimitRule(self.name, terms, key)
 
     def __repr__(self) -> str:
         return f"<Limit {self.name}>"
 
 
-def rule_of(limit: Limit | None) -> Rule | None:
+def rule_of(limit: Limit | None) -> LimitRule | None:
     if limit is not None and not isinstance(limit, Limit):
         raise ConfigError(f'limit={limit!r} is not a Limit. Write limit=Limit("crm", concurrency=4, rate="10/s").')
     return None if limit is None else limit._rule
@@ -120,8 +120,8 @@ def _parse_rate(rate: object) -> tuple[int, int]:
 
     if not isinstance(rate, str) or not (found := _RATE.fullmatch(rate)):
         raise refuse("is not a whole number over a duration")
-    if not 0 < (count := int(found["count"])) <= limits.LIMIT_COUNT:
-        raise refuse(f"has a count that is not from 1 to {limits.LIMIT_COUNT:,}")
+    if not 0 < (count := int(found["count"])) <= bounds.LIMIT_COUNT:
+        raise refuse(f"has a count that is not from 1 to {bounds.LIMIT_COUNT:,}")
     period = found["period"].strip()
     try:
         span = instants.span(fixed_duration(f"1 {period}" if period.isalpha() else period))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from django.utils.functional import cached_property
 
-from django_durable import limits
+from django_durable import bounds
 from django_durable.errors import ConfigError, PayloadError
 from django_durable.payloads import Codec, Encoded, codec_for, signature_of, stored
 from django_durable.payloads.storable import TOO_LARGE, Unstorable
@@ -129,7 +129,7 @@ class Parameters:
             for name, parameter in self._signature.parameters.items()
             if name in given
         }
-        if sum(len(stored.json_of(text)) for text in texts.values()) > limits.PAYLOAD_BYTES:
+        if sum(len(stored.json_of(text)) for text in texts.values()) > bounds.PAYLOAD_BYTES:
             raise Unstorable(*TOO_LARGE).in_words(self._about(None))
         return stored.with_notes(stored.join(texts), by_name=True)
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from django.utils.http import parse_http_date_safe
 
-from django_durable import instants, limits
+from django_durable import bounds, instants
 from django_durable.durations import Delay, Duration, delay_of
 from django_durable.errors import ConfigError, DurableError
 
@@ -18,9 +18,9 @@ class RetryAfter(DurableError):
         if when is None:
             raise ConfigError('RetryAfter was given None. Give a default, as in headers.get("Retry-After", "30s").')
         self._delay, now = delay_of(_header(when) if isinstance(when, str) else when), time.time_ns() // 1000
-        if self._delay.end(now) - now > limits.RETRY_AFTER_DAYS * 86_400 * instants.SECOND:
+        if self._delay.end(now) - now > bounds.RETRY_AFTER_DAYS * 86_400 * instants.SECOND:
             raise ConfigError(
-                f"RetryAfter({when!r}) is over {limits.RETRY_AFTER_DAYS} days away. "
+                f"RetryAfter({when!r}) is over {bounds.RETRY_AFTER_DAYS} days away. "
                 "If the provider sent a timestamp, pass it as a datetime."
             )
 

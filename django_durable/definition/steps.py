@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 
 from django_durable import instants
-from django_durable.definition.limit import Limit, Rule, rule_of
+from django_durable.definition.limit import Limit, LimitRule, rule_of
 from django_durable.durations import Duration, fixed_duration
 from django_durable.errors import ConfigError, PayloadError
 from django_durable.names import check_name
@@ -30,7 +30,7 @@ class StepOptions:
     timeout: float | None = None
     cluster: str | None = None
     cancellable: bool = False
-    limit: Rule | None = None
+    limit: LimitRule | None = None
 
     def may_retry(self, error: BaseException, attempt: int) -> bool:
         return attempt <= self.retries and _matches(error, self.retry_on) and not _is_hopeless(error)

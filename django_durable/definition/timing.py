@@ -5,7 +5,7 @@ from datetime import UTC, timedelta, tzinfo
 from functools import lru_cache
 from typing import Literal, NamedTuple, Self
 
-from django_durable import instants, limits
+from django_durable import bounds, instants
 from django_durable.definition.cron import Cron
 from django_durable.durations import Duration, fixed_duration
 from django_durable.errors import ConfigError
@@ -34,9 +34,9 @@ class Timing(NamedTuple):
             return cls(expression, None, zone)
         if timezone is not None:
             raise ConfigError("An interval is the same in every time zone. Drop the timezone, or use cron.")
-        if (interval := fixed_duration(every)) < timedelta(milliseconds=limits.INTERVAL_MILLISECONDS):
+        if (interval := fixed_duration(every)) < timedelta(milliseconds=bounds.INTERVAL_MILLISECONDS):
             raise ConfigError(
-                f"The interval {reprlib.repr(every)} is too short. Give {limits.INTERVAL_MILLISECONDS}ms or more."
+                f"The interval {reprlib.repr(every)} is too short. Give {bounds.INTERVAL_MILLISECONDS}ms or more."
             )
         return cls("", interval, "")
 

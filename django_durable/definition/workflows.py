@@ -17,16 +17,16 @@ from django_durable.durations import Duration
 from django_durable.errors import ConfigError
 from django_durable.names import check_name
 
-if TYPE_CHECKING:
-    from django_durable.client.runs import Starter
-    from django_durable.models import Run
-
 R = TypeVar("R", covariant=True)
-T = TypeVar("T")
-Input = TypeVar("Input", contravariant=True)
 # The parameters after `ctx`. With the default, `Workflow[str]` is any workflow that returns text.
 P = ParamSpec("P", default=...)
 Validator = TypeVar("Validator", bound=Callable[[Any, Any], object])
+Input = TypeVar("Input", contravariant=True)
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    from django_durable.runs.api import Starter
+    from django_durable.runs.run_model import Run
 
 
 class Workflow(Generic[R, P]):
@@ -68,7 +68,7 @@ class Workflow(Generic[R, P]):
     ) -> "Starter[P]":
         """Return an object whose `start()` and `astart()` start a run with these options."""
         # Imported here, since a workflow may be defined before Django has loaded the models.
-        from django_durable.client.runs import Starter, StartOptions
+        from django_durable.runs.api import Starter, StartOptions
 
         return Starter(self._definition, StartOptions(run_id, subject, queue, priority, delay, restart))
 

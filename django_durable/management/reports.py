@@ -4,19 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from django_durable import instants, limits
-from django_durable.describe import wording
-from django_durable.describe.documents import checkpoint_document
-from django_durable.describe.outline import in_reading_order
-from django_durable.describe.situations import situations
-from django_durable.describe.wording import length_of, relative
+from django_durable import bounds, instants
 from django_durable.errors import clipped, first_line
-from django_durable.management.terminal import brief, table, when
-from django_durable.models import Checkpoint, Run, SetAside
-from django_durable.models.checkpoint import OPEN
-from django_durable.models.run import ENDED
+from django_durable.features.children import maps
+from django_durable.features.repairs.models import SetAside
 from django_durable.payloads import dumps
-from django_durable.store import fanouts
+from django_durable.presentation import waits
+from django_durable.presentation.documents import checkpoint_document
+from django_durable.presentation.formatting import length_of, relative
+from django_durable.presentation.reading_order import in_reading_order
+from django_durable.presentation.situations import situations
+from django_durable.presentation.terminal import brief, table, when
+from django_durable.runs.checkpoint_model import OPEN, Checkpoint
+from django_durable.runs.run_model import ENDED, Run
 
 
 def run_table(runs: Sequence[Run], now: int) -> list[str]:
@@ -81,9 +81,9 @@ def _row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
     failure = first_line(document["error"] or "") if checkpoint.status in ("failed", "retrying") else ""
     began, ended = instants.from_datetime(checkpoint.created_at), checkpoint.ended_at
     if checkpoint.status in OPEN:
-        detail = failure or wording.activity(checkpoint, now, when, {})
+        detail = failure or waits.activity(checkpoint, now, when, {})
     elif checkpoint.result and (checkpoint.detail or {}).get("collects"):
-        reports = [report for report, _ in fanouts.outcomes_in(checkpoint.detail, dumps(checkpoint.result))]
+        reports = [report for report, _ in maps.outcomes_in(checkpoint.detail, dumps(checkpoint.result))]
         detail = f"{reports.count(None)} of {len(reports)} completed"
     else:
         detail = failure or brief(document["result"], 80)
@@ -108,7 +108,7 @@ def stats_page(stats: Mapping[str, Any]) -> list[str]:
         **{f"{status}_last_day": sum(each[status] for each in stats["endings"]) for status in ENDED},
     }
     notes = {
-        name: " (at least)" if figures.get(name) == limits.COUNTED else " (estimated)" for name in stats["approximate"]
+        name: " (at least)" if figures.get(name) == bounds.COUNTED else " (estimated)" for name in stats["approximate"]
     }
     notes |= {f"{status}_last_day": " (at least)" for status in ENDED if "endings" in notes}
     lines = [

@@ -1,20 +1,17 @@
-"""The tables. Read them freely; change them only through the functions of `django_durable`."""
+"""The tables. Read them freely; change them only through the functions of `django_durable`.
 
-from django_durable.models.approval import Approval, Approver
-from django_durable.models.broadcast import Broadcast, Subscriber
-from django_durable.models.buffered_signal import BufferedSignal, SignalReceipt
-from django_durable.models.checkpoint import Checkpoint
-from django_durable.models.chunk import ChunkBatch as ChunkBatch
-from django_durable.models.event import Event
-from django_durable.models.run import Run
-from django_durable.models.schedule import Schedule
-from django_durable.models.set_aside import SetAside
-from django_durable.models.signal_waiter import SignalWaiter
-from django_durable.models.tally import Tally as Tally
-from django_durable.models.turn import Turn as Turn
-from django_durable.models.webhook import Delivery as Delivery
-from django_durable.models.webhook import Webhook
-from django_durable.models.worker import Worker as Worker
+Each is defined beside the code that uses it. These are the ones that users may import.
+"""
+
+from django_durable.features.approvals.models import Approval, Approver
+from django_durable.features.broadcasts.models import Broadcast, Subscriber
+from django_durable.features.repairs.models import SetAside
+from django_durable.features.schedules.models import Schedule
+from django_durable.features.updates.models import Event
+from django_durable.features.webhooks.models import Webhook
+from django_durable.runs.checkpoint_model import Checkpoint
+from django_durable.runs.run_model import Run
+from django_durable.signals.models import BufferedSignal, SignalReceipt, SignalWaiter
 
 __all__ = [
     "Approval",

@@ -10,11 +10,11 @@ from django.db.models.manager import BaseManager
 from django.utils.functional import Promise
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
-from django_durable import limits
+from django_durable import bounds
 from django_durable.errors import PayloadError, PayloadTooLargeError, clipped, message_of
 
-TOO_LARGE = f"over {limits.PAYLOAD_BYTES // 2**20} MiB of JSON", "Save it elsewhere and pass a reference."
-TOO_DEEP = f"a value nested past {limits.PAYLOAD_DEPTH} levels, or a circular one", "Flatten it."
+TOO_LARGE = f"over {bounds.PAYLOAD_BYTES // 2**20} MiB of JSON", "Save it elsewhere and pass a reference."
+TOO_DEEP = f"a value nested past {bounds.PAYLOAD_DEPTH} levels, or a circular one", "Flatten it."
 USE_KNOWN_TYPES = "Use JSON types, dates, decimals, UUIDs, enums, dataclasses, pydantic models or model instances."
 
 _REFUSED: list[tuple[Any, str, str]] = [

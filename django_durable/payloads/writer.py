@@ -19,7 +19,7 @@ from django.utils.safestring import SafeString
 from pydantic import BaseModel, RootModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from django_durable import limits
+from django_durable import bounds
 from django_durable.payloads import digits, zones
 from django_durable.payloads.digits import LongNumber
 from django_durable.payloads.references import key_of
@@ -61,7 +61,7 @@ class Writer:
         serialized = schema.serialize(value) if schema and schema.has_serializers else _NO_SERIALIZER
         data, self._root = self._write(value, 0, serialized)
         self.json = Encoded(digits.write(data, write_json)) if self._has_long_number else dumps(data)
-        if len(self.json) > limits.PAYLOAD_BYTES:
+        if len(self.json) > bounds.PAYLOAD_BYTES:
             raise Unstorable(*TOO_LARGE)
 
     @property
@@ -76,7 +76,7 @@ class Writer:
         if self._root == PLAIN:
             return self.json
         text = with_notes(self.json, types=list(self._rows)[: self._root + 1], **notes)
-        if len(text) - len(self.json) > limits.PAYLOAD_BYTES:
+        if len(text) - len(self.json) > bounds.PAYLOAD_BYTES:
             raise Unstorable(*TOO_LARGE)
         return text
 
@@ -87,7 +87,7 @@ class Writer:
         """What a serializer has made of the value is stored as it is. It gets types only where it has the same form."""
         kind = type(value)
         self._size += len(value) if kind is str or kind is bytes else 1
-        if self._size > limits.PAYLOAD_BYTES:
+        if self._size > bounds.PAYLOAD_BYTES:
             raise Unstorable(*TOO_LARGE)
         if value is None or kind is str or kind is int or kind is bool:
             return (value if serialized is _NO_SERIALIZER else serialized), PLAIN
@@ -248,7 +248,7 @@ class Writer:
 
 
 def _check_depth(depth: int) -> None:
-    if depth >= limits.PAYLOAD_DEPTH:
+    if depth >= bounds.PAYLOAD_DEPTH:
         raise Unstorable(*TOO_DEEP)
 
 

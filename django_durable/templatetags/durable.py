@@ -5,7 +5,7 @@ from typing import Any
 from django import template
 
 from django_durable.errors import ConfigError
-from django_durable.models import Run
+from django_durable.runs.run_model import Run
 
 register = template.Library()
 

@@ -1,12 +1,11 @@
 """Replays a run that has ended, so that a test finds what would otherwise take a crash or a wait to show."""
 
-from django_durable.calls.entry import call_workflow
+from django_durable.engine import execution
+from django_durable.engine.outcomes import Outcome
 from django_durable.errors import ConfigError, clipped, first_line
 from django_durable.payloads import stored
-from django_durable.replay import execution
-from django_durable.replay.outcomes import Outcome
-from django_durable.store import claims
-from django_durable.store.claims import Claim
+from django_durable.runs import claims
+from django_durable.runs.leases import Claim
 
 
 def check(claim: Claim, outcome: Outcome) -> None:
@@ -15,7 +14,7 @@ def check(claim: Claim, outcome: Outcome) -> None:
     # A receiver of `run_ended` may have deleted or restarted it.
     if run is None or run.generation != claim.run.generation:
         return
-    replayed = execution.replay(run, call_workflow)
+    replayed = execution.replay(run)
     if _essence(replayed) != _essence(outcome):
         raise ConfigError(
             f"Run {run.run_id!r} {_in_words(outcome)}, but a replay of it {_in_words(replayed)}\n"

@@ -6,12 +6,13 @@ from datetime import date, datetime, time
 from typing import Any, Self
 from unittest.mock import Mock
 
-from django_durable import db, instants
-from django_durable.db import claim_sql, clock
+from django_durable import db, hooks, instants
+from django_durable.db import clock
 from django_durable.definition.steps import unwrapped
 from django_durable.durations import Duration, fixed_duration
 from django_durable.errors import ConfigError
-from django_durable.store import schedules
+from django_durable.runs import claim_sql
+from django_durable.runs.periodic_jobs import PeriodicJob
 from django_durable.testing.runner import KitRunner
 from django_durable.worker import tick
 
@@ -61,8 +62,8 @@ class Harness:
             count = self.drain()
             target = db.now() + span
             while (now := db.now()) < target:
-                _, next_due, _, next_admission = claim_sql.outlook()[0]
-                moments = (next_due, next_admission, schedules.upcoming(now), target)
+                ((next_due,),) = claim_sql.next_due()
+                moments = [next_due, target, *(job.next_time_after(now) for job in hooks.of(PeriodicJob))]
                 self._clock.move_to(min(each for each in moments if each is not None and each > now))
                 count += self.drain()
                 if db.now() <= now:

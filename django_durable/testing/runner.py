@@ -9,11 +9,11 @@ from unittest.mock import Mock
 
 from django.db import connections
 
+from django_durable.engine.outcomes import Outcome
+from django_durable.engine.runner import Runner, StepCall
 from django_durable.errors import ConfigError
 from django_durable.log import logger
-from django_durable.replay.outcomes import Outcome
-from django_durable.replay.runner import Runner, StepCall
-from django_durable.store.claims import Claim
+from django_durable.runs.leases import Claim
 from django_durable.testing import final_replay
 
 

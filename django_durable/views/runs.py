@@ -7,14 +7,19 @@ from typing import Any, NamedTuple
 
 from django.http import HttpRequest, JsonResponse
 
-from django_durable import instants, limits
-from django_durable.client import runs, signals, updates
-from django_durable.describe import documents
-from django_durable.describe.masking import masked
-from django_durable.models import Run
-from django_durable.names import check_name, could_be_stored, update_token
-from django_durable.views import access, bodies
-from django_durable.views.routing import Refusal, refusal
+from django_durable import bounds, instants
+from django_durable.features.repairs import plans
+from django_durable.features.repairs.types import Retry
+from django_durable.features.updates import api as update_api
+from django_durable.features.updates.tokens import update_token
+from django_durable.names import check_name, could_be_stored
+from django_durable.presentation import documents
+from django_durable.presentation.http import access, bodies
+from django_durable.presentation.http.routing import Refusal, refusal
+from django_durable.presentation.masking import masked
+from django_durable.runs import api as run_api
+from django_durable.runs.run_model import Run
+from django_durable.signals import api as signal_api
 from django_durable.views.signals import idempotency_key, refuse_stray_slash
 
 _PAGE = 100
@@ -52,14 +57,14 @@ def create(request: HttpRequest) -> JsonResponse:
     workflow, run_id = check_name(given["workflow"], "workflow name"), given.get("run_id")
     existed = run_id is not None and Run.objects.filter(pk=check_name(run_id, "run id")).exists()
     if given.get("signal") is None:
-        run = runs.start(workflow, given.get("input"), run_id=run_id)
+        run = run_api.start(workflow, given.get("input"), run_id=run_id)
     else:
         # Tokens are global, so this could approve any other run.
         access.permit(user, "send_signal")
         signal = bodies.json_object(given["signal"], '"signal"', "token", "payload", "idempotency_key")
         if run_id is None:
             raise Refusal(400, "invalid_argument", 'A start with a "signal" needs a "run_id". Add one.')
-        run = signals.signal_with_start(workflow, given.get("input"), run_id=run_id, **signal)
+        run = signal_api.signal_with_start(workflow, given.get("input"), run_id=run_id, **signal)
     # No input or result: the run may be someone else's, and reading it needs view_run.
     return JsonResponse(documents.run_summary(run), status=200 if existed else 201)
 
@@ -70,11 +75,11 @@ def read(request: HttpRequest, path: str) -> JsonResponse:
     if target.action == "run" and not (could_be_stored(path) and Run.objects.filter(pk=path).exists()):
         target = target._replace(run_id=path.removesuffix("/"))
     if target.action == "events":
-        value = updates.get_event(target.run_id, target.name, _UNSET)
+        value = update_api.get_event(target.run_id, target.name, _UNSET)
         if value is _UNSET:
             raise Refusal(404, "event_not_found", f"The run has set no event {target.name!r}. Ask again later.")
         return JsonResponse({"key": target.name, "value": value})
-    run = runs.get_run(target.run_id)
+    run = run_api.get_run(target.run_id)
     latest = run.checkpoints.order_by("-position")[:_PAGE]
     checkpoints = [documents.checkpoint_document(each) for each in reversed(latest)]
     return _without_secrets(user, {**documents.run_document(run), "checkpoints": checkpoints})
@@ -97,13 +102,29 @@ def change(request: HttpRequest, path: str) -> JsonResponse:
     body = bodies.json_value(request)
     if target.action == "updates":
         refuse_stray_slash(target.name, partial(update_token, target.run_id))
-        result = updates.update(target.run_id, target.name, body, idempotency_key=idempotency_key(request))
+        result = update_api.update(target.run_id, target.name, body, idempotency_key=idempotency_key(request))
         if not result.accepted:
             return refusal(422, "rejected", result.reason or "", **result._asdict())
         return JsonResponse(result._asdict())
     if target.action == "retry":
-        return JsonResponse({"id": target.run_id, "retried": runs.retry(target.run_id)})
-    return JsonResponse({"id": target.run_id, "cancelled": runs.cancel(target.run_id, compensate=_compensate(body))})
+        return _retry(target.run_id, body)
+    return JsonResponse({"id": target.run_id, "cancelled": run_api.cancel(target.run_id, compensate=_compensate(body))})
+
+
+def _retry(run_id: str, body: Any) -> JsonResponse:
+    given = body or {}
+    is_valid = isinstance(given, dict) and given.keys() <= {"force", "as_is"}
+    if not is_valid or not all(isinstance(flag, bool) for flag in given.values()):
+        raise Refusal(400, "invalid_argument", 'Send no body, {"force": true} or {"as_is": true}.')
+    repair = Retry(**given)
+    if repair.force and repair.as_is:
+        raise Refusal(400, "invalid_argument", '"force" and "as_is" exclude each other. Send one of them.')
+    plan = plans.apply(run_id, repair)
+    reason = plan.refusal
+    if reason and plan.needs_force:
+        reason += ' Send {"force": true}, or {"as_is": true} if the code now handles it.'
+    set_aside = [] if reason else plan.steps
+    return JsonResponse({"id": run_id, "retried": not reason, "reason": reason or None, "set_aside": set_aside})
 
 
 def _compensate(body: Any) -> bool:
@@ -120,7 +141,7 @@ class _Target(NamedTuple):
 
 
 def _splits(path: str, action: str) -> Iterator[_Target]:
-    for found in re.finditer(f"(?<=.)/{action}(?=/.)", path[: 2 * limits.NAME_LENGTH], re.DOTALL):
+    for found in re.finditer(f"(?<=.)/{action}(?=/.)", path[: 2 * bounds.NAME_LENGTH], re.DOTALL):
         yield _Target(path[: found.start()], action, path[found.end() + 1 :])
 
 

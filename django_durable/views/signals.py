@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 from django.http import HttpRequest, JsonResponse
 
-from django_durable.client import signals
-from django_durable.models import SignalWaiter
 from django_durable.names import check_token
-from django_durable.views import access, bodies
-from django_durable.views.routing import Refusal
+from django_durable.presentation.http import access, bodies
+from django_durable.presentation.http.routing import Refusal
+from django_durable.signals import api as signal_api
+from django_durable.signals.models import SignalWaiter
 
 
 def send(request: HttpRequest, token: str) -> JsonResponse:
     access.require(request, "send_signal")
     refuse_stray_slash(check_token(token), str)
-    sent = signals.signal(token, bodies.json_value(request), idempotency_key=idempotency_key(request))
+    sent = signal_api.signal(token, bodies.json_value(request), idempotency_key=idempotency_key(request))
     buffered = not (sent.delivered or sent.duplicate)
     return JsonResponse({**sent._asdict(), "duplicate": sent.duplicate}, status=202 if buffered else 200)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 
 from django_durable import conf, log
-from django_durable.store.claims import Claim
+from django_durable.runs.leases import Claim
 
 
 @dataclass(slots=True, eq=False)

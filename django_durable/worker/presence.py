@@ -6,14 +6,21 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from django_durable import conf
+from django_durable import conf, hooks
 from django_durable.definition import registry
 from django_durable.log import logger
-from django_durable.store import tallies
-from django_durable.store.workers import Registration
+from django_durable.worker.registration import Registration
 
 # The row follows what the worker is running this closely, in seconds, however many passes come and go.
 _FRESH = 1.0
+
+
+class HeartbeatJob:
+    """Bookkeeping that a feature has every worker do now and then, between its commits. `tick()` does not do it."""
+
+    def run(self, now: int) -> bool:
+        """Do a short piece of the work, and return whether there is more."""
+        raise NotImplementedError
 
 
 class Presence:
@@ -28,7 +35,7 @@ class Presence:
         self._beat = conf.get().lease.total_seconds() / 3
         self._shown: object = None
         self._written_at = -inf
-        self._tally_at = self.due_at = 0.0
+        self._jobs_at = self.due_at = 0.0
 
     def arrive(self) -> None:
         self._row.clear()
@@ -42,11 +49,12 @@ class Presence:
             return
         moment = self._row.beat(running, stopping=stopping)
         self._shown, self._written_at = state, now
-        if now >= self._tally_at:
-            if tallies.advance(moment):
+        if now >= self._jobs_at:
+            has_more = [job.run(moment) for job in hooks.of(HeartbeatJob)]
+            if any(has_more):
                 self._shown = None
             else:
-                self._tally_at = now + self._beat / 2
+                self._jobs_at = now + self._beat / 2
 
     def leave(self) -> None:
         self._row.clear()

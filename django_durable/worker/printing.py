@@ -28,7 +28,7 @@ class Printer(logging.Handler):
         self._stream, self._encoding = stream, stream.encoding or "utf-8"
         self._lines: deque[bytes] = deque()
         self._latest = 0.0
-        self._bell: SimpleQueue[bool] = SimpleQueue()
+        self._wakeup: SimpleQueue[bool] = SimpleQueue()
         threading.Thread(target=self._follow, name="durable-printer", daemon=True).start()
 
     def handle(self, record: logging.LogRecord) -> bool:
@@ -38,14 +38,14 @@ class Printer(logging.Handler):
             is_alone, self._latest = now > self._latest + _BURST, now
             if is_alone or record.levelno > logging.INFO or len(self._lines) > _HELD:
                 self.flush()
-            elif self._bell.empty():
-                self._bell.put(True)
+            elif self._wakeup.empty():
+                self._wakeup.put(True)
         except Exception:
             self.handleError(record)
         return True
 
     def _follow(self) -> None:
-        while self._bell.get():
+        while self._wakeup.get():
             time.sleep(_BURST)
             # A stream that has failed is reported with the next line that comes alone.
             with suppress(OSError, ValueError):
@@ -62,7 +62,7 @@ class Printer(logging.Handler):
                 self._stream.flush()
 
     def close(self) -> None:
-        self._bell.put(False)
+        self._wakeup.put(False)
         with suppress(OSError, ValueError):
             self.flush()
         super().close()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from django_durable.calls import overruns
+from django_durable.engine.steps import overruns
 from django_durable.log import logger
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)

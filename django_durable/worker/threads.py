@@ -7,8 +7,8 @@ from queue import SimpleQueue
 from asgiref.sync import SyncToAsync
 from django.db import connections
 
-from django_durable.replay import stacks
-from django_durable.worker.residue import Residue
+from django_durable.engine import stacks
+from django_durable.worker.thread_local_check import ThreadLocalCheck
 
 # The work, and what to do once its thread is free again.
 _Job = tuple[Callable[[], object], Callable[[], object]]
@@ -35,7 +35,7 @@ class Threads:
     def _serve(self, inbox: "SimpleQueue[_Job | None]") -> None:
         # These are the two thread-locals that the jobs put right themselves.
         connections.all(initialized_only=True), vars(SyncToAsync.threadlocal)
-        residue, is_clean = Residue(), True
+        residue, is_clean = ThreadLocalCheck(), True
         with stacks.reused():
             while is_clean and (job := inbox.get()):
                 job[0]()

@@ -7,12 +7,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from django.db import Error, connections
 
 from django_durable import conf, db
-from django_durable.calls.entry import call_workflow
 from django_durable.db import clock, faults
-from django_durable.replay.execution import run_pass
-from django_durable.replay.runner import Runner
-from django_durable.store import admission, claims, schedules, signals
-from django_durable.store.claims import Claim
+from django_durable.engine.execution import run_pass
+from django_durable.engine.runner import Runner
+from django_durable.runs import claims, periodic_jobs
+from django_durable.runs.leases import Claim
 
 
 class InlineRunner(Runner):
@@ -28,22 +27,26 @@ def tick() -> int:
 
 
 def passes(runner: Runner) -> Iterator[Claim]:
-    schedules.fire(db.now())
-    while due := _next_due():
-        run_pass(due[0], runner, call_workflow)
-        yield due[0]
+    """Run passes until nothing is due, and yield the claim of each."""
+    now = db.now()
+    for job in periodic_jobs.new_jobs():
+        job.before_tick(now)
+    while claim := _claim_next():
+        run_pass(claim, runner)
+        yield claim
 
 
-def _next_due() -> list[Claim]:
-    is_routed = False
+def _claim_next() -> Claim | None:
+    jobs = periodic_jobs.new_jobs()
     while True:
-        seen = claims.poll(1)
-        has_admitted = seen.needs_admission and admission.admit_due()
-        if seen.claims or not (has_admitted or (seen.has_unrouted and not is_routed)):
-            return seen.claims
-        if not has_admitted:
-            signals.route_all()
-            is_routed = True
+        seen = claims.poll(1, jobs=jobs)
+        has_worked = False
+        for job, next_time in zip(jobs, seen.job_times, strict=True):
+            has_worked |= job.run_in_tick(seen.now, next_time, is_idle=not seen.claims)
+        if seen.claims:
+            return seen.claims[0]
+        if not has_worked:
+            return None
 
 
 @contextmanager

@@ -12,14 +12,14 @@ from django.db import Error
 
 from django_durable import conf, instants
 from django_durable.db import locking
-from django_durable.db.run_sql import FencedWrite, Row, finish, lost
 from django_durable.log import logger
-from django_durable.store import claims
-from django_durable.store.claims import Lease
-from django_durable.worker.gathering import ENOUGH, gather
-from django_durable.worker.links import Link, Outage
+from django_durable.runs import claims
+from django_durable.runs.leases import Lease
+from django_durable.runs.run_sql import FencedWrite, Row, finish, lost
+from django_durable.worker.batch_window import ENOUGH, gather
+from django_durable.worker.connections import Outage, WorkerConnection
 from django_durable.worker.presence import Presence
-from django_durable.worker.slots import Slots
+from django_durable.worker.running_passes import RunningPasses
 
 
 class Write:
@@ -36,15 +36,15 @@ class Write:
 
 
 class Writer:
-    def __init__(self, slots: Slots, outage: Outage, presence: Presence) -> None:
+    def __init__(self, slots: RunningPasses, outage: Outage, presence: Presence) -> None:
         self._presence = presence
         self._slots = slots
         self._outage = outage
-        self._link = Link(outage)
+        self._connection = WorkerConnection(outage)
         self._beat = conf.get().lease.total_seconds() / 3
         self._beat_at = time.monotonic()
         self._waiting: deque[Write] = deque()
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._wakeup: SimpleQueue[None] = SimpleQueue()
         self._stopping = self._gathering = False
 
     def submit(self, lease: Lease, statement: FencedWrite, rows: list[Row]) -> bool:
@@ -53,7 +53,7 @@ class Writer:
         self._waiting.append(write)
         if not self._gathering or self._missing() == 0:
             self._gathering = True
-            self._bell.put(None)
+            self._wakeup.put(None)
         write.answered.acquire()
         if write.next:
             write.next.answered.release()
@@ -61,20 +61,20 @@ class Writer:
 
     def stop(self) -> None:
         self._stopping = True
-        self._bell.put(None)
+        self._wakeup.put(None)
 
     def run(self) -> None:
-        with self._link.installed():
+        with self._connection.installed():
             while not self._stopping:
                 writes = self._receive()
-                if time.monotonic() >= self._link.retry_at:
-                    with self._link.use(), self._outage.turn:
+                if time.monotonic() >= self._connection.retry_at:
+                    with self._connection.use(), self._outage.turn:
                         self._keep_leases()
                         self._commit(writes)
                 _answer(writes)
                 # After the answers, so that no pass waits for it.
-                if time.monotonic() >= self._presence.due_at and not self._link.failures:
-                    with self._link.use(), self._outage.turn:
+                if time.monotonic() >= self._presence.due_at and not self._connection.failures:
+                    with self._connection.use(), self._outage.turn:
                         self._presence.keep()
             # If this fails, the row expires by itself.
             with suppress(Error):
@@ -82,15 +82,15 @@ class Writer:
 
     @property
     def is_well(self) -> bool:
-        return not self._link.failures and self._presence.is_kept
+        return not self._connection.failures and self._presence.is_kept
 
     def _receive(self) -> list[Write]:
-        wake_at = self._link.retry_at if self._link.failures else min(self._beat_at, self._presence.due_at)
+        wake_at = self._connection.retry_at if self._connection.failures else min(self._beat_at, self._presence.due_at)
         with suppress(Empty):
-            self._bell.get(timeout=max(wake_at - time.monotonic(), 0))
+            self._wakeup.get(timeout=max(wake_at - time.monotonic(), 0))
             gather(self._missing, self._pause)
-        while not self._bell.empty():
-            self._bell.get()
+        while not self._wakeup.empty():
+            self._wakeup.get()
         # In this order, or a write could come too late for this batch and yet not ring for the next.
         self._gathering = False
         return [self._waiting.popleft() for _ in range(len(self._waiting))]
@@ -100,24 +100,24 @@ class Writer:
 
     def _pause(self, seconds: float) -> None:
         with suppress(Empty):
-            self._bell.get(timeout=seconds)
+            self._wakeup.get(timeout=seconds)
 
     def _keep_leases(self) -> None:
         # Even with no lease, so that it has its connection before the passes take what the server has left.
-        if self._link.wrapper.connection is None:
-            self._link.wrapper.ensure_connection()
+        if self._connection.wrapper.connection is None:
+            self._connection.wrapper.ensure_connection()
             locking.wait_briefly_for_locks()
         now = time.monotonic()
-        if now < self._beat_at and not self._link.failures:
+        if now < self._beat_at and not self._connection.failures:
             return
         leases = self._slots.leases()
-        if leases and now > self._beat_at + self._beat and not self._link.failures:
+        if leases and now > self._beat_at + self._beat and not self._connection.failures:
             self._report_lateness(now)
         self._beat_at = now + self._beat
-        claims.renew_turns(self._slots.superseded())
-        if leases or self._link.failures:
+        claims.renew_features(self._slots.superseded())
+        if leases or self._connection.failures:
             claims.renew(leases)
-            self._link.has_written()
+            self._connection.has_written()
 
     def _report_lateness(self, now: float) -> None:
         logger.warning(

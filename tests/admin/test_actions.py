@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from django_durable import ChildError, cancel, get_run, mint_webhook, revoke_webhook, signal, start, step, workflow
-from django_durable.admin import sweeps
+from django_durable.features.repairs.admin import bulk_progress
 from django_durable.models import BufferedSignal, Run, Webhook
 from tests.helpers.admin import ADMIN, hidden, listed, log, page_of, reasons
 
@@ -203,7 +203,7 @@ def test_a_run_needs_attention_while_every_hook_that_it_waits_on_is_revoked(dura
 def test_a_bulk_action_asks_with_the_true_count_and_acts_on_those_once(
     durable, admin_client, monkeypatch, name, status, becomes
 ):
-    monkeypatch.setattr(sweeps, "SECONDS", 600)
+    monkeypatch.setattr(bulk_progress, "SECONDS", 600)
 
     def add(prefix, count, **fields):
         Run.objects.bulk_create(

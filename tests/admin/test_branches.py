@@ -14,6 +14,7 @@ from django.test.utils import CaptureQueriesContext
 
 from django_durable import db, get_run, instants, mint_webhook, signal, start, step, workflow
 from django_durable.models import BufferedSignal, Checkpoint, Run
+from django_durable.runs import checkpoint_kinds
 from tests.helpers.admin import ADMIN, MARKUP, page_of
 
 
@@ -257,7 +258,7 @@ def test_retry_is_offered_whichever_waits_were_replaced(durable, admin_client, l
 def test_a_checkpoint_of_any_kind_may_be_cancelled_before_it_began(admin_client, command):
     asleep("r", 2)
     bare = {"run_id": "r", "name": "n", "status": "cancelled", "seen": 1, "created_at": 0, "ended_at": 0}
-    kinds = Checkpoint.Kind.values
+    kinds = [kind.name for kind in checkpoint_kinds.all_kinds()]
     Checkpoint.objects.bulk_create(
         Checkpoint(position=10 + index, path=f"2:{kind}.1", kind=kind, **bare) for index, kind in enumerate(kinds)
     )

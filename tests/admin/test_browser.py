@@ -8,7 +8,7 @@ from django.core.management import call_command
 from playwright.sync_api import expect
 
 from django_durable import get_run, start, tick, update, workflow
-from django_durable.admin import sweeps
+from django_durable.features.repairs.admin import bulk_progress
 from django_durable.models import Approval, Run
 from testproject.shop.models import Expense
 from tests.helpers.processes import eventually
@@ -190,8 +190,8 @@ def test_an_operator_forces_a_retry_rewinds_updates_rejects_dismisses_and_forget
 
 
 def test_a_selection_is_dismissed_retried_and_rewound_in_batches(log_in, staff, monkeypatch):
-    monkeypatch.setattr(sweeps, "SECONDS", 0)
-    monkeypatch.setattr(sweeps, "BATCH", 2)
+    monkeypatch.setattr(bulk_progress, "SECONDS", 0)
+    monkeypatch.setattr(bulk_progress, "BATCH", 2)
     staff("operator", "view_run", "change_run", "rewind_run")
     runs = [start("mended") for _ in range(3)]
     page = log_in("operator")

@@ -9,8 +9,8 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_durable import db, get_run, instants, mint_webhook, signal, start, step, tick, workflow
-from django_durable.admin.base import admin_url
 from django_durable.models import Approval, BufferedSignal, Run, Webhook
+from django_durable.presentation.admin.base import admin_url
 from testproject.shop.models import Order
 from tests.helpers.admin import ADMIN, listed, page_of
 

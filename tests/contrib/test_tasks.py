@@ -17,11 +17,11 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 from django.utils import timezone
 
-from django_durable import ConfigError, PayloadError, cancel, get_run, limits, retry, start, tick, workflow
+from django_durable import ConfigError, PayloadError, bounds, cancel, get_run, retry, start, tick, workflow
 from django_durable.definition import registry
 from django_durable.models import Run
-from django_durable.models.run import RunQuerySet
-from django_durable.store import claims
+from django_durable.runs import claims
+from django_durable.runs.run_model import RunQuerySet
 from tests.helpers.processes import ROOT, eventually
 from tests.helpers.shorthand import marks
 
@@ -206,7 +206,7 @@ def test_a_cancelled_task_has_failed(jobs, durable):
 
 def test_a_task_that_keeps_killing_its_worker_has_failed(jobs, db):
     result = jobs.interrupted.enqueue()
-    for _ in range(limits.CRASHES):
+    for _ in range(bounds.CRASHES):
         with pytest.raises(KeyboardInterrupt):
             tick()
     tick()
@@ -247,7 +247,7 @@ def test_what_could_not_run_is_refused_at_the_enqueue(jobs, db, heard):
     with pytest.raises(TypeError, match="Unsupported type"):
         jobs.echo.enqueue(timezone.now())
     with pytest.raises(PayloadError, match="2 MiB"):
-        jobs.echo.enqueue("x" * limits.PAYLOAD_BYTES)
+        jobs.echo.enqueue("x" * bounds.PAYLOAD_BYTES)
     assert (Run.objects.count(), heard) == (0, [])
 
 

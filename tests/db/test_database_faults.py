@@ -8,10 +8,11 @@ import pytest
 from django.db import connection, connections, transaction
 
 from django_durable import cancel, db, get_run, start, step, tick, workflow
-from django_durable.db import drivers, run_sql
+from django_durable.db import drivers
+from django_durable.features.monitoring import attention
 from django_durable.models import Checkpoint, Run
-from django_durable.store import claims
-from django_durable.worker.reservoir import Reservoir
+from django_durable.runs import claims, run_sql
+from django_durable.worker import connection_pool
 from tests.app.flows.neighbours import ask
 from tests.app.models import Mark
 from tests.helpers.processes import PATIENCE, eventually, in_thread, open_transaction
@@ -102,7 +103,7 @@ def test_a_run_whose_passes_keep_being_dropped_shows_why_and_heals(postgres_only
     run, calls = run_once(lambda: sick and ask("SELECT pg_terminate_backend(pg_backend_pid())"))
     assert (run.status, calls, run.checkpoints.count()) == ("blocked", 5, 0)
     assert "5 passes were dropped: a database fault" in run.error and run.due_at
-    assert list(Run.objects.needing_attention(db.now())) == [run]
+    assert list(attention.needing_attention(Run.objects.all(), db.now())) == [run]
     sick.clear()
     Run.objects.update(due_at=0)
     tick()
@@ -260,9 +261,9 @@ def test_a_pools_own_check_is_kept_and_wrapped_once(psycopg3_only):
 
     watched = []
     pool = ConnectionPool(open=False, check=lambda raw: watched.append(connection.on_trial is raw))
-    Reservoir().adopt("default", pool)
+    connection_pool.ConnectionPool().adopt("default", pool)
     first = pool._check
-    Reservoir().adopt("default", pool)
+    connection_pool.ConnectionPool().adopt("default", pool)
     with connection.Database.connect(**connection.get_connection_params()) as raw:
         pool._check_connection(raw)
     assert (watched, pool._check) == ([True], first)

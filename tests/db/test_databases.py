@@ -22,7 +22,7 @@ from django_durable import (
     update,
     workflow,
 )
-from django_durable.client import upkeep
+from django_durable.features.monitoring import api as monitoring_api
 from django_durable.models import Approval, Run
 from tests.app.models import Mark
 from tests.helpers.processes import eventually
@@ -83,7 +83,7 @@ def test_every_query_and_commit_hook_uses_the_configured_alias(settings, admin_u
             cancel(doomed.id)
             assert doomed.id not in ended
         assert doomed.id in ended
-        assert upkeep.stats()["runs"]["completed"] == 3
+        assert monitoring_api.stats()["runs"]["completed"] == 3
     assert not Run.objects.using("default").exists()
 
 

@@ -6,14 +6,15 @@ import pytest
 from django.db import connection, transaction
 
 from django_durable import signal, start, tick, workflow
-from django_durable.calls.entry import call_workflow
-from django_durable.db import admission_sql, census_sql, run_sql, signal_sql
-from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter, Turn, Webhook
-from django_durable.replay.execution import run_pass
-from django_durable.replay.runner import Runner
-from django_durable.store import claims
-from django_durable.store.repairs import wake_now
-from django_durable.worker.overseer import Worker
+from django_durable.engine.execution import run_pass
+from django_durable.engine.runner import Runner
+from django_durable.features.limits import admission_sql
+from django_durable.features.monitoring import statements as monitoring_statements
+from django_durable.features.repairs.retries import wake_now
+from django_durable.models import Approval, BufferedSignal, Checkpoint, LimitTicket, Run, SignalWaiter, Webhook
+from django_durable.runs import claims, run_sql
+from django_durable.signals import signal_sql
+from django_durable.worker.main import WorkerProcess
 from tests.helpers.queries import statements
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -35,7 +36,7 @@ def one_pass():
     runner.vouches_for = lambda claim: True
     (claim,) = claims.poll(1).claims
     with statements() as seen:
-        run_pass(claim, runner, call_workflow)
+        run_pass(claim, runner)
     return len(seen)
 
 
@@ -84,7 +85,7 @@ def test_worker_commits_many_runs_writes_together(monkeypatch):
         start(three_steps)
     seen, statement = [], run_sql.record.statement
     monkeypatch.setattr(run_sql.record, "statement", lambda **given: seen.append(1) or statement(**given))
-    Worker(concurrency=50, poll_interval=1, once=True).run()
+    WorkerProcess(concurrency=50, poll_interval=1, once=True).run()
     assert Run.objects.filter(status="completed").count() == 200
     assert 0 < len(seen) < Checkpoint.objects.count() == 600
 
@@ -127,7 +128,9 @@ def test_searching_and_filtering_runs_scans_no_table(admin_client):
     )
     SignalWaiter.objects.bulk_create(SignalWaiter(token=each, run_id=each, position=1, created_at=0) for each in ids)
     Webhook.objects.bulk_create(Webhook(signal_token=each, created_at=0) for each in ids)
-    Turn.objects.bulk_create(Turn(run_id=each, line=int(each[7:]) % 500, priority=0, state="waiting") for each in ids)
+    LimitTicket.objects.bulk_create(
+        LimitTicket(run_id=each, line=int(each[7:]) % 500, priority=0, state="waiting") for each in ids
+    )
     if connection.vendor == "postgresql":
         connection.cursor().execute("ANALYZE")
     for query in ("q=12", "q=%2312", "q=Order+12", "due=now", "attention=needed"):
@@ -166,18 +169,18 @@ def test_taking_a_signal_does_not_sort_a_backlog_that_nothing_has_analyzed(postg
 
 def test_counting_slots_does_not_read_a_line_that_grew_after_its_table_was_vacuumed(postgres_only):
     def join(state, count):
-        Turn.objects.bulk_create(Turn(line=1, priority=0, state=state) for _ in range(count))
+        LimitTicket.objects.bulk_create(LimitTicket(line=1, priority=0, state=state) for _ in range(count))
 
     join("waiting", 300)
     with connection.cursor() as cursor:
         cursor.execute("ANALYZE durable_turns")
-        Turn.objects.all().delete()
+        LimitTicket.objects.all().delete()
         cursor.execute("VACUUM (TRUNCATE false) durable_turns")
     with transaction.atomic(), connection.cursor() as cursor:
         join("waiting", 5000), join("admitted", 1), join("taken", 2)
         with statements() as seen:
             assert admission_sql.survey(rows='[{"line": 1, "concurrency": 4}]', limit=1)[0][1] == 3
-            assert census_sql.lines(lines=1, limit=1)[0][1] == 3
+            assert monitoring_statements.lines(lines=1, limit=1)[0][1] == 3
         for sql, params in seen:
             cursor.execute(f"EXPLAIN ANALYZE {sql}", params)
             assert re.findall(r"Rows Removed by Filter: \d{3,}", str(cursor.fetchall())) == []

@@ -18,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from django_durable import ConfigError, StepError, get_run, retry, rewind, signal, start, step, tick, workflow
+from django_durable.engine.checks import shared_objects
+from django_durable.engine.checks.outlines import outline
 from django_durable.models import Checkpoint, Run
-from django_durable.replay import shared_objects
-from django_durable.replay.outlines import outline
 from tests.app.flows.worker import mark
 from tests.app.models import Mark
 from tests.helpers.processes import PATIENCE, eventually

@@ -7,19 +7,7 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.utils import timezone
 
-from django_durable import (
-    cancel,
-    current_step,
-    get_event,
-    get_run,
-    limits,
-    signal,
-    start,
-    step,
-    tick,
-    update,
-    workflow,
-)
+from django_durable import bounds, cancel, current_step, get_event, get_run, signal, start, step, tick, update, workflow
 from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, Webhook
 from tests.app.flows.worker import mark
 from tests.helpers.shorthand import marks
@@ -195,7 +183,7 @@ def test_a_history_at_its_limit_blocks_the_run_with_advice(durable):
 
     run = start(endless)
     done = {"run_id": run.id, "kind": "step", "name": "int", "status": "completed", "created_at": 0, "ended_at": 0}
-    Checkpoint.objects.bulk_create(Checkpoint(position=n, **done) for n in range(1, limits.HISTORY_LENGTH - 1))
+    Checkpoint.objects.bulk_create(Checkpoint(position=n, **done) for n in range(1, bounds.HISTORY_LENGTH - 1))
     assert run.wait().status == "blocked" and "continue_as_new" in run.error
     assert run.checkpoints.count() == 50_000
 

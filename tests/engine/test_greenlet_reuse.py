@@ -1,6 +1,6 @@
 """The stacks that a thread keeps from pass to pass."""
 
-from django_durable.replay import stacks
+from django_durable.engine import stacks
 
 
 def room(depth=0):

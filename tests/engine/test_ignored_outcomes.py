@@ -10,8 +10,8 @@ from django.core.exceptions import ValidationError
 from django.core.management import call_command
 
 from django_durable import StepError, decide, get_run, signal, start, tick, update, workflow
+from django_durable.engine.journal import Journal
 from django_durable.models import Approval, Checkpoint, Run
-from django_durable.replay.journal import Journal
 from tests.app.flows.worker import mark
 from tests.helpers.processes import eventually
 from tests.helpers.shorthand import job, marks

@@ -6,7 +6,7 @@ from django.db import connection
 
 from django_durable import signal
 from django_durable.models import BufferedSignal
-from django_durable.store import signals
+from django_durable.signals import routing
 from tests.helpers.processes import PATIENCE, eventually, in_thread, open_transaction
 
 
@@ -35,7 +35,7 @@ def elsewhere(fn, *args, **kwargs):
 
 def send_and_route():
     signal("t", "payload")
-    signals.route_all()
+    routing.route_all()
     assert BufferedSignal.objects.get().routed
 
 

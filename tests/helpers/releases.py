@@ -3,8 +3,11 @@
 import os
 import shutil
 import subprocess
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
+from django.apps import apps
 from django.core.management import call_command
 from django.db import connection
 
@@ -47,3 +50,8 @@ def released(release, spawn, request):
 
 def migrate():
     call_command("migrate", verbosity=0)
+
+
+def upgrade_rows():
+    """Apply the data migration to the rows that a test has put into an earlier form."""
+    import_module("django_durable.migrations.0015_earlier_rows").upgrade(apps, SimpleNamespace(connection=connection))

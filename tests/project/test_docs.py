@@ -13,7 +13,7 @@ from django.core.checks import run_checks
 from django.dispatch import Signal
 
 import django_durable
-from django_durable import conf, lifecycle, limits
+from django_durable import bounds, conf, lifecycle
 from django_durable.definition import limit, registry, steps
 from tools.examples import ROOT, Project, blocks
 
@@ -91,4 +91,4 @@ def test_the_reference_has_every_name_setting_and_limit():
     assert [name for name in names if not re.search(f"`@?{name}[`(]", REFERENCE)] == []
     stated = re.findall(r"\| ([\d,]+)( MiB)?", REFERENCE.partition("## Limits")[2])
     figures = [int(number.replace(",", "")) * (2**20 if unit else 1) for number, unit in stated]
-    assert sorted(figures) == sorted(value for name, value in vars(limits).items() if name.isupper())
+    assert sorted(figures) == sorted(value for name, value in vars(bounds).items() if name.isupper())

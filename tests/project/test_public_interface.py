@@ -37,6 +37,12 @@ def signature(fn):
     return str(inspect.Signature([bare(each) for each in inspect.signature(fn).parameters.values()]))
 
 
+def members(kind):
+    """`ctx` is put together from a class for each feature."""
+    parts = kind.__mro__[:-1] if kind.__name__ in ("Context", "AsyncContext") else [kind]
+    return {name: found for each in parts for name, found in vars(each).items()}
+
+
 def describe(name, value):
     if not inspect.isclass(value):
         yield f"{'async ' * inspect.iscoroutinefunction(value)}{name}{signature(value) if callable(value) else ''}"
@@ -47,7 +53,7 @@ def describe(name, value):
     else:
         # A protocol's stand-in for __init__ takes any arguments, until the first instance is made.
         yield name if value.__name__ in HANDLES or Protocol in value.__mro__ else name + signature(value)
-        for member, found in sorted(vars(value).items()):
+        for member, found in sorted(members(value).items()):
             if not member.startswith("_") and member not in getattr(value, "__annotations__", ()):
                 yield f"{name}.{member}{signature(found) if inspect.isfunction(found) else ''}"
 

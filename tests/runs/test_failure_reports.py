@@ -14,7 +14,7 @@ import sentry_sdk
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
-from django_durable import StepError, cancel, current_step, limits, retry, start, step, tick, workflow
+from django_durable import StepError, bounds, cancel, current_step, retry, start, step, tick, workflow
 from django_durable.middleware import Middleware
 from django_durable.models import Run
 from tests.helpers.shorthand import job
@@ -201,7 +201,7 @@ def test_a_blocked_run_that_got_further_is_reported_again(durable, events, setti
 
 def test_a_blocked_run_that_will_no_longer_be_tried_is_reported_again(durable, events):
     run = job(lambda ctx: None)
-    Run.objects.update(status="blocked", error="Replay does not match", setbacks=1, crashes=limits.CRASHES)
+    Run.objects.update(status="blocked", error="Replay does not match", failed_passes=1, crashes=bounds.CRASHES)
     durable.drain()
     assert "died 5 times" in run.wait().error and len(events) == 1
 

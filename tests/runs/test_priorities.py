@@ -20,7 +20,7 @@ from django_durable import (
 )
 from django_durable.definition import registry
 from django_durable.models import Run
-from django_durable.store import claims
+from django_durable.runs import claims
 from tests.helpers.processes import open_transaction
 
 

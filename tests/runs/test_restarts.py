@@ -29,9 +29,10 @@ from django_durable import (
     stats,
     workflow,
 )
-from django_durable.models import Approval, BufferedSignal, Run, SetAside, Turn
-from django_durable.models.approval import Exclusion, Vote
-from django_durable.store import signals
+from django_durable.features.approvals.models import Exclusion, Vote
+from django_durable.features.monitoring import attention
+from django_durable.models import Approval, BufferedSignal, LimitTicket, Run, SetAside
+from django_durable.signals import routing
 from tests.app.models import Mark
 from tests.helpers.shorthand import job
 
@@ -41,7 +42,7 @@ def send(payload, input=None, **options):
 
 
 def needing_attention():
-    return [run.pk for run in Run.objects.needing_attention(db.now())]
+    return [run.pk for run in attention.needing_attention(Run.objects.all(), db.now())]
 
 
 def command(*arguments):
@@ -100,7 +101,7 @@ def test_signals_sent_during_the_last_step_restart_the_run_with_their_own_input(
         if payload == 1:
             send(2, "second"), send(3, "third", queue="late")
             if is_routed:
-                signals.route_all()
+                routing.route_all()
 
     @workflow(name="job")
     def take_one(ctx, name: str):
@@ -189,7 +190,7 @@ def test_the_new_run_has_no_stream_vote_turn_or_offer_of_the_old_one(durable, ad
     assert ([chunk.data for chunk in read_stream("r")], Approval.objects.get().title) == (["second"], "second")
     assert (Vote.objects.count(), Exclusion.objects.count(), SetAside.objects.count()) == (0, 1, 0)
     signal("t", "b")
-    assert (get_run("r").wait().result, Turn.objects.count()) == (["a", "b"], 0)
+    assert (get_run("r").wait().result, LimitTicket.objects.count()) == (["a", "b"], 0)
 
 
 @pytest.mark.parametrize("error", [ProtectedError("A row of the project's refers to it.", set()), RuntimeError("No.")])

@@ -4,10 +4,10 @@ import pytest
 from django.db import OperationalError, connection
 
 from django_durable import SignalTimeoutError, get_run, signal, start, tick, workflow
-from django_durable.db import wait_sql
 from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
-from django_durable.store import claims, waiters
-from django_durable.worker.overseer import Worker
+from django_durable.runs import claims
+from django_durable.signals import wait_sql, waiters
+from django_durable.worker.main import WorkerProcess
 from tests.helpers.processes import open_transaction
 from tests.helpers.races import at_statement, elsewhere, send_and_route
 from tests.helpers.shorthand import job
@@ -108,6 +108,6 @@ def test_a_worker_begins_many_runs_waits_together(monkeypatch):
         signal(start(relay).id, number)
     seen, statement = [], wait_sql.begin.statement
     monkeypatch.setattr(wait_sql.begin, "statement", lambda **given: seen.append(1) or statement(**given))
-    Worker(concurrency=8, poll_interval=1, once=True).run()
+    WorkerProcess(concurrency=8, poll_interval=1, once=True).run()
     assert [run.result for run in Run.objects.order_by("created_at")] == list(range(100))
     assert 0 < len(seen) < 100

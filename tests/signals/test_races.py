@@ -19,10 +19,12 @@ from django_durable import (
     tick,
     workflow,
 )
-from django_durable.db import locking, run_sql, signal_sql
+from django_durable.db import locking
 from django_durable.models import BufferedSignal, Run, SignalWaiter
-from django_durable.store import signals
-from django_durable.worker import overseer
+from django_durable.runs import run_sql
+from django_durable.signals import routing, signal_sql
+from django_durable.worker import main
+from django_durable.worker.main import WorkerProcess
 from tests.app.models import Mark
 from tests.helpers.processes import PATIENCE, eventually, in_thread, open_transaction
 from tests.helpers.races import at_statement, elsewhere, send_and_route
@@ -205,7 +207,7 @@ def test_signals_for_locked_runs_do_not_keep_others_from_being_routed(postgres_o
     tick()
     with open_transaction(lambda: signal("held")):
         with transaction.atomic():
-            for _ in range(signals._BATCH + 1):
+            for _ in range(routing._BATCH + 1):
                 signal("held")
         with open_transaction(lambda: signal("free", "routed")):
             free = start("awaits", "free")
@@ -252,9 +254,9 @@ def test_a_cancel_just_after_the_claim_does_not_end_a_steps_backoff(monkeypatch,
     run = start(both)
     tick()
     Run.objects.update(due_at=db.now())
-    monkeypatch.setattr(overseer, "_TRUST", PATIENCE)
+    monkeypatch.setattr(main, "_TRUST", PATIENCE)
     monkeypatch.setattr(run_sql, "history", cancel_and_read)
-    overseer.Worker(concurrency=2, poll_interval=1, once=True).run()
+    WorkerProcess(concurrency=2, poll_interval=1, once=True).run()
     assert (get_run(run.id).status, attempts) == ("cancelled", [1])
 
 

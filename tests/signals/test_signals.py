@@ -24,8 +24,8 @@ from django_durable import (
     start,
     workflow,
 )
-from django_durable.db import signal_sql
 from django_durable.models import BufferedSignal, Run, SignalWaiter
+from django_durable.signals import signal_sql
 from tests.app.models import Mark
 
 FALSY = [None, 0, "", False, [], {}, 0.0]

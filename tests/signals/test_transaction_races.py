@@ -7,9 +7,10 @@ from django.db import connection
 from django.db.models import Q
 
 from django_durable import broadcast, cancel, get_run, retry, signal_with_start, start, tick, workflow
-from django_durable.db import run_sql, signal_sql, wakeups
+from django_durable.db import wakeups
 from django_durable.models import BufferedSignal, Run, Subscriber
-from django_durable.store import signals
+from django_durable.runs import run_sql
+from django_durable.signals import routing, signal_sql
 from tests.app.models import Mark
 from tests.helpers.processes import PATIENCE, eventually, in_thread, open_transaction
 from tests.helpers.races import at_statement, elsewhere
@@ -41,7 +42,7 @@ def someone_waits_for_a_lock():
 
 def routed(fn, *args):
     """An action that has been committed and routed elsewhere by the time that it returns."""
-    return lambda: elsewhere(lambda: (fn(*args), signals.route_all()))
+    return lambda: elsewhere(lambda: (fn(*args), routing.route_all()))
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_a_broadcast_that_is_routed_while_the_wait_commits_wakes_it(reader):
 def test_a_subscriber_does_not_hear_an_earlier_broadcast_that_the_router_is_still_logging(reader):
     broadcast("news", "before")
     run = start(reader)
-    with open_transaction(signals.route):
+    with open_transaction(routing.route):
         ticking = in_thread(tick)
         eventually(someone_waits_for_a_lock)
     ticking.result(PATIENCE)
@@ -161,14 +162,14 @@ def test_a_save_that_is_routed_at_any_point_of_the_waits_beginning_is_noticed(pa
 
 def test_a_save_that_is_routed_while_the_wait_ends_leaves_no_signal(pay):
     tick(), pay()
-    signals.route_all(), pay()
-    with after_sql('DELETE FROM "durable_buffered_signals"', lambda: elsewhere(signals.route), skip=1):
+    routing.route_all(), pay()
+    with after_sql('DELETE FROM "durable_buffered_signals"', lambda: elsewhere(routing.route), skip=1):
         tick()
     assert (get_run("r").status, BufferedSignal.objects.count()) == ("completed", 0)
 
 
 def test_a_save_tells_workers_at_once_only_if_its_row_is_watched(pay, psycopg3_only):
-    ear = wakeups.Ear(connection)
+    ear = wakeups.Listener(connection)
     Mark.objects.get().save()
     assert not ear.has_heard()
     elsewhere(tick)
@@ -216,7 +217,7 @@ def test_a_signal_whose_transaction_stays_open_across_the_ending_is_taken(taken)
 
 def test_a_signal_that_meets_the_router_while_the_ending_holds_the_run_is_taken(taken):
     send(1)
-    signals.route_all()
+    routing.route_all()
     with after_sql('UPDATE "durable_buffered_signals"', routed(send, 2)):
         tick()
     assert taken == [1, 2]

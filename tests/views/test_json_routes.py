@@ -87,7 +87,8 @@ def test_any_id_or_token_works_in_every_route(api, durable, quota, name):
     durable.drain()
     assert api("get", f"{path}/events/limit") == (200, {"key": "limit", "value": 5})
     assert api("get", path)[1]["id"] == name
-    assert api("post", f"{path}/retry") == (200, {"id": name, "retried": False})
+    status, answer = api("post", f"{path}/retry")
+    assert (status, answer["id"], answer["retried"]) == (200, name, False) and "nothing to retry" in answer["reason"]
     assert api("post", reverse("django_durable:cancel", args=[name]).removeprefix("/durable/"))[1]["cancelled"]
     api("post", f"signals/{quote(name)}")
     assert BufferedSignal.objects.get().token == name

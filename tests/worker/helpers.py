@@ -2,13 +2,13 @@
 
 from contextlib import contextmanager
 
-from django_durable.worker.overseer import Worker
+from django_durable.worker.main import WorkerProcess
 from tests.helpers.processes import PATIENCE, in_thread
 
 
 @contextmanager
 def running(concurrency):
-    worker = Worker(concurrency=concurrency, poll_interval=0.05)
+    worker = WorkerProcess(concurrency=concurrency, poll_interval=0.05)
     ended = in_thread(worker.run)
     try:
         yield worker

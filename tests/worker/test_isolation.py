@@ -10,9 +10,9 @@ import pytest
 from django.db import connection
 from django.utils import timezone, translation
 
-from django_durable import get_run, limits, start, step, tick, workflow
+from django_durable import bounds, get_run, start, step, tick, workflow
 from django_durable.models import Run
-from django_durable.worker.residue import Residue
+from django_durable.worker.thread_local_check import ThreadLocalCheck
 from tests.app.flows import neighbours
 from tests.app.flows.neighbours import ask, context_seen, session_seen
 from tests.app.models import Mark
@@ -77,7 +77,7 @@ def test_tick_and_the_kit_leave_the_callers_context_and_settings_as_they_were(re
 
 def test_a_thread_is_used_again_only_if_nothing_was_left_in_it():
     def look(work):
-        residue = Residue()
+        residue = ThreadLocalCheck()
         work()
         return residue.is_found()
 
@@ -121,7 +121,7 @@ def test_abandoned_attempts_are_capped_and_reported_and_hold_no_connection(worke
         # Their queries are cancelled, so their threads end.
         eventually(lambda: not Run.objects.exclude(status="failed").exists())
     assert start("quick").wait(SOON).status == "completed"
-    assert psutil.Process(process.pid).num_threads() <= limits.ABANDONED_ATTEMPTS + 3 * 8 + 3
+    assert psutil.Process(process.pid).num_threads() <= bounds.ABANDONED_ATTEMPTS + 3 * 8 + 3
     if connection.vendor == "postgresql":
         eventually(lambda: sessions() <= 8 + 2 + 1)
     process.send(signal.SIGTERM)
@@ -199,12 +199,12 @@ def test_a_history_is_limited_in_bytes_and_its_memory_comes_back(worker):
     assert (run.status, "limit of 128 MiB" in run.error, run.checkpoints.count()) == ("blocked", True, 68)
     # This pass reads it all.
     Run.objects.filter(pk=run.id).update(due_at=0)
-    eventually(lambda: get_run(run.id).setbacks == 2)
+    eventually(lambda: get_run(run.id).failed_passes == 2)
     eventually(lambda: process.memory_info().rss < idle + 40 * 2**20)
 
 
 def test_a_run_of_the_first_format_has_no_limit_in_bytes(monkeypatch):
-    monkeypatch.setattr(limits, "HISTORY_BYTES", 10)
+    monkeypatch.setattr(bounds, "HISTORY_BYTES", 10)
     job = workflow(name="job")(lambda ctx: [ctx.step(str, "x" * 20) for _ in range(2)])
     old, new = start(job), start(job)
     Run.objects.filter(pk=old.id).update(format=1)

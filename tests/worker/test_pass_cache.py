@@ -6,9 +6,9 @@ import pytest
 from django.db import connection
 
 from django_durable import SignalTimeoutError, cancel, get_run, rewind, signal, start, tick, workflow
+from django_durable.engine import pass_cache
 from django_durable.models import Run
-from django_durable.replay import lingering
-from django_durable.worker import berths
+from django_durable.worker import pass_cache as worker_pass_cache
 from tests.helpers.processes import eventually
 from tests.worker.helpers import running
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 @pytest.fixture(autouse=True)
 def every_history_is_long(monkeypatch):
-    monkeypatch.setattr(lingering, "LONG", 1)
+    monkeypatch.setattr(pass_cache, "LONG", 1)
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def passes():
 
 
 def lingers(worker, run):
-    eventually(lambda: run.id in worker._slots._berths._berths and get_run(run.id).due_at is None)
+    eventually(lambda: run.id in worker._slots._cache._cache and get_run(run.id).due_at is None)
 
 
 def say(worker, run, *words, **options):
@@ -113,7 +113,7 @@ def test_a_cancel_is_compensated_once(passes):
 
 @pytest.mark.parametrize(("bound", "value", "kept"), [("_PASSES", 2, 2), ("_BYTES", 1600, 3), ("SECONDS", 0.05, 0)])
 def test_passes_are_let_go_past_each_bound_and_at_a_stop(passes, monkeypatch, bound, value, kept):
-    monkeypatch.setattr(berths, bound, value)
+    monkeypatch.setattr(worker_pass_cache, bound, value)
     runs = [start("listen") for _ in range(5)]
     with running(2):
         eventually(lambda: passes["began"] == 5 and passes["ended"] == 5 - kept)

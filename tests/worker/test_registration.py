@@ -9,7 +9,7 @@ from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 
 from django_durable import db, get_run, start, stats, workflow
-from django_durable.models import Run, Tally, Worker
+from django_durable.models import HourlyCount, Run, Worker
 from tests.helpers.processes import eventually
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -50,7 +50,7 @@ def test_a_worker_tallies_endings_once_there_are_many(worker):
     )
     assert stats()["approximate"] == ["endings"]
     worker()
-    eventually(Tally.objects.exists)
+    eventually(HourlyCount.objects.exists)
     assert (sum(each["completed"] for each in stats()["endings"]), stats()["approximate"]) == (1100, [])
 
 

@@ -9,12 +9,13 @@ from math import inf
 import pytest
 
 from django_durable import Limit, get_run, signal, start, step, workflow
-from django_durable.models import Run, Turn
-from django_durable.replay.runner import Runner
-from django_durable.store import waiters
-from django_durable.worker import seats
-from django_durable.worker.overseer import Worker
-from django_durable.worker.reservoir import Lent
+from django_durable.engine.runner import Runner
+from django_durable.models import LimitTicket, Run
+from django_durable.signals import waiters
+from django_durable.worker import step_slots
+from django_durable.worker.connection_pool import PooledConnection
+from django_durable.worker.main import WorkerProcess
+from django_durable.worker.step_slots import StepSlots
 from tests.helpers.processes import PATIENCE, eventually
 from tests.worker.helpers import running
 
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 @pytest.fixture(autouse=True)
 def all_steps_count_as_quick(monkeypatch):
-    monkeypatch.setattr(seats, "_QUICK", inf)
+    monkeypatch.setattr(step_slots, "_QUICK", inf)
 
 
 def all_complete():
@@ -31,7 +32,7 @@ def all_complete():
 
 
 def test_steps_and_connections_keep_their_bound_while_passes_exceed_it(monkeypatch):
-    at_work, most, connect = set(), {"steps": 0, "connections": 0, "passes": 0}, Lent.init_connection_state
+    at_work, most, connect = set(), {"steps": 0, "connections": 0, "passes": 0}, PooledConnection.init_connection_state
 
     def note(name, number):
         most[name] = max(most[name], number)
@@ -63,10 +64,10 @@ def test_steps_and_connections_keep_their_bound_while_passes_exceed_it(monkeypat
     async def awaited(ctx):
         await ctx.step(work), await ctx.step(work)
 
-    monkeypatch.setattr(Lent, "init_connection_state", count_connections)
+    monkeypatch.setattr(PooledConnection, "init_connection_state", count_connections)
     for number in range(120):
         start(mixed, number % 12), start(awaited)
-    made = [Worker(concurrency=3, poll_interval=1, once=True)]
+    made = [WorkerProcess(concurrency=3, poll_interval=1, once=True)]
     made[0].run()
     all_complete()
     assert most["steps"] == 3 and 0 < most["connections"] <= 3 and 6 < most["passes"] <= 24
@@ -98,12 +99,12 @@ def test_with_a_concurrency_of_one_runs_do_not_interleave():
     job = workflow(name="job")(lambda ctx, number: [ctx.step(seen.append, number) for _ in range(3)])
     for number in range(60):
         start(job, number)
-    Worker(concurrency=1, poll_interval=1, once=True).run()
+    WorkerProcess(concurrency=1, poll_interval=1, once=True).run()
     assert seen == sorted(list(range(60)) * 3)
 
 
 def test_slow_steps_leave_no_passes_to_spare(monkeypatch):
-    own = seats.Seats(8, lambda: 0)
+    own = StepSlots(8, lambda: 0)
 
     def spare_after(steps):
         for _ in range(steps):
@@ -111,13 +112,13 @@ def test_slow_steps_leave_no_passes_to_spare(monkeypatch):
         return own.passes_to_spare()
 
     assert [spare_after(0), spare_after(8), spare_after(1000)] == [0, 8, 56]
-    monkeypatch.setattr(seats, "_QUICK", 0)
+    monkeypatch.setattr(step_slots, "_QUICK", 0)
     assert [spare_after(1), spare_after(2)] == [24, 0]
 
 
 @pytest.fixture
 def one_pass_to_spare(monkeypatch):
-    monkeypatch.setattr(seats.Seats, "passes_to_spare", lambda self: 1)
+    monkeypatch.setattr(StepSlots, "passes_to_spare", lambda self: 1)
 
 
 def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(one_pass_to_spare):
@@ -137,7 +138,7 @@ def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(one_pass_
 
     hog = workflow(name="hog")(lambda ctx: ctx.step(step(retries=0)(log_in_step)))
     runs = [start(logs), start(hog), start(hog)]
-    Worker(concurrency=2, poll_interval=1, once=True).run()
+    WorkerProcess(concurrency=2, poll_interval=1, once=True).run()
     assert [get_run(run.id).status for run in runs] == ["completed"] * 3
 
 
@@ -174,7 +175,7 @@ def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(mon
 
     racer = workflow(name="racer")(lambda ctx: ctx.race({"go": partial(ctx.wait_for_signal, ctx.run_id)}))
     runs = [start(racer), start(racer)]
-    Worker(concurrency=2, poll_interval=1, once=True).run()
+    WorkerProcess(concurrency=2, poll_interval=1, once=True).run()
     for run in runs:
         signal(run.id)
     monkeypatch.setattr(waiters, query, meet)
@@ -185,7 +186,7 @@ def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(mon
 
 @pytest.mark.parametrize("is_resumed", [False, True], ids=["wait", "history"])
 def test_a_run_that_needs_a_connection_is_not_kept_behind_slow_steps(one_pass_to_spare, monkeypatch, is_resumed):
-    seated, release, run_pass = [], threading.Event(), Worker._run_pass
+    seated, release, run_pass = [], threading.Event(), WorkerProcess._run_pass
     hog = workflow(name="hog")(lambda ctx: ctx.step(lambda: (seated.append(1), release.wait(PATIENCE))[1]))
 
     @workflow
@@ -196,7 +197,7 @@ def test_a_run_that_needs_a_connection_is_not_kept_behind_slow_steps(one_pass_to
 
     run = start(waits)
     if is_resumed:
-        Worker(concurrency=1, poll_interval=1, once=True).run()
+        WorkerProcess(concurrency=1, poll_interval=1, once=True).run()
         signal("go")
     start(hog), start(hog)
 
@@ -210,7 +211,7 @@ def test_a_run_that_needs_a_connection_is_not_kept_behind_slow_steps(one_pass_to
             left.set()
 
     left = threading.Event()
-    monkeypatch.setattr(Worker, "_run_pass", after_the_hogs)
+    monkeypatch.setattr(WorkerProcess, "_run_pass", after_the_hogs)
     with running(2):
         has_left = left.wait(PATIENCE / 3)
         release.set()
@@ -225,7 +226,7 @@ def test_a_run_that_finds_no_room_does_not_begin_under_its_rate(durable, monkeyp
     answers, states = iter([False]), []
 
     def has_room(self, claim):
-        states.append(Turn.objects.get().state)
+        states.append(LimitTicket.objects.get().state)
         return next(answers, True)
 
     monkeypatch.setattr(Runner, "has_room", has_room)

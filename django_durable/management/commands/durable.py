@@ -1,3 +1,5 @@
+"""`manage.py durable`, which inspects and steers runs."""
+
 import json
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any
@@ -5,17 +7,26 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from django_durable import db
-from django_durable.client import approvals, failures, runs, signals, upkeep
-from django_durable.describe import documents
 from django_durable.durations import fixed_duration
 from django_durable.errors import DurableError, first_line, printable
-from django_durable.management import repairing, reports
-from django_durable.management import schedules as schedule_verbs
-from django_durable.management.terminal import add_json_argument, check_limit, inert, read_json
-from django_durable.models import Run, SetAside
-from django_durable.models.run import OVERDUE
+from django_durable.features.approvals import api as approval_api
+from django_durable.features.broadcasts import api as broadcast_api
+from django_durable.features.monitoring import api as monitoring_api
+from django_durable.features.monitoring import code_check
+from django_durable.features.repairs import api as repair_api
+from django_durable.features.repairs import commands as repair_commands
+from django_durable.features.repairs.commands import Repairing
+from django_durable.features.repairs.models import SetAside
+from django_durable.features.retention import commands as retention_commands
+from django_durable.features.retention import pruning
+from django_durable.features.schedules import commands as schedule_commands
+from django_durable.management import reports
 from django_durable.names import check_name
-from django_durable.store import pruning
+from django_durable.presentation import documents
+from django_durable.presentation.terminal import add_json_argument, check_limit, inert, read_json
+from django_durable.runs import api as run_api
+from django_durable.runs.run_model import OVERDUE, Run
+from django_durable.signals import api as signal_api
 
 
 class Command(BaseCommand):
@@ -48,14 +59,15 @@ class Command(BaseCommand):
         sub = action("broadcast", "Send a message to every run that has subscribed to a topic.", "topic")
         add_json_argument(sub, "payload")
         sub.add_argument("--idempotency-key", metavar="KEY", help="A repeat with this key does nothing.")
-        repairing.add_actions(action)
+        repair_commands.add_actions(action)
+        retention_commands.add_actions(action)
         action("dismiss", "Say that a failed run needs no attention.", "run_id")
         sub = action("stats", "Show workers, queues and failures. Exits 1 if work has been due for too long.")
         sub.add_argument("--max-age", default=OVERDUE, metavar="D", help="How long is too long (1m).")
         sub.add_argument("--exact", action="store_true", help="Estimate nothing, however many runs that reads.")
         action("withdraw", "Withdraw an approval.", "approval_id")
         action("check", "Replay unfinished runs against this code. Exits 1 if any would block.")
-        schedule_verbs.add_arguments(action("schedules", "List and steer schedules."), _accept_djangos_options)
+        schedule_commands.add_arguments(action("schedules", "List and steer schedules."), _accept_djangos_options)
         sub = action("prune", "Delete ended runs.")
         sub.add_argument("--older-than", required=True, metavar="D", help='Such as "90 days".')
         sub.add_argument("--signals", action="store_true", help="Also unclaimed signals and idempotency keys.")
@@ -84,55 +96,59 @@ class Command(BaseCommand):
         self._print([documents.run_summary(run) for run in listed], *lines or [nothing], *more)
 
     def _show(self, run_id: str, **options: Any) -> None:
-        run = runs.get_run(run_id)
+        run = run_api.get_run(run_id)
         checkpoints = list(run.checkpoints.all())
         events = {event.key: event.value for event in run.events.all()}
         history = [documents.checkpoint_document(each) for each in checkpoints]
         document = {**documents.run_document(run), "events": events, "checkpoints": history}
         aside = list(SetAside.objects.of(run))
-        document["set_aside"] = [documents.set_aside_document(each) for each in aside]
+        document["set_aside"] = [repair_commands.set_aside_document(each) for each in aside]
         self._print(document, *([] if self._json else reports.run_page(run, checkpoints, events, db.now(), aside)))
 
     def _start(self, workflow: str, input: str, run_id: str | None, restart: bool, **options: Any) -> None:
         value = read_json(input, "The input")
         same_id = Run.objects.none() if run_id is None else Run.objects.filter(pk=check_name(run_id, "run id"))
         before = same_id.values_list("generation", flat=True).first()
-        run = runs.start(workflow, value, run_id=run_id, restart=restart)
+        run = run_api.start(workflow, value, run_id=run_id, restart=restart)
         existed = before is not None and (run.generation == before or not restart)
         line = f"Run {run.id} already exists, and is {run.status}." if existed else f"Started run {run.id}."
         self._print(documents.run_document(run), line)
 
     def _broadcast(self, topic: str, payload: str, idempotency_key: str | None, **options: Any) -> None:
-        sent = signals.broadcast(topic, read_json(payload, "The payload"), idempotency_key=idempotency_key)
+        sent = broadcast_api.broadcast(topic, read_json(payload, "The payload"), idempotency_key=idempotency_key)
         line = f"Sent to the subscribers of {topic!r}." if sent else "Nothing was sent: that key was used before."
         self._print({"topic": topic, "duplicate": not sent}, line)
 
     def _signal(self, token: str, payload: str, idempotency_key: str | None, ttl: str | None, **options: Any) -> None:
-        sent = signals.signal(token, read_json(payload, "The payload"), idempotency_key=idempotency_key, ttl=ttl)
+        sent = signal_api.signal(token, read_json(payload, "The payload"), idempotency_key=idempotency_key, ttl=ttl)
         buffered = f"Buffered for the next run that takes a signal on {token!r}."
         waiting = "Nothing was sent: that key was used before." if sent.duplicate else buffered
         line = f"Delivered to run {sent.run_id}." if sent.delivered else waiting
         self._print({**sent._asdict(), "duplicate": sent.duplicate}, line)
 
     def _repair(self, **options: Any) -> None:
-        document, lines = getattr(repairing.Repairing(self.stderr, options), options["action"])()
+        document, lines = getattr(Repairing(self.stderr, options), options["action"])()
         self._print(document, *lines)
 
-    _retry = _rewind = _cancel = _forget = _repair
+    _retry = _rewind = _cancel = _repair
+
+    def _forget(self, **options: Any) -> None:
+        document, lines = retention_commands.forget(self.stderr, options)
+        self._print(document, *lines)
 
     def _withdraw(self, approval_id: str, **options: Any) -> None:
-        done = approvals.withdraw(approval_id.strip())
+        done = approval_api.withdraw(approval_id.strip())
         line = f"Approval {approval_id} {'can no longer be decided' if done else 'was decided first'}."
         self._print({"id": approval_id, "withdrawn": done}, line)
 
     def _dismiss(self, run_id: str, **options: Any) -> None:
-        done = failures.dismiss(run_id)
+        done = repair_api.dismiss(run_id)
         outcome = "is dismissed" if done else "has not failed, or was already dismissed"
         self._print({"id": run_id, "dismissed": done}, f"Run {run_id} {outcome}.")
 
     def _stats(self, max_age: str, exact: bool, **options: Any) -> None:
         limit = fixed_duration(max_age).total_seconds()
-        stats = upkeep.stats(exact=exact)
+        stats = monitoring_api.stats(exact=exact)
         healthy = (stats["oldest_due_seconds"] or 0) <= limit
         self._print({**stats, "healthy": healthy}, *reports.stats_page(stats))
         if not healthy:
@@ -143,7 +159,7 @@ class Command(BaseCommand):
 
     def _check(self, **options: Any) -> None:
         checked, blocked, problems = 0, 0, []
-        for run, problem in upkeep.check():
+        for run, problem in code_check.check():
             checked += 1
             if problem is None:
                 continue
@@ -152,7 +168,7 @@ class Command(BaseCommand):
                 problems.append({"id": run.run_id, "workflow": run.workflow, "problem": problem})
             else:
                 self._print(None, f"{run.run_id} ({run.workflow}): {first_line(problem)}")
-        broken, lines = schedule_verbs.check()
+        broken, lines = schedule_commands.check()
         summary = f"{checked} checked, {blocked} would block."
         self._print({"checked": checked, "blocked": problems, **broken}, *lines, summary)
         if blocked:

@@ -1,3 +1,5 @@
+"""`manage.py durable_worker`, which runs workflows until it is stopped."""
+
 import logging
 import os
 from argparse import ArgumentParser
@@ -10,13 +12,13 @@ from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error, connections
 
-from django_durable import conf, db, limits
-from django_durable.db import claim_sql
+from django_durable import bounds, conf, db
 from django_durable.definition import registry
 from django_durable.errors import DurableError, first_line
 from django_durable.log import logger
+from django_durable.runs import claim_sql
 from django_durable.worker import process, reloading, supervisor
-from django_durable.worker.overseer import Worker
+from django_durable.worker.main import WorkerProcess
 from django_durable.worker.printing import Printer
 
 
@@ -56,8 +58,8 @@ class Command(BaseCommand):
     def _check_processes(self, processes: int) -> None:
         if processes < 1:
             raise CommandError(f"--processes {processes} would run nothing. Give 1 or more.")
-        if processes > limits.PROCESSES:
-            raise CommandError(f"--processes {processes} is over the limit of {limits.PROCESSES}. Give one per core.")
+        if processes > bounds.PROCESSES:
+            raise CommandError(f"--processes {processes} is over the limit of {bounds.PROCESSES}. Give one per core.")
         if processes > 1:
             self._need_command_line("--processes")
 
@@ -73,7 +75,7 @@ class Command(BaseCommand):
                 raise CommandError("A worker failed. Its error is above.")
 
     def _work(
-        self, worker: Worker, reloader: reloading.Reloader | None, queues: list[str], options: dict[str, Any]
+        self, worker: WorkerProcess, reloader: reloading.Reloader | None, queues: list[str], options: dict[str, Any]
     ) -> None:
         def stop() -> None:
             if reloader:
@@ -95,18 +97,18 @@ class Command(BaseCommand):
             worker.run()
             logger.info("Worker %d stopped.", os.getpid())
 
-    def _worker(self, queues: list[str], options: dict[str, Any]) -> Worker:
+    def _worker(self, queues: list[str], options: dict[str, Any]) -> WorkerProcess:
         concurrency, given = options["concurrency"], options["poll_interval"]
         if concurrency < 1:
             raise CommandError(f"--concurrency {concurrency} would run nothing. Give 1 or more.")
         try:
             interval = conf.get().poll_interval if given is None else conf.positive_duration(given)
-            db.needs_tables(claim_sql.outlook)()
+            db.needs_tables(claim_sql.next_due)()
         except DurableError as error:
             raise CommandError(error) from error
         except Error as error:
             raise CommandError(f"The database cannot be used: {first_line(str(error))}. Check DATABASES.") from error
-        return Worker(
+        return WorkerProcess(
             concurrency=concurrency,
             queues=queues,
             poll_interval=interval.total_seconds(),

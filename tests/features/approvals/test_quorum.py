@@ -14,10 +14,10 @@ from django_durable import (
     Decision,
     SignalTimeoutError,
     awithdraw,
+    bounds,
     db,
     decide,
     get_run,
-    limits,
     retry,
     tick,
     withdraw,
@@ -77,8 +77,8 @@ def test_a_superuser_is_one_vote_and_none_if_excluded(durable, ask, admin_user, 
 @pytest.mark.parametrize(
     "options",
     [
-        *({"quorum": each} for each in (0, True, "2", 1.5, None, limits.QUORUM + 1)),
-        *({"exclude": each} for each in (None, ["ann"], range(limits.APPROVERS + 1))),
+        *({"quorum": each} for each in (0, True, "2", 1.5, None, bounds.QUORUM + 1)),
+        *({"exclude": each} for each in (None, ["ann"], range(bounds.APPROVERS + 1))),
     ],
     ids=str,
 )
@@ -258,7 +258,7 @@ def test_a_vote_in_time_wins_although_it_commits_after_the_deadline(one_short, b
     run, approval = one_short
     deadline = deadline_now(approval)
     # The vote reads the clock a moment before the deadline. All that it does then comes after.
-    monkeypatch.setattr("django_durable.client.approvals.db", Mock(wraps=db, now=lambda: deadline - 1))
+    monkeypatch.setattr("django_durable.features.approvals.api.db", Mock(wraps=db, now=lambda: deadline - 1))
     with open_transaction(lambda: approve(approval, board[1])):
         worker = in_thread(tick)
         if connection.vendor == "postgresql":

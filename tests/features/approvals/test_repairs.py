@@ -15,8 +15,8 @@ from django_durable import (
     withdraw,
     workflow,
 )
+from django_durable.features.approvals.models import Exclusion, Vote
 from django_durable.models import Approval, Approver, BufferedSignal, Checkpoint, Run
-from django_durable.models.approval import Exclusion, Vote
 from tests.features.approvals.helpers import approve, later
 from tests.helpers.shorthand import job
 

@@ -26,10 +26,10 @@ from django_durable import (
     update,
     workflow,
 )
+from django_durable.engine.stacks import Stack
+from django_durable.features.branches.cleanup import is_cleaning_up
 from django_durable.models import Approval, BufferedSignal, Run, SignalWaiter, Webhook
-from django_durable.replay.cleanup import is_cleaning_up
-from django_durable.replay.stacks import Stack
-from django_durable.store import waiters
+from django_durable.signals import waiters
 from tests.app.flows.worker import mark, mark_once
 from tests.helpers.shorthand import job, marks
 

@@ -12,11 +12,11 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from django_durable import SignalTimeoutError, StepError, current_step, get_run, signal, start, step, workflow
-from django_durable.client import upkeep
 from django_durable.definition import registry
+from django_durable.engine.journal import Journal
+from django_durable.features.monitoring import code_check
 from django_durable.models import BufferedSignal, Checkpoint, Run, SignalWaiter
-from django_durable.replay.journal import Journal
-from django_durable.store import claims
+from django_durable.runs import claims
 
 LEAVES = ["step", "step", "atomic", "fail", "flaky", "sleep", "wait", "bounded", "uuid", "child", "map"]
 GROUPS = ["parallel", "narrow", "collect", "race", "race", "in turn", "finally", "catch"]
@@ -171,7 +171,7 @@ class World:
         assert run.status == "completed", run.error
         # A pass that was cut short saw a beginning of the same, and so does one more replay of the whole.
         (cold,) = [each for each in self._unended() if each.run_id == run.id]
-        assert upkeep._problem(cold) is None
+        assert code_check._problem(cold) is None
         last = self.passes[-1]
         assert last[: len(run.result)] == run.result
         assert all(each == last[: len(each)] for each in self.passes)

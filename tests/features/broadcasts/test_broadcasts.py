@@ -25,9 +25,10 @@ from django_durable import (
     start,
     workflow,
 )
-from django_durable.client import upkeep
+from django_durable.features.broadcasts import store as broadcast_store
+from django_durable.features.monitoring import code_check
 from django_durable.models import Broadcast, BufferedSignal, Run, Subscriber
-from django_durable.store import broadcasts, signals
+from django_durable.signals import routing
 from tests.app.models import Mark
 from tests.helpers.outages import without_a_worker
 from tests.helpers.shorthand import job
@@ -86,22 +87,22 @@ def test_a_repeated_key_sends_nothing_before_or_after_routing(durable, reader):
 
 
 def test_the_sender_makes_one_statement_and_the_router_works_in_batches(durable, reader, monkeypatch):
-    monkeypatch.setattr(broadcasts, "_COPIES", 2), monkeypatch.setattr(broadcasts, "_MESSAGES", 2)
+    monkeypatch.setattr(broadcast_store, "_COPIES", 2), monkeypatch.setattr(broadcast_store, "_MESSAGES", 2)
     runs = [start(reader) for _ in range(5)]
     durable.drain()
     with CaptureQueriesContext(connection) as seen:
         broadcast("news", 1)
     assert (len(seen), BufferedSignal.objects.count()) == (1, 1)
     broadcast("news", 2), broadcast("news", "stop")
-    signals.route(), signals.route()
+    routing.route(), routing.route()
     assert 0 < BufferedSignal.objects.exclude(run=None).count() <= 3
-    signals.route_all()
+    routing.route_all()
     assert BufferedSignal.objects.filter(routed=True).count() == BufferedSignal.objects.count() == 15
     assert [run.wait().result for run in runs] == [[1, 2]] * 5
 
 
 def test_more_topics_than_one_round_takes_are_all_routed(durable, reader, monkeypatch):
-    monkeypatch.setattr(broadcasts, "_WORK", 1)
+    monkeypatch.setattr(broadcast_store, "_WORK", 1)
     runs = [start(reader, f"{'long' * 63}{n}") for n in range(3)]
     durable.drain()
     for n, run in enumerate(runs):
@@ -190,7 +191,7 @@ def test_forgetting_or_restarting_a_run_ends_its_subscription(durable, reader):
     start(reader, subject=subject), start(reader, run_id="r")
     durable.drain()
     broadcast("news", "old")
-    signals.route_all()
+    routing.route_all()
     forget(subject), cancel("r")
     run = start(reader, run_id="r", restart=True)
     assert not (Subscriber.objects.exists() or BufferedSignal.objects.exists())
@@ -205,7 +206,7 @@ def test_pruning_deletes_old_broadcasts_but_none_that_is_still_owed(durable, rea
     broadcast("news", 1)
     durable.drain()
     broadcast("news", 2)
-    signals.route()
+    routing.route()
     broadcast("news", "stop")
     without_a_worker(durable, "2d")
     assert json.loads(command("prune", "--older-than", "1d", "--signals", "--json"))["broadcasts"] == 1
@@ -217,7 +218,7 @@ def test_check_replays_a_subscriber_and_writes_nothing(durable, reader):
     start(reader)
     durable.drain()
     start(reader), broadcast("news", 1)
-    assert [problem for _, problem in upkeep.check()] == [None, None]
+    assert [problem for _, problem in code_check.check()] == [None, None]
     assert (Subscriber.objects.count(), Broadcast.objects.count()) == (1, 0)
 
 

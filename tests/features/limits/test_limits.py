@@ -16,11 +16,11 @@ from django_durable import (
     Limit,
     RetryAfter,
     StepError,
+    bounds,
     cancel,
     current_step,
     db,
     get_run,
-    limits,
     retry,
     schedule,
     signal,
@@ -28,12 +28,13 @@ from django_durable import (
     step,
     workflow,
 )
-from django_durable.client.upkeep import check
-from django_durable.definition import limit as defined
-from django_durable.describe.lines import waits_for_limits
-from django_durable.describe.wording import relative
-from django_durable.models import Run, Turn
-from django_durable.store import admission, schedules
+from django_durable.definition import limit
+from django_durable.features.limits import admission
+from django_durable.features.limits.wording import waits_for_limits
+from django_durable.features.monitoring.code_check import check
+from django_durable.features.schedules import firing
+from django_durable.models import LimitTicket, Run
+from django_durable.presentation.formatting import relative
 
 
 def statuses(runs):
@@ -90,7 +91,7 @@ def test_runs_of_a_key_go_strictly_in_turn_and_other_keys_do_not_wait(durable, h
     signal("a3"), signal("a2"), signal("a1"), signal("t1")
     durable.drain()
     assert log[2:] == ["a2", "a3"]
-    assert set(statuses(runs)) == {"completed"} and not Turn.objects.exists()
+    assert set(statuses(runs)) == {"completed"} and not LimitTicket.objects.exists()
 
 
 def test_a_line_goes_by_priority_and_then_first_come(durable, holder, log):
@@ -158,20 +159,20 @@ def test_a_run_that_is_cancelled_in_line_has_nothing_to_undo(durable, log):
     durable.drain(), cancel("b", compensate=True), durable.drain()
     assert log == [] and statuses(runs) == ["suspended", "cancelled"]
     cancel("a", compensate=True), durable.drain()
-    assert log == ["a"] and not Turn.objects.exists()
+    assert log == ["a"] and not LimitTicket.objects.exists()
 
 
 def test_a_new_run_with_the_id_of_a_deleted_one_does_not_have_its_turn(durable, holder, log):
     begin = holder(concurrency=1)
     begin("k", "a"), begin("k", "b"), durable.drain()
-    Turn.objects.filter(run="a").update(lease="in use")
+    LimitTicket.objects.filter(run="a").update(lease="in use")
     Run.objects.filter(pk="a").delete(), begin("k", "a"), durable.advance("1h")
     assert log == ["a", "b"]
 
 
 def test_a_scheduled_run_goes_before_one_that_is_started_later(durable, log):
     job = workflow(name="job", limit=Limit("one", concurrency=1))(lambda ctx, name: ctx.step(log.append, name))
-    schedules.run_now(schedule("s", job, "first", every="1h"), "key"), start(job, "second")
+    firing.run_now(schedule("s", job, "first", every="1h"), "key"), start(job, "second")
     durable.drain()
     assert log == ["first", "second"]
 
@@ -239,16 +240,16 @@ def test_a_change_of_the_limit_reaches_those_who_wait(durable, redeploy, log):
     job = define(Limit("one", concurrency=1))
     runs = [start(job, run_id=name) for name in "abcde"]
     durable.drain()
-    redeploy(job), defined.defined.clear()
+    redeploy(job), limit.defined.clear()
     job = define(Limit("one", concurrency=2))
     signal("a")
     durable.drain()
     assert statuses(runs) == ["completed", "suspended", "suspended", "pending", "pending"]
-    redeploy(job), defined.defined.clear(), define(None)
+    redeploy(job), limit.defined.clear(), define(None)
     for name in "bcde":
         signal(name)
     durable.drain()
-    assert set(statuses(runs)) == {"completed"} and not Turn.objects.exists()
+    assert set(statuses(runs)) == {"completed"} and not LimitTicket.objects.exists()
 
 
 def test_a_rate_allows_its_count_in_any_window_for_each_key(durable, caller, log):
@@ -260,7 +261,7 @@ def test_a_rate_allows_its_count_in_any_window_for_each_key(durable, caller, log
     begin("tiny", "t")
     durable.advance("1h")
     assert log == [(1, 0), (2, 40), ("t", 40), (3, 60), (4, 100), (5, 120), (6, 160)]
-    assert not Turn.objects.exists()
+    assert not LimitTicket.objects.exists()
 
 
 def test_a_rate_saves_nothing_up_during_downtime(durable, caller, log):
@@ -381,7 +382,7 @@ def test_a_step_that_is_cancelled_in_line_holds_no_slot_through_the_undo_steps(d
 
     @workflow
     def job(ctx):
-        ctx.compensate(lambda: log.extend(Turn.objects.exclude(state="spent").filter(run="job")))
+        ctx.compensate(lambda: log.extend(LimitTicket.objects.exclude(state="spent").filter(run="job")))
         ctx.step(push)
 
     run = start(job, run_id="job")
@@ -404,7 +405,7 @@ def test_a_child_that_continues_under_its_parents_key_fails(durable):
     run = start(top, "acme", run_id="top")
     durable.drain()
     assert "key 'acme', which run 'top' holds" in run.children.get().error
-    assert statuses([run]) == ["failed"] and not Turn.objects.exists()
+    assert statuses([run]) == ["failed"] and not LimitTicket.objects.exists()
 
 
 def test_children_of_a_map_go_in_turn(durable, log):
@@ -468,7 +469,7 @@ def test_a_bad_key_fails_that_start_or_step_with_the_cause(durable, key, cause):
     assert cause in str(refusal.value) and not Run.objects.exists()
     push = step(name="push", limit=limit, retries=3)(lambda input: None)
     run = start(workflow(name="job")(lambda ctx: ctx.step(push, {}))).wait()
-    assert run.status == "failed" and cause in run.error and not Turn.objects.exists()
+    assert run.status == "failed" and cause in run.error and not LimitTicket.objects.exists()
 
 
 def test_a_key_that_fails_only_in_the_worker_fails_that_run(durable):
@@ -575,7 +576,7 @@ def test_retry_after_is_free_only_so_many_times_in_a_row(durable, log):
 
     run = start(job)
     durable.advance("1h")
-    assert run.wait().result is True and len(log) == limits.POSTPONEMENTS + 1
+    assert run.wait().result is True and len(log) == bounds.POSTPONEMENTS + 1
 
 
 @pytest.mark.parametrize("when", [30, None, "soon", "Nones", "1798288000s"])
@@ -597,7 +598,7 @@ def test_retry_after_pauses_its_key_as_a_whole_and_no_other(durable, log):
     durable.advance("59s")
     assert log == ["a1", "t"]
     durable.advance("1s")
-    assert sorted(log[2:]) == ["a1", "a2"] and not Turn.objects.exists()
+    assert sorted(log[2:]) == ["a1", "a2"] and not LimitTicket.objects.exists()
 
 
 def test_retry_after_is_obeyed_though_the_worker_is_stopping(durable, log, monkeypatch):
@@ -663,7 +664,7 @@ def test_whatever_happens_a_limit_holds_and_no_slot_is_lost(durable):
         for each in ids:
             signal(each, False)
         durable.advance("1 day")
-        assert not Run.objects.unfinished().exists() and not Turn.objects.exists()
+        assert not Run.objects.unfinished().exists() and not LimitTicket.objects.exists()
 
     holds()
     assert events and all(later - each >= timedelta(minutes=1) for each, later in zip(events, events[2:], strict=False))

@@ -7,9 +7,8 @@ import pytest
 from django.db import OperationalError
 
 from django_durable import Limit, cancel, db, get_run, lifecycle, retry, rewind, start, step, tick, workflow
-from django_durable.db import turn_sql
-from django_durable.models import Checkpoint, Run, Turn
-from django_durable.store import admission
+from django_durable.features.limits import admission, ticket_sql
+from django_durable.models import Checkpoint, LimitTicket, Run
 from tests.helpers.processes import Gate, eventually, in_thread, open_transaction
 from tests.helpers.shorthand import marks
 
@@ -24,7 +23,7 @@ def other_gate(tmp_path):
 
 def stands_in_line(run):
     """And no worker has any more to say about that."""
-    return Turn.objects.filter(run=run.id, state="waiting", look_at=None).exists()
+    return LimitTicket.objects.filter(run=run.id, state="waiting", look_at=None).exists()
 
 
 def test_two_workers_keep_a_limit_for_steps_in_and_out_of_branches(worker):
@@ -34,7 +33,7 @@ def test_two_workers_keep_a_limit_for_steps_in_and_out_of_branches(worker):
     for key in "ab":
         at_once = list(accumulate(1 if each[0] == "+" else -1 for each in marks() if each.endswith(key)))
         assert len(at_once) == 2 * 6 * 6 and 1 < max(at_once) <= 3
-    eventually(lambda: not Turn.objects.exists())
+    eventually(lambda: not LimitTicket.objects.exists())
 
 
 @BOTH
@@ -45,7 +44,7 @@ def test_a_cancelled_run_keeps_its_slot_for_as_long_as_its_step_runs(worker, gat
     second = start(name, other_gate.path)
     eventually(lambda: stands_in_line(second))
     cancel(first.id)
-    held = Turn.objects.filter(run=first.id, state="taken")
+    held = LimitTicket.objects.filter(run=first.id, state="taken")
     eventually(held.exclude(expires_at=None).exists)
     eventually(held.filter(look_at__gt=held.get().expires_at + 1_000_000).exists)
     assert not other_gate.arrivals
@@ -60,7 +59,7 @@ def test_a_deleted_run_keeps_its_slot_for_as_long_as_its_step_runs(worker, gate,
     gate.reached(), other_gate.open()
     second = start(name, other_gate.path)
     Run.objects.filter(pk=first.id).delete()
-    eventually(Turn.objects.filter(state="taken", expires_at__gt=db.now() + 2_100_000).exists)
+    eventually(LimitTicket.objects.filter(state="taken", expires_at__gt=db.now() + 2_100_000).exists)
     assert not other_gate.arrivals
     gate.open()
     assert second.wait("30s").status == "completed"
@@ -74,7 +73,7 @@ def test_a_step_keeps_its_slot_when_its_worker_has_claimed_the_same_run_id_again
     second = start(name, other_gate.path)
     Run.objects.filter(pk=first.id).delete()
     assert start("quick", run_id=first.id).wait("30s").status == "completed"
-    renewed = Turn.objects.filter(state="taken", expires_at__gt=db.now() + 2_100_000)
+    renewed = LimitTicket.objects.filter(state="taken", expires_at__gt=db.now() + 2_100_000)
     eventually(lambda: other_gate.arrivals or renewed.exists())
     assert not other_gate.arrivals
     gate.open()
@@ -93,12 +92,12 @@ def test_a_rewound_run_keeps_a_slot_until_its_former_step_returns(worker, gate, 
         cancel(first.id)
     rewind(first.id, to=1)
     eventually(lambda: stands_in_line(first) or get_run(first.id).has_ended)
-    eventually(lambda: not Turn.objects.filter(run=first.id, call="", state="taken").exists())
-    eventually(lambda: not Turn.objects.filter(look_at__lte=db.now()).exists())
+    eventually(lambda: not LimitTicket.objects.filter(run=first.id, call="", state="taken").exists())
+    eventually(lambda: not LimitTicket.objects.filter(look_at__lte=db.now()).exists())
     assert (stands_in_line(second), stands_in_line(first)) == (True, is_cancelled)
     gate.open()
     assert [first.wait("30s").status, second.wait("30s").status] == ["completed"] * 2
-    eventually(lambda: not Turn.objects.exists())
+    eventually(lambda: not LimitTicket.objects.exists())
 
 
 def test_a_cancel_that_is_slow_to_commit_does_not_use_up_the_slots_lease():
@@ -107,9 +106,9 @@ def test_a_cancel_that_is_slow_to_commit_does_not_use_up_the_slots_lease():
     @step(limit=Limit("slow cancel", concurrency=1))
     def push(run_id):
         # No renewal gets through while the cancel's transaction holds the row.
-        Turn.objects.update(expires_at=1)
+        LimitTicket.objects.update(expires_at=1)
         cancel(run_id), admission.admit_due()
-        seen.extend(Turn.objects.values_list("state", flat=True))
+        seen.extend(LimitTicket.objects.values_list("state", flat=True))
 
     start(workflow(name="job")(lambda ctx: ctx.step(push, ctx.run_id)))
     tick()
@@ -138,7 +137,7 @@ def test_a_run_keeps_its_turn_through_a_crash(worker, gate, other_gate):
 def freeze_past_its_lease(frozen, run):
     """Meanwhile a worker that has no room for the run, or serves another queue, looks at its line."""
     frozen.send(signal.SIGSTOP)
-    turn = Turn.objects.filter(run=run.id)
+    turn = LimitTicket.objects.filter(run=run.id)
     lapses_at = max(turn.get().expires_at, db.now() + 1_500_000)
     eventually(lambda: db.now() > lapses_at)
     admission.admit_due()
@@ -189,7 +188,7 @@ def test_a_turn_that_the_database_would_not_take_back_is_not_used_twice(monkeypa
     def fail(**_):
         raise OperationalError("The connection was lost.")
 
-    monkeypatch.setattr(turn_sql, "leave", fail), monkeypatch.setattr(turn_sql, "leave_when_unlocked", fail)
+    monkeypatch.setattr(ticket_sql, "leave", fail), monkeypatch.setattr(ticket_sql, "leave_when_unlocked", fail)
     run = start(workflow(name="job")(lambda ctx: ctx.step(push)))
     eventually(lambda: (tick(), get_run(run.id).status in ("suspended", "failed"))[1])
     assert len(attempts) == 1

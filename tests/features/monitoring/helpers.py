@@ -1,8 +1,9 @@
 """Failed runs and workers' rows, for the statistics and the Overview to report."""
 
 from django_durable import db, start, step, workflow
+from django_durable.features.monitoring.attention import needing_attention
 from django_durable.models import Run
-from django_durable.store.workers import Registration
+from django_durable.worker.registration import Registration
 
 
 def charge(message):
@@ -15,7 +16,7 @@ def fail(*messages, name="pay", at="charge"):
 
 
 def attention():
-    return set(Run.objects.needing_attention(db.now()).values_list("workflow", flat=True))
+    return set(needing_attention(Run.objects.all(), db.now()).values_list("workflow", flat=True))
 
 
 def enlist(*queues, stopping=False):

@@ -10,8 +10,8 @@ from django.db import transaction
 from django.test import Client
 from playwright.sync_api import expect
 
-from django_durable import ChildError, db, get_run, limits, mint_webhook, revoke_webhook, start, stats, tick, workflow
-from django_durable.admin import sweeps
+from django_durable import ChildError, bounds, db, get_run, mint_webhook, revoke_webhook, start, stats, tick, workflow
+from django_durable.features.repairs.admin import bulk_progress
 from django_durable.models import Run
 from tests.features.monitoring.helpers import attention, charge, enlist, fail
 from tests.helpers.admin import OVERVIEW, address, confirm, form_in, text_of
@@ -54,7 +54,7 @@ def test_all_is_not_well_while_a_wait_may_never_end(durable, admin_client):
 
 
 def test_figures_that_are_not_exact_say_so_and_the_confirmation_has_the_true_count(durable, admin_client, monkeypatch):
-    monkeypatch.setattr(limits, "GROUPED", 10)
+    monkeypatch.setattr(bounds, "GROUPED", 10)
     fail(*[f"<b>Order {number}</b>" for number in range(12)])
     durable.drain()
     page = text_of(admin_client.get(OVERVIEW))
@@ -117,8 +117,8 @@ def test_an_interrupted_retry_can_be_asked_for_again(durable, admin_client, monk
     fail(*["Down"] * 3)
     durable.drain()
     with monkeypatch.context() as patch:
-        patch.setattr(sweeps, "SECONDS", 0)
-        patch.setattr(sweeps, "BATCH", 1)
+        patch.setattr(bulk_progress, "SECONDS", 0)
+        patch.setattr(bulk_progress, "BATCH", 1)
         assert "1 of 3 done" in confirm(admin_client, "retry")
     assert "2 runs were retried" in confirm(admin_client, "retry")
     assert (stats()["runs"]["pending"], LogEntry.objects.count()) == (3, 3)
@@ -143,7 +143,7 @@ def test_retry_all_does_not_go_behind_the_back_of_a_parent(durable, admin_client
 
     job(parent).wait()
     # As release 0.1 leaves it.
-    Run.objects.update(excused=None)
+    Run.objects.update(acknowledged=None)
     assert "1 run was left alone" in confirm(admin_client, "retry")
     assert Run.objects.get(workflow="child").status == "failed"
 
@@ -160,8 +160,8 @@ def test_an_operator_retries_and_dismisses_on_a_phone_under_a_strict_policy(
     monkeypatch,
 ):
     staff("operator", "view_run", "change_run")
-    monkeypatch.setattr(sweeps, "SECONDS", 0)
-    monkeypatch.setattr(sweeps, "BATCH", 1)
+    monkeypatch.setattr(bulk_progress, "SECONDS", 0)
+    monkeypatch.setattr(bulk_progress, "BATCH", 1)
     # The worker has code for these that works.
     with transaction.atomic():
         orders = [start("quick", str(number)) for number in range(3)]

@@ -12,19 +12,19 @@ from django_durable import (
     ChildError,
     Limit,
     RunNotFoundError,
+    bounds,
     cancel,
     db,
     dismiss,
-    limits,
     retry,
     signal,
     start,
     stats,
     workflow,
 )
+from django_durable.features.monitoring import hourly_counts
 from django_durable.models import Run, Worker
-from django_durable.store import tallies
-from django_durable.store.workers import Registration
+from django_durable.worker.registration import Registration
 from tests.features.monitoring.helpers import attention, charge, enlist, fail
 from tests.helpers.shorthand import job
 
@@ -95,7 +95,7 @@ def test_other_workflows_steps_and_exceptions_are_other_groups(durable):
 
 
 def test_a_flood_of_failures_is_sampled_says_so_and_hides_no_other_workflow(durable, monkeypatch):
-    monkeypatch.setattr(limits, "GROUPED", 24)
+    monkeypatch.setattr(bounds, "GROUPED", 24)
     fail("Rare", "Rare", name="refund")
     durable.advance("1m")
     fail(*["Down"] * 30)
@@ -106,8 +106,8 @@ def test_a_flood_of_failures_is_sampled_says_so_and_hides_no_other_workflow(dura
 
 
 def test_past_the_limit_a_count_is_an_estimate_and_says_so(durable, monkeypatch, capsys):
-    monkeypatch.setattr(limits, "COUNTED", 20)
-    monkeypatch.setattr(limits, "COUNTED_IN_LANE", 10)
+    monkeypatch.setattr(bounds, "COUNTED", 20)
+    monkeypatch.setattr(bounds, "COUNTED_IN_LANE", 10)
     for number in range(120):
         start("quick", queue=["a", "b", "b"][number % 3])
     cancel(start("quick").id)
@@ -144,13 +144,13 @@ def work_of(call):
 
 def test_stats_reads_no_more_when_there_are_many_times_the_runs(db, monkeypatch):
     for name in ("COUNTED", "COUNTED_IN_LANE", "GROUPED", "CHARTED"):
-        monkeypatch.setattr(limits, name, 20)
+        monkeypatch.setattr(bounds, name, 20)
 
     def add(first, last):
         connection.cursor().execute(f"""
             INSERT INTO durable_runs (
                 id, workflow, version, queue, status, error, generation, created_at, ended_at, due_at,
-                woken, cancelling, crashes, setbacks)
+                woken, cancelling, crashes, failed_passes)
             WITH RECURSIVE numbers(n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM numbers WHERE n < {last}),
                 states(status, ended, due) AS (
                     VALUES ('completed', 0, NULL), ('failed', 0, NULL), ('pending', NULL, 0), ('suspended', NULL, 1e12))
@@ -181,9 +181,9 @@ def test_endings_are_charted_by_hour_and_workers_tally_them_once(durable, monkey
         durable.advance("1h")
     assert chart() == [(6, 1, True), (6, 1, True), (0, 0, True)]
     assert sum(each["completed"] for each in stats()["endings"]) == 12
-    monkeypatch.setattr(limits, "CHARTED", 8)
+    monkeypatch.setattr(bounds, "CHARTED", 8)
     assert [exact for _, _, exact in chart()] == [False, True, True]
-    assert [tallies.advance(db.now()) for _ in range(3)] == [True, True, False]
+    assert [hourly_counts.advance(db.now()) for _ in range(3)] == [True, True, False]
     start("quick", "later").wait()
     assert chart() == [(6, 1, True), (6, 1, True), (1, 0, True)]
 
@@ -196,9 +196,9 @@ def test_limits_at_which_runs_wait_are_listed(durable, admin_client, monkeypatch
     durable.drain()
     assert [(each["key"], each["in_use"], each["waiting"]) for each in stats()["limits"]] == [("a", 1, 2), ("b", 1, 1)]
     assert "Busy limits" in admin_client.get("/admin/django_durable/overview/").text
-    monkeypatch.setattr(limits, "COUNTED_IN_LINE", 1)
+    monkeypatch.setattr(bounds, "COUNTED_IN_LINE", 1)
     assert stats()["approximate"] == ["limits"]
-    monkeypatch.setattr(limits, "LINES_READ", 2)
+    monkeypatch.setattr(bounds, "LINES_READ", 2)
     assert "limits.keys" in stats()["approximate"] and len(stats(exact=True)["limits"]) == 2
 
 

@@ -11,9 +11,11 @@ from django.db import connection
 from django.test import Client
 
 from django_durable import ChildError, get_run, schedule, signal, start, step, tick, workflow
-from django_durable.admin import acting, remedies, repairing, sweeps, timeline
-from django_durable.admin.base import admin_url
+from django_durable.admin import timeline
+from django_durable.features.repairs.admin import bulk_actions, bulk_progress, run_actions
 from django_durable.models import Approval, Run, Schedule, SetAside
+from django_durable.presentation.admin import action_view
+from django_durable.presentation.admin.base import admin_url
 from tests.helpers.admin import ADMIN, MARKUP, confirm, hidden, log, page_of, reasons, text_of
 from tests.helpers.permissions import everything
 from tests.helpers.processes import in_thread
@@ -81,14 +83,14 @@ def test_a_run_can_be_replayed_as_it_is_instead(durable, admin_client, shop):
 
 def test_consent_to_set_one_step_aside_is_not_consent_for_another(durable, admin_client, shop, monkeypatch):
     start("order", "unlock", run_id="r").wait()
-    form, lock = hidden(admin_client.post(page_of("r", "retry"))), repairing.lock_for_repair
+    form, lock = hidden(admin_client.post(page_of("r", "retry"))), run_actions.lock_for_repair
 
     def changed_meanwhile(run_id):
         get_run(run_id).checkpoints.filter(name="unlock").update(name="refund")
         return lock(run_id)
 
     with monkeypatch.context() as patch:
-        patch.setattr(repairing, "lock_for_repair", changed_meanwhile)
+        patch.setattr(run_actions, "lock_for_repair", changed_meanwhile)
         assert "has just changed" in admin_client.post(page_of("r", "retry"), form, follow=True).text
     changed_meanwhile("r")
     assert "a refund: refund." in admin_client.post(page_of("r", "retry"), form).text
@@ -217,15 +219,15 @@ def test_a_second_click_that_is_overtaken_by_the_first_does_nothing(
 ):
     start("order", "refund", run_id="r", subject=Group.objects.create())
     tick()
-    address, other, perform = page_of("r", action), Client(), acting.perform
+    address, other, perform = page_of("r", action), Client(), action_view.perform
     form, other.cookies = {**hidden(admin_client.post(address, {"to": 1})), "to": 1}, admin_client.cookies
 
     def overtaken(*arguments):
-        monkeypatch.setattr(acting, "perform", perform)
+        monkeypatch.setattr(action_view, "perform", perform)
         in_thread(other.post, address, form).result()
         return perform(*arguments)
 
-    monkeypatch.setattr(acting, "perform", overtaken)
+    monkeypatch.setattr(action_view, "perform", overtaken)
     answer = admin_client.post(address, form, follow=True)
     assert (answer.status_code, "already sent" in answer.text, len(log())) == (200, True, 1)
 
@@ -244,7 +246,7 @@ def test_many_are_forced_only_on_request(durable, admin_client, shop, where):
 
 
 def test_a_step_that_the_form_did_not_name_is_not_set_aside(durable, admin_client, shop, monkeypatch):
-    monkeypatch.setattr("django_durable.admin.bulk._SAMPLE", 1)
+    monkeypatch.setattr("django_durable.features.repairs.admin.bulk_views._SAMPLE", 1)
     start("quick", run_id="0").wait()
     start("order", "unlock", run_id="a").wait(), start("order", "refund", run_id="b").wait()
     assert "1 run was left alone. Steps followed the failure (refund)" in sweep(admin_client, "retry", force="on")
@@ -271,8 +273,8 @@ def test_an_interrupted_rewind_that_is_asked_for_again_rewinds_no_run_twice(dura
         durable.advance("1s")
     assert "This field is required" in sweep(admin_client, "rewind") and not log()
     with monkeypatch.context() as patch:
-        patch.setattr(sweeps, "SECONDS", 0)
-        patch.setattr(sweeps, "BATCH", 2)
+        patch.setattr(bulk_progress, "SECONDS", 0)
+        patch.setattr(bulk_progress, "BATCH", 2)
         assert "2 of 4 done" in sweep(admin_client, "rewind", to="mail")
     durable.drain()
     report = sweep(admin_client, "rewind", to="mail")
@@ -287,8 +289,8 @@ def test_an_interrupted_rewind_that_is_asked_for_again_rewinds_no_run_twice(dura
 def test_a_page_of_progress_that_is_sent_twice_changes_and_logs_each_run_once(
     durable, admin_client, shop, monkeypatch, action
 ):
-    monkeypatch.setattr(sweeps, "SECONDS", 0)
-    monkeypatch.setattr(sweeps, "BATCH", 2)
+    monkeypatch.setattr(bulk_progress, "SECONDS", 0)
+    monkeypatch.setattr(bulk_progress, "BATCH", 2)
     runs = [start("naps", "1h") if action == "cancel" else start("order") for _ in range(5)]
     durable.drain()
     form = {**hidden(choose(admin_client, action)), "to": 1}
@@ -321,9 +323,9 @@ def test_under_atomic_requests_a_batch_stays_done_if_a_later_one_fails(
     start("order"), start("order")
     tick()
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
-    monkeypatch.setattr(sweeps, "BATCH", 1)
-    monkeypatch.setattr(sweeps, "SECONDS", 600)
-    monkeypatch.setattr(remedies.repairing, "retried", second_fails)
+    monkeypatch.setattr(bulk_progress, "BATCH", 1)
+    monkeypatch.setattr(bulk_progress, "SECONDS", 600)
+    monkeypatch.setattr(bulk_actions.repairing, "retried", second_fails)
     with pytest.raises(OSError):
         sweep(admin_client, "retry")
     assert (sorted(Run.objects.values_list("status", flat=True)), len(log())) == (["failed", "pending"], 1)

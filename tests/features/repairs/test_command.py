@@ -12,8 +12,8 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_durable import get_run, signal, start, step, tick, workflow
+from django_durable.features.repairs import bulk, plans
 from django_durable.models import Checkpoint, Run, SetAside
-from django_durable.store import bulk, rewinds
 from tests.app.flows.worker import mark
 from tests.app.models import Mark
 from tests.helpers.processes import eventually, open_transaction
@@ -141,15 +141,16 @@ def test_an_interrupted_rewind_that_is_run_again_rewinds_no_run_twice(durable, r
     for each in "abcde":
         start("quick", each, run_id=each)
     durable.drain()
-    rewind, line = rewinds.rewind, "rewind --workflow quick --to mark_once"
+    rewind, line = plans.apply, "rewind --workflow quick --to mark_once"
 
     def interrupted(run_id, *args, **options):
-        rewind(run_id, *args, **options)
+        plan = rewind(run_id, *args, **options)
         if run_id == "c":
             raise KeyboardInterrupt
+        return plan
 
     with monkeypatch.context() as patch, pytest.raises(CommandError, match="same command again"):
-        patch.setattr(rewinds, "rewind", interrupted)
+        patch.setattr(plans, "apply", interrupted)
         run_it(line)
     durable.drain()
     assert "5 runs selected, 3 rewound" in (said := run_it(line)) and "2 skipped" in said and "--label" in said

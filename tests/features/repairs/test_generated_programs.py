@@ -26,10 +26,10 @@ from django_durable import (
     update,
     workflow,
 )
-from django_durable.client import upkeep
 from django_durable.definition import registry
-from django_durable.models import Approval, BufferedSignal, Run, SetAside, SignalWaiter, Turn, Webhook
-from django_durable.store import webhooks
+from django_durable.features.monitoring import code_check
+from django_durable.features.webhooks import store as webhook_store
+from django_durable.models import Approval, BufferedSignal, LimitTicket, Run, SetAside, SignalWaiter, Webhook
 from tests.helpers.processes import PATIENCE, eventually, in_thread
 
 STEPS = ["step", "atomic", "fail", "flaky", "limited"]
@@ -101,7 +101,7 @@ class World:
         for approval in Approval.objects.open().exclude(title="withdrawn"):
             decide(approval.pk, self.user, approved=True, comment=approval.title)
         for hook in Webhook.objects.filter(last_called_at=None, revoked_at=None):
-            webhooks.receive(hook, '"called"', None, "")
+            webhook_store.receive(hook, '"called"', None, "")
         return not Run.objects.unfinished().exists()
 
     def work(self, kind, at):
@@ -187,7 +187,7 @@ class World:
         assert run.status == "completed", run.error
         assert not (run.checkpoints.open().exists() or SignalWaiter.objects.exists())
         assert not (SetAside.objects.offered().exists() or BufferedSignal.objects.filter(run=None).exists())
-        assert not Turn.objects.filter(state__in=["waiting", "admitted"]).exists()
+        assert not LimitTicket.objects.filter(state__in=["waiting", "admitted"]).exists()
         calls = sorted(run.checkpoints.values_list("kind", "name", "status"))
         return run.result, calls, dict(run.events.values_list("key", "value"))
 
@@ -227,7 +227,7 @@ def test_a_run_that_is_rewound_to_any_position_ends_as_a_fresh_one(durable, admi
                 rewind(world.run_id, position)
                 kept, aside = world.steps(), SetAside.objects.filter(run=world.run_id)
                 assert position in aside.values_list("position", flat=True)
-                assert not any(problem for _, problem in upkeep.check())
+                assert not any(problem for _, problem in code_check.check())
                 play(world)
                 assert world.ending() == fresh, position
                 again = {at for at, _ in world.executions}

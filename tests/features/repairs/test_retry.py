@@ -22,12 +22,15 @@ from django_durable import (
     tick,
     workflow,
 )
+from django_durable.features.repairs import plans
+from django_durable.features.repairs.retries import parent_warning
+from django_durable.features.repairs.types import RepairPlan, Retry
+from django_durable.features.retention import pruning
 from django_durable.models import Checkpoint, Run, SetAside
-from django_durable.store import pruning
-from django_durable.store.repairs import parent_warning, plan_retry
 from tests.app.flows.worker import mark
 from tests.app.models import Mark
 from tests.helpers.processes import eventually
+from tests.helpers.releases import upgrade_rows
 from tests.helpers.shorthand import job, marks
 
 
@@ -61,12 +64,17 @@ def post():
     return post
 
 
-def as_released_code_left_them():
+def plan_retry(run):
+    return plans.plan(run, Retry(force=True))
+
+
+def as_format_1_left_them():
     """It blames no checkpoint for a child's failure, and stores no map's width."""
     Run.objects.filter(error__startswith="ChildError").update(failed_position=None)
     for each in Checkpoint.objects.filter(kind="map"):
         detail = {key: value for key, value in each.detail.items() if key not in ("width", "collects")}
         Checkpoint.objects.filter(pk=each.pk).update(detail={**detail, "done": detail["done"] - 1})
+    upgrade_rows()
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -85,11 +93,11 @@ def test_the_child_that_failed_a_run_resumes_with_its_key(durable, post, how, by
     assert run.wait().status == "failed"
     post.down.clear()
     if released:
-        as_released_code_left_them()
+        as_format_1_left_them()
     if by_hand:
         child = Run.objects.get(workflow="letter")
         assert "Repair the parent" in parent_warning(child) and retry(child.id) and child.wait().result == "b"
-    assert plan_retry(run) == ("", False, [], "", False) and retry(run.id)
+    assert plan_retry(run) == RepairPlan(set_aside=[]) and retry(run.id)
     assert (run.wait().result, marks(), post.tries("b")) == ("b", ["wrote b"], (2, 1))
 
 
@@ -99,7 +107,7 @@ def test_a_map_resumes_the_children_that_were_cancelled_no_more_at_once_than_bef
     durable.advance("90m")
     post.down.clear()
     if released:
-        as_released_code_left_them()
+        as_format_1_left_them()
     assert retry(run.id)
     durable.drain()
     assert (marks(), get_run(run.id).progress) == (["wrote a", "wrote b", "wrote c"], (1, 5))

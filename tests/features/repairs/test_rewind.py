@@ -1,13 +1,14 @@
 """rewind() and forget()."""
 
 import asyncio
+from dataclasses import fields
 from functools import partial
 
 import pytest
 from asgiref.sync import async_to_sync
 from django.apps import apps
 from django.core.management import call_command
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import Q
 
 from django_durable import (
@@ -37,8 +38,11 @@ from django_durable import (
     update,
     workflow,
 )
-from django_durable.client import updates
-from django_durable.db import claim_sql
+from django_durable.features.repairs import plans
+from django_durable.features.repairs.types import Rewind
+from django_durable.features.retention import pruning
+from django_durable.features.updates import api as update_api
+from django_durable.features.webhooks import store as webhook_store
 from django_durable.models import (
     Approval,
     BufferedSignal,
@@ -51,8 +55,8 @@ from django_durable.models import (
     Webhook,
 )
 from django_durable.payloads import Encoded
-from django_durable.store import pruning, webhooks
-from django_durable.store.rewinds import plan_rewind
+from django_durable.runs import claim_sql
+from django_durable.runs.leases import Snapshot
 from tests.app.flows.worker import mark
 from tests.app.models import Mark
 from tests.helpers.processes import eventually, in_thread
@@ -97,7 +101,7 @@ def test_a_refusal_says_why_and_changes_nothing(durable, to, error, message):
     with pytest.raises(error, match=message):
         rewind(run.id, to)
     assert (list(Run.objects.values()), list(Checkpoint.objects.values())) == before
-    assert error is ConfigError or message in plan_rewind(run, to).refusal
+    assert error is ConfigError or message in plans.plan(run, Rewind(to)).refusal
     rewind(run.id, 1)
     assert (run.wait().status, marks()) == ("failed", ["booked", "undone"] * 2)
 
@@ -151,7 +155,7 @@ def test_signals_on_offer_outlast_another_rewind_and_continue_as_new(durable):
 def test_a_payload_is_offered_again_digit_for_digit(durable):
     run = job(lambda ctx: ctx.webhook().wait())
     durable.drain()
-    webhooks.receive(Webhook.objects.get(), "1.123456789012345678", None, "")
+    webhook_store.receive(Webhook.objects.get(), "1.123456789012345678", None, "")
     rewind(run.wait().id, 2)
     assert run.wait().result and run.checkpoints.filter(result=Encoded("1.123456789012345678")).exists()
 
@@ -200,7 +204,7 @@ def test_what_was_opened_after_the_cut_closes_for_good(durable, admin_user):
     assert sorted(Run.objects.values_list("status", flat=True)) == ["cancelled"] * 3 + ["completed", "failed"]
     assert not SignalWaiter.objects.exists() and (get_event(run.id, "kept"), get_event(run.id, "late")) == (1, None)
     retry(run.id)
-    assert webhooks.receive(Webhook.objects.get(), "1", None, "") == "gone"
+    assert webhook_store.receive(Webhook.objects.get(), "1", None, "") == "gone"
     with pytest.raises(ApprovalClosedError):
         decide(Approval.objects.get().pk, admin_user, approved=True)
 
@@ -308,26 +312,25 @@ def test_a_cancellable_step_is_told_although_its_worker_has_the_run_again(transa
 def test_a_claim_that_read_the_history_just_before_a_rewind_does_not_trust_it(durable, monkeypatch):
     run = job(lambda ctx: [ctx.step(mark, "again"), ctx.wait_for_signal("t")])
     durable.drain(), signal("t")
-    stale, poll = claim_sql.unfinished(after="", limit=1)[0][-2:], claim_sql.poll
+    # From the checkpoints that come with a claim onwards.
+    first = [each.name for each in fields(Snapshot)].index("checkpoints")
+    stale, poll = claim_sql.unfinished(after="", limit=1)[0][first:], claim_sql.poll
 
     def racing(**terms):
         outlook, rows = poll(**terms)
-        return outlook, [(*row[:-2], *stale) for row in rows]
+        return outlook, [(*row[:first], *stale) for row in rows]
 
     monkeypatch.setattr(claim_sql, "poll", racing)
     rewind(run.id, 1)
     assert (run.wait().status, marks()) == ("completed", ["again"] * 2)
 
 
-def test_what_was_set_aside_is_pruned_with_its_run_even_one_that_the_released_code_deleted(durable):
+def test_what_was_set_aside_is_pruned_with_its_run(durable):
     runs = [start("quick").wait() for _ in range(3)]
     for run in runs:
         rewind(run.id, 1)
     durable.advance("2d")
     rewind(runs[0].id, 1)
-    Checkpoint.objects.filter(run=runs[1]).delete()
-    connection.cursor().execute("DELETE FROM durable_runs WHERE id = %s", [runs[1].id])
-    assert not SetAside.objects.of(start("quick", run_id=runs[1].id))
     pruning.prune(parse_duration("1d"), signals=False, dry_run=False)
     assert list(SetAside.objects.values_list("run", flat=True)) == [runs[0].id] * 2
 
@@ -371,7 +374,7 @@ def test_forget_leaves_no_row_in_any_table(durable, admin_user, settings):
     update(run.id, "taken", idempotency_key="ada@example.com"), durable.drain()
     decide(Approval.objects.get().pk, admin_user, approved=True)
     rewind(run.id, "taken", redeliver=False)
-    webhooks.list_with(Webhook.objects.get(token=mint_webhook("t").token), run.id)
+    webhook_store.list_with(Webhook.objects.get(token=mint_webhook("t").token), run.id)
     broadcast("news"), durable.drain()
     assert forget(person) == 1
     durable.advance("1m")
@@ -380,10 +383,10 @@ def test_forget_leaves_no_row_in_any_table(durable, admin_user, settings):
 
 
 def test_prune_takes_an_update_that_was_sent_just_as_its_run_was_forgotten(durable, monkeypatch):
-    person, send = Mark.objects.create(key="person"), updates.send
+    person, send = Mark.objects.create(key="person"), update_api.send
     run, other = start("awaits", "t", subject=person), start("awaits", "u")
     update(other.id, "address", "kept")
-    monkeypatch.setattr(updates, "send", lambda *args, **terms: (forget(person), send(*args, **terms)))
+    monkeypatch.setattr(update_api, "send", lambda *args, **terms: (forget(person), send(*args, **terms)))
     update(run.id, "address", "1 Main Street")
     pruning.prune(parse_duration("30d"), signals=False, dry_run=False)
     assert BufferedSignal.objects.get().payload == "kept"

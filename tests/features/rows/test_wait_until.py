@@ -13,9 +13,10 @@ from django.db.models.expressions import RawSQL
 from django.test.utils import CaptureQueriesContext, isolate_apps
 
 from django_durable import cancel, get_run, retry, rewind, signal, start, tick, workflow
-from django_durable.client import upkeep
+from django_durable.features.monitoring import api as monitoring_api
+from django_durable.features.monitoring import code_check
+from django_durable.features.rows.store import saved_token
 from django_durable.models import BufferedSignal, SignalWaiter
-from django_durable.store.watches import saved_token
 from tests.app.models import Mark
 from tests.helpers.shorthand import job
 
@@ -60,7 +61,7 @@ def test_a_save_wakes_every_run_that_waits_for_the_row_and_takes_one_position(du
     assert durable.drain() == 2
     save(Mark.objects.create(), "paid")
     assert durable.drain() == 0
-    assert [problem for _, problem in upkeep.check()] == [None, None]
+    assert [problem for _, problem in code_check.check()] == [None, None]
     save(row, "paid")
     for run in runs:
         assert run.wait().status == "completed"
@@ -96,7 +97,7 @@ def test_a_row_that_is_gone_raises_the_models_error(durable, watched, row, fn):
     durable.drain()
     row.delete()
     assert run.wait().error.startswith(f"DoesNotExist: app.Mark {pk} does not exist.")
-    assert upkeep.stats()["open_failures"] == 1
+    assert monitoring_api.stats()["open_failures"] == 1
     Mark.objects.create(pk=pk, key="paid")
     assert retry(run.id)
     assert run.wait().status == "completed"

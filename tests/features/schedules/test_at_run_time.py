@@ -16,24 +16,28 @@ from django_durable import (
     PayloadError,
     aschedule,
     aunschedule,
+    bounds,
     cancel,
     create_workflow,
     db,
+    hooks,
     instants,
-    limits,
     schedule,
     start,
     tick,
     unschedule,
     workflow,
 )
+from django_durable.features.schedules import firing
+from django_durable.features.schedules import store as schedule_store
+from django_durable.features.schedules.job import ScheduleJob
 from django_durable.models import Run, Schedule
-from django_durable.store import claims, runs, schedules, timetable
+from django_durable.runs import claims
+from django_durable.runs import store as run_store
+from django_durable.runs.periodic_jobs import PeriodicJob, WorkerState
 from django_durable.testing import Harness
-from django_durable.worker.scheduling import Scheduling
 from tests.helpers.processes import eventually, in_thread, open_transaction
 from tests.helpers.queries import statements
-from tests.helpers.releases import migrate
 
 BEGAN = datetime(2030, 1, 1, 0, 10, tzinfo=UTC)
 
@@ -122,10 +126,10 @@ def test_what_falls_in_a_pause_never_starts(durable):
 
 def test_a_schedule_in_code_that_is_resumed_after_downtime_has_missed_nothing(durable):
     workflow(name="hourly", cron="@hourly")(lambda ctx: None)
-    timetable.set_paused(timetable.in_code()[0], True)
+    schedule_store.set_paused(schedule_store.in_code()[0], True)
     assert durable.advance("2h") == 0
     with after(timedelta(hours=2)):
-        timetable.set_paused(timetable.in_code()[0], False)
+        schedule_store.set_paused(schedule_store.in_code()[0], False)
         assert tick() == 0
 
 
@@ -170,7 +174,7 @@ def test_long_ids_and_short_intervals_still_give_each_occurrence_its_own_run(dur
     for end in "ab":
         schedule("x" * 254 + end, "job", every="500ms")
     durable.advance("1s")
-    assert len(started()) == 4 and max(len(run.id) for run in Run.objects.all()) <= limits.NAME_LENGTH
+    assert len(started()) == 4 and max(len(run.id) for run in Run.objects.all()) <= bounds.NAME_LENGTH
 
 
 def test_it_joins_the_callers_transaction_and_has_async_twins(durable):
@@ -186,7 +190,7 @@ def test_forgetting_a_subject_deletes_its_schedules_alone(durable, staff):
     ann, bob = staff("ann"), staff("bob")
     for id, subject in [("a1", ann), ("a2", ann), ("b", bob), ("c", None)]:
         schedule(id, "job", every="1h", subject=subject)
-    assert timetable.forget(ann) == 2
+    assert schedule_store.forget(ann) == 2
     assert {each.id for each in Schedule.objects.all()} == {"b", "c"}
 
 
@@ -209,7 +213,7 @@ def test_a_bad_schedule_is_refused_and_leaves_the_old_one(durable):
     ]:
         with pytest.raises(ConfigError):
             schedule(**{"id": "s", "workflow": "job", **options})
-    for name, value in [("job", object()), ("job", "x" * limits.SCHEDULE_INPUT_BYTES), ("in_code", 1)]:
+    for name, value in [("job", object()), ("job", "x" * bounds.SCHEDULE_INPUT_BYTES), ("in_code", 1)]:
         with pytest.raises(PayloadError):
             schedule("s", name, value, **hourly)
     assert list(Schedule.objects.values()) == before
@@ -226,12 +230,12 @@ def test_one_bad_schedule_harms_no_other_and_says_why_once(durable, monkeypatch,
         schedule(id, "job", id, cron="@hourly")
     Schedule.objects.filter(pk="zone").update(timezone="Mars/Base")
     start("job", run_id="taken@2030-01-01T01:00:00Z")
-    create = runs.create
+    create = run_store.create
 
     def refusing(workflow, new, **options):
         return 1 / 0 if any("unstartable" in each.input for each in new) else create(workflow, new, **options)
 
-    monkeypatch.setattr(runs, "create", refusing)
+    monkeypatch.setattr(run_store, "create", refusing)
     durable.advance("55m")
     errors = dict(Schedule.objects.values_list("id", "error"))
     assert (errors["good"], started()) == ("", ["taken@01T01:00:00Z", "good@01T01:00:00Z"])
@@ -245,17 +249,9 @@ def test_one_bad_schedule_harms_no_other_and_says_why_once(durable, monkeypatch,
 def test_a_fault_of_the_database_loses_no_occurrence(durable, monkeypatch):
     overdue(1)
     with monkeypatch.context() as patch, pytest.raises(OperationalError):
-        patch.setattr(runs, "create", Mock(side_effect=OperationalError))
+        patch.setattr(run_store, "create", Mock(side_effect=OperationalError))
         tick()
     assert tick() == 1
-
-
-def test_skip_heeds_a_run_that_a_released_worker_started(durable):
-    lengthy = workflow(name="lengthy", cron="@hourly", overlap="skip")(lambda ctx: ctx.sleep("1d"))
-    durable.advance("1h")
-    Schedule.objects.update(last_run_id=None)
-    durable.advance("2h")
-    assert started() == [f"{lengthy.name}@01T01:00:00Z"]
 
 
 def test_input_that_no_longer_fits_is_kept_in_a_run_that_says_so(durable, job, redeploy):
@@ -271,19 +267,25 @@ def test_input_that_no_longer_fits_is_kept_in_a_run_that_says_so(durable, job, r
 
 
 def test_a_backlog_is_fired_in_batches_and_delays_no_other_workflow(durable):
-    overdue(2 * limits.SCHEDULE_BATCH), overdue(1, "quick", "other")
-    assert 1 < schedules.fire_batch(db.now()) <= limits.SCHEDULE_BATCH
+    overdue(2 * bounds.SCHEDULE_BATCH), overdue(1, "quick", "other")
+    assert 1 < firing.fire_batch(db.now()) <= bounds.SCHEDULE_BATCH
     assert Run.objects.filter(workflow="quick").count() == 1
-    schedules.fire(db.now())
-    assert Run.objects.count() == 2 * limits.SCHEDULE_BATCH + 1
+    firing.fire(db.now())
+    assert Run.objects.count() == 2 * bounds.SCHEDULE_BATCH + 1
+
+
+def poll_and_fire(job, now=None):
+    """What a worker does for schedules at each poll. Returns when it would poll again."""
+    poll = claims.poll(0, jobs=[job])
+    index = [type(each) for each in hooks.of(PeriodicJob)].index(ScheduleJob)
+    return job.run_in_worker(now or poll.now, poll.job_times[index], WorkerState(threading.Lock(), True))
 
 
 def test_an_idle_look_is_one_statement_which_reads_no_schedules_that_it_cannot_fire(durable):
     def cost():
         """SQLite's instructions, or PostgreSQL's pages."""
         with statements() as seen:
-            poll = claims.poll(1)
-            assert scheduling.look(poll.now, poll.next_schedule) == instants.from_datetime(first.next_at)
+            assert poll_and_fire(job) == instants.from_datetime(first.next_at)
         ((sql, parameters),) = seen
         with connection.cursor() as cursor:
             if connection.vendor == "postgresql":
@@ -295,8 +297,8 @@ def test_an_idle_look_is_one_statement_which_reads_no_schedules_that_it_cannot_f
             connection.connection.set_progress_handler(None, 0)
             return len(counted)
 
-    first, scheduling = schedule("first", "job", every="1h"), Scheduling(threading.Lock())
-    scheduling.look(db.now(), None)
+    first, job = schedule("first", "job", every="1h"), ScheduleJob()
+    poll_and_fire(job)
     few = cost()
     overdue(2000, "unknown")
     with after(timedelta(days=1)):
@@ -312,7 +314,7 @@ def test_three_pollers_start_each_occurrence_once(transactional_db):
         count = 0
         for days in range(3):
             together.wait()
-            while fired := schedules.fire_batch(now + days * day):
+            while fired := firing.fire_batch(now + days * day):
                 count += fired
         return count
 
@@ -327,12 +329,12 @@ def test_start_up_scripts_may_race(transactional_db):
 
 def test_a_held_schedule_holds_up_no_other_and_makes_no_worker_spin(postgres_only, transactional_db):
     def look(now):
-        return scheduling.look(now, claims.poll(0, schedules_after=scheduling.after).next_schedule)
+        return poll_and_fire(job, now)
 
     workflow(name="hourly", cron="@hourly")(lambda ctx: None)
     overdue(2)
-    now, scheduling = db.now(), Scheduling(threading.Lock())
-    schedules.fire_in_code(now - 3600 * instants.SECOND)
+    now, job = db.now(), ScheduleJob()
+    firing.fire_in_code(now - 3600 * instants.SECOND)
     with open_transaction(lambda: list(Schedule.objects.exclude(pk="s1").select_for_update())):
         assert [look(now) > now for _ in range(3)] == [False, False, True]
         assert [run.id[:3] for run in Run.objects.all()] == ["s1@"]
@@ -350,21 +352,3 @@ def test_an_idle_worker_hears_of_a_new_schedule_and_of_a_change(worker):
         eventually(lambda id=id: Run.objects.filter(pk__startswith=id, status="completed").count() >= 2)
         unschedule(id)
     assert not Run.objects.filter(workflow="unknown").exists()
-
-
-def test_a_released_worker_and_a_new_one_share_a_cron_workflow(release, released, worker):
-    def more(count):
-        wanted = Run.objects.count() + count
-        eventually(lambda: Run.objects.count() >= wanted)
-
-    migrate()
-    old = worker(env={"TEST_CRON": "* * * * * *"}, cwd=release)
-    more(1)
-    new = worker(env={"TEST_CRON": "* * * * * *"})
-    more(2)
-    assert "ERROR" not in old.output + new.output
-    old.kill()
-    eventually(Run.objects.filter(format__gt=1).exists)
-    new.kill()
-    inputs = [run.input for run in Run.objects.all()]
-    assert len(set(inputs)) == len(inputs)

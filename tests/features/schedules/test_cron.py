@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from django_durable import ConfigError, instants, tick, workflow
 from django_durable.definition.cron import Cron
+from django_durable.features.schedules import firing
 from django_durable.models import Run
-from django_durable.store import schedules
 from django_durable.testing import Harness
 from tests.helpers.processes import eventually, in_thread
 
@@ -74,7 +74,7 @@ def test_three_pollers_start_one_run_for_each_occurrence_across_a_change_of_the_
     def poll():
         for step in range(17):
             together.wait()
-            schedules.fire(instants.from_datetime(first + timedelta(minutes=15 * step)))
+            firing.fire(instants.from_datetime(first + timedelta(minutes=15 * step)))
 
     for each in [in_thread(poll) for _ in range(3)]:
         each.result()

@@ -15,11 +15,11 @@ from django.template import engines
 
 from django_durable import (
     ConfigError,
+    bounds,
     cancel,
     current_step,
     forget,
     get_run,
-    limits,
     read_stream,
     retry,
     rewind,
@@ -29,8 +29,9 @@ from django_durable import (
     tick,
     workflow,
 )
-from django_durable.store import streams
-from django_durable.views import live, poller
+from django_durable.features.streams import poller
+from django_durable.features.streams import store as stream_store
+from django_durable.features.streams import views as stream_views
 from tests.app.models import Mark
 from tests.helpers.processes import PATIENCE, eventually, in_thread
 from tests.helpers.shorthand import job
@@ -95,7 +96,7 @@ def test_a_failure_is_told_without_its_error_and_a_retry_is_heard_after_the_end(
 
 
 def test_a_long_stream_comes_in_pages_with_nothing_lost(durable, client, monkeypatch):
-    monkeypatch.setattr(streams, "_PAGE_BYTES", 1)
+    monkeypatch.setattr(stream_store, "_PAGE_BYTES", 1)
     run = job(lambda ctx: [ctx.step(say, n, -n) for n in range(20)])
     durable.drain()
     events = fetch(client, run.live_url)
@@ -254,7 +255,7 @@ def test_readers_under_asgi_share_one_thread_and_a_slow_one_holds_up_nobody(quie
 
 @committing
 def test_an_open_response_is_kept_alive_and_ends_when_its_address_expires_or_its_run_goes(quiet_poller, monkeypatch):
-    monkeypatch.setattr(live, "_KEEP_ALIVE", 0.02)
+    monkeypatch.setattr(stream_views, "_KEEP_ALIVE", 0.02)
     subject, talker = Mark.objects.create(key="k"), workflow(talk)
     urls = start(talker, subject=subject).live_url, start(talker).live_url
 
@@ -283,7 +284,7 @@ def test_readers_outlast_a_database_fault_and_newcomers_are_told_to_come_back(qu
 
     async def watch():
         async with calling(run.live_url) as (reader,):
-            for change in ((streams, "states", fail), (limits, "LIVE_READERS", 1)):
+            for change in ((stream_store, "states", fail), (bounds, "LIVE_READERS", 1)):
                 with monkeypatch.context() as patch:
                     patch.setattr(*change)
                     async with calling(run.live_url) as (newcomer,):

@@ -14,11 +14,11 @@ from django_durable import (
     RetryAfter,
     RunNotFoundError,
     aread_stream,
+    bounds,
     cancel,
     current_step,
     forget,
     get_run,
-    limits,
     read_stream,
     retry,
     rewind,
@@ -27,15 +27,16 @@ from django_durable import (
     tick,
     workflow,
 )
-from django_durable.calls.entry import call_workflow
-from django_durable.db import stream_sql
+from django_durable.engine.execution import run_pass
+from django_durable.engine.runner import Runner
+from django_durable.features.retention import pruning
+from django_durable.features.streams import statements as stream_statements
 from django_durable.models import Checkpoint, ChunkBatch, Run
-from django_durable.replay.execution import run_pass
-from django_durable.replay.runner import Runner
-from django_durable.store import claims, pruning
+from django_durable.runs import claims
 from django_durable.worker.tick import InlineRunner, passes
 from tests.app.models import Mark
 from tests.helpers.processes import PATIENCE, eventually, in_thread, open_transaction
+from tests.helpers.releases import upgrade_rows
 from tests.helpers.shorthand import job
 
 pytestmark = pytest.mark.django_db
@@ -154,7 +155,7 @@ def test_steps_that_do_not_emit_make_no_query_for_it(durable):
 
 
 def test_an_attempt_may_emit_only_so_much_and_a_stream_keeps_its_newest(durable, monkeypatch):
-    monkeypatch.setattr(limits, "STREAM_BYTES", 100)
+    monkeypatch.setattr(bounds, "STREAM_BYTES", 100)
     run = job(lambda ctx: [ctx.step(say, letter * 47) for letter in "abcd"] + [ctx.step(say, *["e" * 47] * 3)])
     other = start(workflow(name="other")(lambda ctx: ctx.step(say, "mine")))
     durable.drain()
@@ -202,7 +203,7 @@ def test_a_stream_is_pruned_and_forgotten_with_its_run(durable):
     assert ChunkBatch.objects.count() == 0
 
 
-def test_what_the_released_code_leaves_behind_is_not_shown_to_the_next_run_of_that_id(durable):
+def test_the_chunks_of_a_run_that_0_1_deleted_are_not_shown_and_go_with_the_migration(durable):
     talker = workflow(name="talker")(lambda ctx, word: [ctx.step(say, word), ctx.wait_for_signal("never")])
     run = start(talker, "secret", run_id="same")
     durable.drain()
@@ -213,7 +214,7 @@ def test_what_the_released_code_leaves_behind_is_not_shown_to_the_next_run_of_th
     start(talker, "new", run_id="same")
     durable.drain()
     assert stream(run) == ["new"]
-    pruning.prune(timedelta(), signals=False, dry_run=False)
+    upgrade_rows()
     assert ChunkBatch.objects.count() == 1
 
 
@@ -259,7 +260,7 @@ def test_a_write_whose_answer_is_lost_is_stored_once():
 
     class Flaky(InlineRunner):
         def submit(self, lease, write, rows):
-            if write is stream_sql.append and faults:
+            if write is stream_statements.append and faults:
                 if faults.pop() == "after":
                     write(rows)
                 raise OperationalError("the connection broke")
@@ -274,7 +275,7 @@ def test_a_write_whose_answer_is_lost_is_stored_once():
 def test_a_step_whose_chunks_cannot_be_stored_is_not_recorded():
     class Broken(InlineRunner):
         def submit(self, lease, write, rows):
-            if write is stream_sql.append:
+            if write is stream_statements.append:
                 raise OperationalError("the connection broke")
             return super().submit(lease, write, rows)
 
@@ -298,7 +299,7 @@ def test_an_attempt_that_lost_its_lease_adds_nothing_after_the_reset():
 
     run = job(lambda ctx: ctx.step(speak))
     (claim,) = claims.poll(1).claims
-    stale = in_thread(run_pass, claim, InlineRunner(), call_workflow)
+    stale = in_thread(run_pass, claim, InlineRunner())
     eventually(lambda: stream(run))
     eventually(lambda: claims.expire(claim.lease) or tick())
     taken_over.set()
@@ -343,7 +344,7 @@ def test_writing_chunks_cannot_starve_the_heartbeat(settings):
 
     run = job(lambda ctx: ctx.step(chatter))
     # With no heartbeat at all, as if each beat had found the run locked.
-    run_pass(claims.poll(1).claims[0], Runner(), call_workflow)
+    run_pass(claims.poll(1).claims[0], Runner())
     assert get_run(run.pk).status == "completed"
 
 
@@ -354,7 +355,7 @@ def test_a_batch_cannot_commit_ahead_of_an_earlier_one_of_its_run(postgres_only)
 
     def append(word):
         row = {"step": word, "name": "n", "path": "1", "number": 1, "kind": "data", "data": f'["{word}"]', "total": 1}
-        return stream_sql.append([{**lease.fence(), **row}])
+        return stream_statements.append([{**lease.fence(), **row}])
 
     with open_transaction(partial(append, "first")):
         assert not append("second")

@@ -1,1 +1,0 @@
-"""The Overview, and what can be done from it to a group of failures."""

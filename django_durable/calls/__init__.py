@@ -1,1 +1,0 @@
-"""What a workflow calls: `ctx` in `context.py`, and a file for each primitive behind it."""

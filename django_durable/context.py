@@ -1,0 +1,65 @@
+"""`ctx`, which joins the kernel's calls and every feature's in one typed object."""
+
+import contextvars
+from functools import partial
+from typing import Any
+
+from django_durable.definition.definitions import Definition
+from django_durable.definition.parameters import Arguments
+from django_durable.engine import guard
+from django_durable.engine.current_attempt import running_attempt
+from django_durable.engine.hooks import WorkflowCaller
+from django_durable.engine.passes import Pass
+from django_durable.features.approvals.context import ApprovalContext, AsyncApprovalContext
+from django_durable.features.branches import async_workflows
+from django_durable.features.branches.context import AsyncBranchContext, BranchContext
+from django_durable.features.broadcasts.context import AsyncBroadcastContext, BroadcastContext
+from django_durable.features.children.context import AsyncChildContext, ChildContext
+from django_durable.features.rows.context import AsyncRowContext, RowContext
+from django_durable.features.updates.context import AsyncUpdateContext, UpdateContext
+from django_durable.features.webhooks.context import AsyncWebhookContext, WebhookContext
+
+
+class Context(
+    ApprovalContext, BranchContext, BroadcastContext, ChildContext, RowContext, UpdateContext, WebhookContext
+):
+    """A workflow's first argument. Each call takes the next position in the run's history."""
+
+
+class AsyncContext(
+    AsyncApprovalContext,
+    AsyncBranchContext,
+    AsyncBroadcastContext,
+    AsyncChildContext,
+    AsyncRowContext,
+    AsyncUpdateContext,
+    AsyncWebhookContext,
+):
+    """An async workflow's first argument. The calls that take a position are awaited."""
+
+    _ctx: Context
+
+
+_context: contextvars.ContextVar[tuple[Pass, Context | AsyncContext]] = contextvars.ContextVar("django_durable.ctx")
+
+
+def current_context() -> Context | AsyncContext | None:
+    """The `ctx` of the workflow whose code is running. None in a step, and outside a run."""
+    current, ctx = _context.get((None, None))
+    return None if (step := running_attempt.get(None)) and step.current is current else ctx
+
+
+class _Caller(WorkflowCaller):
+    @guard.runs_workflow_code
+    def call(self, current: Pass, workflow: Definition, arguments: Arguments) -> Any:
+        ctx = Context(current)
+        if not workflow.is_async:
+            _context.set((current, ctx))
+            return workflow.fn(ctx, *arguments.args, **arguments.kwargs)
+        loop = async_workflows.new_loop(current)
+        async_ctx = AsyncContext(ctx, loop)
+        _context.set((current, async_ctx))
+        return async_workflows.run(loop, partial(workflow.fn, async_ctx, *arguments.args, **arguments.kwargs))
+
+
+HOOKS = (_Caller(),)

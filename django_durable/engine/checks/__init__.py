@@ -1,0 +1,1 @@
+"""The checks that a replay gives each call the same arguments, and that no step changes them."""

@@ -1,0 +1,205 @@
+"""Stops a query, a network connection or a subprocess in workflow code before it happens.
+
+Python's audit events tell of connections and subprocesses, and wrappers on a few methods tell of the rest. Only
+then is the stack read, to see who is asking: workflow code, the engine, or code that is exempt.
+"""
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from django_durable.engine.current_attempt import running_attempt
+from django_durable.engine.passes import Pass
+from django_durable.errors import PACKAGE, short_path
+from django_durable.payloads import references
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MOVE_IT = "into a function and call it with ctx.step()."
+QUERY = f"queries the database outside a step, so a replay could see other rows. Move the query {_MOVE_IT}"
+AWAITED_IO = f"awaits a query, real I/O or a thread outside a step, which a replay would repeat. Move it {_MOVE_IT}"
+_FIELD = (
+    "uses a model instance outside a step, which queries the database. Only its .pk is known there. "
+    "Pass the instance to a function with ctx.step(), and return what the workflow needs."
+)
+_NETWORK = f"uses the network outside a step, so every replay would do so again. Move the request {_MOVE_IT}"
+_SUBPROCESS = f"starts a subprocess outside a step, so every replay would start another. Move it {_MOVE_IT}"
+_THREAD = (
+    f"hands work to a thread pool outside a step, where it could do anything again on a replay. Move it {_MOVE_IT}"
+)
+
+_NETWORK_EVENTS = (
+    "socket.connect socket.getaddrinfo socket.gethostbyaddr socket.gethostbyname socket.sendmsg socket.sendto "
+    "ftplib.sendcmd http.client.send imaplib.send poplib.putline smtplib.send"
+)
+_PROBLEM_OF_EVENT = {
+    **dict.fromkeys(_NETWORK_EVENTS.split(), _NETWORK),
+    **dict.fromkeys(
+        ["os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn", "os.system", "subprocess.Popen"], _SUBPROCESS
+    ),
+    **dict.fromkeys(["_thread.start_new_thread", "_thread.start_joinable_thread"], _THREAD),
+    "sqlite3.connect": QUERY,
+}
+# By module: a class, its methods that raise no audit event, and the problem. Each is wrapped once it is imported.
+_unwrapped = {
+    # Every query, the engine's prepared ones too, begins with a health check. cursor() comes before Django's own
+    # refusal in an async workflow.
+    "django.db.backends.base.base": ("BaseDatabaseWrapper", "cursor close_if_health_check_failed", QUERY),
+    "django.db.transaction": ("Atomic", "__enter__", QUERY),
+    # These keep their connections open.
+    "httpx": ("HTTPTransport", "handle_request", _NETWORK),
+    "redis.connection": ("AbstractConnection", "send_packed_command", _NETWORK),
+}
+# What these modules do is not workflow code: imports, log handlers, debuggers, and the sending of errors and traces.
+# The instrumentation of Sentry and OpenTelemetry is not among them, since it wraps the workflow's own calls.
+_EXEMPT = (
+    "importlib._bootstrap",
+    "importlib._bootstrap_external",
+    "logging",
+    "bdb",
+    "sentry_sdk.client",
+    "sentry_sdk.transport",
+    "opentelemetry.sdk",
+    "opentelemetry.exporter",
+)
+_EXEMPT_PREFIXES = tuple(f"{each}." for each in _EXEMPT)
+# The modules whose queries are the engine's own: the kernel's, and those of features that `ctx` leads to.
+_ENGINE = re.compile(r"django_durable\.(engine\.|context$|features\.(branches\.|\w+\.(calls|context)$))")
+_INSTALLED = tuple(sysconfig.get_path(each) + os.sep for each in ("purelib", "platlib"))
+_LIBRARIES = (*_INSTALLED, sysconfig.get_path("stdlib") + os.sep, "<frozen")
+
+# The pass whose workflow code is guarded here. None within `ctx.unguarded()`.
+_guarded: ContextVar[Pass | None] = ContextVar("django_durable.guarded", default=None)
+_callers_of_workflow_code: set[CodeType] = set()
+_installing = threading.Lock()
+_has_audit_hook = False
+
+
+def runs_workflow_code(fn: F) -> F:
+    """Mark one of the engine's functions: what it calls is the workflow's, and not the engine's."""
+    _callers_of_workflow_code.add(fn.__code__)
+    return fn
+
+
+@runs_workflow_code
+def first_of(given: Iterable[Any], count: int | None) -> list[Any]:
+    """Read what the workflow has passed to the engine. It may be a QuerySet, or a generator of the workflow's."""
+    return list(islice(given, count))
+
+
+def begin(current: Pass) -> None:
+    """Guard the workflow code of this pass, for as long as the caller's context lasts."""
+    _install()
+    is_guarded = current.run.has_format_3_rules or current.broken_rules is not None
+    _guarded.set(current if is_guarded else None)
+
+
+@contextmanager
+def lifted() -> Iterator[None]:
+    token = _guarded.set(None)
+    try:
+        yield
+    finally:
+        _guarded.reset(token)
+
+
+def check(problem: str) -> None:
+    """Block the run if workflow code has led to the function that calls this."""
+    current = _guarded.get()
+    if current is None or current.is_making_own_queries:
+        return
+    if (step := running_attempt.get(None)) is not None and step.current is current:
+        return
+    frames = _workflow_frames(sys._getframe(2))
+    if frames and (problem is not _THREAD or _is_for_a_pool(frames)):
+        current.broke_rule(describe([(frame, frame.f_lineno) for frame in frames], problem))
+
+
+def _is_for_a_pool(frames: Sequence[FrameType]) -> bool:
+    """Libraries start threads of their own. So does async_to_sync(), whose thread has the context and is guarded."""
+    modules = {frame.f_globals.get("__name__") for frame in frames}
+    return "concurrent.futures.thread" in modules and "asgiref.sync" not in modules
+
+
+def describe(frames: Sequence[tuple[FrameType, int]], problem: str) -> str:
+    """Word the problem, with the lines that led to it. `frames` come innermost first, each with its line."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in frames}
+    if references.__name__ in modules:
+        problem = _FIELD
+    places = [(frame.f_code, line) for frame, line in frames if not frame.f_code.co_filename.startswith(PACKAGE)]
+    # If the workflow is in a library, its own line is the outermost.
+    own = [each for each in places if not each[0].co_filename.startswith(_LIBRARIES)]
+    own = own or [each for each in places if each[0].co_filename.startswith(_INSTALLED)][-1:]
+    lines = [f"{_place(*own[0])} {problem}" if own else f"The workflow {problem}", ""]
+    for code, line in reversed(own):
+        lines += [
+            f"  {_place(code, line)}, in {code.co_name}",
+            f"    {linecache.getline(code.co_filename, line).strip()}",
+        ]
+    return "\n".join(lines).rstrip()
+
+
+def _place(code: CodeType, line: int) -> str:
+    return f"{short_path(code.co_filename)}:{line}"
+
+
+def _workflow_frames(frame: FrameType | None) -> list[FrameType]:
+    """Return the frames from this one outwards, or none if the caller is not workflow code.
+
+    The innermost of the engine's frames decides. A thread that has none was given the workflow's context by its code.
+    """
+    frames = []
+    is_workflow_code = False
+    while frame is not None:
+        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        if module in _EXEMPT or module.startswith(_EXEMPT_PREFIXES) or code.co_name == "__del__":
+            return []
+        if code in _callers_of_workflow_code:
+            is_workflow_code = True
+        elif _ENGINE.match(module) and module != __name__ and not is_workflow_code:
+            return []
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _install() -> None:
+    """Add the audit hook, and wrap those of the methods whose module has been imported by now."""
+    global _has_audit_hook
+    if _has_audit_hook and not any(map(sys.modules.__contains__, tuple(_unwrapped))):
+        return
+    with _installing:
+        if not _has_audit_hook:
+            sys.addaudithook(_audit)
+            _has_audit_hook = True
+        for module in [each for each in _unwrapped if each in sys.modules]:
+            name, methods, problem = _unwrapped[module]
+            # Another thread may be in the middle of importing it.
+            if owner := getattr(sys.modules[module], name, None):
+                for method in methods.split():
+                    setattr(owner, method, _checking_first(getattr(owner, method), problem))
+                del _unwrapped[module]
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _PROBLEM_OF_EVENT:
+        check(_PROBLEM_OF_EVENT[event])
+
+
+def _checking_first(method: Callable[..., Any], problem: str) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        check(problem)
+        return method(*args, **kwargs)
+
+    return checked

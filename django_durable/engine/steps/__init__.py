@@ -1,0 +1,1 @@
+"""Steps: their attempts, retries and timeouts. Start at `calls.py`."""

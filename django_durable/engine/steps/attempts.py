@@ -1,0 +1,358 @@
+"""One attempt of a step: the call, its transaction and its time limit."""
+
+import asyncio
+import contextvars
+import inspect
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_durable import db, hooks, instants, log
+from django_durable.db import locking, sessions
+from django_durable.definition.steps import StepOptions
+from django_durable.engine import stacks
+from django_durable.engine.current_attempt import running_attempt
+from django_durable.engine.history import Entry
+from django_durable.engine.hooks import StepStreams, StreamWriter
+from django_durable.engine.journal import LeaseLost
+from django_durable.engine.passes import Pass
+from django_durable.engine.runner import StepCall
+from django_durable.engine.steps import overruns, step_loop
+from django_durable.engine.steps.watched_inputs import WatchedInputs
+from django_durable.errors import FAILURES, ConfigError, first_line, message_of
+from django_durable.names import digest
+from django_durable.payloads import Codec
+from django_durable.runs import run_sql
+
+# How long a coroutine has to unwind once it is cancelled, before its thread is given up.
+_UNWINDING = 1.0
+# How often a cancellable step's run is asked about.
+_LOOK = 0.4
+# For an attempt's stream, which whichever thread emits first makes.
+_opening = threading.Lock()
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    run_id: str
+    name: str
+    attempt: int
+    idempotency_key: str
+    workflow: str
+    # Behind a function, which `dataclasses.asdict` and `deepcopy` leave as it is.
+    _attempt: Callable[[], "Attempt"] = field(repr=False, compare=False)
+
+    @property
+    def cancelled(self) -> bool:
+        """With `cancellable=True`: whether the step's run or branch has been cancelled. It makes no query."""
+        return self._attempt().is_cancelled
+
+    def emit(self, chunk: Any) -> None:
+        """Append a JSON value to the run's stream. It never waits, so a coroutine calls it as it is."""
+        self._attempt().emit(chunk)
+
+    def on_recorded(self, callback: Callable[[BaseException | None], object]) -> None:
+        """Call `callback(error)` once this attempt's outcome is committed. `error` is None if the attempt succeeded.
+
+        It is called at most once, and not on a replay. What it raises is logged.
+        """
+        self._attempt().recorded_callbacks.append(callback)
+
+
+def current_step() -> StepInfo:
+    """The running step's run, attempt (from 1), and a key that is the same on every attempt."""
+    attempt = running_attempt.get(None)
+    if not isinstance(attempt, Attempt):
+        raise ConfigError("current_step() was called outside a step. Call the function through ctx.step().")
+    entry, run = attempt.entry, attempt.current.run
+    return StepInfo(entry.run_id, entry.name, entry.attempts, attempt.idempotency_key, run.workflow, lambda: attempt)
+
+
+class Attempt:
+    """When it has run, it has an `error`, or else its `entry` has the result. An atomic step has recorded that.
+
+    If `may_begin` says no, nothing has happened.
+    """
+
+    def __init__(
+        self,
+        current: Pass,
+        entry: Entry,
+        names: tuple[str, ...],
+        options: StepOptions,
+        codec: Codec,
+        call: StepCall,
+        inputs: WatchedInputs | None,
+        may_begin: Callable[[], bool] | None,
+    ) -> None:
+        self.current = current
+        self.names = names
+        # A copy: an attempt that has overrun may still be writing to it when the next begins.
+        self.entry = Entry(
+            *(entry.run_id, entry.position, entry.kind, entry.name, "completed", None, entry.error, None, entry.detail),
+            *(entry.attempts + 1, None, entry.path, entry.seen, entry.began_after, entry.stamp),
+        )
+        self.error: BaseException | None = None
+        self.is_timed = options.timeout is not None
+        self.took = 0
+        self.has_begun = self.overran = self.is_cancelled = self.lost_passes_connections = False
+        self._options = options
+        self._codec = codec
+        self._call = call
+        self._inputs = inputs
+        self.watch = inputs.watch if inputs else None
+        self.recorded_callbacks: list[Callable[[BaseException | None], object]] = []
+        self._may_begin = may_begin
+        self._started = 0.0
+        # Taken by whichever is first: the attempt with its result, or the time limit.
+        self._verdict = threading.Lock()
+        self._committed = self._awaits = False
+        self._task: asyncio.Task[Any] | None = None
+        self._helpers: list[step_loop.Helper] = []
+        self._lent: Sequence[BaseDatabaseWrapper] = ()
+        self._error_in_thread: BaseException | None = None
+        self._stream: StreamWriter | None = None
+        self._has_ended = self._in_transaction = False
+
+    @property
+    def idempotency_key(self) -> str:
+        entry, run = self.entry, self.current.run
+        # The key follows the call and not its position, which a patch or an undo step can give to another.
+        generation = self.current.rewind_state.generations.get(str(entry.path or entry.position), run.generation)
+        by_position = run.format == 1 and entry.seen is None
+        return f"{generation}-{entry.position}" if by_position else digest(generation, *self.names)
+
+    @property
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._started - sum(map(sessions.time_waited, self._lent))
+
+    def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        if self._may_begin and not self._may_begin():
+            if self.watch:
+                self.watch.end()
+            return
+        self.has_begun = True
+        if self.watch:
+            self.watch.begin()
+        current, runner, options = self.current, self.current.runner, self._options
+        token, self._started = running_attempt.set(self), time.monotonic()
+        self._in_transaction = any(each.in_atomic_block and each.alias == db.alias() for each in wrappers)
+        try:
+            if not options.atomic and hooks.only(StepStreams).may_have_stream(current):
+                self._open_stream().take_over()
+                self._started = time.monotonic()
+            with runner.around_attempt(current.claim, self._call):
+                # Another thread could not work in the caller's transaction.
+                if not (options.timeout or options.cancellable) or runner.keeps_steps_here or db.in_transaction():
+                    self._perform(wrappers)
+                else:
+                    self._perform_in_thread(wrappers)
+        except BaseException as error:
+            if self._committed and isinstance(error, FAILURES) and not isinstance(error, runner.interruptions):
+                message, reason = "step %r: an on_commit callback raised: %s", first_line(message_of(error))
+                log.event(current.run, message, self.entry.name, reason, level=logging.ERROR)
+            else:
+                self.error = error
+        finally:
+            running_attempt.reset(token)
+            if self.error is not None:
+                self._note_changes()
+            for helper in list(self._helpers) if self.overran else ():
+                self._abandon(helper.running, helper.wrappers)
+            self.took = round(max(self._elapsed, 0) * instants.SECOND)
+            self._close_stream()
+
+    def _note_changes(self) -> None:
+        if self._inputs:
+            self._inputs.note_changes(self.entry, self._call.fn)
+
+    def report_recorded(self, error: BaseException | None) -> None:
+        """Call what the step has registered with `on_recorded()`."""
+        for callback in self.recorded_callbacks:
+            try:
+                callback(error)
+            except Exception as failure:
+                log.failure(self.current.run, failure, "step %r: an on_recorded callback raised", self.entry.name)
+
+    def emit(self, chunk: Any) -> None:
+        if self._options.atomic:
+            raise ConfigError(
+                f'Step "{self.entry.name}" is atomic, so it cannot emit: readers would see what may yet be rolled '
+                "back. Emit from a step that is not atomic."
+            )
+        with _opening:
+            if self._has_ended:
+                return
+            stream = self._stream or self._open_stream()
+        stream.emit(chunk)
+
+    def _open_stream(self) -> StreamWriter:
+        streams = hooks.only(StepStreams)
+        self._stream = streams.open(self.current, self.entry, self.idempotency_key, in_transaction=self._in_transaction)
+        return self._stream
+
+    def _close_stream(self) -> None:
+        with _opening:
+            self._has_ended = True
+        if self._stream:
+            try:
+                self._stream.close()
+            except BaseException as error:
+                # Whatever is ending the process comes first.
+                if self.error is None or isinstance(self.error, FAILURES):
+                    self.error = error
+
+    def cancel(self) -> None:
+        """From any thread."""
+        if self._options.cancellable and not self.is_cancelled:
+            self.is_cancelled = True
+            if task := self._task:
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+    def _perform(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        work = partial(
+            sessions.contained, wrappers, self._perform_atomically if self._options.atomic else self._produce
+        )
+        wrapping = self.current.middleware
+        wrapping.around_step(current_step(), wrappers, work) if wrapping else work()
+
+    def _perform_atomically(self) -> None:
+        run, journal, outermost = self.current.run, self.current.journal, not db.in_transaction()
+        token, began = journal.lease.token, time.monotonic()
+        if outermost and (run.crashes or run.failed_passes):
+            locking.evict_earlier_steps(run.run_id, token)
+        with run_sql.long_transaction() as waited:
+            if outermost:
+                locking.mark_atomic_step(run.run_id, token)
+            if waited or journal.lease.may_have_lapsed(began):
+                journal.confirm()
+            db.connection().on_commit(self._note_commit)
+            self._produce()
+            # The fence comes last: taken first, it deadlocks with a view that saves a row and then cancels.
+            if outermost:
+                locking.set_transaction_timeouts()
+            self.current.history.place(self.entry)
+            try:
+                with sessions.for_engine(db.connection()):
+                    journal.record_last(self.entry, round(self._elapsed * instants.SECOND))
+            except LeaseLost:
+                # If it was someone else who ended the lease, this error is fenced off in its turn.
+                raise ConfigError(
+                    "An atomic step cancelled its own run, and so was rolled back. Cancel in a step that is not atomic."
+                ) from None
+
+    def _note_commit(self) -> None:
+        self._committed = True
+
+    def _produce(self) -> None:
+        with self._inputs.loaded(self._call) if self._inputs else nullcontext(self._call) as call:
+            value = call.fn(*call.args, **call.kwargs)
+            if inspect.isawaitable(value):
+                self._awaits = True
+                value = step_loop.run(call.name, self._helpers, partial(self._await, value))
+            self.entry.result = self._codec.encode(value, f'The result of step "{call.name}"')
+        limit = self._options.timeout
+        if limit is not None and (self._elapsed > limit or not self._verdict.acquire(False)):
+            raise self._overrun()
+        self._note_changes()
+
+    async def _await(self, value: Awaitable[Any]) -> Any:
+        limit, self._task = self._options.timeout, asyncio.current_task()
+        timer: asyncio.TimerHandle | None = None
+        if self.is_cancelled and self._task:
+            self._task.cancel()
+
+        def keep_time() -> None:
+            nonlocal timer
+            # Asked again when it is due, since time spent waiting for a connection does not count.
+            if limit and (left := limit - self._elapsed) > 0:
+                timer = asyncio.get_running_loop().call_later(left, keep_time)
+            elif limit:
+                deadline.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as deadline:
+                keep_time()
+                return await value
+        except TimeoutError:
+            if deadline.expired():
+                raise self._overrun() from None
+            raise
+        finally:
+            if timer:
+                timer.cancel()
+
+    def _perform_in_thread(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        """This thread stays free to keep the time, and to look out for a cancel."""
+        runner, context, running = self.current.runner, contextvars.copy_context(), threading.Lock()
+        lent = runner.connections_to_lend(wrappers)
+        self._lent, self._started = lent, self._started - sum(map(sessions.time_waited, lent))
+        for each in lent:
+            each.inc_thread_sharing()
+        running.acquire()
+        runner.in_thread(partial(context.run, self._serve, context, lent, wrappers), running.release)
+        ended = False
+        try:
+            ended = self._wait(running) or (self._awaits and running.acquire(timeout=_UNWINDING))
+        finally:
+            if abandoned := not ended and self._verdict.acquire(False):
+                self._abandon(running, lent)
+                self.lost_passes_connections = lent is self.current.connections
+                runner.after_losing_connections()
+        if abandoned:
+            raise self._overrun()
+        if not ended:
+            running.acquire()
+        for each in lent:
+            each.dec_thread_sharing()
+        stacks.adopt(context)
+        if self._error_in_thread is not None:
+            raise self._error_in_thread
+
+    def _wait(self, running: "threading.Lock") -> bool:
+        """False if the time is up."""
+        limit = self._options.timeout or threading.TIMEOUT_MAX
+        while (left := limit - self._elapsed) > 0:
+            looks = self._options.cancellable and not self.is_cancelled
+            if running.acquire(timeout=min(left, _LOOK) if looks else left):
+                return True
+            if looks and self.current.journal.is_cancelled(undoing=self.current.undoing):
+                self.cancel()
+        return False
+
+    def _serve(
+        self, context: contextvars.Context, lent: Sequence[BaseDatabaseWrapper], kept: Sequence[BaseDatabaseWrapper]
+    ) -> None:
+        stacks.adopt(context)
+        for each in lent:
+            connections[each.alias] = each
+        try:
+            with sessions.watched(lent, restores=False):
+                self._perform(lent)
+        except BaseException as error:
+            self._error_in_thread = error
+        for each in connections.all(initialized_only=True):
+            del connections[each.alias]
+            if each not in kept or sessions.is_revoked(each):
+                with suppress(Error):
+                    each.close()
+
+    def _abandon(self, running: "threading.Lock", lent: Sequence[BaseDatabaseWrapper]) -> None:
+        name = self.entry.name
+        for each in lent:
+            sessions.revoke(each)
+        overruns.add(name, running)
+        message = "step %r ran past its timeout, and its thread is abandoned (%d of this step are still running)"
+        log.event(self.current.run, message, name, overruns.still_running()[name], level=logging.WARNING)
+
+    def _overrun(self) -> TimeoutError:
+        self.overran = True
+        return TimeoutError(f"The attempt took longer than the step's timeout of {self._options.timeout:g} s.")

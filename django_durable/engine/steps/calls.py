@@ -1,0 +1,270 @@
+"""Steps: replay the record, or make attempts until there is one."""
+
+import inspect
+import json
+import logging
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from django_durable import bounds, hooks, instants, log
+from django_durable.definition.limit import LimitQueue
+from django_durable.definition.retry_after import delays_asked_by
+from django_durable.definition.steps import StepOptions, arguments_of, name_of, options_of
+from django_durable.definition.workflows import Workflow
+from django_durable.engine import failures, outcomes
+from django_durable.engine.checks.outlines import SCALARS
+from django_durable.engine.checks.step_inputs import inputs_of
+from django_durable.engine.history import Entry
+from django_durable.engine.hooks import LimitGates, StepGate
+from django_durable.engine.journal import GaveWay, LeaseLost
+from django_durable.engine.middleware_stack import MiddlewareError
+from django_durable.engine.mismatches import place_of
+from django_durable.engine.passes import Pass
+from django_durable.engine.runner import StepCall
+from django_durable.engine.steps import dispatch, overruns, watched_inputs
+from django_durable.engine.steps.attempts import Attempt
+from django_durable.engine.steps.watched_inputs import WatchedInputs
+from django_durable.errors import (
+    FAILURES,
+    ConfigError,
+    PayloadError,
+    StepConfigError,
+    StepError,
+    StepPayloadError,
+    dotted_name,
+    first_line,
+    message_of,
+    traceback_of,
+)
+from django_durable.payloads import Codec, annotation_of, codec_for, dumps, to_plain_json
+from django_durable.runs.checkpoint_model import SETTLED
+
+_ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
+_LOCKED = 0.005
+# It takes what the attempt is to ask just before it begins, if the step has a limit.
+NewAttempt = Callable[[Callable[[], bool] | None], Attempt]
+
+
+class StepPlan(NamedTuple):
+    name: str
+    options: StepOptions
+    codec: Codec
+    # It is a function at the top of a module or a class, and so has nothing of the workflow's but its arguments.
+    is_plain_function: bool
+    # Its checkpoint belongs to its arguments, and it must not change them.
+    is_checked: bool = True
+
+
+# Reading annotations would otherwise be most of the cost of replaying a step.
+_plans: weakref.WeakKeyDictionary[Callable[..., Any], StepPlan] = weakref.WeakKeyDictionary()
+
+
+def plan_for(fn: Callable[..., Any]) -> StepPlan:
+    if type(fn) is FunctionType and (known := _plans.get(fn)):
+        return known
+    if not callable(fn):
+        raise ConfigError(
+            f"A step must be a function, not {type(fn).__name__}. Write ctx.step(fn, x), not ctx.step(fn(x))."
+        )
+    name = name_of(fn)
+    if isinstance(fn, Workflow):
+        raise ConfigError(f"{name} is a workflow, not a step. Use ctx.start_child({name}), or call {name}(ctx).")
+    what = f'The result of step "{name}"'
+    inner = inspect.unwrap(fn)
+    is_plain_function = type(fn) is type(inner) is FunctionType and "<locals>" not in inner.__code__.co_qualname
+    plan = StepPlan(name, options_of(fn), codec_for(annotation_of(fn, "return", what), what), is_plain_function)
+    if type(fn) is FunctionType:
+        _plans[fn] = plan
+    return plan
+
+
+def check_arguments(plan: StepPlan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for value in (*args, *kwargs.values()):
+        to_plain_json(value, f'An argument of step "{plan.name}"')
+
+
+def run_step(
+    current: Pass,
+    kind: str,
+    plan: StepPlan,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if plan.options.cluster:
+        check_arguments(plan, args, kwargs)
+    branch = current.branch
+    # No workflow code follows an undo step.
+    is_checked = plan.is_checked and kind == "step" and current.stamps is not None
+    if not is_checked:
+        entry = current.advance(kind, plan.name)
+    elif plan.is_plain_function and not kwargs:
+        entry = current.advance(kind, plan.name, args)
+    else:
+        code = current.workflow.code
+        entry = current.advance(kind, plan.name, inputs_of(fn, args, kwargs, code).identifying(code))
+    if entry.status not in SETTLED:
+        call = StepCall(plan.name, current.runner.stand_in(fn), args, kwargs)
+        names = (*branch.lineage, kind, plan.name, str(entry.number))
+        inputs = _watch(current, entry, plan, fn, args, kwargs, is_checked)
+        attempt = partial(Attempt, current, entry, names, plan.options, current.codec(plan.codec), call, inputs)
+        if rule := plan.options.limit:
+            _settle_limited(current, entry, plan, attempt, partial(rule.line_for, *arguments_of(fn, args, kwargs)))
+        else:
+            _settle(current, entry, plan, attempt)
+        current.mode.deliver(entry)
+    if entry.detail and entry.has_changes:
+        watched_inputs.stop_if_changed(current, entry)
+    if entry.status == "failed":
+        raise current.note_source(_failure_of(entry), entry)
+    try:
+        return current.codec(plan.codec).decode(entry.result or "null", "Its stored result")
+    except PayloadError as misfit:
+        current.block(f'Step "{plan.name}" at {place_of(entry)} cannot be replayed. {misfit}')
+
+
+def _watch(
+    current: Pass,
+    entry: Entry,
+    plan: StepPlan,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_checked: bool,
+) -> WatchedInputs | None:
+    """Return None for a step that is given only text and numbers."""
+    if entry.has_changes:
+        watched_inputs.forget_changes(entry)
+    if plan.is_plain_function and SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
+        return None
+    return WatchedInputs(current, inputs_of(fn, args, kwargs, current.workflow.code), is_checked=is_checked)
+
+
+def _failure_of(entry: Entry) -> StepError:
+    error = json.loads(entry.error or "")
+    raised = next((_ALSO[each] for each in error["types"] if each in _ALSO), StepError)
+    failure = raised(entry.name, error["message"], error["traceback"], error["types"])
+    failure._raised = entry.raised
+    entry.raised = None
+    return failure
+
+
+def _settle_limited(
+    current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt, line_for: Callable[[], LimitQueue]
+) -> None:
+    try:
+        gate = hooks.only(LimitGates).for_step(current, entry, line_for())
+    except ConfigError as error:
+        current.stop_if_databases_fault(error)
+        entry.attempts += 1
+        _record_failure(current, entry, plan.options, error, 0)
+        return
+    with gate:
+        gate.resume()
+        _settle(current, entry, plan, new_attempt, gate)
+
+
+def _settle(current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt, gate: StepGate | None = None) -> None:
+    dispatch_id = current.runner.dispatch_id
+    if entry.status == "cancelled":
+        # A cancel since the claim has closed it, perhaps during its backoff.
+        with current.engine_queries():
+            current.journal.confirm()
+    while entry.status not in SETTLED:
+        if entry.status == "retrying" and not current.mode.is_due(entry):
+            current.mode.pause(entry, f"backs off from step {entry.name!r}")
+        was_sent_here = dispatch_id is not None and entry.token == dispatch_id
+        if plan.options.cluster and not (was_sent_here or current.runner.keeps_steps_here):
+            if gate:
+                gate.wait()
+            dispatch.send(current, entry, plan.options.cluster)
+            continue
+        attempt = new_attempt(gate.take if gate else None)
+        _attempt(current, entry, plan, attempt)
+        if gate and attempt.has_begun:
+            gate.leave(entry.wake_at if attempt.error and delays_asked_by(attempt.error) else None)
+        elif gate and not gate.wait():
+            # Its row, or its run's, was locked at that moment.
+            time.sleep(_LOCKED)
+            continue
+        if was_sent_here:
+            current.stop(outcomes.HANDED_BACK)
+
+
+def _attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> None:
+    if plan.options.timeout and overruns.still_running()[plan.name] >= bounds.ABANDONED_ATTEMPTS:
+        reason = (
+            f'{bounds.ABANDONED_ATTEMPTS} attempts of step "{plan.name}" overran their timeout and still hold a thread '
+            "in this process. Give the step's own calls a timeout, and restart the worker."
+        )
+        current.stop(current.put_back(reason))
+    current.mode.perform(entry, attempt)
+    if not attempt.has_begun:
+        return
+    entry.attempts += 1
+    entry.wake_at = entry.token = None
+    entry.detail = attempt.entry.detail
+    entry.stamp = attempt.entry.stamp
+    if attempt.error is not None:
+        _judge_failure(current, entry, plan, attempt, attempt.error)
+        return
+    entry.result = attempt.entry.result
+    if plan.options.atomic:
+        entry.status, entry.position = "completed", attempt.entry.position
+        current.note_written(entry)
+        current.claim.lease.crashes = 0
+    else:
+        current.record(entry, "completed", attempt.took)
+    log.event(current.run, "%s %r completed in %.0f ms", entry.kind, entry.name, attempt.took / 1000)
+    attempt.report_recorded(None)
+
+
+def _judge_failure(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt, error: BaseException) -> None:
+    if isinstance(error, LeaseLost):
+        current.stop(outcomes.LEASE_LOST)
+    if isinstance(error, MiddlewareError):
+        current.stop(failures.refused(current, error))
+    if isinstance(error, GaveWay):
+        current.stop(current.put_back(f'step "{plan.name}" gave way to a transaction that holds its run.'))
+    if isinstance(error, current.runner.interruptions) or not isinstance(error, FAILURES):
+        current.interrupt(error)
+        raise error
+    if not attempt.overran:
+        if attempt.is_cancelled:
+            current.mode.give_up(entry)
+        current.stop_if_databases_fault(error)
+        # A signal to the worker's process group also ends the step's own processes, which is no fault of the step.
+        if not delays_asked_by(error) and current.runner.was_told_to_stop():
+            current.stop(outcomes.HANDED_BACK)
+    _record_failure(current, entry, plan.options, error, attempt.took)
+    attempt.report_recorded(error)
+    if attempt.lost_passes_connections:
+        # What the workflow had set on them went with them, and a new pass sets it again.
+        current.stop(outcomes.HANDED_BACK)
+
+
+def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: BaseException, took: int) -> None:
+    types = [dotted_name(kind) for kind in type(error).__mro__]
+    message = message_of(error)
+    report: dict[str, Any] = {"message": message, "traceback": traceback_of(error), "types": types}
+    delays, postponed = delays_asked_by(error), json.loads(entry.error or "{}").get("postponed", 0)
+    if is_free := bool(delays) and postponed < bounds.POSTPONEMENTS:
+        entry.attempts, report["postponed"] = entry.attempts - 1, postponed + 1
+    again = is_free or options.may_retry(error, entry.attempts)
+    if again:
+        now = current.now_or_later()
+        entry.wake_at = max(each.end(now) for each in delays) if delays else now + options.delay_after(entry.attempts)
+    entry.error, entry.raised = dumps(report), error
+    current.record(entry, "retrying" if again else "failed", took)
+    if is_free:
+        log.event(
+            current.run, "%s %r is put off until %s", entry.kind, entry.name, instants.in_words(entry.wake_at or 0)
+        )
+        return
+    of = f" of {options.retries + 1}" if again or entry.attempts > options.retries else ", which is not retried"
+    summary = f"attempt {entry.attempts}{of}: {type(error).__name__}: {first_line(message)}"
+    log.event(current.run, "%s %r failed, %s", entry.kind, entry.name, summary, level=logging.WARNING)

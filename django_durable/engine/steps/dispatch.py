@@ -1,0 +1,53 @@
+"""Sends a step to a django-q2 cluster.
+
+The task carries only the run's id, the position and a ticket. The cluster claims the run with them and replays
+it up to the step, so leases, fencing, retries and timeouts are the same as for a local step. A timer sends the
+task again until one copy has been claimed; later copies find nothing to claim.
+"""
+
+import json
+import logging
+import secrets
+from functools import partial
+
+from django_durable import bounds, conf, instants, log
+from django_durable.engine import outcomes
+from django_durable.engine.history import Entry
+from django_durable.engine.passes import Pass
+from django_durable.errors import first_line, message_of
+from django_durable.payloads import dumps
+from django_durable.runs.leases import Snapshot
+
+_LONGEST_WAIT = 3600 * instants.SECOND
+
+
+def send(current: Pass, entry: Entry, cluster: str) -> None:
+    run = current.run
+    sent, died = 0, 0
+    if entry.token:
+        detail = json.loads(entry.detail or "")
+        # Sending resets the run's own count of crashes, so the checkpoint keeps it.
+        sent, died = (0, detail["died"] + 1) if current.claim.lease.crashes else (detail["sent"], detail["died"])
+    else:
+        entry.token = secrets.token_hex(16)
+    poisoned = died >= bounds.CRASHES
+    entry.detail = dumps({"cluster": cluster, "sent": sent + 1, "died": 0 if poisoned else died})
+    entry.wake_at = current.now() + min(instants.span(conf.get().lease) << min(sent, 20), _LONGEST_WAIT)
+    current.record(entry, "waiting")
+    if poisoned:
+        current.stop(outcomes.crashed_too_often(run))
+    # After the commit, or a quick cluster would find the run still leased.
+    note = f"sends step {entry.name!r} to cluster {cluster!r} and waits"
+    current.mode.pause(entry, note, partial(_enqueue, run, entry, cluster))
+
+
+def _enqueue(run: Snapshot, entry: Entry, cluster: str) -> None:
+    try:
+        # Importing django-q2 without Q_CLUSTER warns, and it is an optional dependency.
+        from django_q.tasks import async_task
+
+        task = "django_durable.worker.cluster.run_step"
+        async_task(task, run.run_id, entry.position, entry.token, cluster=cluster, save=False, ack_failure=True)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {first_line(message_of(error))}"
+        log.event(run, "could not reach cluster %r, and will try again: %s", cluster, reason, level=logging.ERROR)

@@ -1,0 +1,1 @@
+"""Approvals: a run asks people for a decision, and waits for it."""

@@ -1,0 +1,135 @@
+"""The page on which an approval is decided or withdrawn."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin.helpers import AdminForm
+from django.core.exceptions import ValidationError
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+from django.utils.http import urlencode
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+
+from django_durable import db
+from django_durable.features.approvals import inbox, wording
+from django_durable.features.approvals.api import withdraw
+from django_durable.features.approvals.inbox import InboxAdmin
+from django_durable.features.approvals.models import Approval
+from django_durable.features.approvals.voting import Ballot, TooLate
+from django_durable.presentation.admin import action_view, display
+from django_durable.presentation.admin.action_view import Action, ActionView, Done
+from django_durable.presentation.admin.base import may
+
+
+def _withdraw(request: HttpRequest, approval: Approval) -> Done:
+    if not withdraw(approval.pk):
+        raise ValidationError(_("It was decided first."))
+    return Done(_("Withdrew “%(title)s”.") % {"title": approval.title})
+
+
+def _not_open(approval: Approval) -> str:
+    return "" if approval.status_at(db.now()) == "open" else _("This approval is no longer open.")
+
+
+_WITHDRAW = Action(
+    gettext_lazy("Withdraw"),
+    "change_run",
+    _withdraw,
+    explanation=gettext_lazy("Nobody will be able to decide it. Its run goes on, and gets ApprovalClosedError."),
+    obstacle=_not_open,
+)
+
+
+class ApprovalAdmin(InboxAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        return [self.route("<str:object_id>/withdraw/", self.withdraw_view, "withdraw"), *super().get_urls()]
+
+    def withdraw_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        action_view.require(request, _WITHDRAW)
+        approval = self.find(request, object_id)
+        return ActionView(self, request, "withdraw", _WITHDRAW, approval, self.url("change", approval.pk)).respond()
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        try:
+            approval = self.find(request, object_id)
+        except Http404:
+            return self._not_yours(request)
+        posted = request.POST if request.method == "POST" else None
+        ballot = Ballot(approval, request.user, posted)
+        if posted is not None and self._submit(request, ballot):
+            return redirect(request.get_full_path())
+        fields: Any = [(None, {"fields": ["comment"]})]
+        context = {
+            "title": approval.title,
+            "badge": inbox.approval_badge(approval, ballot.now),
+            "notice": wording.verdict(approval) or ballot.notice,
+            "details": [*wording.rows(approval.details, _("Details")), *self._facts(request, approval, ballot.now)],
+            "votes": [_vote_rows(each, ballot.now) for each in approval.votes.all()],
+            "comment": ballot.form is not None and AdminForm(ballot.comment_form, fields, {}),  # type: ignore[arg-type]
+            **self._links(request, ballot),
+        }
+        return self.render(request, "approval", ballot.form, **context)
+
+    def _not_yours(self, request: HttpRequest) -> HttpResponse:
+        notice = wording.not_yours(request.user)
+        response = self.render(request, "approval_not_found", title=_("Approval not found"), notice=notice)
+        response.status_code = 404
+        return response
+
+    def _submit(self, request: HttpRequest, ballot: Ballot) -> bool:
+        """False if the forms have errors."""
+        try:
+            with db.transaction():
+                if not ballot.submit():
+                    return False
+                if not ballot.is_repeat:
+                    self.log_change(request, ballot.approval, _("Approved.") if ballot.approves else _("Rejected."))
+        except TooLate as late:
+            self._say_once(request, str(late), messages.ERROR)
+        else:
+            done = _("You approved “%(title)s”.") if ballot.approves else _("You rejected “%(title)s”.")
+            self._say_once(request, done % {"title": ballot.approval.title}, messages.SUCCESS)
+        return True
+
+    def _say_once(self, request: HttpRequest, text: str, level: int) -> None:
+        """After a double click, the first click's message has not been shown yet."""
+        waiting: Any = messages.get_messages(request)
+        if not any(each.message == text for each in waiting):
+            self.message_user(request, text, level)
+        waiting.used = False
+
+    def _links(self, request: HttpRequest, ballot: Ballot) -> dict[str, str]:
+        links, search = {}, request.GET.get("_changelist_filters", "")
+        if may(request, _WITHDRAW.permission) and not _not_open(ballot.approval):
+            links["withdraw_url"] = f"{self.url('withdraw', ballot.approval.pk)}?key={action_view.new_key()}"
+        if ballot.form is None:
+            links["inbox_url"] = f"{self.url('changelist')}?{search}".removesuffix("?")
+            if following := self.next_in_inbox(request):
+                query = f"?{urlencode({'_changelist_filters': search})}" if search else ""
+                links["next_url"] = self.url("change", following.pk) + query
+        return links
+
+    def _facts(self, request: HttpRequest, approval: Approval, now: int) -> list[tuple[str, str]]:
+        status, sees_all = approval.status_at(now), may(request, "view_approval")
+        deadline = display.when(approval.expires_at, now)
+        facts = [
+            (_("Requested"), display.when(approval.created_at, now)),
+            (_("Expires"), deadline if status == "open" else ""),
+            (_("Expired"), deadline if status == "expired" else ""),
+            (_("Quorum"), wording.tally(approval)),
+            (_("Addressed to"), wording.approvers(approval) if sees_all else ""),
+            (_("Excluded"), wording.excluded(approval) if sees_all else ""),
+            (_("Run"), display.run_link(self.admin_site, approval.run_id) if may(request, "view_run") else ""),
+        ]
+        return [each for each in facts if each[1]]
+
+
+def _vote_rows(vote: Any, now: int) -> list[tuple[str, str]]:
+    said = [
+        (_("Approved by") if vote.approved else _("Rejected by"), vote.username),
+        (_("Decided"), display.when(vote.decided_at, now)),
+        (_("Comment"), vote.comment),
+    ]
+    return [*(each for each in said if each[1]), *wording.rows(vote.data, _("Data"))]

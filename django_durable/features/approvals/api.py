@@ -1,0 +1,122 @@
+"""Deciding and withdrawing an approval."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.db.models import Model, QuerySet
+from django.forms import CharField
+from django.utils.text import get_text_list
+from django.utils.translation import gettext as _
+
+from django_durable import bounds, db, instants
+from django_durable.errors import AlreadyVotedError, ApprovalClosedError, ApprovalNotFoundError, ConfigError, printable
+from django_durable.features.approvals import store
+from django_durable.features.approvals.calls import Decision
+from django_durable.features.approvals.models import Approval, Vote
+from django_durable.payloads import UNTYPED, stored, to_plain_json
+from django_durable.runs.run_model import Run
+
+
+@db.needs_tables
+def decide(
+    approval_id: str | uuid.UUID,
+    user: Any,
+    *,
+    approved: bool,
+    comment: str = "",
+    data: Mapping[str, Any] | None = None,
+) -> Decision:
+    """Record `user`'s vote, and return it. The run hears of it once the approval is decided."""
+    if not isinstance(approved, bool):
+        raise ConfigError(f"approved={approved!r} is not a boolean. Pass True or False.")
+    if user is not None and not hasattr(user, "is_authenticated"):
+        raise ConfigError(f"{user!r} is not a user. Pass the user who decides, such as request.user.")
+    approval = _find(approval_id)
+    if not Approval.objects.filter(pk=approval.pk).addressed_to(user).exists():
+        raise PermissionDenied(_("You may not decide this approval."))
+    _require_open(approval, user, db.now())
+    cleaned = _cleaned(approval, data, approved)
+    vote = Vote(
+        user_key=str(user.pk),
+        approved=approved,
+        user_id=stored.loads(to_plain_json(user.pk, "The user's primary key")),
+        username=printable(str(user.get_username())),
+        comment=printable(CharField(required=False, max_length=bounds.COMMENT_LENGTH).clean(comment)),
+        data=UNTYPED.encode(cleaned, "The decision's data"),
+    )
+    with db.transaction():
+        approval, now = _lock(approval)
+        _require_open(approval, user, now)
+        store.cast(approval, vote, now)
+    return Decision(approved, vote.user_id, vote.username, vote.comment, cleaned, instants.to_datetime(now))
+
+
+@db.needs_tables
+def withdraw(approval_id: str | uuid.UUID) -> bool:
+    """Close the approval at once. False if it was decided first; otherwise nobody can decide it any more."""
+    with db.transaction():
+        approval, now = _lock(_find(approval_id))
+        store.withdraw_from_outside(approval, now)
+    return approval.decided_at is None
+
+
+def _lock(approval: Approval) -> tuple[Approval, int]:
+    """The approval and the time, under its run's lock. That orders votes, withdrawals, the deadline and repairs."""
+    list(Run.objects.filter(pk=approval.run_id).locked().values_list("pk"))
+    return _find(approval.pk), db.now()
+
+
+def _find(approval_id: str | uuid.UUID) -> Approval:
+    try:
+        return Approval.objects.get(pk=approval_id)
+    except (Approval.DoesNotExist, ValidationError):
+        raise ApprovalNotFoundError(f"There is no approval {approval_id!r}. Pass an `approval.id`.") from None
+
+
+def closed_reason(approval: Approval, now: int) -> str | None:
+    """Why nobody can decide it any more, in words for the person who tried."""
+    if approval.status == "approved":
+        names = get_text_list([each.username for each in approval.votes.all()], _("and"))
+        return _("This was already approved by %(name)s.") % {"name": names}
+    reasons = {
+        "rejected": _("This was already rejected by %(name)s.") % {"name": approval.username},
+        "expired": _("This approval has expired, and can no longer be decided."),
+        "withdrawn": _("This approval was withdrawn, and can no longer be decided."),
+        "closed": _("This approval closed when its run ended, and can no longer be decided."),
+    }
+    return reasons.get(approval.status_at(now))
+
+
+def _require_open(approval: Approval, user: Any, now: int) -> None:
+    reason = closed_reason(approval, now)
+    if approval.vote_of(user):
+        raise AlreadyVotedError(reason or _("You have already approved this. It is waiting for others."))
+    if reason:
+        raise ApprovalClosedError(reason)
+
+
+def _cleaned(approval: Approval, data: Mapping[str, Any] | None, approved: bool) -> Any:
+    if data is not None and not isinstance(data, Mapping):
+        raise ValidationError(_("The data must be a dict of the form's fields."))
+    if approval.form_class is None:
+        if data:
+            raise ValidationError(_("This approval has no form, so it takes no data."))
+        return {}
+    form = approval.form_class(data or {})
+    if not approved and not any(form[name].data for name in form.fields):
+        return {}
+    errors = dict(form.errors.as_data())
+    if not approved:
+        # Someone who rejects need not complete the form, but each field that they did fill in is checked.
+        errors = {name: found for name, found in errors.items() if name in form.fields and found[0].code != "required"}
+    if errors:
+        raise ValidationError(errors)
+    return {name: _keys(value) for name, value in form.cleaned_data.items()}
+
+
+def _keys(value: Any) -> Any:
+    if isinstance(value, QuerySet):
+        return [each.pk for each in value]
+    return value.pk if isinstance(value, Model) else value

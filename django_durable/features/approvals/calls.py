@@ -1,0 +1,208 @@
+"""Approvals. The row is the record of a decision; a signal carries it to the run."""
+
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.db.models import Model
+from django.forms import BaseForm, BaseModelForm, FileField
+from django.utils.functional import Promise
+
+from django_durable import bounds, conf, instants
+from django_durable.durations import Duration, timeout_span
+from django_durable.engine import guard, waits
+from django_durable.engine.history import Entry
+from django_durable.engine.passes import Pass
+from django_durable.errors import ApprovalClosedError, ConfigError, clipped, dotted_name, printable
+from django_durable.features.approvals import store
+from django_durable.features.approvals.models import Approval, approval_site_url, approval_token, approval_url
+from django_durable.names import check_name
+from django_durable.payloads import UNTYPED, Codec, dumps, stored, to_plain_json
+from django_durable.payloads.stored import Notes
+
+
+@dataclass(frozen=True)
+class Decision:
+    approved: bool
+    user_id: Any
+    username: str
+    comment: str
+    # The form's cleaned data. A chosen model instance is its primary key.
+    data: dict[str, Any]
+    decided_at: datetime
+    # Each person's own decision, in order. The fields above are those of the last, and so a lone vote equals the whole.
+    votes: "tuple[Decision, ...]" = field(default=(), compare=False)
+
+    def __bool__(self) -> bool:
+        return self.approved
+
+
+class _EarlierDecision(Decision):
+    """One that a release before 0.3 recorded. A rejection was true then, and its run may have acted on that."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def decision_from(report: str, codec: Codec) -> Decision:
+    """Read the payload that `store/approvals.py` sends. `codec` reads the forms' data."""
+    last = stored.loads(report)
+    said = [*last.get("earlier", ()), last]
+    notes = stored.notes_of(report).get("votes")
+    votes = tuple(_vote_from(each, notes[index] if notes else None, codec) for index, each in enumerate(said))
+    return replace(votes[-1], votes=votes)
+
+
+def _vote_from(said: dict[str, Any], notes: Notes | None, codec: Codec) -> Decision:
+    data = codec.decode(stored.with_notes(dumps(said["data"]), **notes or {}), "The decision's data")
+    when = instants.to_datetime(said["decided_at"])
+    kind = _EarlierDecision if notes is None else Decision
+    return kind(said["approved"], said["user_id"], said["username"], said["comment"], data, when)
+
+
+class _Verdict(waits.Source):
+    single = True
+    # decide() and the deadline are both judged under the run's lock, so a decision that was accepted is in time.
+    beats_deadline = True
+
+    def __init__(self, approval_id: str, expires_at: int | None) -> None:
+        super().__init__(approval_token(approval_id))
+        self.approval_id = approval_id
+        self.expires_at = expires_at
+
+    def expire(self) -> str:
+        return store.expire(self.approval_id)
+
+    def read(self, payload: str, codec: Codec) -> Decision:
+        ending = stored.loads(payload)
+        if "closed" in ending:
+            how = "has expired" if ending["closed"] == "expired" else "was withdrawn"
+            raise ApprovalClosedError(f"The approval {how} with no decision. Catch ApprovalClosedError to go on.")
+        return decision_from(payload, codec)
+
+
+class ApprovalRequest(waits.Handle):
+    """What `ctx.request_approval()` returns."""
+
+    def __init__(self, current: Pass, approval_id: str, expires_at: int | None) -> None:
+        super().__init__(current, _Verdict(approval_id, expires_at))
+        self.id = approval_id
+
+    @property
+    def url(self) -> str:
+        """The absolute URL of its page in the admin."""
+        return approval_url(self.id)
+
+    @property
+    def site_url(self) -> str:
+        """The absolute URL of its page outside the admin, for approvers who are not staff."""
+        return approval_site_url(self.id)
+
+    def escalate(self, *, users: Iterable[Any] = (), groups: Iterable[str] = ()) -> None:
+        """Add approvers. The others, their votes, the quorum, the exclusions and the deadline stay."""
+        current = self._pass.check_call()
+        added = _named(_few(users, "users"), _few(groups, "groups"))
+        if not added:
+            raise ConfigError("escalate() was given nobody. Pass users= or groups=.")
+        current.once("escalation", "approval", lambda entry, now: store.escalate(self.id, added))
+
+    def wait(self, timeout: Duration | None = None) -> Decision:
+        """Raises SignalTimeoutError at this wait's `timeout`, and ApprovalClosedError once none can decide."""
+        self._pass.check_call()
+        decision: Decision = waits.wait_for(self._pass, "decision", "approval", self._source, timeout_span(timeout))
+        return decision
+
+    def close(self) -> Decision | None:
+        """Withdraw the request. Returns the decision if one came first."""
+        current, source = self._pass.check_call(), self._source
+
+        def withdraw(entry: Entry, now: int) -> str:
+            entry.token = source.token
+            return store.withdraw(self.id, now, is_awaited=current.mode.listens_on(source.token))
+
+        if source.known is None:
+            source.known = current.once_encoded("withdrawal", "approval", withdraw)
+        return None if "closed" in stored.loads(source.known) else decision_from(source.known, current.codec(UNTYPED))
+
+
+def request(
+    current: Pass,
+    title: str,
+    details: Any,
+    form: type[BaseForm] | None,
+    approvers: list[tuple[str, str]],
+    span: int | None,
+    quorum: int,
+    exclude: Any,
+) -> ApprovalRequest:
+    if not isinstance(title, str | Promise) or not title.strip():
+        raise ConfigError(f"An approval's title must be some text, not {title!r}. Say what is to be decided.")
+    if isinstance(quorum, bool) or not isinstance(quorum, int) or not 1 <= quorum <= bounds.QUORUM:
+        raise ConfigError(f"quorum={quorum!r} is not a number of people. Give one from 1 to {bounds.QUORUM}.")
+    excluded = {_user_key(each, "exclude") for each in _few(exclude, "exclude")}
+    approval = Approval(
+        run_id=current.run.run_id,
+        title=clipped(printable(str(title)), 1000),
+        details=to_plain_json(details, "The approval's details"),
+        form=_form_path(form),
+        quorum=quorum,
+    )
+
+    def save(entry: Entry, now: int) -> list[Any]:
+        store.request(approval, approvers, excluded, now, span)
+        entry.detail = dumps({"title": approval.title})
+        return [str(approval.pk), approval.expires_at]
+
+    current.leaves_open = True
+    # The title is not the checkpoint's name, so that rewording it is safe for runs in flight.
+    return ApprovalRequest(current, *current.once("approval", "approval", save))
+
+
+def approvers_from(users: Any, groups: Any, permission: str | None) -> list[tuple[str, str]]:
+    named = _named(_several(users), _several(groups))
+    if permission is not None:
+        if "." not in check_name(permission, "permission"):
+            raise ConfigError(f'The permission {permission!r} has no app label. Use the form "shop.{permission}".')
+        named.append(("permission", permission))
+    return sorted(named) or [("permission", "django_durable.decide_approval")]
+
+
+def _named(users: list[Any], groups: list[Any]) -> list[tuple[str, str]]:
+    named = {("user", _user_key(each, "users")) for each in users}
+    return sorted(named | {("group", check_name(each, "group's name")) for each in groups})
+
+
+def _few(given: Any, argument: str) -> list[Any]:
+    if len(listed := _several(given)) > bounds.APPROVERS:
+        raise ConfigError(f"{argument}= has {len(listed):,} entries; the limit is {bounds.APPROVERS:,}. Name fewer.")
+    return listed
+
+
+def _several(given: Any) -> list[Any]:
+    return guard.first_of(given, None) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _user_key(user: Any, argument: str) -> str:
+    key = user.pk if isinstance(user, Model) else user
+    if isinstance(key, int | str | uuid.UUID) and not isinstance(key, bool):
+        with suppress(ValidationError):
+            return check_name(str(get_user_model()._meta.pk.to_python(key)), "user's primary key")
+    raise ConfigError(f"{argument}= has {user!r}, which is not a primary key. Pass users' primary keys.")
+
+
+def _form_path(form: type[BaseForm] | None) -> str:
+    if form is None:
+        return ""
+    if not (isinstance(form, type) and issubclass(form, BaseForm)) or issubclass(form, BaseModelForm):
+        raise ConfigError(f"form={form!r} is not a form class. Pass a subclass of django.forms.Form.")
+    if any(isinstance(each, FileField) for each in getattr(form, "base_fields", {}).values()):
+        raise ConfigError(f"The form {form.__name__} has a file field, which cannot be stored. Ask for a link instead.")
+    path = dotted_name(form)
+    if "." in form.__qualname__ or conf.load_function(path, f"The form {path}") is not form:
+        raise ConfigError(f"The admin could not import the form {path}. Define it at the top of a module.")
+    return path

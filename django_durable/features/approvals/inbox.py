@@ -1,0 +1,144 @@
+"""The list of approvals: what is most urgent comes first."""
+
+import json
+from contextlib import suppress
+from copy import copy
+from typing import Any
+
+from django.apps import apps
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.views.main import ORDER_VAR
+from django.db.models import QuerySet, prefetch_related_objects
+from django.http import HttpRequest, HttpResponse, QueryDict
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+from django.utils.text import capfirst, smart_split
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+
+from django_durable import db, instants
+from django_durable.features.approvals import wording
+from django_durable.features.approvals.filters import InboxFilter
+from django_durable.features.approvals.models import DEADLINE, Approval
+from django_durable.names import could_be_stored
+from django_durable.presentation import formatting
+from django_durable.presentation.admin import display
+from django_durable.presentation.admin.base import ReadOnlyAdmin, may
+from django_durable.presentation.admin.display import badge
+from django_durable.presentation.masking import masker
+
+_URGENT = 24 * 3600 * instants.SECOND
+# Of a search. SQLite refuses a query with hundreds.
+_WORDS = 20
+
+
+class InboxAdmin(ReadOnlyAdmin):
+    list_display = ("title_", "status_", "requested", "outcome")
+    sortable_by = list_display  # type: ignore[assignment]
+    list_filter = (InboxFilter,)
+    allowed_lookups = ("show",)
+    search_fields = ("title",)
+    search_help_text = gettext_lazy("Words from the title or the details.")
+    actions = None
+
+    class Media:
+        css = {"all": ["django_durable/approvals.css"]}
+
+    # Anyone on the staff has an inbox. What is in it is a matter for get_queryset().
+    def has_module_permission(self, request: HttpRequest) -> bool:
+        return self.has_view_permission(request)
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return self.admin_site.has_permission(request)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Approval]:
+        approvals = Approval.objects.defer("details", "data").alias(deadline=DEADLINE).order_by()
+        return approvals if may(request, "view_approval") else approvals.addressed_to(request.user)
+
+    def get_ordering(self, request: HttpRequest) -> list[Any]:
+        return ["-created_at", "-id"] if request.GET.get("show") else ["deadline", "created_at", "id"]
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        listing: Any = super().get_changelist_instance(request)
+        # The table's head does not ask get_ordering(), and would mark the column of the model's own order.
+        if ORDER_VAR not in request.GET:
+            column, direction = ("requested", "desc") if request.GET.get("show") else ("outcome", "asc")
+            listing.get_ordering_field_columns = lambda: {self.list_display.index(column): direction}
+        return listing
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        for word in [each.strip("\"'") for each in smart_split(search_term)][:_WORDS]:
+            queryset = queryset.mentioning(word) if could_be_stored(word) else queryset.none()
+        return queryset, False
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        title = _("All approvals") if request.GET.get("show") else _("Approvals waiting for you")
+        return super().changelist_view(request, {"title": title, **(extra_context or {})})
+
+    def next_in_inbox(self, request: HttpRequest) -> Approval | None:
+        """The first that waits for this user, under the search and the order of the list that they came from."""
+        listing = copy(request)
+        query = QueryDict(request.GET.get("_changelist_filters", ""), mutable=True)
+        for name in query.keys() - {"q", "o"}:
+            del query[name]
+        listing.GET = query  # type: ignore[assignment]
+        with suppress(IncorrectLookupParameters):
+            return next(iter(self.get_changelist_instance(listing).result_list), None)
+        return None
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        now = db.now()
+        prefetch_related_objects([each for each in rows if each.quorum > 1 and each.decided_at], "votes")
+        listed = Approval.objects.filter(pk__in=[each.pk for each in rows])
+        facts = listed.values_list("pk", display.start_of("details"), "run__subject_type", "run__subject_id")
+        about = {pk: (details, subject) for pk, details, *subject in facts}
+        # Before the details are cut short, which could leave a part of a secret.
+        mask = masker(" ".join(details or "" for details, _subject in about.values()))
+        for approval in rows:
+            details, subject = about.get(approval.pk, (None, (None, None)))
+            approval.now, approval.about = now, _summary(mask(details or "null")) or _subject(*subject)
+
+    @admin.display(description=gettext_lazy("title"), ordering="title")
+    def title_(self, approval: Any) -> str:
+        return format_html('{} <span class="durable-about">{}</span>', approval.title, approval.about)
+
+    @admin.display(description=gettext_lazy("status"), ordering="status")
+    def status_(self, approval: Any) -> str:
+        badge = approval_badge(approval, approval.now)
+        return format_html('{} <span class="durable-about">{}</span>', badge, wording.tally(approval))
+
+    @admin.display(description=gettext_lazy("requested"), ordering="created_at")
+    def requested(self, approval: Any) -> str:
+        return display.when(approval.created_at, approval.now)
+
+    @admin.display(description=gettext_lazy("deadline or decision"), ordering="deadline")
+    def outcome(self, approval: Any) -> str:
+        status = approval.status_at(approval.now)
+        if status != "open":
+            return wording.verdict(approval) or str(Approval.Status(status).label)
+        if approval.expires_at is None:
+            return _("No deadline")
+        if instants.from_datetime(approval.expires_at) - approval.now > _URGENT:
+            return display.when(approval.expires_at, approval.now)
+        due = _("Due %(when)s") % {"when": formatting.relative(approval.expires_at, approval.now)}
+        return format_html("{} {}", display.badge("urgent", due), display.moment(approval.expires_at))
+
+
+def _summary(start: str) -> str:
+    try:
+        return wording.summary(json.loads(start))
+    except ValueError:
+        return wording.summary(start)
+
+
+def _subject(label: str | None, key: str | None) -> str:
+    """By its kind and key alone: the workflow did not choose to show approvers the object."""
+    with suppress(LookupError):
+        return f"{capfirst(apps.get_model(label)._meta.verbose_name)} {key}" if label else ""
+    return ""
+
+
+def approval_badge(approval: Approval, now: int) -> SafeString:
+    status = approval.status_at(now)
+    return badge(status, Approval.Status(status).label)

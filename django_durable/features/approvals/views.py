@@ -1,0 +1,65 @@
+"""The page of `approval.site_url`, on which an approver decides without the admin."""
+
+import uuid
+from typing import Any
+
+from django.conf import settings
+from django.contrib.auth.decorators import login_required
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render, resolve_url
+from django.utils.http import urlencode
+from django.utils.translation import gettext as _
+from django.views.decorators.cache import never_cache
+from django.views.decorators.clickjacking import xframe_options_deny
+from django.views.decorators.csrf import csrf_protect
+from django.views.decorators.http import require_http_methods
+
+from django_durable.features.approvals import wording
+from django_durable.features.approvals.models import Approval
+from django_durable.features.approvals.voting import Ballot, TooLate
+from django_durable.presentation.http.routing import without_atomic_requests
+from django_durable.presentation.masking import masked
+
+
+@never_cache
+@xframe_options_deny
+@require_http_methods(["GET", "HEAD", "POST"])
+@login_required
+@csrf_protect
+def page(request: HttpRequest, approval_id: uuid.UUID) -> HttpResponse:
+    found = Approval.objects.addressed_to(request.user).filter(pk=approval_id)
+    if (approval := found.first()) is None:
+        login_url = f"{resolve_url(settings.LOGIN_URL)}?{urlencode({'next': request.path})}"
+        context = {"notice": wording.not_yours(request.user), "login_url": login_url}
+        return render(request, "django_durable/approval_not_found.html", context, status=404)
+    posted = request.POST if request.method == "POST" else None
+    ballot, refusal = Ballot(approval, request.user, posted), ""
+    try:
+        if posted is not None and ballot.submit():
+            return redirect(request.path)
+    except TooLate as late:
+        ballot, refusal = Ballot(found.first() or approval, request.user), str(late)
+    return render(request, "django_durable/approval.html", {**_context(ballot), "refusal": refusal})
+
+
+without_atomic_requests(page)
+
+
+def _context(ballot: Ballot) -> dict[str, Any]:
+    approval = ballot.approval
+    return {
+        "approval": approval,
+        "title": masked(approval.title),
+        "details": _rows(approval.details, _("Details")),
+        "deadline": approval.expires_at if approval.status_at(ballot.now) == "open" else None,
+        "tally": wording.tally(approval),
+        "votes": [(each, _rows(each.data, _("Data"))) for each in approval.votes.all()],
+        "own_vote": ballot.vote,
+        "notice": wording.verdict(approval) or ballot.notice,
+        "form": ballot.form,
+        "comment_form": ballot.comment_form,
+    }
+
+
+def _rows(value: Any, label: str) -> list[tuple[str, str]]:
+    return [(name, masked(text)) for name, text in wording.rows(value, label)]

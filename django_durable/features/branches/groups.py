@@ -1,0 +1,153 @@
+"""ctx.parallel() and ctx.race()."""
+
+import contextvars
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Set
+from functools import partial
+from typing import Any, NamedTuple
+
+from django_durable import bounds
+from django_durable.engine import guard
+from django_durable.engine.call_paths import Branch
+from django_durable.engine.outcomes import BranchCancelled
+from django_durable.engine.passes import Pass
+from django_durable.errors import FAILURES, ConfigError
+from django_durable.features.branches.fibers import Fiber
+from django_durable.features.branches.scheduler import BranchScheduler
+from django_durable.names import check_name
+
+Body = Callable[[], Any]
+# How a branch's function is run to its end.
+Call = Callable[[Body], Any]
+
+
+class _Ending(NamedTuple):
+    key: Any
+    result: Any
+    error: BaseException | None
+
+
+def check_concurrency(width: object) -> None:
+    if width is not None and (type(width) is not int or width < 1):
+        raise ConfigError(f"concurrency={width!r} is not a count. Use 1 or more, or None for no limit.")
+
+
+def parallel(current: Pass, given: Any, width: int | None, return_exceptions: bool, call: Call) -> Any:
+    check_concurrency(width)
+    if isinstance(given, str | bytes | Set) or not isinstance(given, Iterable):
+        raise ConfigError(f"ctx.parallel() takes a list or a dict of functions, not a {type(given).__name__}.")
+    bodies = given if isinstance(given, Mapping) else dict(enumerate(guard.first_of(given, bounds.HISTORY_LENGTH + 1)))
+
+    def decides(ending: _Ending) -> bool:
+        return ending.error is not None and not (return_exceptions and isinstance(ending.error, Exception))
+
+    endings = _BranchGroup(current, "parallel", bodies, call, decides).run(width or len(bodies))
+    results = {each.key: each.result if each.error is None else each.error for each in endings}
+    return {key: results[key] for key in bodies} if bodies is given else [results[key] for key in bodies]
+
+
+def race(current: Pass, given: Any, call: Call) -> tuple[Any, Any]:
+    if not isinstance(given, Mapping) or not given:
+        raise ConfigError('ctx.race() takes a dict of one or more functions: {"paid": lambda: ctx.wait_for_signal(t)}.')
+    (winner,) = _BranchGroup(current, "race", given, call, lambda ending: True).run(len(given))
+    return winner.key, winner.result
+
+
+@guard.runs_workflow_code
+def call_plainly(body: Body) -> Any:
+    result = body()
+    if hasattr(result, "__await__") and hasattr(result, "close"):
+        result.close()
+        raise ConfigError("A branch of a plain workflow is async. Use a plain def, or make the workflow async too.")
+    return result
+
+
+class _BranchGroup:
+    def __init__(
+        self, current: Pass, kind: str, bodies: Mapping[Any, Body], call: Call, decides: Callable[[_Ending], bool]
+    ) -> None:
+        """Once a branch's ending `decides`, the others are cancelled."""
+        if len(bodies) > bounds.HISTORY_LENGTH:
+            raise ConfigError(f"ctx.{kind}() takes at most {bounds.HISTORY_LENGTH:,} branches. Use ctx.map() for more.")
+        for key, body in bodies.items():
+            if not callable(body):
+                raise ConfigError(
+                    f"Branch {key!r} is a {type(body).__name__}, not a function. "
+                    "Write `lambda: ctx.step(fn, x)` or `partial(ctx.step, fn, x)`, so that it is not called at once."
+                )
+        self._labels = [_label(key) for key in bodies]
+        if len(set(self._labels)) < len(bodies):
+            raise ConfigError("Two branches have keys that are equal as text. Use keys of one type.")
+        self._pass, self._kind, self._bodies, self._call, self._decides = current, kind, bodies, call, decides
+        self._scheduler = current.mode if isinstance(current.mode, BranchScheduler) else BranchScheduler(current)
+        self._parent = self._scheduler.fiber
+        self._context = contextvars.copy_context()
+        self._waiting: deque[tuple[Any, Branch]] = deque()
+        self._live: dict[Any, Fiber] = {}
+        self._endings: list[_Ending] = []
+        self._decisive: _Ending | None = None
+        self._is_cut_short = False
+
+    def run(self, width: int) -> list[_Ending]:
+        """Returns every ending, or the one that decided, once all the branches have unwound."""
+        scheduler, width = self._scheduler, min(width, len(self._bodies))
+        scheduler.begin_call()
+        scheduler.open(width)
+        self._waiting.extend(zip(self._bodies, self._pass.branch.fork(self._kind, self._labels), strict=True))
+        for _ in range(width):
+            self._start_next()
+        if self._parent is None:
+            with scheduler.in_charge():
+                scheduler.run()
+        elif self._live:
+            scheduler.block(self._cancel)
+        if self._decisive is None:
+            if len(self._endings) < len(self._bodies):
+                # It was cancelled from outside.
+                scheduler.begin_call()
+            return self._endings
+        if self._decisive.error is not None:
+            raise self._decisive.error
+        return [self._decisive]
+
+    def _start_next(self) -> None:
+        key, branch = self._waiting.popleft()
+        self._live[key] = self._scheduler.spawn(branch, partial(self._run_branch, key), self._context.copy())
+
+    def _run_branch(self, key: Any) -> None:
+        try:
+            # One that is cancelled before its first line has nothing to unwind.
+            self._scheduler.begin_call()
+            ending = _Ending(key, self._call(self._bodies[key]), None)
+        except self._pass.runner.interruptions:
+            raise
+        except (*FAILURES, BranchCancelled) as error:
+            ending = _Ending(key, None, error)
+        if self._pass.outcome:
+            return
+        del self._live[key]
+        if self._decisive is None and not (self._is_cut_short and isinstance(ending.error, BranchCancelled)):
+            self._endings.append(ending)
+            if self._decides(ending):
+                self._decisive = ending
+                self._cancel()
+        if self._waiting:
+            self._start_next()
+        else:
+            self._scheduler.open(-1)
+            if self._parent and not self._live:
+                self._scheduler.wake(self._parent)
+
+    def _cancel(self) -> None:
+        self._waiting.clear()
+        # Once, so that a `finally` which has begun is not cut short in its turn.
+        if not self._is_cut_short:
+            self._is_cut_short = True
+            for fiber in list(self._live.values()):
+                fiber.cancel()
+
+
+def _label(key: Any) -> str:
+    if " at 0x" in (text := str(key)):
+        raise ConfigError(f"The branch key {text} would differ on the next pass. Use text or a number.")
+    return check_name(text, "branch's key")

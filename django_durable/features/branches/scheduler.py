@@ -1,0 +1,390 @@
+"""Many things at once in one pass. Sync branches and async tasks both come down to this.
+
+Workflow code runs until every branch is blocked in a call. Only then is one outcome shown to it, and so on. So all
+that it does follows from the order of the outcomes, and that order is recorded, as each checkpoint's `seen`. Nothing
+new is begun until every recorded outcome has been shown, and no signal is taken while one waits to be: a race's
+loser is therefore always cancelled before it could be fed, after a crash too.
+"""
+
+import contextvars
+import heapq
+from asyncio import _get_running_loop
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+from django_durable import bounds, hooks
+from django_durable.engine import outcomes, stacks
+from django_durable.engine.call_paths import Branch
+from django_durable.engine.current_attempt import StepAttempt
+from django_durable.engine.history import NEW, Entry
+from django_durable.engine.hooks import PassHooks
+from django_durable.engine.outcomes import BranchCancelled, WorkflowSuspended
+from django_durable.engine.passes import Pass, SequentialMode
+from django_durable.errors import ConfigError
+from django_durable.features.branches import cleanup
+from django_durable.features.branches.branch_steps import BranchSteps
+from django_durable.features.branches.fibers import Fiber
+from django_durable.features.branches.pauses import Pause, Pauses
+from django_durable.runs.checkpoint_model import OPEN, SETTLED
+from django_durable.signals import waiters
+
+
+class BranchScheduler(SequentialMode):
+    in_branches = True
+
+    def __init__(self, current: Pass, origin: int | None = None) -> None:
+        """With an `origin`, `seen` also tells the time: it is at least the microseconds since then."""
+        super().__init__(current)
+        # Workflow code that can run.
+        self.ready: deque[Callable[[], object]] = deque()
+        self.open_branches = 0
+        # That of the latest outcome that was shown.
+        self.seen = 0
+        self.fiber: Fiber | None = None
+        # Playwright, for one, leaves a loop running in the thread of a test.
+        self.outer_loop = _get_running_loop()
+        self._origin = origin
+        self._blocked: dict[Fiber, None] = {}
+        # Calls whose outcome is committed, by `seen`; that have work to do; whose write is to be committed.
+        self._settled: list[tuple[int, int, Fiber]] = []
+        self._working: deque[Fiber] = deque()
+        self._writes: list[tuple[Fiber, Entry, int]] = []
+        self._pauses = Pauses(current)
+        self._steps = BranchSteps(current)
+        self._listeners: dict[str, Fiber] = {}
+        # Since the latest new outcome, the workflow has met something that an earlier pass recorded.
+        self._is_replayed = False
+        self._has_news = self._is_holding = self._is_unwinding = self._owes_steps = False
+
+    # What branches and tasks are made of.
+
+    @contextmanager
+    def in_charge(self, then: Callable[[], None] | None = None) -> Iterator[None]:
+        """However the block ends, no fiber is left open when `then` is called."""
+        current = self.current
+        mode, branch, current.mode = current.mode, current.branch, self
+        with stacks.reused():
+            try:
+                yield
+            except BaseException as error:
+                current.interrupt(error)
+                current.leaves_open = True
+                self._wind_down()
+                raise
+            finally:
+                if then:
+                    then()
+                self._steps.close()
+                current.mode, current.branch = mode, branch
+
+    def open(self, count: int) -> None:
+        if self.open_branches + count > bounds.BRANCHES:
+            raise ConfigError(
+                f"A run can have at most {bounds.BRANCHES:,} branches or tasks open at once. "
+                "Give ctx.parallel() a concurrency=, or use ctx.map() to give each a run of its own."
+            )
+        self.open_branches += count
+        self.current.most_branches = max(self.current.most_branches, self.open_branches)
+
+    def spawn(self, branch: Branch, work: Callable[[], object], context: contextvars.Context) -> Fiber:
+        def run() -> None:
+            with suppress(WorkflowSuspended):
+                work()
+
+        self.wake(fiber := Fiber(branch, run, context))
+        return fiber
+
+    def wake(self, fiber: Fiber) -> None:
+        self.ready.append(partial(self._resume, fiber))
+
+    def block(self, on_cancel: Callable[[], object] | None = None) -> None:
+        """Leave the caller's fiber until it is resumed."""
+        fiber = self._own()
+        if not self._is_unwinding:
+            fiber.on_cancel, self._blocked[fiber] = on_cancel, None
+            stacks.leave()
+            fiber.on_cancel = None
+        if self._is_unwinding:
+            raise WorkflowSuspended
+
+    def _own(self) -> Fiber:
+        assert self.fiber
+        return self.fiber
+
+    def _resume(self, fiber: Fiber) -> None:
+        self._blocked.pop(fiber, None)
+        self.fiber, self.current.branch = fiber, fiber.branch
+        try:
+            fiber.stack.resume()
+        finally:
+            self.fiber = None
+
+    # The loop.
+
+    def run(self) -> None:
+        """Until no code can run and no call is open. It raises WorkflowSuspended if the pass ends first."""
+        current = self.current
+        while not current.outcome:
+            if self.ready:
+                self._steps.watch_arguments(False)
+                self.ready.popleft()()
+            elif self._settled and self._is_next(self._settled[0][0]):
+                self._steps.watch_arguments(False)
+                self.seen, _, fiber = heapq.heappop(self._settled)
+                current.shown = self.seen
+                self._resume(fiber)
+            elif self._settled or self._working or self._writes or self._pauses or self._steps or self._is_holding:
+                self._check_may_work()
+                self._steps.watch_arguments(True)
+                self._work()
+            else:
+                return
+        raise WorkflowSuspended
+
+    def _is_next(self, seen: int) -> bool:
+        earliest = self.current.history.next_seen()
+        return earliest is None or seen < (earliest.seen or 0)
+
+    def _check_may_work(self) -> None:
+        current = self.current
+        unused = current.history.next_seen() or current.history.unused
+        if unused and not (unused.kind == "undo" and current.run.cancelling):
+            current.stop(current.mismatch(unused, "does not ask for it."))
+        if current.replay_only:
+            current.stop(outcomes.REPLAYED)
+        if current.runner.stopping and not current.run.cancelling:
+            current.stop(outcomes.HANDED_BACK)
+        self.stop_if_cancelling()
+
+    def _work(self) -> None:
+        """One piece of new work."""
+        steps = self._steps
+        self._working.extend(steps.finished())
+        if self._working:
+            self._resume(self._working.popleft())
+        elif self._writes:
+            self._flush()
+        # Signals that have come go before steps that have not begun, but they take turns, so that none starves.
+        elif not self._owes_steps and (fiber := self._pauses.first_to_wake(patient=bool(steps.running))):
+            self._owes_steps = bool(steps.queued)
+            self._unpause(fiber)
+        elif steps:
+            self._owes_steps = False
+            self._working.extend(steps.start(others_wait=bool(self._pauses)))
+            if not self._working:
+                steps.wait(self._pauses.seconds_to_next_look())
+        elif self._owes_steps:
+            self._owes_steps = False
+        elif self._is_holding:
+            self.current.stop(outcomes.CANCELLED if self.current.run.cancelling else outcomes.HANDED_BACK)
+        else:
+            self.current.stop(replace(self._pauses.suspension(), suspended_after=self.current.shown))
+
+    def _flush(self) -> None:
+        writes, self._writes = self._writes, []
+        if not self._steps:
+            self.current.runner.between_steps(self.current.claim, self.current.connections)
+        self.current.write([(self._stamped(entry), took) for _, entry, took in writes])
+        for fiber, _, _ in writes:
+            self._resume(fiber)
+
+    def _stamped(self, entry: Entry) -> Entry:
+        self.current.history.place(entry)
+        # On the way out nothing more is shown to the workflow, so the next pass decides on the order.
+        is_leaving = self.current.outcome or (self.current.runner.dispatch_id and entry.status != "cancelled")
+        if entry.status not in OPEN and not is_leaving:
+            since = 0 if self._origin is None else self.current.clock.estimate() - self._origin
+            entry.seen = self.current.history.next_in_order(since)
+        return entry
+
+    def _unpause(self, fiber: Fiber) -> None:
+        self._pauses.remove(fiber)
+        fiber.on_cancel = None
+        self._working.append(fiber)
+
+    def _wind_down(self) -> None:
+        """Record the steps that are under way, then raise WorkflowSuspended in every call that is open."""
+        steps = self._steps
+        landed = deque(each for each in self._working if each in steps.unrecorded)
+        self._working.clear()
+        self.ready.clear()
+        while not self._is_unwinding and (landed or steps.running or self._writes):
+            steps.close()
+            landed.extend(steps.finished())
+            with suppress(WorkflowSuspended):
+                if landed:
+                    self._resume(landed.popleft())
+                elif self._writes:
+                    self._flush()
+                else:
+                    steps.wait(1)
+        self._is_unwinding = True
+        self.unwinding_calls += 10 * (len(self._blocked) + self.open_branches)
+        # The innermost first, as an exception would find them.
+        for fiber in reversed(list(self._blocked)):
+            self._resume(fiber)
+        self.ready.clear()
+
+    # The mode, which is called in a fiber.
+
+    @property
+    def is_behind(self) -> bool:
+        return (self._is_replayed and self.seen != self.current.rewind_state.last_seen) or self.has_followers
+
+    @property
+    def has_been_past(self) -> bool:
+        """A recorded outcome is no proof: a crash may have come between its commit and the code that follows it."""
+        current = self.current
+        if not current.run.has_format_3_rules:
+            return self.is_behind
+        suspended_after = current.run.suspended_after
+        was_suspended_since = self._is_replayed and suspended_after is not None and suspended_after >= current.shown
+        return was_suspended_since or current.history.shows_work_after(current.shown)
+
+    @property
+    def has_followers(self) -> bool:
+        return not self.current.history.is_spent or (self._is_replayed and bool(self._settled))
+
+    def begin_call(self, kind: str = "") -> None:
+        if not (fiber := self.fiber):
+            return
+        if _get_running_loop() is not self.outer_loop:
+            raise ConfigError("A durable call was made inside asyncio.run(). Make the workflow async, and await it.")
+        if self.current.run.has_format_3_rules:
+            fiber.is_cleaning_up = cleanup.is_cleaning_up()
+        else:
+            fiber.is_cleaning_up = kind == "step" and cleanup.is_in_repeated_finally()
+        if fiber.gives_up:
+            fiber.is_cancelled = False
+            raise BranchCancelled
+
+    def enter(self, entry: Entry) -> None:
+        current, fiber = self.current, self._own()
+        if entry.seen:
+            self._show(entry, is_replayed=True)
+            return
+        # It is from before the workflow became async, when there was only one order.
+        if entry.seen is None and entry.status in SETTLED:
+            return
+        run = current.run
+        entry.seen = 0
+        if entry.status == NEW:
+            entry.began_after = current.shown
+        self._is_replayed |= entry.status != NEW
+        # A cancel has closed it, or this is a cluster that was sent another step.
+        if (run.cancelling and entry.status not in SETTLED) or current.runner.dispatch_id not in (None, entry.token):
+            self._is_holding = True
+            self.block()
+        was_due = entry.status == NEW or (entry.status == "retrying" and (entry.wake_at or 0) <= run.now)
+        fiber.owes_attempt = (
+            entry.kind == "step" and was_due and run.crashes + run.failed_passes > 0 and not self._has_news
+        )
+        self._await_turn()
+        if entry.status in SETTLED:
+            self.deliver(entry)
+        elif fiber.gives_up:
+            self.give_up(entry)
+        else:
+            current.check_limits()
+
+    def _await_turn(self) -> None:
+        self._working.append(self._own())
+        self.block()
+
+    def stop_if_cancelling(self) -> None:
+        # The next pass shows the workflow what its steps have come to meanwhile, and so finds all the undo steps.
+        if self.current.journal.cancelling and not self.current.run.cancelling:
+            self.current.stop(outcomes.HANDED_BACK)
+
+    def write(self, entry: Entry, took: int) -> None:
+        if self.current.journal.is_locked:
+            self.current.write([(self._stamped(entry), took)])
+        else:
+            self._writes.append((self._own(), entry, took))
+            self.block()
+
+    def deliver(self, entry: Entry) -> None:
+        # An atomic step has committed on its own, and a pass on its way out gives no order.
+        if not (entry.seen or self.current.outcome):
+            self.write(entry, 0)
+        self._show(entry, is_replayed=False)
+
+    def _show(self, entry: Entry, *, is_replayed: bool) -> None:
+        fiber = self._own()
+        heapq.heappush(self._settled, (entry.seen or 0, entry.position, fiber))
+        self.block()
+        fiber.owes_attempt = False
+        self._is_replayed, self._has_news = is_replayed, self._has_news or not is_replayed
+        if entry.status == "cancelled":
+            self.begin_call()
+            self.current.stop(self.current.mismatch(entry, "does not cancel it, as it did then."))
+
+    def is_due(self, entry: Entry) -> bool:
+        return False
+
+    def pause(self, entry: Entry, note: str, after_commit: Callable[[], None] | None = None) -> None:
+        fiber = self._own()
+        if not fiber.gives_up:
+            self._pauses.add(fiber, Pause(entry, note, after_commit))
+            self.block(partial(self._unpause, fiber))
+        if fiber.gives_up:
+            self.give_up(entry)
+
+    def perform(self, entry: Entry, work: StepAttempt) -> None:
+        fiber, steps = self._own(), self._steps
+
+        def withdraw() -> None:
+            del steps.queued[fiber]
+            self._working.append(fiber)
+
+        steps.queued[fiber] = work, contextvars.copy_context()
+        self.block(withdraw)
+        gives_up, fiber.owes_attempt = fiber.gives_up, False
+        if fiber in steps.unrecorded:
+            steps.unrecorded.remove(fiber)
+        elif gives_up:
+            self.give_up(entry)
+        else:
+            work.run(self.current.connections)
+
+    @contextmanager
+    def listening(self, tokens: Sequence[str]) -> Iterator[None]:
+        self.begin_call()
+        fiber = self._own()
+        for token in filter(self.listens_on, tokens):
+            raise ConfigError(
+                f"Two branches wait on {token!r} at once, and a signal reaches only one. "
+                "Wait in one branch, or give each a token of its own."
+            )
+        self._listeners.update(dict.fromkeys(tokens, fiber))
+        try:
+            yield
+        finally:
+            for token in tokens:
+                if self._listeners.get(token) is fiber:
+                    del self._listeners[token]
+
+    def listens_on(self, token: str) -> bool:
+        return token in self._listeners and not self._listeners[token].is_cancelled
+
+    def must_look(self, entry: Entry, tokens: int) -> bool:
+        return entry.status == NEW or self._pauses.parked[entry.position] < tokens
+
+    def give_up(self, entry: Entry) -> NoReturn:
+        current = self.current
+        if not self._own().is_cancelled:
+            super().give_up(entry)
+        if entry.status == "waiting":
+            with current.transaction(entry):
+                waiters.unpark(entry.run_id, entry.position)
+                for each in hooks.of(PassHooks):
+                    each.on_wait_cancelled(entry)
+                current.record(entry, "cancelled")
+        else:
+            current.record(entry, "cancelled")
+        self.deliver(entry)
+        raise AssertionError("A cancelled checkpoint raises when it is shown.")

@@ -1,0 +1,1 @@
+"""Broadcasts: one message for every run that has subscribed to a topic."""

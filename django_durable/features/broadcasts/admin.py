@@ -1,0 +1,74 @@
+"""The lists of subscribers and of broadcasts, and sending one by hand."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern
+from django.utils.html import format_html
+from django.utils.translation import gettext_lazy as _
+
+from django_durable.features.broadcasts.api import broadcast
+from django_durable.features.broadcasts.models import Broadcast, Subscriber
+from django_durable.presentation.admin import display
+from django_durable.presentation.admin.action_view import Action, ActionView, Done
+from django_durable.presentation.admin.base import may
+from django_durable.presentation.admin.forms import PayloadForm
+from django_durable.presentation.admin.lists import ListenerAdmin, MessageAdmin
+
+
+class _BroadcastForm(PayloadForm):
+    def token_in(self, values: Mapping[str, Any]) -> str:
+        return str(self.initial["token"])
+
+
+def _send(request: HttpRequest, subscriber: Subscriber, payload: Any) -> Done:
+    broadcast(subscriber.topic, payload)
+    return Done(_("Sent to every subscriber of “%(topic)s”.") % {"topic": subscriber.topic})
+
+
+_SEND = Action(
+    _("Broadcast"),
+    "send_signal",
+    _send,
+    _BroadcastForm,
+    explanation=_("It goes to every run that has subscribed to this topic, and cannot be taken back."),
+)
+
+
+class SubscriberAdmin(ListenerAdmin):
+    list_display = fields = readonly_fields = ("topic", "run_", "since")
+    search_fields = ("topic", "run__id")
+    search_help_text = _("A topic, or a run's id.")
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Subscriber]:
+        return Subscriber.objects.filter(run__ended_at=None, run__status__isnull=False)
+
+    def get_list_display(self, request: HttpRequest) -> Any:
+        return (*self.list_display, "send") if may(request, _SEND.permission) else self.list_display
+
+    def get_urls(self) -> list[URLPattern]:
+        return [self.route("<path:object_id>/broadcast/", self.broadcast_view, "broadcast"), *super().get_urls()]
+
+    def broadcast_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        subscriber = self.find(request, object_id)
+        return ActionView(self, request, "broadcast", _SEND, subscriber, self.url("changelist")).respond(
+            token=subscriber.pk
+        )
+
+    @admin.display(description=_("action"))
+    def send(self, subscriber: Subscriber) -> str:
+        return format_html('<a href="{}">{}</a>', self.url("broadcast", subscriber.pk), _("Broadcast to this topic"))
+
+
+class BroadcastAdmin(MessageAdmin):
+    list_display = ("topic", "payload_start", "sent")
+    fields = readonly_fields = ("topic", "payload_", "sent")
+    search_fields = ("topic",)
+    search_help_text = _("A topic.")
+    actions = None
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Broadcast]:
+        return Broadcast.objects.defer("payload").annotate(text=display.start_of("payload"))

@@ -1,0 +1,15 @@
+"""The public function that sends a broadcast."""
+
+from typing import Any
+
+from django_durable import db
+from django_durable.features.broadcasts import store
+from django_durable.names import check_name
+from django_durable.signals.api import encode_message
+
+
+@db.needs_tables
+def broadcast(topic: str, payload: Any = None, *, idempotency_key: str | None = None) -> bool:
+    """Give `payload` to every run that has subscribed to `topic`. False if the key had been used on that topic."""
+    topic = check_name(topic, "topic")
+    return store.send(topic, *encode_message(topic, payload, idempotency_key))

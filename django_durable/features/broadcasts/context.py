@@ -1,0 +1,39 @@
+"""This feature's methods of `ctx`."""
+
+from typing import Any
+
+from django_durable.durations import Duration
+from django_durable.engine import waits
+from django_durable.engine.context import CoreContext
+from django_durable.features.branches.async_context import AsyncCoreContext, Awaited, awaitable
+from django_durable.features.branches.event_loop import Loop
+from django_durable.features.broadcasts import calls
+from django_durable.features.broadcasts.calls import Subscription
+from django_durable.names import check_name
+
+
+class BroadcastContext(CoreContext):
+    """`ctx.subscribe()`."""
+
+    def subscribe(self, topic: str) -> Subscription:
+        """Hear every `broadcast()` on `topic` from now on."""
+        return calls.subscribe(self._pass.check_call(), check_name(topic, "topic"))
+
+
+class AsyncSubscription(waits.Handle):
+    def __init__(self, loop: Loop, subscription: Subscription) -> None:
+        self._stand_for(subscription)
+        self._loop, self._subscription = loop, subscription
+        self.topic = subscription.topic
+
+    def wait(self, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]:
+        return awaitable(self._loop, self._subscription.wait, timeout, schema)
+
+
+class AsyncBroadcastContext(AsyncCoreContext):
+    """`ctx.subscribe()`, in an async workflow."""
+
+    _ctx: BroadcastContext
+
+    def subscribe(self, topic: str) -> Awaited[AsyncSubscription]:
+        return self._handle(AsyncSubscription, self._ctx.subscribe, topic)

@@ -1,0 +1,77 @@
+"""The tables of broadcasts and of subscribers."""
+
+from typing import Self
+
+from django.db import models
+from django.db.models import Exists, OuterRef, Q
+from django.utils.translation import gettext_lazy as _
+
+from django_durable.db.base_models import PinnedModel, PinnedQuerySet
+from django_durable.db.fields import InstantField, ValueField
+
+
+class BroadcastQuerySet(PinnedQuerySet["Broadcast"]):
+    def newest_of(self, topic: str) -> int:
+        """Its id, or 0."""
+        return self.filter(topic=topic).order_by("-id").values_list("id", flat=True).first() or 0
+
+    def handed_out(self) -> Self:
+        return self.filter(~Exists(Subscriber.objects.behind(OuterRef("topic"), OuterRef("id"))))
+
+
+class Broadcast(PinnedModel):
+    """A message in its topic's log. Those of one topic are committed in the order of their ids."""
+
+    topic = models.CharField(_("topic"), max_length=255)
+    payload = ValueField(_("payload"), null=True)
+    # The id that it had as a buffered signal, which orders it among those.
+    place = models.BigIntegerField()
+    sent_at = InstantField(_("sent"))
+
+    objects = BroadcastQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_broadcasts"
+        verbose_name = _("broadcast")
+        verbose_name_plural = _("broadcasts")
+        default_permissions = ("view",)
+        indexes = [models.Index(name="durable_broadcast_order", fields=["topic", "id"])]
+
+    def __str__(self) -> str:
+        return self.topic
+
+
+class SubscriberQuerySet(PinnedQuerySet["Subscriber"]):
+    def behind(self, topic: str | OuterRef, broadcast_id: int | OuterRef) -> Self:
+        """Those that the router has yet to hand that broadcast to."""
+        return self.filter(topic=topic, heard__lt=broadcast_id, dormant_since=None)
+
+
+class Subscriber(PinnedModel):
+    """One run's subscription to one topic. Its messages are signals on its token."""
+
+    token = models.CharField(primary_key=True, max_length=255)
+    run = models.ForeignKey(
+        "Run", models.CASCADE, verbose_name=_("run"), related_name="+", db_constraint=False, db_index=False
+    )
+    topic = models.CharField(_("topic"), max_length=255)
+    # The id of the last broadcast that it was handed, or that came before it.
+    heard = models.BigIntegerField()
+    # The router found that its run had ended, and passes it by. If a repair revives the run, its next wait catches up.
+    dormant_since = InstantField(null=True)
+    created_at = InstantField(_("since"))
+
+    objects = SubscriberQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_subscribers"
+        verbose_name = _("subscriber")
+        verbose_name_plural = _("subscribers")
+        default_permissions = ("view",)
+        indexes = [
+            models.Index(name="durable_subscriber_behind", fields=["topic", "heard"], condition=Q(dormant_since=None)),
+            models.Index(name="durable_subscriber_run", fields=["run"]),
+        ]
+
+    def __str__(self) -> str:
+        return self.topic

@@ -1,0 +1,144 @@
+"""A workflow written as a chain of named entries. It runs on the same engine as any other."""
+
+import copy
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import tzinfo
+from typing import Any, Self
+
+from django_durable.definition.definitions import Definition
+from django_durable.definition.limit import Limit
+from django_durable.definition.timing import Overlap
+from django_durable.definition.workflows import Workflow
+from django_durable.durations import Duration, fixed_duration, parse_duration
+from django_durable.engine import guard, waits
+from django_durable.engine.context import CoreContext, pass_of
+from django_durable.engine.steps import calls as engine_calls
+from django_durable.errors import ConfigError, SignalTimeoutError
+from django_durable.names import check_name, check_token
+
+_FAIL: Any = object()
+
+
+@dataclass
+class State:
+    """What each entry is given: the input, the previous output, and every output by name."""
+
+    input: Any
+    run_id: str
+    prev: Any = None
+    steps: dict[str, Any] = field(default_factory=dict)
+
+
+Entries = dict[str, Callable[[CoreContext, State], Any]]
+
+
+class _Chain(Definition):
+    """The definition of a built workflow, whose function calls the entries in turn."""
+
+    def __init__(self, name: str, input: Any, **options: Any) -> None:
+        self.entries: Entries = {}
+        self._input = input
+        super().__init__(self._run, name=check_name(name, "workflow name"), **options)
+
+    def annotation(self, parameter: str, what: str) -> Any:
+        return Any if parameter == "return" or self._input is None else self._input
+
+    def _run(self, ctx: CoreContext, input: Any) -> Any:
+        state = State(input, ctx.run_id)
+        for name, entry in self.entries.items():
+            # Each entry gets its own copy: a step does not run on replay, so its changes must not be kept.
+            state.prev = state.steps[name] = entry(ctx, copy.deepcopy(state))
+        return state.prev
+
+
+class WorkflowBuilder(Workflow[Any]):
+    def __init__(self, chain: _Chain) -> None:
+        super().__init__(chain)
+        self._entries = chain.entries
+
+    def step(self, name: str, fn: Callable[[State], Any]) -> Self:
+        if not callable(fn):
+            raise ConfigError(f"Entry {name!r} needs a function of the state, such as `lambda s: s.prev`.")
+
+        def entry(ctx: CoreContext, state: State) -> Any:
+            # Its name says which call it is, and its state is a copy.
+            plan = engine_calls.plan_for(fn)._replace(name=name, is_checked=False)
+            return engine_calls.run_step(pass_of(ctx), "step", plan, fn, (state,), {})
+
+        return self._add(name, entry)
+
+    def sleep(self, name: str, duration: Duration | Callable[[State], Duration]) -> Self:
+        if not callable(duration):
+            parse_duration(duration)
+
+        def entry(ctx: CoreContext, state: State) -> Any:
+            ctx.sleep(_value(duration, state), name=name)
+            return state.prev
+
+        return self._add(name, entry)
+
+    def wait_for_signal(
+        self,
+        name: str,
+        token: str | Callable[[State], str],
+        *,
+        timeout: Duration | Callable[[State], Duration | None] | None = None,
+        schema: Any = None,
+        on_timeout: Any = _FAIL,
+    ) -> Self:
+        if not callable(token):
+            check_token(token)
+        if timeout is not None and not callable(timeout):
+            fixed_duration(timeout)
+
+        def entry(ctx: CoreContext, state: State) -> Any:
+            try:
+                return waits.wait_for_signal(pass_of(ctx), _value(token, state), _value(timeout, state), schema, name)
+            except SignalTimeoutError:
+                if on_timeout is _FAIL:
+                    raise
+                # A copy, so that a step which changes it does not change it for other runs.
+                return _value(on_timeout, state) if callable(on_timeout) else copy.deepcopy(on_timeout)
+
+        return self._add(name, entry)
+
+    def _add(self, name: str, entry: Callable[[CoreContext, State], Any]) -> Self:
+        if self._entries.setdefault(check_name(name, "entry name"), entry) is not entry:
+            raise ConfigError(f"Workflow {self.name!r} has two entries named {name!r}. Rename one.")
+        return self
+
+
+@guard.runs_workflow_code
+def _value(given: Any, state: State) -> Any:
+    return given(state) if callable(given) else given
+
+
+def create_workflow(
+    name: str,
+    *,
+    input: Any = None,
+    version: int = 1,
+    queue: str = "default",
+    cron: str | None = None,
+    timezone: str | tzinfo | None = None,
+    priority: int = 0,
+    limit: Limit | None = None,
+    overlap: Overlap = "allow",
+) -> WorkflowBuilder:
+    """Register a workflow, to be filled with `.step()`, `.sleep()` and `.wait_for_signal()`."""
+    chain = _Chain(
+        name,
+        input,
+        version=version,
+        queue=queue,
+        cron=cron,
+        timezone=timezone,
+        priority=priority,
+        limit=limit,
+        overlap=overlap,
+    )
+    # The error about a repeated name points there.
+    chain.module = sys._getframe(1).f_globals.get("__name__", __name__)
+    return WorkflowBuilder(chain)

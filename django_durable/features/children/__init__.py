@@ -1,0 +1,1 @@
+"""Child runs: `ctx.start_child()` and `ctx.map()`."""

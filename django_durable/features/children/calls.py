@@ -1,0 +1,113 @@
+"""Child runs. A child's end is a signal to its parent."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from django_durable.definition.definitions import Definition
+from django_durable.definition.limit import LimitQueue
+from django_durable.definition.parameters import Parameters
+from django_durable.durations import Duration, timeout_span
+from django_durable.engine import waits
+from django_durable.engine.checks.step_inputs import labelled
+from django_durable.engine.history import Entry
+from django_durable.engine.passes import Pass
+from django_durable.errors import ChildError, ConfigError, PayloadError, traceback_of
+from django_durable.features.children import store
+from django_durable.features.children.tokens import CHILD_PREFIX
+from django_durable.features.limits.run_gate import refuse_held
+from django_durable.payloads import Codec, dumps, stored
+from django_durable.runs.store import NewRun
+
+R = TypeVar("R", covariant=True)
+
+
+class _Ending(waits.Source):
+    single = True
+
+    def __init__(self, current: Pass, workflow: Definition, run_id: str) -> None:
+        super().__init__(CHILD_PREFIX + run_id)
+        self._pass = current
+        self._workflow = workflow
+
+    def read(self, payload: str, codec: Codec) -> Any:
+        report_text, result = stored.split(payload)
+        report = stored.loads(report_text)
+        if report["status"] != "completed":
+            raise child_error(report, self._workflow)
+        return restore(self._pass, self._workflow, result)
+
+
+class Child(waits.Handle, Generic[R]):
+    """A run that `ctx.start_child()` started."""
+
+    def __init__(self, current: Pass, workflow: Definition, run_id: str) -> None:
+        super().__init__(current, _Ending(current, workflow, run_id))
+        self._name = workflow.name
+        self.run_id = run_id
+
+    def wait(self, timeout: Duration | None = None) -> R:
+        """The child's result. Raises ChildError if it failed or was cancelled."""
+        current, span = self._pass.check_call(), timeout_span(timeout)
+        result: R = waits.wait_for(current, "join", self._name, self._source, span, label=self.run_id)
+        return result
+
+
+def start_child(current: Pass, workflow: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Child[Any]:
+    text = parameters_of(current, workflow).encode_call_or_input(args, kwargs)
+    (line,) = limit_queues_for(current, "child", workflow, [text])
+
+    def start(entry: Entry, now: int) -> str:
+        run_id = child_id(current, entry, workflow)
+        store.create_children(current.run, CHILD_PREFIX + run_id, workflow, [NewRun(run_id, text, line=line)])
+        return run_id
+
+    return Child(current, workflow, current.once("child", workflow.name, start, labelled(args, kwargs)))
+
+
+def parameters_of(current: Pass, workflow: Definition) -> Parameters:
+    """A child has its parent's rules."""
+    return workflow.parameters_for(has_format_3_rules=current.run.has_format_3_rules)
+
+
+def child_id(current: Pass, entry: Entry, workflow: Definition) -> str:
+    return f"{workflow.name[:100]}-{current.run.derive(entry.position)}"
+
+
+def restore(current: Pass, workflow: Definition, result: str) -> Any:
+    try:
+        return current.codec(workflow.result_codec).decode(result, workflow.about("stored result"))
+    except PayloadError as misfit:
+        current.block(str(misfit))
+
+
+def child_error(
+    report: dict[str, Any], workflow: Definition, about: str = "", *, is_raised: bool = True, **which: Any
+) -> ChildError:
+    error = report["error"] if report["status"] == "failed" else ""
+    ending = f"failed: {error}" if report["status"] == "failed" else "was cancelled."
+    advice = "\nCatch ChildError in the parent to handle this." if is_raised else ""
+    message = f'Child run {report["run_id"]!r} of "{workflow.name}"{about} {ending}{advice}'
+    return ChildError(message, report["run_id"], report["status"], error=error, **which)
+
+
+def limit_queues_for(current: Pass, kind: str, workflow: Definition, inputs: Sequence[str]) -> list[LimitQueue | None]:
+    """Just before the call takes its position. A refusal takes it instead, since a replay might not find its cause."""
+    known = current.peek()
+    if known and known.status == "failed" and not known.detail:
+        entry = current.advance(kind, workflow.name)
+        raise current.note_source(ConfigError(json.loads(entry.error or "")["message"]), entry)
+    if known or not workflow.limit:
+        return [None] * len(inputs)
+    try:
+        lines = [workflow.line_for(text) for text in inputs]
+        refuse_held(current, [line for line in lines if line], f"A child run of {workflow.name!r}")
+    except ConfigError as error:
+        current.stop_if_databases_fault(error)
+        entry = current.advance(kind, workflow.name)
+        entry.error = dumps({"message": str(error), "traceback": traceback_of(error), "types": []})
+        current.record(entry, "failed")
+        current.mode.deliver(entry)
+        current.note_source(error, entry)
+        raise
+    return lines

@@ -1,0 +1,146 @@
+"""How child runs and maps join the kernel."""
+
+import json
+from collections.abc import Iterator
+
+from django.db.models import F, Value
+from django.db.models.functions import Concat
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy, ngettext_lazy
+
+from django_durable import db
+from django_durable.engine import history, outcomes
+from django_durable.engine.history import Entry
+from django_durable.engine.hooks import PassHooks
+from django_durable.engine.passes import Pass
+from django_durable.features.children import map_calls, maps, store
+from django_durable.features.children.store import lock_with_descendants
+from django_durable.features.children.tokens import CHILD_PREFIX, DISOWNED_PREFIX, MAP_PREFIX
+from django_durable.presentation.formatting import When
+from django_durable.presentation.hooks import PageHooks
+from django_durable.runs.batches import batches
+from django_durable.runs.checkpoint_kinds import CheckpointKind
+from django_durable.runs.checkpoint_model import Checkpoint
+from django_durable.runs.hooks import RunHooks
+from django_durable.runs.leases import Snapshot
+from django_durable.runs.run_model import Run
+from django_durable.runs.truncation import Truncation
+from django_durable.signals.models import BufferedSignal
+from django_durable.signals.token_prefixes import TokenPrefix
+
+
+class ChildHooks(RunHooks):
+    """What a run owes to its parent."""
+
+    def on_end(self, run: Snapshot, status: str) -> None:
+        if run.parent_id:
+            store.tell_parent(run.run_id)
+
+    def on_cancel_request(self, run: Run, *, compensate: bool) -> None:
+        # With compensation, the pass that ends the run tells its parent.
+        if run.parent_id and not compensate:
+            store.tell_parent(run.pk)
+
+
+class ParentHooks(RunHooks):
+    """What happens to a run's children."""
+
+    run_columns = ("durable_runs.parent_id",)
+
+    def on_cancel_request(self, run: Run, *, compensate: bool) -> None:
+        store.cancel_descendants([run.pk], compensate=compensate)
+
+    def on_continue_as_new(self, run: Snapshot) -> None:
+        children = Run.objects.filter(parent=run.run_id)
+        # A map in another branch will release no more of its children.
+        children.filter(status="pending", due_at=None).update(due_at=db.now())
+        children.update(parent=None, parent_token=None)
+
+    def on_truncate(self, truncation: Truncation, now: int) -> None:
+        truncation.closed_tokens.update(_close_children(truncation))
+
+
+class MapPassHooks(PassHooks):
+    def before_replay(self, current: Pass) -> None:
+        last = current.run.last
+        only_waits_for_map = last is not None and (last.kind, last.status, last.seen) == ("map", "waiting", None)
+        if last and only_waits_for_map and not (current.replay_only or current.run.cancelling):
+            _collect(current, last.position)
+
+    def on_wait_cancelled(self, entry: Entry) -> None:
+        if entry.kind == "map":
+            maps.abandon(entry.run_id, entry.detail)
+
+
+class ChildTokens(TokenPrefix):
+    prefixes = (CHILD_PREFIX,)
+    is_sent_once = True
+    acts_on_take = True
+
+    def on_take(self, token: str, payload: str) -> None:
+        # The report comes first in the payload, and the child's result may be large.
+        report = json.JSONDecoder().raw_decode(payload, 1)[0]
+        if report["status"] == "failed":
+            store.mark_passed_on([report["run_id"]])
+
+    def may_redeliver(self, token: str) -> bool:
+        """A child that has been retried since it reported sends a new report."""
+        is_running_again = Run.objects.filter(pk=token.removeprefix(CHILD_PREFIX)).unfinished().exists()
+        return not (is_running_again or BufferedSignal.objects.filter(token=token).exists())
+
+    def describe(self, token: str, name: str, title: str | None) -> str:
+        return _("child run “%(id)s”") % {"id": token.removeprefix(CHILD_PREFIX)}
+
+
+class MapPages(PageHooks):
+    def awaited(self, checkpoint: Checkpoint, now: int, when: When) -> str | None:
+        if checkpoint.kind != "map":
+            return None
+        return _("its “%(name)s” children, %(done)s of %(total)s done") % {**checkpoint.detail, "name": checkpoint.name}
+
+
+def _collect(current: Pass, position: int) -> None:
+    """While a fan-out is all that the run is doing, the pass suspends here and spares itself the replay."""
+    current.acquire_slot()
+    with current.journal.fenced() as now:
+        if current.journal.cancelling:
+            return
+        current.history = history.History([])
+        fanout = map_calls.update_checkpoint(current, Entry(current.run.run_id, position, "map", ""), now)
+    if fanout.status == "waiting":
+        current.stop(outcomes.suspended(fanout.note, None))
+
+
+def _close_children(cut: Truncation) -> Iterator[str]:
+    """Cancel the children whose starts are removed, and yield the tokens on which they would report."""
+    groups = []
+    for ids in batches(list(cut.results(cut.removed, "child").values())):
+        groups.append(Run.objects.filter(pk__in=ids))
+        groups[-1].update(parent_token=Concat(Value(DISOWNED_PREFIX), F("pk")))
+        yield from (CHILD_PREFIX + each for each in ids)
+    for progress in (each.detail for each in cut.removed if each.kind == "map" and each.detail):
+        groups.append(maps.members_of(cut.run.pk, progress))
+        yield MAP_PREFIX + progress["prefix"]
+    for group in groups:
+        unfinished = [pk for pk, is_unfinished in lock_with_descendants(group).items() if is_unfinished]
+        store.cancel_families(unfinished, compensate=False)
+
+
+HOOKS = (
+    CheckpointKind("child", gettext_lazy("Child started")),
+    CheckpointKind(
+        "join",
+        gettext_lazy("Wait for a child"),
+        takes_signal=True,
+        log_phrase="a result from {name!r}",
+        plural=ngettext_lazy("%(count)s child run", "%(count)s child runs", "number"),
+    ),
+    CheckpointKind(
+        "map", gettext_lazy("Fan-out"), plural=ngettext_lazy("%(count)s fan-out", "%(count)s fan-outs", "number")
+    ),
+    ParentHooks(),
+    ChildHooks(),
+    MapPassHooks(),
+    ChildTokens(),
+    MapPages(),
+)

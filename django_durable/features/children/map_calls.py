@@ -1,0 +1,88 @@
+"""ctx.map(): many children under one checkpoint."""
+
+import json
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+from django_durable import bounds
+from django_durable.definition.definitions import Definition
+from django_durable.engine import guard
+from django_durable.engine.history import NEW, Entry
+from django_durable.engine.passes import Pass
+from django_durable.errors import ChildError, ConfigError, PayloadError, clipped
+from django_durable.features.branches import groups
+from django_durable.features.children import calls, maps
+from django_durable.features.children.maps import MapState
+from django_durable.payloads import dumps, stored
+from django_durable.runs.checkpoint_model import SETTLED
+
+
+def run_map(
+    current: Pass, workflow: Definition, given: Iterable[Any], concurrency: int | None, return_exceptions: bool
+) -> list[Any]:
+    groups.check_concurrency(concurrency)
+    if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
+        raise ConfigError(f"ctx.map() needs its inputs in a stable order, not a {type(given).__name__}. Pass a list.")
+    inputs = guard.first_of(given, bounds.MAP_INPUTS + 1)
+    if len(inputs) > bounds.MAP_INPUTS:
+        raise ConfigError(f"ctx.map() takes at most {bounds.MAP_INPUTS:,} inputs. Give each child several.")
+    # Among branches each child's end replays this call, which must not cost as much as all the inputs every time.
+    begun = (known := current.peek()) and known.kind == "map" and json.loads(known.detail or "{}").get("total")
+    texts = [] if begun == len(inputs) else list(map(calls.parameters_of(current, workflow).encode_input, inputs))
+    lines = calls.limit_queues_for(current, "map", workflow, texts)
+    is_waiting = known is not None and known.status == "waiting"
+    entry = current.advance("map", workflow.name, None if is_waiting else (inputs,))
+    was_open = entry.status not in SETTLED
+    if entry.status == NEW:
+        with current.transaction(entry):
+            prefix = calls.child_id(current, entry, workflow)
+            members, width = list(zip(texts, lines, strict=True)), concurrency or len(texts)
+            fanout = maps.start(current.run, entry.position, workflow, prefix, members, width, bool(return_exceptions))
+            entry.detail, entry.result = dumps(fanout.progress), fanout.result
+            current.record(entry, fanout.status)
+    if was_open:
+        while entry.status == "waiting":
+            current.mode.pause(entry, MapState(entry.name, json.loads(entry.detail or "")).note)
+            with current.transaction(entry) as now:
+                update_checkpoint(current, entry, now)
+        if is_waiting:
+            current.check_arguments(entry, (inputs,))
+        current.mode.deliver(entry)
+    results = _results(current, entry, workflow, inputs)
+    # A map that was begun with the option may be replayed by code without it.
+    for each in () if return_exceptions else results:
+        if isinstance(each, ChildError):
+            raise each
+    return results
+
+
+def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any]) -> list[Any]:
+    progress = json.loads(entry.detail or "")
+    if progress["total"] != len(inputs):
+        current.stop(current.mismatch(entry, f"maps {len(inputs)} inputs where there were {progress['total']}."))
+    if entry.status == "completed":
+        return [
+            calls.restore(current, workflow, result)
+            if failure is None
+            else _error(failure, workflow, inputs, is_raised=False)
+            for failure, result in maps.outcomes_in(progress, entry.result or "")
+        ]
+    if progress["failure"] is None:
+        raise PayloadError(json.loads(entry.error or "")["message"])
+    raise current.note_source(_error(progress["failure"], workflow, inputs, is_raised=True), entry)
+
+
+def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any], *, is_raised: bool) -> ChildError:
+    index = int(report["run_id"].rpartition("-")[2])
+    shown = stored.json_of(workflow.parameters.json_only.encode_input(inputs[index]))
+    about = f", for input {index} ({clipped(shown, 200)}),"
+    return calls.child_error(report, workflow, about, is_raised=is_raised, index=index, input=inputs[index])
+
+
+def update_checkpoint(current: Pass, entry: Entry, now: int) -> MapState:
+    """The caller holds the run's row."""
+    fanout = maps.collect(entry.run_id, entry.position, now)
+    entry.name, entry.detail = fanout.name, dumps(fanout.progress)
+    entry.result, entry.error = fanout.result, fanout.error
+    current.record(entry, fanout.status)
+    return fanout

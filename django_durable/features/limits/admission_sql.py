@@ -1,0 +1,134 @@
+"""The statements that decide who in a limit's line goes next. None of them waits for a lock.
+
+On PostgreSQL a line's lock is an advisory one, held until the commit. So a key needs no row of its own.
+"""
+
+from django_durable.db.dialects import Dialect, Statement, unindexed
+
+# More than any time: a turn counts against the rate from its admission, however late it is taken.
+_UNTIL_TAKEN = 2**62
+# Of those who are ahead of a run, for people to read.
+MOST_COUNTED = 1000
+
+
+def _locks(sql: Dialect, line: str) -> str:
+    return f"pg_try_advisory_xact_lock({line})" if sql.postgres else "true"
+
+
+@Statement
+def lock_lines(sql: Dialect) -> str:
+    return f"SELECT line, {_locks(sql, 'line')} FROM ({sql.rows(line='bigint')}) given"
+
+
+@Statement
+def due(sql: Dialect) -> str:
+    """The latest first, so that a newcomer is not behind the many that have joined another line."""
+    latest = f"SELECT * FROM durable_turns turn WHERE look_at <= {sql.now} ORDER BY look_at DESC"
+    return f"""
+        SELECT id, line, name, key, concurrency, rate, period, call, state, lease, expires_at, counts_until,
+            (SELECT CASE WHEN run.lease = turn.lease THEN due_at ELSE 0 END FROM durable_runs run
+             WHERE run.id = turn.run_id AND {unindexed("status")} NOT IN ('completed', 'failed', 'cancelled')),
+            {sql.now}, {_locks(sql, "line")}
+        FROM ({sql.limit(f"{latest} {sql.lock('turn', skip=True)}")}) turn"""
+
+
+@Statement
+def delete(sql: Dialect) -> str:
+    ids = f"SELECT id FROM ({sql.rows(id='bigint')}) given"
+    return f"DELETE FROM durable_turns WHERE id {sql.among(ids)} RETURNING id"
+
+
+@Statement
+def revise(sql: Dialect) -> str:
+    given = sql.rows(
+        id="bigint", state="text", lease="text", expires_at="bigint", counts_until="bigint", look_at="bigint"
+    )
+    return f"""
+        UPDATE durable_turns
+        SET state = given.state, lease = given.lease, expires_at = given.expires_at,
+            counts_until = given.counts_until, look_at = given.look_at
+        FROM ({given}) given WHERE durable_turns.id = given.id RETURNING durable_turns.id"""
+
+
+def slots_in_use(line: str) -> str:
+    """Each state is counted apart. Given a list of them, PostgreSQL reads all of a line that it takes to be short."""
+    count = f"SELECT count(*) FROM durable_turns other WHERE other.line = {line} AND other.state"
+    return f"({count} = 'admitted') + ({count} = 'taken')"
+
+
+def _usage(sql: Dialect, line: str, concurrency: str) -> str:
+    """Three columns: the slots in use, the starts that count against the rate, and the end of a pause."""
+    of_line = f"FROM durable_turns other WHERE other.line = {line}"
+    # As a sum, so that pauses are found by their state and not among all the starts.
+    until = "other.counts_until + 0"
+    return f"""
+        CASE WHEN {concurrency} IS NOT NULL THEN {slots_in_use(line)} ELSE 0 END,
+        (SELECT count(*) {of_line} AND other.counts_until > {sql.now} AND {unindexed("other.state")} <> 'pause'),
+        (SELECT max({until}) {of_line} AND other.state = 'pause' AND {until} > {sql.now})"""
+
+
+@Statement
+def survey(sql: Dialect) -> str:
+    """Each line's usage, the lowest priority that it has admitted, and the first of those who wait in it."""
+    waiting = "FROM durable_turns WHERE line = given.line AND state = 'waiting' ORDER BY priority DESC, id"
+    first = sql.limit(f"SELECT id, priority, run_id, call {waiting}")
+    return f"""
+        SELECT line, {_usage(sql, "given.line", "given.concurrency")},
+            (SELECT min(priority + 0) FROM durable_turns WHERE line = given.line AND state = 'admitted'),
+            (SELECT {sql.as_json("-priority, id, run_id, call")} FROM ({first}) head)
+        FROM ({sql.rows(line="bigint", concurrency="bigint")}) given"""
+
+
+@Statement
+def revoke(sql: Dialect) -> str:
+    """The last of those who are admitted below a priority go back to their places."""
+    last = f"""
+        SELECT id FROM durable_turns turn WHERE line = %(line)s AND state = 'admitted' AND priority < %(priority)s
+        ORDER BY priority, id DESC {sql.lock("turn", skip=True)}"""
+    return f"""
+        UPDATE durable_turns SET state = 'waiting', counts_until = NULL
+        WHERE id {sql.among(sql.limit(last))} RETURNING id"""
+
+
+@Statement
+def grant(sql: Dialect) -> str:
+    """Only where the run's row is free, so that it can be woken. The turn of a run that is over is looked at again."""
+    run = "SELECT 1 FROM durable_runs run WHERE run.id = {}.run_id AND ended_at IS NULL"
+    return f"""
+        WITH free AS MATERIALIZED (
+            SELECT turn.id, given.period FROM ({sql.rows(id="bigint", period="bigint")}) given
+            CROSS JOIN durable_turns turn
+            WHERE turn.id = given.id AND {unindexed("turn.state")} = 'waiting' AND (
+                ({run.format("turn")}) IS NULL OR ({run.format("turn")} {sql.lock("run", skip=True)}) IS NOT NULL)
+            {sql.lock("turn", skip=True)})
+        UPDATE durable_turns SET
+            state = 'admitted', period = free.period,
+            counts_until = CASE WHEN free.period IS NOT NULL THEN {_UNTIL_TAKEN} END,
+            look_at = CASE WHEN ({run.format("durable_turns")}) IS NULL THEN {sql.now} END
+        FROM free WHERE durable_turns.id = free.id RETURNING durable_turns.id"""
+
+
+@Statement
+def standing(sql: Dialect) -> str:
+    """For the first waiting turn of each run: its line, that line's usage, and how many are ahead."""
+    first = f"""
+        SELECT min(id + 0) FROM durable_turns
+        WHERE run_id {sql.among(sql.texts("ids"))} AND {unindexed("state")} = 'waiting' GROUP BY run_id"""
+    others = "SELECT 1 FROM durable_turns other WHERE other.line = turn.line AND other.state = 'waiting'"
+    ahead = f"""
+        {others} AND other.priority > turn.priority UNION ALL
+        {others} AND other.priority = turn.priority AND other.id < turn.id"""
+    return f"""
+        SELECT run_id, name, key, concurrency, rate, period, {_usage(sql, "turn.line", "turn.concurrency")},
+            (SELECT count(*) FROM ({ahead} LIMIT {MOST_COUNTED}) ahead)
+        FROM durable_turns turn WHERE id {sql.among(first)}"""
+
+
+# When a ticket next asks for its queue to be looked at.
+NEXT_LOOK = "(SELECT look_at FROM durable_turns WHERE look_at IS NOT NULL ORDER BY look_at LIMIT 1)"
+
+
+@Statement
+def next_look(sql: Dialect) -> str:
+    """Select `NEXT_LOOK`."""
+    return f"SELECT {NEXT_LOOK}"

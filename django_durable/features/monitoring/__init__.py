@@ -1,0 +1,1 @@
+"""Monitoring: `stats()`, the admin's Overview and `durable check`."""

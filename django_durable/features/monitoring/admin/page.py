@@ -1,0 +1,93 @@
+"""What the Overview shows."""
+
+from typing import Any
+from urllib.parse import urlencode
+
+from django.contrib.admin import AdminSite
+from django.utils.translation import gettext as _
+
+from django_durable import bounds, db, instants
+from django_durable.features.monitoring import api
+from django_durable.features.monitoring.admin import chart, findings, words
+from django_durable.presentation.admin import display
+from django_durable.presentation.admin.base import admin_url
+from django_durable.runs.run_model import OVERDUE, Run
+
+
+def context(site: AdminSite, *, exact: bool) -> dict[str, Any]:
+    stats = api.stats(exact=exact)
+    found = findings.find(stats, site)
+    return {
+        "title": _("Overview"),
+        "as_of": display.moment(instants.to_datetime(db.now()), "TIME_FORMAT"),
+        "findings": found,
+        "tone": found[0].tone if found else "good",
+        "tiles": _tiles(stats, site),
+        "groups": [_group(each, site) for each in stats["failures"][: bounds.SHOWN_GROUPS]],
+        "more_groups": len(stats["failures"][bounds.SHOWN_GROUPS :]),
+        "chart": chart.draw(stats["endings"]),
+        "workers": [_worker(each, site) for each in stats["workers"]],
+        "queues": [_queue(each) for each in stats["queues"]],
+        "limits": [{**each, "waiting": words.number(each["waiting"], each["exact"])} for each in stats["limits"]],
+        "approximate": stats["approximate"],
+    }
+
+
+def _tiles(stats: dict[str, Any], site: AdminSite) -> list[dict[str, Any]]:
+    def runs(status: str) -> dict[str, str]:
+        return {
+            "label": str(Run.Status(status).label),
+            "figure": words.figure(stats, f"runs.{status}"),
+            "url": words.runs_url(site, status__exact=status),
+        }
+
+    workers, age = stats["workers"], words.length(stats["oldest_due_seconds"])
+    slots = {"busy": sum(each["busy"] for each in workers), "all": sum(each["concurrency"] for each in workers)}
+    return [
+        {
+            "label": _("Workers"),
+            "figure": words.number(len(workers)),
+            "note": _("%(busy)s of %(all)s slots in use") % slots if workers else _("none is running"),
+            "url": "#workers",
+        },
+        {
+            "label": _("Due now"),
+            "figure": words.figure(stats, "due"),
+            "note": _("the oldest for %(age)s") % {"age": age} if stats["due"] else _("no run waits for a worker"),
+            "url": words.runs_url(site, due="now"),
+        },
+        {**runs("running"), "note": _("taken by a worker")},
+        {**runs("suspended"), "note": _("asleep or waiting")},
+    ]
+
+
+def _group(group: dict[str, Any], site: AdminSite) -> dict[str, Any]:
+    return {
+        **group,
+        "count": words.number(group["count"], group["exact"]),
+        "error": words.error(group["error"]),
+        "age": words.length(group["last_failed_seconds"]),
+        "query": urlencode({name: group[name] for name in ("status", "workflow", "cause")}),
+        "run_url": admin_url(site, Run, "change", group["run_id"]),
+    }
+
+
+def _worker(worker: dict[str, Any], site: AdminSite) -> dict[str, Any]:
+    running = [{**each, "url": admin_url(site, Run, "change", each["id"])} for each in worker["running"]]
+    return {
+        **worker,
+        "name": f"{worker['host']}:{worker['pid']}",
+        "up": words.length(worker["up_seconds"]),
+        "last_beat": words.length(worker["last_beat_seconds"]),
+        "running": running,
+        "unlisted": max(worker["busy"] - len(running), 0),
+    }
+
+
+def _queue(queue: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **queue,
+        "figure": words.estimated(queue["due"], queue["exact"]),
+        "age": words.length(queue["oldest_due_seconds"]),
+        "is_late": (queue["oldest_due_seconds"] or 0) > OVERDUE.total_seconds(),
+    }

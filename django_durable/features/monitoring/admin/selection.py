@@ -1,0 +1,38 @@
+"""A group of failures, as the selection of a bulk action."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from django.db.models.functions import Lower
+from django.db.models.lookups import Exact
+
+from django_durable.features.monitoring import failure_groups
+from django_durable.features.monitoring.failure_groups import FailedRun
+from django_durable.features.repairs.admin.bulk_progress import BATCH, Batches
+from django_durable.runs.batches import Cursor
+from django_durable.runs.run_model import Run, RunQuerySet
+
+
+class FailureSelection(NamedTuple):
+    """The failures that have one cause."""
+
+    status: str
+    workflow: str
+    cause: str
+
+    def members(self) -> Iterator[FailedRun]:
+        return (each for each in failure_groups.walk(self.status, self.workflow) if each.cause == self.cause)
+
+    def failed(self, limit: int) -> RunQuerySet:
+        ids = [each.run_id for each in islice(self.members(), limit)] if self.status == "failed" else []
+        return Run.objects.filter(pk__in=ids)
+
+    def batches(self, after: Cursor) -> Batches:
+        remaining = failure_groups.walk(self.status, self.workflow, after)
+        while batch := list(islice(remaining, BATCH)):
+            runs = Run.objects.filter(
+                pk__in=[each.run_id for each in batch if each.cause == self.cause], acknowledged=None
+            )
+            # Given the status as it is, SQLite would go through every failed run.
+            yield runs.filter(Exact(Lower("status"), self.status)), (batch[-1].created_at, batch[-1].run_id)

@@ -1,0 +1,31 @@
+"""The public functions that retry, rewind and dismiss runs."""
+
+from django_durable import db
+from django_durable.errors import RewindError
+from django_durable.features.repairs import acknowledgements, plans
+from django_durable.features.repairs.types import Retry, Rewind
+from django_durable.runs.run_model import Run
+
+
+@db.needs_tables
+def retry(run_id: str, *, force: bool = False) -> bool:
+    """Continue a failed or blocked run, or make a replaced waiter wait again. False if there is nothing to retry.
+
+    With `force`, the calls that followed the failure are set aside, so that the failed one can be reopened. A run that
+    is blocked over a call's arguments accepts them as they are.
+    """
+    return not plans.apply(run_id, Retry(force=force, as_is=not force)).refusal
+
+
+@db.needs_tables
+def dismiss(run_id: str) -> bool:
+    """Say that a failed run needs no attention, unless it fails again. False if it has not failed, or was dismissed."""
+    return bool(acknowledgements.dismiss([Run.objects.only("pk").named(run_id).pk]))
+
+
+@db.needs_tables
+def rewind(run_id: str, to: int | str, *, redeliver: bool = True) -> None:
+    """Make a run go again from a checkpoint: a position, or a name for its latest use. Raises RewindError."""
+    refusal = plans.apply(run_id, Rewind(to, redeliver)).refusal
+    if refusal:
+        raise RewindError(f"Run {run_id!r} was not rewound. {refusal}")

@@ -1,0 +1,192 @@
+"""`manage.py durable retry`, `rewind` and `cancel`."""
+
+import sys
+from argparse import ArgumentParser
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.core.management.base import CommandError, OutputWrapper
+
+from django_durable.durations import fixed_duration
+from django_durable.errors import clipped
+from django_durable.features.repairs import bulk, plans, retries
+from django_durable.features.repairs.models import SetAside
+from django_durable.features.repairs.types import RepairPlan, Retry, Rewind
+from django_durable.presentation.documents import checkpoint_document, timestamp
+from django_durable.presentation.terminal import ProgressBar, Report, add_noinput, agrees, count_runs, inert
+from django_durable.runs.api import cancel, get_run
+from django_durable.runs.run_model import Run, RunQuerySet
+
+_FILTERS = ("workflow", "status", "failed_at", "error", "since")
+_REASONS_SHOWN = 10
+
+
+def add_actions(action: Callable[..., ArgumentParser]) -> None:
+    sub = _selecting(action("retry", "Continue failed or blocked runs."))
+    how = sub.add_mutually_exclusive_group()
+    how.add_argument("--force", action="store_true", help="Set aside the steps that followed the failure. Asks first.")
+    how.add_argument("--as-is", action="store_true", help="Replay a history that holds its failure, for changed code.")
+    add_noinput(sub)
+    sub = _selecting(action("rewind", "Make runs go again from a checkpoint."))
+    sub.add_argument("--to", required=True, metavar="X", help="A position, or a name for its latest use.")
+    sub.add_argument("--no-redeliver", action="store_true", help="Do not offer consumed signals again.")
+    sub.add_argument("--label", default="", help="A selection's rewind is made once for each run and label.")
+    sub = _selecting(action("cancel", "Cancel runs."))
+    sub.add_argument("--compensate", action="store_true", help="Run their undo steps first.")
+
+
+def _selecting(sub: ArgumentParser) -> ArgumentParser:
+    sub.add_argument("run_id", nargs="?", help="One run. Or select many, with the options below.")
+    sub.add_argument("--workflow", metavar="NAME", help="Runs of this workflow.")
+    sub.add_argument("--status", type=str.lower, choices=Run.Status.values, help="Runs with this status.")
+    sub.add_argument("--failed-at", metavar="STEP", help="Runs that this step failed.")
+    sub.add_argument("--error", metavar="TEXT", help="Runs whose error contains this.")
+    sub.add_argument("--since", metavar="D", help='Runs that started or ended within this time, such as "2h".')
+    sub.add_argument("--dry-run", action="store_true", help="Only say what would be done.")
+    return sub
+
+
+@dataclass
+class Repairing:
+    # For questions and the progress bar, so that standard output has only the result.
+    stderr: OutputWrapper
+    options: dict[str, Any]
+
+    def retry(self) -> Report:
+        runs, force = self._selection(), self.options["force"]
+        if runs is None:
+            return self._retry_one(get_run(self.options["run_id"]))
+        runs = runs if self.options["status"] else runs.filter(status__in=["failed", "blocked"])
+        if force and self.options["asks"] and not self._is_dry:
+            outcomes = [
+                each for progress in bulk.retry_all(runs, force=True, dry_run=True) for each in progress.outcomes
+            ]
+            if (steps := _steps_of(outcomes)) and not self._agrees_to_force(steps):
+                raise CommandError("Nothing was changed. To go on without being asked, add --noinput.")
+        children = runs.filter(status="failed", parent__isnull=False).count()
+        progress = bulk.retry_all(runs, force=force, as_is=self.options["as_is"], dry_run=self._is_dry)
+        document, lines = self._follow("retried", progress)
+        if children:
+            lines.append(
+                f"Children among them: {children:,}. A parent that has heard of the failure may have acted on it, "
+                "and goes on only if it is retried too."
+            )
+        return {**document, "children": children}, lines
+
+    def _retry_one(self, run: Run) -> Report:
+        repair = Retry(force=self.options["force"], as_is=self.options["as_is"])
+        # Unasked for, a question would eat a line of a script's input.
+        may_ask = self.options["asks"] and not self._is_dry and (repair.force or sys.stdin.isatty())
+        if may_ask:
+            plan = plans.plan(run, repair)
+            if plan.needs_force:
+                repair = Retry(force=self._agrees_to_force(plan.steps))
+        plan = self._carry_out(run, repair)
+        refusal = plan.refusal
+        if refusal and plan.needs_force:
+            refusal += " Use --force, or --as-is if the code now handles it."
+        steps = [] if refusal else plan.steps
+        if refusal:
+            lines = [f"Run {run.pk} was not retried. {refusal}"]
+        else:
+            notes = [self._set_aside(steps), plan.doubt, retries.parent_warning(run)]
+            lines = [f"Run {run.pk} {'would' if self._is_dry else 'will'} continue.", *filter(None, notes)]
+        return self._about(run, retried=not refusal, reason=refusal or None, set_aside=steps), lines
+
+    def _carry_out(self, run: Run, repair: Retry | Rewind) -> RepairPlan:
+        return plans.plan(run, repair) if self._is_dry else plans.apply(run.pk, repair)
+
+    def _agrees_to_force(self, steps: Sequence[str]) -> bool:
+        return agrees(
+            self.stderr,
+            f"These steps followed the failure, and may have been a refund: {', '.join(steps) or 'none'}.",
+            "Set them aside, and try the failed step again?",
+        )
+
+    def rewind(self) -> Report:
+        runs, given, redeliver = self._selection(), self.options["to"], not self.options["no_redeliver"]
+        to = bulk.read_target(given)
+        if runs is not None:
+            batch = bulk.batch_name(to, redeliver, self.options["label"])
+            progress = bulk.rewind_all(runs, to, batch=batch, redeliver=redeliver, dry_run=self._is_dry)
+            document, lines = self._follow("rewound", progress)
+            if any(each["reason"] == bulk.ALREADY_REWOUND for each in document["skipped"]):
+                lines.append("To rewind those once more, add a new --label.")
+            return document, lines
+        run = get_run(self.options["run_id"])
+        plan = self._carry_out(run, Rewind(to, redeliver))
+        if plan.refusal:
+            raise CommandError(inert(f"Run {run.pk} was not rewound. {plan.refusal}"))
+        steps = plan.steps
+        line = f"Run {run.pk} {'would' if self._is_dry else 'will'} go again from {to!r}."
+        notes = filter(None, [self._set_aside(steps), retries.parent_warning(run)])
+        return self._about(run, rewound=True, set_aside=steps), [line, *notes]
+
+    def cancel(self) -> Report:
+        runs, compensate = self._selection(), self.options["compensate"]
+        if runs is not None:
+            progress = bulk.cancel_all(runs.unfinished(), compensate=compensate, dry_run=self._is_dry)
+            return self._follow("cancelled", progress)
+        run = get_run(self.options["run_id"])
+        done = not run.has_ended if self._is_dry else cancel(run.pk, compensate=compensate)
+        verb = "would be" if self._is_dry else "will be" if compensate else "is"
+        state = f"{verb} cancelled{' after its undo steps' * compensate}" if done else "had already ended"
+        return self._about(run, cancelled=done), [f"Run {run.pk} {state}."]
+
+    @property
+    def _is_dry(self) -> bool:
+        return bool(self.options["dry_run"])
+
+    def _selection(self) -> RunQuerySet | None:
+        """None if one run was named."""
+        given = {name: self.options[name] for name in _FILTERS if self.options[name] is not None}
+        if (self.options["run_id"] is None) == (not given):
+            raise CommandError(
+                "Give either one run's id, or a selection by --workflow, --status, --failed-at, --error or --since."
+            )
+        if not given.get("error", "-").strip():
+            raise CommandError("--error is empty, and would select every run. Give a part of the error.")
+        if "since" in given:
+            given["since"] = fixed_duration(given["since"])
+        return bulk.select(**given) if given else None
+
+    def _about(self, run: Run, **facts: object) -> dict[str, Any]:
+        return {"id": run.pk, **facts, **({"dry_run": True} if self._is_dry else {})}
+
+    def _set_aside(self, steps: Sequence[str]) -> str:
+        names = clipped(", ".join(steps), 1000)
+        return names and f"{'Would set' if self._is_dry else 'Set'} aside: {names}."
+
+    def _follow(self, verb: str, progress: Iterator[bulk.Progress]) -> Report:
+        outcomes: list[bulk.RunResult] = []
+        try:
+            with ProgressBar(self.stderr) as bar:
+                for each in progress:
+                    outcomes += each.outcomes
+                    if self.options["verbosity"]:
+                        bar.show(each.done, each.total)
+        except KeyboardInterrupt:
+            raise CommandError("Interrupted. Run the same command again to do the rest.", returncode=130) from None
+        refused = defaultdict(list)
+        for outcome in outcomes:
+            refused[outcome.refusal].append(outcome.run_id)
+        count, steps = len(refused.pop("", [])), _steps_of(outcomes)
+        lines = [f"{count_runs(len(outcomes))} selected, {count:,} {'would be ' * self._is_dry}{verb}."]
+        lines += filter(None, [self._set_aside(steps)])
+        reasons = sorted(refused.items(), key=lambda pair: -len(pair[1]))
+        lines += [f"{len(ids):,} skipped, such as {ids[0]}: {reason}" for reason, ids in reasons[:_REASONS_SHOWN]]
+        lines += ["--json has the other reasons."] * (len(reasons) > _REASONS_SHOWN)
+        skipped = [{"reason": reason, "ids": ids} for reason, ids in reasons]
+        counts = {"selected": len(outcomes), verb: count}
+        return {**counts, "set_aside": steps, "skipped": skipped, "dry_run": self._is_dry}, lines
+
+
+def _steps_of(outcomes: Sequence[bulk.RunResult]) -> list[str]:
+    return list(dict.fromkeys(name for each in outcomes for name in each.steps))
+
+
+def set_aside_document(aside: SetAside) -> dict[str, Any]:
+    repair = {"round": aside.round, "action": aside.action, "set_aside_at": timestamp(aside.set_aside_at)}
+    return {**checkpoint_document(aside.checkpoint), **repair, "offered": aside.offer is not None}

@@ -1,0 +1,46 @@
+"""Which checkpoint a run failed at, and which calls it made after that."""
+
+from typing import NamedTuple
+
+from django_durable.features.children.tokens import CHILD_PREFIX
+from django_durable.runs.checkpoint_model import Checkpoint
+from django_durable.runs.run_model import Run
+from django_durable.runs.truncation import Truncation
+
+
+class FailurePoint(NamedTuple):
+    # None if the workflow's own code raised.
+    checkpoint: Checkpoint | None
+    # What has to be set aside before the checkpoint can be reopened. None if a plain retry reopens it.
+    truncation: Truncation | None = None
+
+
+def is_blocked_over_arguments(run: Run) -> bool:
+    """Whether a call was given other arguments than its checkpoint's, or a step changed those that it was given."""
+    if run.status != "blocked" or run.failed_position is None:
+        return False
+    return not Checkpoint.objects.filter(run=run.pk, position=run.failed_position, kind="undo").exists()
+
+
+def failure_of(run: Run) -> FailurePoint:
+    checkpoints = Checkpoint.objects.filter(run=run.pk)
+    if is_blocked_over_arguments(run):
+        return FailurePoint(None)
+    if run.failed_position is not None:
+        return FailurePoint(checkpoints.get(position=run.failed_position))
+    if run.status != "failed" or run.cause_position is None:
+        return FailurePoint(None)
+    failed = checkpoints.get(position=run.cause_position)
+    truncation = Truncation(run, kept=[], removed=[])
+    for each in checkpoints.without_values():
+        part = truncation.removed if each.follows(failed) else truncation.kept
+        part.append(each)
+    return FailurePoint(failed, truncation)
+
+
+def failed_child(checkpoint: Checkpoint) -> str | None:
+    """The id of the child whose failure a wait or a map recorded."""
+    if checkpoint.kind == "map":
+        return str(report["run_id"]) if (report := (checkpoint.detail or {}).get("failure")) else None
+    token = checkpoint.token or ""
+    return token.removeprefix(CHILD_PREFIX) if token.startswith(CHILD_PREFIX) else None

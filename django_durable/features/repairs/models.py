@@ -1,0 +1,52 @@
+"""The table of checkpoints that repairs have set aside."""
+
+from typing import Self
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_durable.db.base_models import PinnedModel, PinnedQuerySet
+from django_durable.db.fields import InstantField
+from django_durable.runs.checkpoint_model import Checkpoint, Record
+from django_durable.runs.run_model import Run
+
+COLUMNS = [field.attname for field in Record._meta.fields]
+
+
+class SetAsideQuerySet(PinnedQuerySet["SetAside"]):
+    def of(self, run: Run) -> Self:
+        return self.none() if run.rewind_state is None else self.filter(run=run.pk)
+
+    def offered(self) -> Self:
+        return self.filter(offer__isnull=False).order_by("offer")
+
+
+class SetAside(Record):
+    """A checkpoint that a rewind or a forced retry took out of its run's history."""
+
+    class Action(models.TextChoices):
+        REWIND = "rewind", _("Rewind")
+        RETRY = "retry", _("Forced retry")
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="+", db_constraint=False, db_index=False)
+    # Which of the run's repairs it was, from 1.
+    round = models.IntegerField()
+    action = models.CharField(_("set aside by"), max_length=16, choices=Action)
+    set_aside_at = InstantField(_("set aside"))
+    # While the signal that it had consumed is offered to the run again: its turn, lowest first.
+    offer = models.BigIntegerField(null=True)
+
+    objects = SetAsideQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_set_aside"
+        verbose_name = _("checkpoint that was set aside")
+        verbose_name_plural = _("checkpoints that were set aside")
+        ordering = ["round", "position"]
+        default_permissions = ()
+        indexes = [models.Index(name="durable_set_aside_run", fields=["run", "round", "position"])]
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """As it was, unsaved, for whatever describes checkpoints."""
+        return Checkpoint(run_id=self.run_id, **{name: getattr(self, name) for name in COLUMNS})

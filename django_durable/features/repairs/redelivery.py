@@ -1,0 +1,35 @@
+"""Reads the signals that a rewind has set aside for redelivery."""
+
+from collections.abc import Collection, Mapping
+
+from django.db.models import TextField
+from django.db.models.functions import Cast
+
+from django_durable.features.repairs.models import SetAside
+from django_durable.runs.redelivery import RedeliveredSignals
+
+
+class SetAsideSignals(RedeliveredSignals):
+    """The signals that a rewind has offered to one run again. They come before any in the buffer."""
+
+    def __init__(self, run_id: str) -> None:
+        rows = SetAside.objects.filter(run=run_id).offered().values_list("pk", "token")
+        self._tokens = {pk: str(token) for pk, token in rows}
+
+    def __bool__(self) -> bool:
+        return bool(self._tokens)
+
+    def has_any(self, tokens: Collection[str]) -> bool:
+        return any(token in tokens for token in self._tokens.values())
+
+    def first_among(self, positions: Mapping[str, int]) -> int | None:
+        """Given the position of the wait on each token, that of the wait which is next to be served."""
+        return next((positions[token] for token in self._tokens.values() if token in positions), None)
+
+    def take(self, tokens: Collection[str]) -> tuple[str, str]:
+        """The token and the payload of the first."""
+        pk, token = next((pk, token) for pk, token in self._tokens.items() if token in tokens)
+        del self._tokens[pk]
+        row = SetAside.objects.filter(pk=pk)
+        row.update(offer=None)
+        return token, row.values_list(Cast("result", TextField()), flat=True).get() or "null"

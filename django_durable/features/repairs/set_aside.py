@@ -1,0 +1,58 @@
+"""Taking checkpoints out of a history, and keeping them readable. The caller holds the run's row."""
+
+from collections.abc import Sequence
+
+from django.db.models import Max, Min
+from django.db.models.functions import Coalesce
+
+from django_durable import bounds
+from django_durable.db.dialects import to_json
+from django_durable.features.repairs import statements
+from django_durable.features.repairs.models import SetAside
+from django_durable.runs import store as run_store
+from django_durable.runs.batches import batches
+from django_durable.runs.checkpoint_model import Checkpoint
+from django_durable.runs.rewind_state import RewindState
+from django_durable.runs.run_model import Run
+from django_durable.signals.models import SignalWaiter
+
+
+def move(run: Run, removed: Sequence[Checkpoint], offered: Sequence[Checkpoint], action: str) -> None:
+    """The signals of the `offered` go ahead of any that still are on offer, which were first consumed later."""
+    earlier = SetAside.objects.filter(run=run.pk)
+    known = earlier.aggregate(round=Max("round"), offer=Min("offer"))
+    turns = {each.position: turn for turn, each in enumerate(offered, (known["offer"] or 0) - len(offered))}
+    for positions in batches([each.position for each in removed]):
+        rows = [{"run_id": run.pk, "place": at, "offer": turns.get(at)} for at in positions]
+        statements.set_aside(rows=to_json(rows), round=(known["round"] or 0) + 1, action=str(action))
+        Checkpoint.objects.filter(run=run.pk, position__in=positions).delete()
+        SignalWaiter.objects.filter(run=run.pk, position__in=positions).delete()
+
+
+def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) -> None:
+    """New calls get new keys and ids. Handles keep working, since their checkpoints hold theirs."""
+    before = RewindState(**run.rewind_state or {})
+    paths = [each.path or str(each.position) for each in kept if each.kind == "step" and each.status != "completed"]
+    rewind_state = RewindState(
+        generations={path: before.generations.get(path, run.generation) for path in paths},
+        last_seen=max((each.seen for each in kept if each.seen), default=None),
+        batches=[*before.batches, *filter(None, [batch])][-bounds.BULK_REWINDS :],
+        origin=before.origin or run.generation,
+    )
+    # A replay answers False again wherever a checkpoint that was kept lies beyond the patch.
+    patches = {name: True for name, answer in (run.patches or {}).items() if answer}
+    Run.objects.filter(pk=run.pk).update(
+        first_generation=Coalesce("first_generation", "generation"),
+        generation=run_store.new_generation(),
+        rewind_state=rewind_state._asdict(),
+        patches=patches,
+        suspended_after=None,
+    )
+
+
+def outgrow(run_id: str, rewind_state: str) -> None:
+    """At continue_as_new they go with the history. Signals stay on offer, as they would have stayed in the buffer."""
+    SetAside.objects.filter(run=run_id, offer=None).delete()
+    Run.objects.filter(pk=run_id).update(
+        rewind_state=RewindState(batches=RewindState.read(rewind_state).batches)._asdict()
+    )

@@ -1,0 +1,16 @@
+"""Copying checkpoints within the database, so that their values stay the very text that they were."""
+
+from django_durable.db.dialects import Dialect, Statement
+from django_durable.runs.run_sql import ENTRY_COLUMNS
+
+_COLUMNS = f"{ENTRY_COLUMNS}, replaced_by, created_at, ended_at"
+
+
+@Statement
+def set_aside(sql: Dialect) -> str:
+    return f"""
+        INSERT INTO durable_set_aside (run_id, {_COLUMNS}, round, action, set_aside_at, offer)
+        SELECT given.run_id, {_COLUMNS}, CAST(%(round)s AS integer), CAST(%(action)s AS text), {sql.now}, offer
+        FROM ({sql.rows(run_id="text", place="bigint", offer="bigint")}) given CROSS JOIN durable_checkpoints old
+        WHERE old.run_id = given.run_id AND position = given.place
+        RETURNING id"""

@@ -1,0 +1,1 @@
+"""Deleting runs: `prune` by age, and `forget()` by subject."""

@@ -1,0 +1,32 @@
+"""`manage.py durable forget`."""
+
+from argparse import ArgumentParser
+from collections.abc import Callable
+from typing import Any
+
+from django.core.management.base import CommandError, OutputWrapper
+
+from django_durable.features.retention import api, forgetting
+from django_durable.presentation.terminal import Report, add_noinput, agrees, count_runs
+from django_durable.runs.run_model import Run
+
+
+def add_actions(action: Callable[..., ArgumentParser]) -> None:
+    sub = action("forget", "Cancel and delete every run about an object. Asks first.")
+    sub.add_argument("model", help="Such as shop.Order.")
+    sub.add_argument("pk", help="The object's primary key. The object may be gone.")
+    sub.add_argument("--dry-run", action="store_true", help="Only count.")
+    add_noinput(sub)
+
+
+def forget(stderr: OutputWrapper, options: dict[str, Any]) -> Report:
+    label, pk = options["model"], options["pk"]
+    subject = forgetting.stand_in(label, pk)
+    count = Run.objects.for_subject(subject).count()
+    found = f"{count_runs(count)} about {label} {pk}"
+    if options["dry_run"]:
+        return {"runs": count, "dry_run": True}, [f"Would delete {found}, with any descendants and schedules."]
+    if options["asks"] and not agrees(stderr, f"Delete {found} for good, with any descendants and schedules?"):
+        raise CommandError("Nothing was deleted. To go on without being asked, add --noinput.")
+    deleted = api.forget(subject)
+    return {"runs": deleted, "dry_run": False}, [f"Deleted {count_runs(deleted)}."]

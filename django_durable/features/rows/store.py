@@ -1,0 +1,98 @@
+"""How a save reaches the runs that wait for its row.
+
+A save buffers one signal, for the router. That looks for watchers after the save's commit, and a watcher looks at
+the row after its own, so one of the two sees the other.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from django.apps import apps
+from django.core.signals import setting_changed
+from django.db import transaction
+from django.db.models import Model
+from django.db.models.signals import post_delete, post_save
+from django.dispatch import receiver
+
+from django_durable import conf, db
+from django_durable.db import clock
+from django_durable.db.dialects import to_json
+from django_durable.errors import ConfigError
+from django_durable.features.rows import statements
+from django_durable.features.rows.tokens import SAVED_PREFIX
+from django_durable.names import digest
+from django_durable.signals import waiters
+from django_durable.signals.models import BufferedSignal, SignalWaiter
+
+_senders: list[type[Model]] = []
+
+
+def watched() -> list[type[Model]]:
+    """The models of DURABLE["WATCH"], with the proxies and subclasses through which their rows can be saved."""
+    named = []
+    for label in conf.get().watch:
+        try:
+            options = apps.get_model(label)._meta
+        except (LookupError, ValueError):
+            raise ConfigError(
+                f'DURABLE["WATCH"]: there is no model {label!r}. Give its app and its name, as in "shop.Order".'
+            ) from None
+        named.append(options.concrete_model or options.model)
+    return [model for model in apps.get_models() if issubclass(model, tuple(named))]
+
+
+@receiver(setting_changed)
+def listen(setting: str = "DURABLE", **kwargs: Any) -> None:
+    """Only to the watched models, so that the others pay nothing. A system check reports a bad setting."""
+    if setting != "DURABLE":
+        return
+    while _senders:
+        post_save.disconnect(_report, _senders[-1])
+        post_delete.disconnect(_report, _senders.pop())
+    with suppress(ConfigError):
+        _senders.extend(watched())
+    for model in _senders:
+        post_save.connect(_report, model)
+        post_delete.connect(_report, model)
+
+
+def _report(sender: type[Model], instance: Model, using: str, created: bool = False, **kwargs: Any) -> None:
+    # No run waits for a row that does not exist.
+    if created:
+        return
+    report = partial(statements.report_save, saved_token(sender, instance.pk))
+    # From another database the news must not come before the commit, which under the test kit never comes.
+    if using == db.alias() or clock.override:
+        report()
+    else:
+        transaction.on_commit(report, using=using, robust=True)
+
+
+def saved_token(model: type[Model], pk: Any) -> str:
+    """The same however the key is spelt, and through whichever proxy or subclass the row is reached."""
+    options: Any = model._meta.concrete_model._meta  # type: ignore[union-attr]
+    while options.pk.remote_field and options.pk.remote_field.parent_link:
+        options = options.pk.related_model._meta.concrete_model._meta
+    parts = zip(options.pk_fields, pk if options.is_composite_pk else [pk], strict=True)
+    return SAVED_PREFIX + digest(options.label_lower, *(str(field.to_python(part)) for field, part in parts))
+
+
+def route(saves: Mapping[int, str]) -> bool:
+    """Given the tokens of saves by their signals' ids, signal whoever watches those rows. True if anyone does."""
+    BufferedSignal.objects.filter(pk__in=saves).delete()
+    return bool(statements.signal_watchers(tokens=to_json(list(set(saves.values())))))
+
+
+def watch(run_id: str, position: int, token: str, row: str, deadline: int | None) -> None:
+    """Be signalled on `token` of each save from now on. The caller holds the run's row."""
+    if not waiters.tokens_held(run_id, position):
+        waiters.park(run_id, position, [token], deadline, True)
+        SignalWaiter.objects.filter(token=token).update(watches=row)
+    BufferedSignal.objects.filter(token=token).delete()
+
+
+def stop_watching(run_id: str, position: int, token: str) -> None:
+    waiters.unpark(run_id, position)
+    BufferedSignal.objects.filter(token=token).delete()

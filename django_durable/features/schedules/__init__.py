@@ -1,0 +1,1 @@
+"""Schedules, which start runs on a cron expression or at an interval."""

@@ -1,0 +1,198 @@
+"""Listing, pausing, running and retiming schedules."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from django import forms
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
+from django.shortcuts import redirect
+from django.template.loader import render_to_string
+from django.urls import URLPattern
+from django.utils.html import format_html
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+
+from django_durable import db
+from django_durable.errors import DurableError, printable
+from django_durable.features.schedules import firing, store, wording
+from django_durable.features.schedules.api import problem
+from django_durable.features.schedules.forms import TimingForm
+from django_durable.features.schedules.models import Schedule
+from django_durable.presentation.admin import display
+from django_durable.presentation.admin.action_view import new_key
+from django_durable.presentation.admin.base import ReadOnlyAdmin, admin_url, may
+from django_durable.presentation.formatting import pretty
+from django_durable.runs.run_model import Run
+
+
+class _Action(NamedTuple):
+    label: Any
+    permission: str
+    # Returns whether it changed anything, and what to say.
+    perform: Callable[[HttpRequest, Schedule], tuple[bool, str]]
+
+
+def _pause(paused: bool, request: HttpRequest, schedule: Schedule) -> tuple[bool, str]:
+    text = _("Paused “%(name)s”.") if paused else _("Resumed “%(name)s”.")
+    return store.set_paused(schedule, paused), text % {"name": schedule.name}
+
+
+def _run(request: HttpRequest, schedule: Schedule) -> tuple[bool, str]:
+    # The button's own key, so that a second click finds the first one's run.
+    run_id, is_new = firing.run_now(schedule, request.POST.get("key") or new_key())
+    return is_new, _("Started run “%(run)s”.") % {"run": run_id}
+
+
+def _retime(form: forms.Form, request: HttpRequest, schedule: Schedule) -> tuple[bool, str]:
+    timing = form.cleaned_data["timing"]
+    text = _("Set the timing to “%(timing)s”.") % {"timing": wording.timing(Schedule(**timing._asdict()))}
+    return store.retime(schedule, timing), text
+
+
+_ACTIONS = {
+    "pause": _Action(gettext_lazy("Pause"), "change_schedule", partial(_pause, True)),
+    "resume": _Action(gettext_lazy("Resume"), "change_schedule", partial(_pause, False)),
+    "run": _Action(gettext_lazy("Run now"), "add_run", _run),
+}
+
+
+class ScheduleAdmin(ReadOnlyAdmin):
+    list_display = ("name", "workflow_", "timing", "next_", "last_run", "buttons")
+    list_display_links = None
+    search_fields = ("id", "workflow")
+    search_help_text = gettext_lazy("A schedule's id, or its workflow.")
+    ordering = ("id",)
+    actions = None
+
+    class Media:
+        css = {"all": ["django_durable/schedules.css"]}
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Schedule]:
+        return Schedule.objects.made_at_run_time().defer("input")
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
+        made = super().get_object(request, object_id, from_field)
+        return made or next((each for each in store.in_code() if each.pk == object_id), None)
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        """Those in code may have no row, so they are put at the head of the first page."""
+        page: Any = super().get_changelist_instance(request)
+        terms = page.query.lower().split()
+        declared = [each for each in store.in_code() if all(term in each.name.lower() for term in terms)]
+        if page.result_count != page.paginator.cap:
+            page.result_count += len(declared)
+        if page.page_num == 1 or not page.multi_page:
+            self.prepare(request, declared)
+            page.result_list = [*declared, *page.result_list]
+        return page
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        now, runs = db.now(), wording.last_runs(rows)
+        for row in rows:
+            row.run, row.now = runs.get(row.last_run_id), now
+            row.buttons = [
+                {"label": _ACTIONS[name].label, "url": self.url("do", row.pk, name), "key": new_key()}
+                for name in ("resume" if row.paused else "pause", "run")
+                if may(request, _ACTIONS[name].permission)
+            ]
+            row.query = f"?{request.GET.urlencode()}"
+
+    @admin.display(description=gettext_lazy("schedule"))
+    def name(self, row: Schedule) -> str:
+        return format_html('<a href="{}">{}</a>', self.url("change", row.pk), row.name)
+
+    @admin.display(description=gettext_lazy("workflow"))
+    def workflow_(self, row: Schedule) -> str:
+        return row.workflow
+
+    @admin.display(description=gettext_lazy("timing"))
+    def timing(self, row: Schedule) -> str:
+        return format_html(
+            '{} <span class="quiet">{}</span>', wording.timing(row), _("(in code)") if row.in_code else ""
+        )
+
+    @admin.display(description=gettext_lazy("next"))
+    def next_(self, row: Any) -> str:
+        shown = display.badge("paused", _("Paused")) if row.paused else display.when(row.next_at, row.now)
+        return format_html('<span data-label="{}">{}</span>', _("Next"), shown)
+
+    @admin.display(description=gettext_lazy("last run"))
+    def last_run(self, row: Any) -> str:
+        shown = row.run and format_html(
+            '{} <a href="{}" title="{}">{}</a>',
+            display.badge(row.run.status, row.run.get_status_display()),
+            admin_url(self.admin_site, Run, "change", row.run.pk),
+            row.run.pk,
+            display.when(row.run.created_at, row.now),
+        )
+        return format_html(
+            '<span data-label="{}">{}</span><div class="quiet">{}</div>',
+            _("Last run"),
+            shown or "-",
+            wording.trouble(row),
+        )
+
+    @admin.display(description="")
+    def buttons(self, row: Any) -> str:
+        return render_to_string("admin/django_durable/parts/schedule_buttons.html", {"schedule": row})
+
+    def get_urls(self) -> list[URLPattern]:
+        return [self.route("<str:object_id>/do/<slug:name>/", self.action_view, "do"), *super().get_urls()]
+
+    def action_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
+        if (action := _ACTIONS.get(name)) is None:
+            raise Http404
+        if not may(request, action.permission):
+            raise PermissionDenied
+        schedule = self.find(request, object_id)
+        if request.method == "POST":
+            self._perform(request, schedule, action.perform)
+        if "detail" in request.POST:
+            return redirect(self.url("change", schedule.pk))
+        return redirect(f"{self.url('changelist')}?{request.GET.urlencode()}".rstrip("?"))
+
+    def _perform(self, request: HttpRequest, schedule: Schedule, perform: Callable[..., tuple[bool, str]]) -> None:
+        try:
+            with db.transaction():
+                changed, text = perform(request, schedule)
+                if changed:
+                    self.log_change(request, schedule, text)
+        except DurableError as error:
+            self.message_user(request, printable(str(error)), messages.ERROR)
+        else:
+            self.message_user(request, text, messages.SUCCESS)
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        schedule, posted = self.find(request, object_id), request.method == "POST"
+        if not posted and request.method not in ("GET", "HEAD"):
+            return HttpResponseNotAllowed(["GET", "POST"])
+        form = None
+        if may(request, "change_schedule") and not schedule.in_code:
+            form = TimingForm.of(schedule, request.POST if posted else None)
+        elif posted:
+            raise PermissionDenied
+        if form and form.is_valid():
+            self._perform(request, schedule, partial(_retime, form))
+            return redirect(self.url("change", schedule.pk))
+        self.prepare(request, [schedule])
+        context = {"schedule": schedule, "facts": self._facts(schedule), "history": self.url("history", schedule.pk)}
+        return self.render(request, "schedule", form, title=schedule.name, **context)
+
+    def _facts(self, row: Any) -> list[tuple[str, Any]]:
+        stored = Schedule.objects.made_at_run_time().with_encoded_input().filter(pk=row.pk).first()
+        overlap = _("Skipped while the last run has not ended") if row.overlap == "skip" else _("Allowed")
+        facts = [
+            (_("Workflow"), row.workflow),
+            (_("Problem"), stored and printable(problem(stored, row.now))),
+            (_("Timing"), self.timing(row)),
+            (_("Next"), self.next_(row)),
+            (_("Last run"), self.last_run(row)),
+            (_("Overlap"), overlap),
+            (_("Subject"), row.subject_type and f"{row.subject_type} {row.subject_id}"),
+            (_("Input"), row.input is not None and format_html("<pre>{}</pre>", pretty(row.input))),
+        ]
+        return [fact for fact in facts if fact[1]]

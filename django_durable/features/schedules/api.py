@@ -1,0 +1,100 @@
+"""Making and removing schedules at run time, and checking them against the code."""
+
+import reprlib
+from collections.abc import Iterator
+from datetime import tzinfo
+from typing import Any
+
+from django.db.models import Model
+
+from django_durable import bounds, db
+from django_durable.definition import registry
+from django_durable.definition.parameters import Arguments
+from django_durable.definition.timing import Overlap, Timing, check_overlap
+from django_durable.definition.workflows import Workflow, resolve
+from django_durable.durations import Duration
+from django_durable.errors import ConfigError, DurableError, PayloadTooLargeError
+from django_durable.features.schedules import firing, store
+from django_durable.features.schedules.models import Schedule
+from django_durable.names import ENGINE_PREFIX, check_name
+from django_durable.payloads import Encoded
+from django_durable.runs import captures
+from django_durable.runs.run_model import subject_key
+
+_PAGE = 200
+
+
+@db.needs_tables
+def schedule(
+    id: str,
+    workflow: Workflow[Any] | str,
+    input: Any = None,
+    *,
+    cron: str | None = None,
+    every: Duration | None = None,
+    timezone: str | tzinfo | None = None,
+    overlap: Overlap = "allow",
+    paused: bool = False,
+    subject: Model | None = None,
+) -> Schedule:
+    """Create or replace a schedule. If its timing is as before, so is its next time."""
+    id, timing = check_name(id, "schedule id"), Timing.checked(cron, every, timezone)
+    _check_free(id)
+    if not isinstance(paused, bool):
+        raise ConfigError(f"paused={reprlib.repr(paused)} is not a bool. Pass True or False.")
+    name = resolve(workflow).name
+    subject_type, subject_id = (None, None) if subject is None else subject_key(subject)
+    others = {"overlap": check_overlap(overlap), "subject_type": subject_type, "subject_id": subject_id}
+    return store.put(id, _encoded(name, input), timing, paused, workflow=name, captured=captures.capture(), **others)
+
+
+@db.needs_tables
+def unschedule(id: str) -> bool:
+    """Remove a schedule, and leave its runs as they are. False if `schedule()` had made none with this id."""
+    return store.remove(check_name(id, "schedule id"))
+
+
+def _check_free(id: str) -> None:
+    if id.startswith(ENGINE_PREFIX):
+        raise ConfigError(f"The schedule id {id!r} starts with {ENGINE_PREFIX!r}, which is reserved. Rename it.")
+    if any(workflow.name == id for workflow, _ in registry.scheduled()):
+        raise ConfigError(
+            f"The schedule id {id!r} is that of a workflow with cron=, whose run ids it would share. Rename it."
+        )
+
+
+def _encoded(name: str, input: Any) -> Encoded:
+    workflow = registry.newest(name)
+    if input is None:
+        firing.default_input(workflow, db.now())
+        return Encoded("null")
+    text = workflow.encode_input(input)
+    if len(text) > bounds.SCHEDULE_INPUT_BYTES:
+        raise PayloadTooLargeError(
+            f"The input of a schedule has {len(text):,} bytes; the limit is {bounds.SCHEDULE_INPUT_BYTES:,}. "
+            "Store it in a table, and pass its key."
+        )
+    return text
+
+
+def problems() -> Iterator[tuple[Schedule, str]]:
+    """Each run-time schedule that the code in this process could not serve, and why."""
+    rows, after, now = Schedule.objects.made_at_run_time().with_encoded_input().order_by("pk"), "", db.now()
+    while page := list(rows.filter(pk__gt=after)[:_PAGE]):
+        after = page[-1].pk
+        yield from ((row, why) for row in page if (why := problem(row, now)))
+
+
+def problem(row: Any, now: int) -> str:
+    """Of a row that was read `with_encoded_input`."""
+    try:
+        _check_free(row.pk)
+        workflow = registry.newest(row.workflow)
+        Timing.checked(row.cron or None, row.every, row.timezone or None)
+        if row.encoded_input == "null":
+            firing.default_input(workflow, now)
+        elif workflow.parameters.decode(row.encoded_input) == Arguments():
+            return f'Workflow "{workflow.name}" takes no input, and this schedule gives one.'
+    except DurableError as error:
+        return str(error)
+    return ""

@@ -1,0 +1,108 @@
+"""The tables of schedules."""
+
+from typing import Self
+
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Cast, Coalesce
+from django.utils.translation import gettext_lazy as _
+
+from django_durable.db.base_models import PinnedModel, PinnedQuerySet
+from django_durable.db.fields import InstantField, ValueField
+from django_durable.runs.run_model import subject_key
+
+
+class ScheduleQuerySet(PinnedQuerySet["Schedule"]):
+    def made_at_run_time(self) -> Self:
+        return self.filter(in_code=False)
+
+    def for_subject(self, subject: models.Model) -> Self:
+        subject_type, subject_id = subject_key(subject)
+        return self.filter(subject_type=subject_type, subject_id=subject_id)
+
+    def due(self, workflow: str, now: int) -> Self:
+        return self.filter(workflow=workflow, next_at__lte=now).order_by("next_at")
+
+    def with_encoded_input(self) -> Self:
+        """As `encoded_input`, in place of `input`."""
+        text = Coalesce(Cast("input", models.TextField()), models.Value("null"), output_field=models.TextField())
+        return self.defer("input").annotate(encoded_input=text)
+
+
+class Schedule(PinnedModel):
+    """What `schedule()` made. For a `@workflow(cron=)`, which is `in_code`, it keeps the pause and the last run."""
+
+    id = models.CharField(_("id"), primary_key=True, max_length=255)
+    in_code = models.BooleanField(default=False)
+    workflow = models.CharField(_("workflow"), max_length=255)
+    input = ValueField(_("input"), null=True)
+    cron = models.CharField(_("cron"), max_length=255, blank=True)
+    every = models.DurationField(_("every"), null=True)
+    timezone = models.CharField(_("time zone"), max_length=255, blank=True)
+    overlap = models.CharField(_("overlap"), max_length=16, default="allow")
+    paused = models.BooleanField(_("paused"), default=False)
+    subject_type = models.CharField(max_length=255, null=True)
+    subject_id = models.CharField(max_length=255, null=True)
+    # What middleware captured at `schedule()`, as JSON.
+    captured = models.TextField(null=True)
+    next_at = InstantField(_("next"), null=True)
+    # No foreign key: pruning a run must not wait for a schedule's row.
+    last_run_id = models.CharField(_("last run"), max_length=255, null=True)
+    # Occurrences that were skipped because that run had not ended.
+    skipped = models.BigIntegerField(default=0)
+    # Why the latest occurrence could not be started.
+    error = models.TextField(_("error"), blank=True)
+
+    objects = ScheduleQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_timetable"
+        verbose_name = _("schedule")
+        verbose_name_plural = _("schedules")
+        default_permissions = ("view", "change")
+        indexes = [
+            # By workflow first, so that a worker never reads the schedules that it has no code for.
+            models.Index(
+                name="durable_timetable_next", fields=["workflow", "next_at"], condition=Q(next_at__isnull=False)
+            ),
+            models.Index(
+                name="durable_timetable_subject",
+                fields=["subject_id", "subject_type"],
+                condition=Q(subject_id__isnull=False),
+            ),
+        ]
+        constraints = [
+            models.CheckConstraint(
+                name="durable_timetable_state",
+                condition=(
+                    Q(in_code=False, paused=False, next_at__isnull=False)
+                    | Q(in_code=False, paused=True, next_at__isnull=True)
+                    | Q(in_code=True, next_at__isnull=True)
+                ),
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def name(self) -> str:
+        return self.workflow if self.in_code else self.id
+
+
+class ServedCron(PinnedModel):
+    """How far a `@workflow(cron=)` has been served. A changed expression or time zone gets a row of its own."""
+
+    workflow = models.CharField(max_length=255)
+    cron = models.TextField()
+    served_until = InstantField()
+
+    objects = PinnedQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_schedules"
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(name="durable_schedule_key", fields=["workflow", "cron"])]
+
+    def __str__(self) -> str:
+        return f"{self.workflow} {self.cron}"

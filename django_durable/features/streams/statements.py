@@ -1,0 +1,87 @@
+"""The statements that write and read streams."""
+
+from collections.abc import Callable
+
+from django_durable.db.dialects import Dialect, Statement
+from django_durable.runs.run_sql import FencedWrite, fenced
+
+
+class _StreamWrite(FencedWrite):
+    """It is also made for a run that is being cancelled with compensation, whose step in flight goes on."""
+
+    def __init__(self, write: Callable[[Dialect], str], **columns: str) -> None:
+        self.statement = Statement(lambda sql: f"{fenced(sql, 'true', **columns)} {write(sql)}")
+
+
+def _of(run_id: str) -> str:
+    """Keeps to the index of runs. Given `=` and a LIMIT, PostgreSQL may walk the primary key through every stream."""
+    return f"run_id BETWEEN {run_id} AND {run_id}"
+
+
+def _append(sql: Dialect) -> str:
+    # The update changes nothing. It is there so that a batch which was stored before is reported as made.
+    return """
+        INSERT INTO durable_chunks (run_id, run_began, step, name, path, number, kind, data, total, ends_history)
+        SELECT run_id, (SELECT created_at FROM durable_runs WHERE id = fenced.run_id),
+            step, name, path, number, kind, data, total, false
+        FROM fenced WHERE true
+        ON CONFLICT (step, number) DO UPDATE SET kind = excluded.kind
+        RETURNING run_id, NULL"""
+
+
+def _trim(sql: Dialect) -> str:
+    removed = f"""
+        SELECT old.id FROM fenced CROSS JOIN durable_chunks old
+        WHERE old.run_id = fenced.run_id AND old.id < (
+            SELECT id FROM durable_chunks
+            WHERE {_of("fenced.run_id")} AND total > fenced.beyond ORDER BY run_id, id LIMIT 1)"""
+    return f"DELETE FROM durable_chunks WHERE id {sql.among(removed)} RETURNING run_id, NULL"
+
+
+append = _StreamWrite(
+    _append, **dict.fromkeys(("step", "name", "path", "kind", "data"), "text"), number="bigint", total="bigint"
+)
+# Deletes the batches that lie wholly within the first `beyond` bytes of a stream.
+trim = _StreamWrite(_trim, beyond="bigint")
+
+
+@Statement
+def last_of_step(sql: Dialect) -> str:
+    return "SELECT number, kind FROM durable_chunks WHERE step = %(step)s ORDER BY number DESC LIMIT 1"
+
+
+def newest(column: str, run_id: str) -> str:
+    """Of a run's newest batch, as a subquery."""
+    return f"(SELECT {column} FROM durable_chunks WHERE {_of(run_id)} ORDER BY run_id DESC, id DESC LIMIT 1)"
+
+
+@Statement
+def states(sql: Dialect) -> str:
+    latest_map = """
+        SELECT detail FROM durable_checkpoints
+        WHERE run_id = run.id AND kind = 'map' AND detail IS NOT NULL ORDER BY position DESC LIMIT 1"""
+    return f"""
+        SELECT id, COALESCE(first_generation, generation), created_at, status, ({latest_map})
+        FROM durable_runs run WHERE id {sql.among(sql.texts("run_ids"))}"""
+
+
+@Statement
+def pages(sql: Dialect) -> str:
+    """For each of `rows`, its run's batches from the id `first` on, until they pass `size` bytes."""
+    if sql.postgres:
+        # As `_of`. SQLite would read the whole run for this, and needs no steering.
+        onward = "(run_id, id) >= (given.run, given.first) AND run_id <= given.run"
+    else:
+        onward = "run_id = given.run AND id >= given.first"
+    start = f"SELECT total FROM durable_chunks WHERE {onward} ORDER BY run_id, id LIMIT 1"
+    full = f"SELECT id FROM durable_chunks WHERE {onward} AND total > ({start}) + %(size)s ORDER BY run_id, id LIMIT 1"
+    # A reader who is up to date costs one index probe.
+    return f"""
+        SELECT * FROM (
+            WITH spans AS MATERIALIZED (
+                SELECT given.*, COALESCE(({full}), {newest("id", "given.run")}) AS last
+                FROM ({sql.rows(run="text", began="bigint", first="bigint", place="bigint")}) given
+                WHERE {newest("id", "given.run")} >= given.first)
+            SELECT place, id, step, name, kind, data FROM spans CROSS JOIN durable_chunks
+            WHERE run_id = run AND id BETWEEN first AND last AND run_began = began) found
+        ORDER BY place, id"""

@@ -1,0 +1,1 @@
+"""Talking to one run: updates go in, and events come out."""

@@ -1,0 +1,1 @@
+"""Webhooks: secret URLs and endpoints whose requests become signals."""

@@ -1,0 +1,39 @@
+"""Webhooks on ordinary tokens, and the callbacks of all webhooks."""
+
+from typing import Any, Literal
+
+from django_durable import conf, db
+from django_durable.durations import Duration, timeout_span
+from django_durable.features.webhooks import store
+from django_durable.features.webhooks.calls import check_flags
+from django_durable.features.webhooks.models import Webhook
+from django_durable.names import check_name, check_token, digest
+from django_durable.payloads import to_plain_json
+
+
+@db.needs_tables
+def mint_webhook(
+    token: str, *, expires: Duration | None = None, verifier: str | None = None, dedupe: bool = True, raw: bool = False
+) -> Webhook:
+    """Give an ordinary token a secret `.url`, on which each POST becomes a signal."""
+    if verifier is not None:
+        conf.verifier(verifier)
+    check_flags(dedupe=dedupe, raw=raw)
+    hook = Webhook(verifier=verifier or "", dedupe=dedupe, raw=raw)
+    span, token = timeout_span(expires), check_token(token)
+    with db.transaction():
+        store.mint(hook, token, db.now(), span)
+    return hook
+
+
+@db.needs_tables
+def revoke_webhook(token: str) -> bool:
+    """Make the URL with this secret `hook.token` answer 410. False if it is unknown or was revoked already."""
+    return store.revoke(check_name(token, "webhook's token"))
+
+
+def receive(hook: Webhook, payload: Any, delivery_id: str | None, query: str) -> Literal["accepted", "repeat", "gone"]:
+    """Send a verified callback on as a signal."""
+    text = to_plain_json(payload, "The callback's body")
+    key = f"webhook:{digest(hook.token, delivery_id)}" if delivery_id else None
+    return store.receive(hook, text, key, query)

@@ -1,0 +1,38 @@
+"""This feature's methods of `ctx`."""
+
+from typing import Any
+
+from django_durable.durations import Duration
+from django_durable.engine import waits
+from django_durable.engine.context import CoreContext
+from django_durable.features.branches.async_context import AsyncCoreContext, Awaited, awaitable
+from django_durable.features.branches.event_loop import Loop
+from django_durable.features.webhooks import calls
+from django_durable.features.webhooks.calls import Hook
+
+
+class WebhookContext(CoreContext):
+    """`ctx.webhook()`."""
+
+    def webhook(self, verifier: str | None = None, *, dedupe: bool = True, raw: bool = False) -> Hook:
+        """Mint a secret URL on which this run can be called back."""
+        return calls.mint(self._pass.check_call(), verifier, dedupe, raw)
+
+
+class AsyncHook(waits.Handle):
+    def __init__(self, loop: Loop, hook: Hook) -> None:
+        self._stand_for(hook)
+        self._loop, self._hook = loop, hook
+        self.token, self.url = hook.token, hook.url
+
+    def wait(self, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]:
+        return awaitable(self._loop, self._hook.wait, timeout, schema)
+
+
+class AsyncWebhookContext(AsyncCoreContext):
+    """`ctx.webhook()`, in an async workflow."""
+
+    _ctx: WebhookContext
+
+    def webhook(self, verifier: str | None = None, *, dedupe: bool = True, raw: bool = False) -> Awaited[AsyncHook]:
+        return self._handle(AsyncHook, self._ctx.webhook, verifier, dedupe=dedupe, raw=raw)

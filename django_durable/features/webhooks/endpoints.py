@@ -1,0 +1,84 @@
+"""A view for a provider that posts everything to one URL."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any
+
+from asgiref.sync import async_to_sync
+from django.conf import settings
+from django.db import transaction
+from django.http import HttpRequest, JsonResponse
+
+from django_durable import conf, db
+from django_durable.errors import ConfigError
+from django_durable.features.webhooks import deliveries, store
+from django_durable.features.webhooks.calls import check_flags
+from django_durable.names import digest
+from django_durable.payloads import to_plain_json
+from django_durable.presentation.http import bodies
+from django_durable.presentation.http.routing import Refusal, SiteError, View, route
+
+
+def webhook_endpoint(
+    *, verifier: str, delivery_id: deliveries.IdReader | None = None, raw: bool = False
+) -> Callable[[Callable[..., object]], View]:
+    """Make a view of `fn(request, event)`, which runs once for each verified delivery, in a transaction."""
+    check_flags(raw=raw)
+    _check_id_reader(verifier, delivery_id)
+
+    def decorate(fn: Callable[..., object]) -> View:
+        if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise ConfigError("@webhook_endpoint goes on a function of (request, event), which does not yield.")
+
+        def receive(request: HttpRequest, /, *args: Any, **kwargs: Any) -> JsonResponse:
+            bodies.raw(request)
+            known_id = deliveries.verify(verifier, request)
+            event = bodies.callback_value(request, as_it_came=raw)
+            if not raw:
+                # What no signal could carry is the sender's fault, and must not become an error of `fn`.
+                to_plain_json(event, "The callback's body")
+            if not (found := deliveries.id_of(delivery_id or known_id, request, event)):
+                raise Refusal(400, "no_delivery_id", "The callback has no delivery id. Send the provider's own.")
+            key = digest(_name(fn, request), verifier, *map(str, args), *map(str, kwargs.values()), found)
+            is_new = store.deliver_once(key, lambda: _call(fn, request, event, *args, **kwargs))
+            return deliveries.answer(is_repeat=not is_new)
+
+        return functools.update_wrapper(route(POST=receive), fn, updated=())
+
+    return decorate
+
+
+def _check_id_reader(verifier: str, given: object) -> None:
+    if not hasattr(conf.verifier(verifier), "delivery_id") and given is None:
+        raise ConfigError(
+            f"The verifier {verifier!r} knows no delivery id, so a repeat could not be told. "
+            'Pass one, such as delivery_id=lambda request, event: event["id"].'
+        )
+    if given is not None and (not callable(given) or inspect.iscoroutinefunction(given)):
+        raise ConfigError(f"delivery_id={given!r} is not a sync function. Pass one of (request, event).")
+
+
+def _name(fn: Callable[..., object], request: HttpRequest) -> str:
+    name = getattr(fn, "__qualname__", "<object>")
+    # Lambdas, and the functions that one factory makes, share a name, and would drop each other's deliveries.
+    return request.path_info if "<" in name or inspect.ismethod(fn) else f"{fn.__module__}.{name}"
+
+
+def _call(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    try:
+        with ExitStack() as stack:
+            # They commit before the id does, so a failure between the two repeats a delivery and loses none.
+            for alias, database in settings.DATABASES.items():
+                if database.get("ATOMIC_REQUESTS") and alias != db.alias():
+                    stack.enter_context(transaction.atomic(alias))
+            if inspect.isawaitable(result := fn(*args, **kwargs)):
+                # Its queries come back to this thread, and so into this transaction.
+                async_to_sync(_finish)(result)
+    except Exception as error:
+        raise SiteError(error) from None
+
+
+async def _finish(result: Awaitable[object]) -> None:
+    await result

@@ -1,0 +1,110 @@
+"""The tables of webhooks: the secret URLs, and the deliveries that endpoints have handled."""
+
+import secrets
+from typing import Self
+
+from django.db import models
+from django.db.models import Exists, OuterRef, Q
+from django.http import HttpRequest
+from django.utils.translation import gettext_lazy as _
+
+from django_durable import instants
+from django_durable.db.base_models import PinnedModel, PinnedQuerySet
+from django_durable.db.fields import InstantField
+from django_durable.names import ENGINE_PREFIX
+from django_durable.runs.addresses import absolute_url, path_to
+from django_durable.signals.models import SignalWaiter
+
+SECRET_DIGITS = 64
+# Of the token on which a run hears the callbacks of its own `ctx.webhook()`.
+WEBHOOK_PREFIX = f"{ENGINE_PREFIX}webhook:"
+
+
+def new_token() -> str:
+    return secrets.token_hex(SECRET_DIGITS // 2)
+
+
+class WebhookQuerySet(PinnedQuerySet["Webhook"]):
+    def with_run(self) -> Self:
+        return self.select_related("run").defer("run__input", "run__result")
+
+    def waiters_cut_off(self, now: int) -> models.QuerySet[SignalWaiter]:
+        """Those whose last open hook was revoked. An ordinary token's earlier hooks are nothing to a later wait."""
+        revoked, same = self.filter(revoked_at__isnull=False), Q(signal_token=OuterRef("token"))
+        its_own = revoked.filter(same, Q(run__isnull=False) | Q(revoked_at__gte=OuterRef("created_at")))
+        still_open = self.filter(same, revoked_at=None).exclude(expires_at__lte=now)
+        # The first condition adds nothing, but lets the search start from the few hooks that are revoked.
+        return SignalWaiter.objects.filter(
+            Q(token__in=revoked.values("signal_token")), Exists(its_own), ~Exists(still_open)
+        )
+
+
+class Webhook(PinnedModel):
+    """A secret URL whose callbacks become signals on `signal_token`."""
+
+    # Not the primary key, which the admin puts in its URLs and its log.
+    token = models.CharField(max_length=64, unique=True, default=new_token)
+    signal_token = models.CharField(_("token"), max_length=255)
+    # Set for ctx.webhook(), and not for mint_webhook().
+    run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), null=True, related_name="webhooks")
+    # The run on whose page an operator minted it. Unlike `run`, it does not close the hook by ending.
+    minted_from = models.CharField(max_length=255, null=True)
+    verifier = models.CharField(_("verifier"), max_length=255, blank=True)
+    dedupe = models.BooleanField(_("ignores a repeated body"), default=True)
+    # NULL in a hook that was stored in format 1.
+    raw = models.BooleanField(_("keeps bodies as they came"), null=True)
+    created_at = InstantField(_("minted"))
+    expires_at = InstantField(_("expires"), null=True)
+    revoked_at = InstantField(_("revoked"), null=True)
+    last_called_at = InstantField(_("last callback"), null=True)
+    last_body_digest = models.CharField(max_length=64, blank=True)
+
+    objects = WebhookQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_webhooks"
+        verbose_name = _("webhook")
+        verbose_name_plural = _("webhooks")
+        default_permissions = ("add", "view")
+        indexes = [
+            models.Index(name="durable_hook_token", fields=["signal_token"]),
+            models.Index(name="durable_hook_revoked", fields=["signal_token"], condition=Q(revoked_at__isnull=False)),
+            models.Index(name="durable_hook_minted", fields=["minted_from"], condition=Q(minted_from__isnull=False)),
+        ]
+
+    def __str__(self) -> str:
+        return self.signal_token
+
+    @property
+    def url(self) -> str:
+        return self.url_for(None)
+
+    def url_for(self, request: HttpRequest | None) -> str:
+        """Without DURABLE["BASE_URL"], a request tells the site's address."""
+        error = 'A webhook needs its route. Add path("durable/", include("django_durable.urls")) to urlpatterns.'
+        return absolute_url(path_to("django_durable:webhook", self.token, if_missing=error), request)
+
+    def status_at(self, now: int) -> str:
+        """One of "open", "revoked", "expired" and "ended", which is its run's doing."""
+        if self.revoked_at:
+            return "revoked"
+        if self.expires_at is not None and instants.from_datetime(self.expires_at) <= now:
+            return "expired"
+        return "ended" if self.run and (self.run.has_ended or self.run.cancelling) else "open"
+
+
+class Delivery(PinnedModel):
+    """Remembers that a `webhook_endpoint` has handled a delivery."""
+
+    # A digest of the endpoint and the provider's id, which may have any length and any character.
+    key = models.CharField(max_length=32, primary_key=True)
+    received_at = InstantField(db_index=True)
+
+    objects = PinnedQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_deliveries"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.key

@@ -1,0 +1,45 @@
+"""The routes under `webhooks`."""
+
+from django.http import HttpRequest, JsonResponse
+
+from django_durable import db
+from django_durable.features.webhooks import api, deliveries
+from django_durable.features.webhooks.models import Webhook
+from django_durable.names import could_be_stored
+from django_durable.presentation import documents
+from django_durable.presentation.http import access, bodies
+from django_durable.presentation.http.routing import Refusal
+
+
+def mint(request: HttpRequest) -> JsonResponse:
+    access.require(request, "add_webhook")
+    given = bodies.json_object(bodies.json_value(request), "The body", "token", "expires", "verifier", "dedupe", "raw")
+    hook = api.mint_webhook(**given)
+    document = {"token": hook.token, "url": hook.url_for(request), "expires_at": documents.timestamp(hook.expires_at)}
+    return JsonResponse(document, status=201)
+
+
+def revoke(request: HttpRequest, token: str) -> JsonResponse:
+    access.require(request, "add_webhook")
+    return JsonResponse({"revoked": api.revoke_webhook(_find(token).token)})
+
+
+def call(request: HttpRequest, token: str) -> JsonResponse:
+    hook = _find(token)
+    bodies.raw(request)
+    known_id = deliveries.verify(hook.verifier, request) if hook.verifier else None
+    outcome = "gone"
+    if hook.status_at(db.now()) in ("open", "ended"):
+        value = bodies.callback_value(request, as_it_came=bool(hook.raw))
+        delivery_id = deliveries.id_of(known_id, request, value) or deliveries.id_in_headers(request)
+        outcome = api.receive(hook, value, delivery_id, bodies.query_string(request))
+    if outcome == "gone":
+        raise Refusal(410, "gone", "This webhook has expired or was revoked, or its run has ended. Stop calling it.")
+    return deliveries.answer(is_repeat=outcome == "repeat")
+
+
+def _find(token: str) -> Webhook:
+    hook = Webhook.objects.with_run().filter(token=token).first() if could_be_stored(token) else None
+    if hook is None:
+        raise Refusal(404, "webhook_not_found", "There is no such webhook. Check the URL.")
+    return hook

@@ -1,0 +1,32 @@
+"""The one list of features. The kernel calls their hooks in this order."""
+
+from django_durable import context
+from django_durable.features.approvals import hooks as approvals
+from django_durable.features.broadcasts import hooks as broadcasts
+from django_durable.features.children import hooks as children
+from django_durable.features.limits import hooks as limits
+from django_durable.features.monitoring import hooks as monitoring
+from django_durable.features.repairs import hooks as repairs
+from django_durable.features.rows import hooks as rows
+from django_durable.features.schedules import hooks as schedules
+from django_durable.features.streams import hooks as streams
+from django_durable.features.updates import hooks as updates
+from django_durable.features.webhooks import hooks as webhooks
+from django_durable.signals import hooks as signals
+
+HOOKS: tuple[object, ...] = (
+    # Signals are part of the kernel. They use the hooks because `runs/` does not import them.
+    *signals.HOOKS,
+    *children.HOOKS,
+    *approvals.HOOKS,
+    *webhooks.HOOKS,
+    *updates.HOOKS,
+    *rows.HOOKS,
+    *broadcasts.HOOKS,
+    *limits.HOOKS,
+    *schedules.HOOKS,
+    *streams.HOOKS,
+    *repairs.HOOKS,
+    *monitoring.HOOKS,
+    *context.HOOKS,
+)

@@ -1,0 +1,1 @@
+"""What the features' pages, routes and commands are built from."""

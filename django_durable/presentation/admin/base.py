@@ -1,0 +1,174 @@
+"""What all the admin's pages share: nothing is editable, and no list reads a whole table."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.contrib.admin.helpers import AdminForm
+from django.contrib.admin.utils import quote, unquote
+from django.contrib.admin.views.main import PAGE_VAR, ChangeList
+from django.core.exceptions import PermissionDenied
+from django.core.paginator import Paginator
+from django.db.models import Model, QuerySet
+from django.forms import BaseForm
+from django.http import Http404, HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, register_converter, reverse
+from django.urls.converters import PathConverter
+from django.utils.functional import cached_property
+from django.utils.text import capfirst
+from django.utils.translation import gettext as _
+
+from django_durable.names import could_be_stored
+from django_durable.presentation.masking import masker
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+    BasePaginator = Paginator[Any]
+else:
+    ModelAdmin, BasePaginator = admin.ModelAdmin, Paginator
+
+_PAGES_AHEAD = 9
+# A browser takes these ids for steps in a path. No other id is quoted to the same text, since "_" is itself quoted.
+_DOTS = {".": "_2E", "..": "_2E_2E"}
+# What is not masked: tags, what the user typed, and a URL that is shown on purpose. Users' text is escaped, so it
+# cannot pass for one of these.
+_NOT_TEXT = re.compile(r'(<textarea[^<]*|<code class="durable-secret">[^<]*|<[^>]*>)')
+
+
+def may(request: HttpRequest, permission: str) -> bool:
+    return request.user.has_perm(f"django_durable.{permission}")  # type: ignore[union-attr,unused-ignore]
+
+
+def admin_url(site: admin.AdminSite, model: type[Model], page: str, *arguments: object) -> str:
+    name = f"{site.name}:{model._meta.app_label}_{model._meta.model_name}_{page}"
+    return reverse(name, args=[in_address(str(each)) for each in arguments])
+
+
+def in_address(key: str) -> str:
+    return _DOTS.get(key) or quote(key)
+
+
+class _KeyConverter(PathConverter):
+    """For links that Django makes itself, as in Recent actions. Their keys come quoted, but with their dots."""
+
+    def to_url(self, value: str) -> str:
+        return _DOTS.get(value, value)
+
+
+register_converter(_KeyConverter, "durable_key")
+
+
+def _with_dots(object_id: str) -> str:
+    return next((dots for dots, quoted in _DOTS.items() if quoted == object_id), object_id)
+
+
+def _without_secrets(response: HttpResponse) -> HttpResponse:
+    """Mask the page as a whole, so that no value on it can be forgotten."""
+
+    def mask_page(page: HttpResponse) -> None:
+        parts = _NOT_TEXT.split(page.content.decode(page.charset))
+        parts[::2] = map(masker(" ".join(parts[::2])), parts[::2])
+        page.content = "".join(parts)
+
+    if isinstance(response, TemplateResponse):
+        response.add_post_render_callback(mask_page)
+    return response
+
+
+class _CappedPaginator(BasePaginator):
+    """Counts only a few pages past the one that is shown."""
+
+    cap = 0
+
+    @cached_property
+    def count(self) -> int:
+        rows: Any = self.object_list
+        # In the list's order, which is an index's: unordered, PostgreSQL may scan the table for a rare filter.
+        return int(rows.values("pk")[: self.cap].count())
+
+
+class _List(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        owner: Any = self.model_admin
+        owner.prepare(request, list(self.result_list))
+
+    def url_for_result(self, result: Model) -> str:
+        return admin_url(self.model_admin.admin_site, self.model, "change", result.pk)
+
+
+class ReadOnlyAdmin(ModelAdmin):
+    change_list_template = "admin/django_durable/list.html"
+    list_per_page = 50
+    show_facets = admin.ShowFacets.NEVER
+    show_full_result_count = False
+    sortable_by = ()
+    # Any other lookup in the query string could read a hidden column, one guess at a time.
+    allowed_lookups: tuple[str, ...] = ()
+    # A list is counted this far at least, and always a few pages past the one that is shown.
+    counted = 0
+
+    class Media:
+        css = {"all": ["django_durable/admin.css"]}
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        return lookup in self.allowed_lookups and could_be_stored(value)
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return _List
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        title = capfirst(self.opts.verbose_name_plural)
+        return _without_secrets(super().changelist_view(request, {"title": title, **(extra_context or {})}))
+
+    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        return _without_secrets(super().changeform_view(request, *args, **kwargs))
+
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
+        return _without_secrets(super().history_view(request, _with_dots(object_id), extra_context))
+
+    def get_paginator(self, request: HttpRequest, queryset: QuerySet[Any], per_page: int, *args: Any, **kw: Any) -> Any:
+        paginator = _CappedPaginator(queryset, per_page)
+        page = request.GET.get(PAGE_VAR, "")
+        number = int(page) if page.isdecimal() and len(page) < 10 else 1
+        paginator.cap = max((number + _PAGES_AHEAD) * per_page, self.counted)
+        return paginator
+
+    def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        """Fetch what a page's rows show, for all of them at once."""
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
+        return super().get_object(request, object_id, from_field) if could_be_stored(object_id) else None
+
+    def find(self, request: HttpRequest, object_id: str) -> Any:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        found = self.get_object(request, unquote(_with_dots(object_id)))
+        if found is None:
+            raise Http404(_("There is no such %(name)s.") % {"name": self.opts.verbose_name})
+        return found
+
+    def url(self, page: str, *arguments: object) -> str:
+        return admin_url(self.admin_site, self.model, page, *arguments)
+
+    def route(self, pattern: str, view: Callable[..., HttpResponse], page: str) -> URLPattern:
+        return path(pattern, self.admin_site.admin_view(view), name=f"django_durable_{self.opts.model_name}_{page}")
+
+    def render(self, request: HttpRequest, template: str, form: BaseForm | None = None, **context: Any) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        context = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media, **context}
+        if form is not None:
+            fields: Any = [(None, {"fields": list(form.fields)})]
+            context.update(form=form, fieldsets=AdminForm(form, fields, {}), media=self.media + form.media)  # type: ignore[arg-type]
+        return _without_secrets(TemplateResponse(request, f"admin/django_durable/{template}.html", context))

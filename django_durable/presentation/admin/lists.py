@@ -1,0 +1,45 @@
+"""What the lists of waiters, subscribers, buffered signals and broadcasts share."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.utils.text import Truncator
+from django.utils.translation import gettext_lazy as _
+
+from django_durable.presentation.admin import display
+from django_durable.presentation.admin.base import ReadOnlyAdmin
+from django_durable.presentation.formatting import pretty
+
+
+class ListenerAdmin(ReadOnlyAdmin):
+    """What the lists of waiters and of subscribers share."""
+
+    list_display_links = None
+    ordering = ("token",)
+    actions = None
+
+    @admin.display(description=_("run"))
+    def run_(self, row: Any) -> str:
+        return display.run_link(self.admin_site, row.run_id)
+
+    @admin.display(description=_("since"))
+    def since(self, row: Any) -> str:
+        return display.moment(row.created_at)
+
+
+class MessageAdmin(ReadOnlyAdmin):
+    """What the lists of buffered signals and of broadcasts share. A row has the start of its payload as `text`."""
+
+    ordering = ("-id",)
+
+    @admin.display(description=_("payload"))
+    def payload_start(self, message: Any) -> str:
+        return Truncator(display.preview(message.text) or "null").chars(120)
+
+    @admin.display(description=_("payload"))
+    def payload_(self, message: Any) -> str:
+        return pretty(message.payload)
+
+    @admin.display(description=_("sent"))
+    def sent(self, message: Any) -> str:
+        return display.moment(message.sent_at)

@@ -1,0 +1,49 @@
+"""Runs as JSON, for the command line and the HTTP routes."""
+
+from datetime import datetime
+from typing import Any
+
+from django_durable import instants
+from django_durable.runs.checkpoint_model import Checkpoint
+from django_durable.runs.run_model import Run
+
+
+def run_summary(run: Run) -> dict[str, Any]:
+    return {
+        "id": run.id,
+        "workflow": run.workflow,
+        "version": run.version,
+        "queue": run.queue,
+        "priority": run.priority,
+        "status": run.status,
+        "parent": run.parent_id,
+        "created_at": timestamp(run.created_at),
+        "due_at": timestamp(run.due_at),
+        "ended_at": timestamp(run.ended_at),
+    }
+
+
+def run_document(run: Run) -> dict[str, Any]:
+    return {**run_summary(run), "input": run.input, "result": run.result, "error": run.error}
+
+
+def checkpoint_document(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        "position": checkpoint.position,
+        "branch": checkpoint.branch,
+        "kind": checkpoint.kind,
+        "name": checkpoint.name,
+        "status": checkpoint.status,
+        "attempts": checkpoint.attempts,
+        # A minted webhook's record is its secret URL.
+        "result": None if checkpoint.kind == "webhook" else checkpoint.result,
+        "error": checkpoint.error["message"] if checkpoint.error else None,
+        "replaced_by": checkpoint.replaced_by or None,
+        "wake_at": timestamp(checkpoint.wake_at),
+        "created_at": timestamp(checkpoint.created_at),
+        "ended_at": timestamp(checkpoint.ended_at),
+    }
+
+
+def timestamp(moment: datetime | None) -> str | None:
+    return None if moment is None else instants.to_utc(instants.from_datetime(moment)).isoformat()

@@ -1,0 +1,44 @@
+"""What a checkpoint waits for, in words, for the admin and the command line."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from django.utils.formats import number_format
+from django.utils.translation import gettext as _
+
+from django_durable import instants
+from django_durable.errors import clipped, printable
+
+# Puts a moment into words, given the time now.
+When = Callable[[datetime, int], str]
+
+UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+
+
+def pretty(value: Any) -> str:
+    return printable(clipped(json.dumps(value, indent=2, ensure_ascii=False)))
+
+
+def number(count: int) -> str:
+    return number_format(count, use_l10n=True, force_grouping=True)
+
+
+def length_of(span: int) -> str:
+    """The two largest units, such as "2h 5m"."""
+    if span < instants.SECOND:
+        return f"{max(span, 0) // 1000}ms"
+    seconds, parts = round(span / instants.SECOND), list[str]()
+    for unit, size in UNITS.items():
+        count, seconds = divmod(seconds, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return " ".join(parts[:2]).strip()
+
+
+def relative(moment: datetime, now: int) -> str:
+    span = instants.from_datetime(moment) - now
+    if abs(span) < instants.SECOND:
+        return _("just now")
+    return (_("in %(length)s") if span > 0 else _("%(length)s ago")) % {"length": length_of(abs(span))}

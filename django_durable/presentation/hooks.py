@@ -1,0 +1,41 @@
+"""How a feature appears in the admin and in the command's output."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from django.contrib.admin import AdminSite
+from django.db.models import Model, QuerySet
+
+from django_durable.presentation.formatting import When
+from django_durable.runs.checkpoint_model import Checkpoint
+
+
+class PageHooks:
+    """Override what concerns the feature. A method that is given many runs should make one query for them all."""
+
+    def register(self, site: AdminSite) -> None:
+        """Add the feature's pages to an admin site. Import them here, since a project may have no admin."""
+
+    def awaited(self, checkpoint: Checkpoint, now: int, when: When) -> str | None:
+        """Return the words that follow "Waits for", if the open checkpoint is one that the feature describes."""
+        return None
+
+    def queue_positions(self, run_ids: Sequence[str], now: int, when: When) -> Mapping[str, str]:
+        """Return the words that follow "Waits for", by run id, for the runs that the feature holds in a queue."""
+        return {}
+
+    def warnings(self, run_ids: Sequence[str], now: int) -> Mapping[str, str]:
+        """Return a sentence, by run id, for each run whose wait may never end."""
+        return {}
+
+    def masker(self, text: str) -> Callable[[str], str] | None:
+        """Return a function that hides the feature's secrets in any part of `text`."""
+        return None
+
+    def logged_rows_of_runs(self, run_ids: Sequence[str]) -> Sequence[QuerySet[Any]]:
+        """Return the runs' rows that the admin's log may name. Forgetting the runs blanks those log entries."""
+        return ()
+
+    def logged_rows_of_subject(self, subject: Model) -> Sequence[QuerySet[Any]]:
+        """Return the same for the rows that are about the subject itself."""
+        return ()

@@ -1,0 +1,1 @@
+"""The base of the HTTP routes: JSON in, JSON out."""

@@ -1,0 +1,45 @@
+"""Who is calling, and whether they may."""
+
+from typing import Any
+
+from django.contrib.auth import SESSION_KEY
+from django.http import HttpRequest, HttpResponse
+from django.middleware.csrf import CsrfViewMiddleware
+
+from django_durable import conf
+from django_durable.presentation.http import bodies
+from django_durable.presentation.http.routing import Refusal
+
+
+def authenticate(request: HttpRequest) -> Any:
+    if request.method == "POST":
+        # The CSRF check consumes a multipart body unless it has been read.
+        bodies.raw(request)
+    custom = conf.get().authenticate
+    user = getattr(request, "user", None)
+    if custom is not None:
+        user = conf.load_function(custom, 'DURABLE["AUTHENTICATE"]')(request)
+    if not (getattr(user, "is_authenticated", False) and getattr(user, "is_active", False)):
+        raise Refusal(401, "unauthenticated", "Log in." if custom is None else "The credentials were not accepted.")
+    # A custom function may fall back on the session, whose cookie a browser sends by itself.
+    if custom is None or getattr(request, "session", {}).get(SESSION_KEY) == str(getattr(user, "pk", "")):
+        _check_csrf(request)
+    return user
+
+
+def permit(user: Any, permission: str) -> None:
+    if not user.has_perm(f"django_durable.{permission}"):
+        raise Refusal(403, "forbidden", f"This needs the permission django_durable.{permission}.")
+
+
+def require(request: HttpRequest, permission: str) -> Any:
+    user = authenticate(request)
+    permit(user, permission)
+    return user
+
+
+def _check_csrf(request: HttpRequest) -> None:
+    check = CsrfViewMiddleware(lambda request: HttpResponse())
+    check.process_request(request)
+    if check.process_view(request, lambda request: HttpResponse(), (), {}) is not None:
+        raise Refusal(403, "csrf_failed", "Send the CSRF token in the X-CSRFToken header, from this site's origin.")

@@ -1,0 +1,104 @@
+"""Text from and for a terminal: arguments, tables, times, questions, progress, and users' strings made harmless."""
+
+import json
+import sys
+import unicodedata
+from argparse import ArgumentParser
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from datetime import datetime
+from typing import Any
+
+from django.core.management.base import CommandError, OutputWrapper
+
+from django_durable import instants
+from django_durable.errors import clipped
+from django_durable.payloads import parse_json
+from django_durable.presentation.formatting import relative
+
+# A document for --json, and the same in lines.
+Report = tuple[Any, list[str]]
+
+
+def add_json_argument(parser: ArgumentParser, name: str) -> None:
+    parser.add_argument(name, nargs="?", default="null", help="As JSON, or - to read it from standard input.")
+
+
+def read_json(argument: str, what: str) -> Any:
+    return parse_json(sys.stdin.buffer.read() if argument == "-" else argument, what)
+
+
+def check_limit(limit: int) -> None:
+    if limit < 1:
+        raise CommandError(f"--limit {limit} would show nothing. Give 1 or more.")
+
+
+def inert(line: str) -> str:
+    """Users' text must not move the terminal's cursor, or start a line of its own."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> list[str]:
+    """Aligned lines under a heading. A column that is empty in every row is left out."""
+    used = [column for column in rows[0] if any(row[column] for row in rows)] if rows else []
+    cells = [[column.upper() for column in used], *([inert(str(row[each] or "")) for each in used] for row in rows)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(_padded, line, widths)).rstrip() for line in cells if rows]
+
+
+def _width(text: str) -> int:
+    return sum(0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
+
+
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - _width(text))
+
+
+def brief(value: Any, length: int = 200) -> str:
+    return "" if value is None else clipped(json.dumps(value, ensure_ascii=False), length)
+
+
+def when(moment: datetime | None, now: int) -> str:
+    return "" if moment is None else f"{instants.in_words(instants.from_datetime(moment))} ({relative(moment, now)})"
+
+
+def agrees(stream: OutputWrapper, *lines: str) -> bool:
+    """Ask a question. With nobody there to answer, the answer is no."""
+    stream.write("\n".join(map(inert, lines)) + " [y/N] ", style_func=str, ending="")
+    stream.flush()
+    try:
+        return input().strip().lower() in ("y", "yes")
+    except (EOFError, OSError, UnicodeError):
+        stream.write("", style_func=str)
+        return False
+
+
+class ProgressBar(AbstractContextManager["ProgressBar"]):
+    """Redrawn in place on a terminal. A log gets a line for each tenth."""
+
+    def __init__(self, stream: OutputWrapper) -> None:
+        self._stream = stream
+        self._tenths: int | None = None
+
+    def show(self, done: int, total: int) -> None:
+        if not total:
+            return
+        line, tenths = f"[{'#' * (30 * done // total):.<30}] {done:,}/{total:,}", 10 * done // total
+        if self._stream.isatty():
+            self._stream.write(f"\r{line}", style_func=str, ending="")
+        elif tenths != self._tenths:
+            self._stream.write(line, style_func=str)
+        self._stream.flush()
+        self._tenths = tenths
+
+    def __exit__(self, *raised: object) -> None:
+        if self._tenths is not None and self._stream.isatty():
+            self._stream.write("", style_func=str)
+
+
+def add_noinput(sub: ArgumentParser) -> None:
+    sub.add_argument("--noinput", "--no-input", "--yes", dest="asks", action="store_false", help="Do not ask.")
+
+
+def count_runs(count: int) -> str:
+    return f"{count:,} run{'s' * (count != 1)}"

@@ -1,0 +1,77 @@
+"""What an open checkpoint waits for, in words."""
+
+from collections.abc import Iterable, Mapping
+
+from django.utils.text import get_text_list
+from django.utils.translation import gettext as _
+
+from django_durable import hooks
+from django_durable.names import ENGINE_PREFIX
+from django_durable.presentation.formatting import When
+from django_durable.presentation.hooks import PageHooks
+from django_durable.runs.checkpoint_model import Checkpoint
+from django_durable.signals import token_prefixes
+from django_durable.signals.token_prefixes import TokenPrefix
+
+
+def activity(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, str]) -> str:
+    """What an open checkpoint waits for, and until when. `titles` has those of approvals, by token."""
+    words = _words(checkpoint, now, when)
+    if checkpoint.status == "sleeping":
+        return _("Sleeps until %(when)s") % words
+    if checkpoint.status == "retrying":
+        return _("Tries step “%(name)s” again at %(when)s") % words
+    text = _("Waits for %(what)s") % {"what": awaited(checkpoint, now, when, titles)}
+    return replaced(checkpoint.replaced_by, text) if checkpoint.replaced_by else text
+
+
+def awaited(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, str]) -> str:
+    """The same as a phrase, to follow "Waits for" beside others."""
+    words = _words(checkpoint, now, when)
+    if checkpoint.status == "sleeping":
+        return _("a sleep until %(when)s") % words
+    if checkpoint.status == "retrying":
+        return _("another try of step “%(name)s” at %(when)s") % words
+    for each in hooks.of(PageHooks):
+        phrase = each.awaited(checkpoint, now, when)
+        if phrase:
+            return phrase
+    if checkpoint.kind in ("step", "undo"):
+        return _("cluster “%(cluster)s” to run step “%(name)s”") % words
+    what = get_text_list([_source(token, checkpoint.name, titles) for token in tokens_of(checkpoint)])
+    return _("%(what)s until %(when)s") % {**words, "what": what} if checkpoint.wake_at else str(what)
+
+
+def replaced(run_id: str, waits: str) -> str:
+    return _("Replaced as the waiter by run “%(run)s”. %(waits)s") % {"run": run_id, "waits": waits}
+
+
+def _words(checkpoint: Checkpoint, now: int, when: When) -> dict[str, object]:
+    moment = checkpoint.wake_at and when(checkpoint.wake_at, now)
+    return {**(checkpoint.detail or {}), "name": checkpoint.name, "when": moment}
+
+
+def _source(token: str, name: str, titles: Mapping[str, str]) -> str:
+    rules = token_prefixes.of_token(token)
+    if rules is None:
+        return _("signal “%(token)s”") % {"token": token}
+    return rules.describe(token, name, titles.get(token))
+
+
+def titles_of(checkpoints: Iterable[Checkpoint]) -> dict[str, str]:
+    """Return, by token, the titles of what the checkpoints wait for, such as approvals."""
+    tokens = [token for each in checkpoints for token in tokens_of(each)]
+    titles: dict[str, str] = {}
+    for rules in hooks.of(TokenPrefix):
+        own = [token for token in tokens if token.startswith(rules.prefixes)]
+        if own:
+            titles.update(rules.titles(own))
+    return titles
+
+
+def tokens_of(checkpoint: Checkpoint) -> list[str]:
+    return list((checkpoint.detail or {}).get("tokens", ()))
+
+
+def ordinary_tokens(checkpoint: Checkpoint) -> list[str]:
+    return [each for each in tokens_of(checkpoint) if not each.startswith(ENGINE_PREFIX)]

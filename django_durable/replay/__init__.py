@@ -1,1 +1,0 @@
-"""One pass of one run. Start at `execution.py`."""

@@ -1,0 +1,1 @@
+"""Runs and their checkpoints: starting, claiming, ending and cancelling them. Nothing here runs users' workflows."""

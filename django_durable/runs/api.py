@@ -1,0 +1,135 @@
+"""The public functions that start, read and cancel runs."""
+
+import uuid
+from datetime import datetime
+from functools import cache
+from typing import Any, Generic, NamedTuple, ParamSpec
+
+from asgiref.sync import sync_to_async
+from django.db.models import Model
+
+from django_durable import db, instants
+from django_durable.definition.definitions import Definition, check_priority
+from django_durable.definition.workflows import Workflow, resolve
+from django_durable.durations import Duration, delay_of
+from django_durable.errors import ConfigError, RunConflictError
+from django_durable.names import check_name
+from django_durable.payloads import stored
+from django_durable.runs import captures, endings, restarts, store
+from django_durable.runs.run_model import Run, subject_key
+from django_durable.runs.store import NewRun
+
+P = ParamSpec("P")
+
+
+class StartOptions(NamedTuple):
+    """What `start()` takes besides the workflow and its input."""
+
+    run_id: str | None
+    subject: Model | None
+    queue: str | None
+    priority: int | None
+    delay: Duration | datetime | None
+    restart: bool
+
+
+class Starter(Generic[P]):
+    """What `workflow.using()` returns."""
+
+    def __init__(self, workflow: Definition, options: StartOptions) -> None:
+        self._workflow = workflow
+        self._options = options
+
+    def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Run:
+        """Start a run with these arguments, as `start()` does with one input."""
+        return _start(self._workflow, self._workflow.parameters_for().encode_call(args, kwargs), self._options)
+
+    async def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> Run:
+        return await sync_to_async(self.start)(*args, **kwargs)
+
+
+def start(
+    workflow: Workflow[Any] | str,
+    input: Any = None,
+    *,
+    run_id: str | None = None,
+    subject: Model | None = None,
+    queue: str | None = None,
+    priority: int | None = None,
+    delay: Duration | datetime | None = None,
+    restart: bool = False,
+) -> Run:
+    """Start a run, or return the one that has this `run_id` untouched. With `restart`, one that has ended gives way."""
+    definition = resolve(workflow)
+    options = StartOptions(run_id, subject, queue, priority, delay, restart)
+    return _start(definition, definition.encode_input(input), options)
+
+
+@db.needs_tables
+def _start(workflow: Definition, input: str, options: StartOptions) -> Run:
+    return launch(plan_start(workflow, input, options), restart=options.restart)
+
+
+def plan_start(workflow: Definition, input: str, options: StartOptions) -> restarts.Start:
+    """Check the options, and return all that the insert needs. `input` is encoded."""
+    run_id, subject, queue, priority, delay, restart = options
+    if not isinstance(restart, bool):
+        raise ConfigError(f"restart={restart!r} is not a boolean. Use True or False.")
+    if restart and run_id is None:
+        raise ConfigError("restart=True has no run to restart. Give a run_id.")
+    run_id = str(uuid.uuid4()) if run_id is None else check_name(run_id, "run id")
+    terms = store.shared_columns(
+        workflow,
+        subject=(None, None) if subject is None else subject_key(subject),
+        queue=None if queue is None else check_name(queue, "queue name"),
+        priority=None if priority is None else check_priority(priority),
+        captured=captures.capture(),
+    )
+    return restarts.Start(NewRun(run_id, input, line=workflow.line_for(input)), terms, delay_of(delay))
+
+
+def launch(planned: restarts.Start, *, restart: bool) -> Run:
+    run_id, name = planned.run.run_id, planned.terms["workflow"]
+    while True:
+        for columns in planned.insert():
+            return _new_run(columns, planned.run.input)
+        # It can have been pruned since the insert found it.
+        if not (existing := Run.objects.filter(pk=run_id).first()):
+            continue
+        if existing.workflow != name:
+            raise RunConflictError(
+                f"Run {run_id!r} already exists, for workflow {existing.workflow!r} and not {name!r}. "
+                "Use another run id."
+            )
+        if restart and existing.parent_id:
+            raise RunConflictError(
+                f"Run {run_id!r} is a child of {existing.parent_id!r}, which may need its result, so it cannot be "
+                "restarted. Rewind it, or use another run id."
+            )
+        if not (restart and existing.has_ended):
+            return existing
+        for columns in restarts.restart(planned):
+            return _new_run(columns, planned.run.input)
+
+
+def _new_run(columns: dict[str, Any], input: str) -> Run:
+    moments = {name: columns[name] and instants.to_datetime(columns[name]) for name in ("created_at", "due_at")}
+    values = {**_defaults(), **columns, **moments, "input": stored.loads(input)}
+    return Run.from_db(db.alias(), values, list(values.values()))
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return {field.attname: field.get_default() for field in Run._meta.concrete_fields}
+
+
+@db.needs_tables
+def get_run(run_id: str) -> Run:
+    """The run as it stands now, or RunNotFoundError."""
+    return Run.objects.named(run_id)
+
+
+@db.needs_tables
+def cancel(run_id: str, *, compensate: bool = False) -> bool:
+    """End a run and its children, after their undo steps if `compensate`. False if it had ended."""
+    return endings.cancel(run_id, compensate=compensate)

@@ -1,0 +1,144 @@
+"""The `Checkpoint` model: the record of one durable call."""
+
+from typing import Self
+from urllib.parse import unquote
+
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Cast, Lower
+from django.utils.translation import gettext_lazy as _
+
+from django_durable.db.base_models import PinnedModel, PinnedQuerySet
+from django_durable.db.fields import InstantField, JSONTextField, ValueField
+from django_durable.runs import checkpoint_kinds
+
+OPEN = ("sleeping", "waiting", "retrying")
+SETTLED = ("completed", "failed", "timed_out")
+# The name of the sleeps behind asyncio.sleep() and asyncio.timeout().
+LOOP_TIMER = "asyncio timer"
+_REPLACED = Q(status="waiting", replaced_by__gt="")
+# A step that was sent to a cluster has a token, its ticket, while it waits. A wait gets its token as it ends.
+_DISPATCHED = Q(status="waiting", token__isnull=False)
+
+
+def branches_of(path: str | None) -> list[tuple[str, str]]:
+    """The branches that a call is in, outermost first: each one's own path, and its key or else its task's number."""
+    parts = (path or "").split(".")[:-1]
+    labels = [unquote(part.partition(":")[2]) or f"task {part}" for part in parts]
+    return [(".".join(parts[: depth + 1]), label) for depth, label in enumerate(labels)]
+
+
+def branch_in_words(path: str | None) -> str:
+    return " / ".join(f'"{label}"' for _, label in branches_of(path))
+
+
+class CheckpointQuerySet(PinnedQuerySet["Checkpoint"]):
+    def open(self) -> Self:
+        return self.filter(status__in=OPEN)
+
+    def replaced(self) -> Self:
+        """Waits that lost a token to another run."""
+        return self.filter(_REPLACED)
+
+    def untaken(self, before: int) -> Self:
+        """Steps begun before then, that had to be sent to their cluster again and are still not taken."""
+        sent = self.filter(_DISPATCHED, kind__in=["step", "undo"], created_at__lte=before)
+        # Compared as it is, the status would have SQLite start from every suspended run.
+        sent = sent.alias(state=Lower("run__status")).filter(state="suspended")
+        return sent.alias(text=Cast("detail", models.TextField())).exclude(text__contains='"sent":1,')
+
+    def cut_short(self) -> Self:
+        """Closed by their run's end, and so never shown to the workflow."""
+        return self.filter(Q(seen=None) | Q(seen=0), status="cancelled")
+
+    def without_values(self) -> Self:
+        return self.defer("result", "error")
+
+
+class Record(PinnedModel):
+    """What is known of one durable call."""
+
+    class Status(models.TextChoices):
+        SLEEPING = "sleeping", _("Sleeping")
+        WAITING = "waiting", _("Waiting")
+        RETRYING = "retrying", _("Retrying")
+        COMPLETED = "completed", _("Completed")
+        FAILED = "failed", _("Failed")
+        TIMED_OUT = "timed_out", _("Timed out")
+        CANCELLED = "cancelled", _("Cancelled")
+
+    # From 1.
+    position = models.IntegerField(_("position"))
+    # Its branch and its count within that, as in "3:paid.2". NULL if it is the same as the position.
+    path = models.TextField(null=True)
+    # NULL outside branches. Otherwise the order in which the workflow saw outcomes, or 0 until it has seen this one.
+    seen = models.BigIntegerField(null=True)
+    # NULL outside branches. Otherwise the `seen` of the last outcome that the workflow had seen when it made the call.
+    began_after = models.BigIntegerField(null=True)
+    # Of a step, a child or a map: digests of its arguments and of the workflow's code. See `engine/checks/stamps.py`.
+    stamp = models.TextField(null=True)
+    kind = models.CharField(_("kind"), max_length=16, choices=checkpoint_kinds.choices)
+    name = models.TextField(_("name"))
+    status = models.CharField(_("status"), max_length=16, choices=Status)
+    result = ValueField(_("result"), null=True)
+    # The last failed attempt's "message", "traceback" and "types".
+    error = JSONTextField(_("error"), null=True)
+    # The token that ended a wait, or the ticket of a step that was sent to a cluster.
+    token = models.CharField(max_length=255, null=True)
+    # A wait's "tokens", "reopened" and "refused"; a fan-out's progress; a dispatched step's "cluster".
+    # For a step that changed the workflow's objects, "changed" says which.
+    detail = JSONTextField(null=True)
+    attempts = models.IntegerField(_("attempts"), default=0)
+    # A sleep's end, a wait's deadline, or a step's next attempt.
+    wake_at = InstantField(_("wakes"), null=True)
+    replaced_by = models.CharField(_("replaced by"), max_length=255, blank=True)
+    created_at = InstantField(_("started"))
+    ended_at = InstantField(_("ended"), null=True)
+
+    class Meta(PinnedModel.Meta):
+        abstract = True
+
+    def __str__(self) -> str:
+        return f"{self.position}. {self.kind} {self.name}"
+
+    @property
+    def branch(self) -> list[str]:
+        """The keys of the branches that the call was made in, outermost first. A task is "task 3"."""
+        return [label for _, label in branches_of(self.path)]
+
+
+class Checkpoint(Record):
+    """The record of one durable call, at its position in a run's history."""
+
+    run = models.ForeignKey("Run", models.CASCADE, related_name="checkpoints", db_index=False)
+
+    objects = CheckpointQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_checkpoints"
+        verbose_name = _("checkpoint")
+        verbose_name_plural = _("checkpoints")
+        ordering = ["run_id", "position"]
+        default_permissions = ()
+        indexes = [
+            models.Index(name="durable_checkpoint_replaced", fields=["run"], condition=_REPLACED),
+            models.Index(name="durable_checkpoint_dispatched", fields=["run"], condition=_DISPATCHED),
+            models.Index(name="durable_checkpoint_maps", fields=["run", "position"], condition=models.Q(kind="map")),
+        ]
+        constraints = [
+            models.UniqueConstraint(name="durable_checkpoint_position", fields=["run", "position"]),
+            models.CheckConstraint(
+                name="durable_checkpoint_state",
+                condition=(
+                    Q(status="waiting", ended_at__isnull=True)
+                    | Q(status__in=["sleeping", "retrying"], wake_at__isnull=False, ended_at__isnull=True)
+                    | Q(status__in=[*SETTLED, "cancelled"], ended_at__isnull=False)
+                ),
+            ),
+        ]
+
+    def follows(self, other: "Checkpoint") -> bool:
+        """Whether the call was made once the workflow had seen the other's outcome."""
+        if self.began_after is None or other.seen is None:
+            return self.position > other.position
+        return 0 < other.seen <= self.began_after

@@ -1,0 +1,276 @@
+"""The `Run` model: one execution of a workflow."""
+
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self
+
+from django.apps import apps
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Cast, Coalesce
+from django.db.models.lookups import GreaterThanOrEqual
+from django.utils.translation import gettext_lazy as _
+
+from django_durable import db, instants
+from django_durable.db import clock
+from django_durable.db.base_models import PinnedModel, PinnedQuerySet
+from django_durable.db.fields import InstantField, JSONTextField, ValueField
+from django_durable.durations import Duration, timeout_span
+from django_durable.errors import ConfigError, RunNotFoundError, RunTimeoutError
+from django_durable.names import check_name
+from django_durable.runs import lane_sql, live_address
+from django_durable.runs.checkpoint_model import Checkpoint
+
+if TYPE_CHECKING:
+    from django.db.models.fields.related_descriptors import RelatedManager
+
+ENDED = ("completed", "failed", "cancelled")
+# A run that has been due for this long has no worker.
+OVERDUE = timedelta(minutes=1)
+# The rules that new runs begin under. A run keeps its own, and a worker claims none of a later format.
+# 1: idempotency keys follow positions.
+# 2: they follow names; a payload that did not fit its schema is recorded as such; a history's bytes are limited.
+# 3: workflow code is guarded; calls are checked against their arguments; values keep their types.
+FORMAT = 3
+# As `lane_sql.DUE`.
+LANE_DUE = Coalesce("due_at", -1, output_field=models.BigIntegerField())
+IN_A_LANE = Q(GreaterThanOrEqual(LANE_DUE, 0))
+_TROUBLED = Q(status__in=["blocked", "failed"], acknowledged__isnull=True)
+
+
+def subject_key(subject: object) -> tuple[str, str]:
+    if not isinstance(subject, models.Model):
+        raise ConfigError(f"A subject must be a model instance, not {type(subject).__name__}. Pass the object.")
+    options = (subject._meta.concrete_model or subject)._meta
+    if subject.pk is None:
+        raise ConfigError(f"The subject, a {options.label}, has no primary key yet. Save it first.")
+    return options.label_lower, check_name(options.pk.value_to_string(subject), "subject's primary key")
+
+
+class RunQuerySet(PinnedQuerySet["Run"]):
+    def for_subject(self, subject: models.Model) -> Self:
+        subject_type, subject_id = subject_key(subject)
+        return self.filter(subject_type=subject_type, subject_id=subject_id)
+
+    def unfinished(self) -> Self:
+        return self.filter(ended_at=None)
+
+    def due(self, now: int) -> Self:
+        return self.filter(due_at__lte=now)
+
+    def overdue(self, now: int) -> Self:
+        return self.due(now - instants.span(OVERDUE))
+
+    def troubled(self) -> Self:
+        """Blocked, or failed and not acknowledged."""
+        return self.filter(_TROUBLED)
+
+    def newest_first(self) -> Self:
+        return self.order_by("-created_at", "-id")
+
+    def ended_before(self, moment: int) -> Self:
+        return self.filter(status__in=ENDED, created_at__lte=moment, ended_at__lte=moment)
+
+    def without_values(self) -> Self:
+        """Leaves out the columns that can be megabytes long."""
+        return self.defer("input", "result")
+
+    def locked(self, *, skip: bool = False) -> Self:
+        return self.without_values().select_for_update(no_key=True, skip_locked=skip).order_by("pk")
+
+    def lock_unfinished(self) -> list[str]:
+        return list(self.unfinished().locked().values_list("pk", flat=True))
+
+    def encoded_input(self, run_id: str) -> str:
+        text = Cast("input", models.TextField())
+        return self.filter(pk=run_id).values_list(text, flat=True).first() or "null"
+
+    def named(self, run_id: str) -> "Run":
+        try:
+            return self.get(pk=check_name(run_id, "run id"))
+        except self.model.DoesNotExist:
+            raise RunNotFoundError(run_id) from None
+
+
+class Run(PinnedModel):
+    """One execution of a workflow."""
+
+    class Status(models.TextChoices):
+        PENDING = "pending", _("Pending")
+        RUNNING = "running", _("Running")
+        SUSPENDED = "suspended", _("Suspended")
+        BLOCKED = "blocked", _("Blocked")
+        COMPLETED = "completed", _("Completed")
+        FAILED = "failed", _("Failed")
+        CANCELLED = "cancelled", _("Cancelled")
+
+    DISMISSED, PASSED_ON = "dismissed", "passed on"
+
+    id = models.CharField(_("id"), primary_key=True, max_length=255)
+    workflow = models.CharField(_("workflow"), max_length=255)
+    version = models.IntegerField(_("version"), default=1)
+    queue = models.CharField(_("queue"), max_length=255, default="default")
+    priority = models.SmallIntegerField(_("priority"), db_default=0)
+    status = models.CharField(_("status"), max_length=16, choices=Status, default=Status.PENDING)
+    input = ValueField(_("input"), null=True)
+    result = ValueField(_("result"), null=True)
+    error = models.TextField(_("error"), blank=True)
+    # A label and a key rather than a ContentType, which may live in another database.
+    subject_type = models.CharField(max_length=255, null=True)
+    subject_id = models.CharField(max_length=255, null=True)
+    parent = models.ForeignKey(
+        "self",
+        models.SET_NULL,
+        verbose_name=_("parent"),
+        null=True,
+        related_name="children",
+        db_constraint=False,
+        db_index=False,
+    )
+    created_at = InstantField(_("started"))
+    ended_at = InstantField(_("ended"), null=True)
+    # When a worker should next look: now, a wake time, a deadline, or the lease's expiry. NULL if never.
+    due_at = InstantField(_("due"), null=True)
+    # When its latest pass began.
+    claimed_at = InstantField(null=True)
+    # Since when it had been due by then.
+    was_due_at = InstantField(null=True)
+
+    # The rest is the engine's own.
+    format = models.SmallIntegerField(db_default=1)
+    # Its queue was given at its start, and so outlasts continue_as_new.
+    keeps_queue = models.BooleanField(db_default=False)
+    lease = models.CharField(max_length=32, null=True)
+    # Drawn at each start and continue_as_new; idempotency keys, child ids and engine tokens derive from it.
+    generation = models.CharField(max_length=32)
+    # The one that it started with, once that has been replaced. With `created_at`, it is what a live address names.
+    first_generation = models.CharField(max_length=32, null=True)
+    # Where the parent hears of this run's end.
+    parent_token = models.CharField(max_length=255, null=True)
+    patches = JSONTextField(null=True)
+    # In branches: the `seen` of the last outcome that the workflow had dealt with when it was last suspended.
+    suspended_after = models.BigIntegerField(null=True)
+    # What the middleware captured at its start. `captures.py` writes and reads it.
+    captured = models.TextField(null=True)
+    # A signal was routed to the run since its last claim.
+    woken = models.BooleanField(default=False)
+    # cancel(compensate=True) was called.
+    cancelling = models.BooleanField(default=False)
+    # Leases that expired since the last new checkpoint.
+    crashes = models.IntegerField(default=0)
+    # Passes in a row that were blocked or dropped. The next try waits longer for each.
+    failed_passes = models.IntegerField(default=0, db_column="setbacks")
+    # The checkpoint that retry() reopens.
+    failed_position = models.IntegerField(null=True)
+    # Set instead if the workflow caught that checkpoint's error, or made calls after it. Reopening it takes force.
+    cause_position = models.IntegerField(null=True)
+    # NULL unless checkpoints were ever set aside. See `RewindState`.
+    rewind_state = JSONTextField(null=True, db_column="mended")
+    # Why its failure needs no attention: someone has DISMISSED it, or it was PASSED_ON to its parent.
+    acknowledged = models.CharField(max_length=16, null=True, db_column="excused")
+    # A signal that may restart it has been routed, so its ending has to look for such signals.
+    restartable = models.BooleanField(default=False, db_default=False)
+    # The token of the latest such signal that it took. Unlike a checkpoint, this outlasts continue_as_new.
+    restart_token = models.CharField(max_length=255, null=True)
+
+    objects = RunQuerySet.as_manager()
+
+    if TYPE_CHECKING:
+        # Django adds these. Type checkers without its plugin have to be told.
+        checkpoints: RelatedManager[Checkpoint]
+        children: RelatedManager["Run"]
+        approvals: RelatedManager[Any]
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_runs"
+        verbose_name = _("run")
+        verbose_name_plural = _("runs")
+        permissions = [
+            ("send_signal", _("Can send signals and updates")),
+            ("rewind_run", _("Can rewind runs")),
+            ("forget_run", _("Can forget every run about an object")),
+        ]
+        indexes = [
+            models.Index(name="durable_run_due", fields=["due_at"], condition=Q(due_at__isnull=False)),
+            models.Index(*lane_sql.COLUMNS, LANE_DUE, name="durable_run_lane", condition=IN_A_LANE),
+            models.Index(name="durable_run_created", fields=["created_at", "id"]),
+            models.Index(name="durable_run_status", fields=["status", "created_at"]),
+            models.Index(name="durable_run_ended", fields=["ended_at", "status"], condition=Q(ended_at__isnull=False)),
+            models.Index(
+                name="durable_run_trouble", fields=["status", "workflow", "created_at", "id"], condition=_TROUBLED
+            ),
+            models.Index(name="durable_run_workflow", fields=["workflow", "created_at"]),
+            models.Index(name="durable_run_parent", fields=["parent"], condition=Q(parent__isnull=False)),
+            models.Index(
+                name="durable_run_subject",
+                fields=["subject_id", "subject_type"],
+                condition=Q(subject_id__isnull=False),
+            ),
+        ]
+        constraints = [
+            models.CheckConstraint(
+                name="durable_run_state",
+                condition=(
+                    Q(status="running", lease__isnull=False, due_at__isnull=False, ended_at__isnull=True)
+                    | Q(
+                        status__in=["pending", "suspended", "blocked"],
+                        lease__isnull=True,
+                        ended_at__isnull=True,
+                    )
+                    | Q(status__in=ENDED, lease__isnull=True, due_at__isnull=True, ended_at__isnull=False)
+                ),
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ENDED
+
+    @property
+    def subject(self) -> Any:
+        """The model instance that the run is about, or None if there is none or it is gone."""
+        if self.subject_type is None:
+            return None
+        try:
+            model = apps.get_model(self.subject_type)
+        except LookupError:
+            return None
+        return model._base_manager.filter(pk=model._meta.pk.to_python(self.subject_id)).first()
+
+    @property
+    def progress(self) -> tuple[int, int] | None:
+        """Of its latest `ctx.map()`: how many children have ended, in any way, and how many there are."""
+        maps = Checkpoint.objects.filter(run=self.pk, kind="map", detail__isnull=False).order_by("-position")
+        counts = maps.values_list("detail", flat=True).first()
+        return None if counts is None else (counts["done"], counts["total"])
+
+    @property
+    def live_url(self) -> str:
+        """A signed path, good for an hour, of server-sent events: its status, progress and chunks."""
+        began = instants.from_datetime(self.created_at)
+        return live_address.path_for(self.pk, live_address.identity_of(self.first_generation or self.generation, began))
+
+    def wait(self, timeout: Duration | None = None) -> "Run":
+        """Return this run, fresh, once it has ended or is blocked."""
+        span = timeout_span(timeout)
+        if clock.override:
+            clock.override.drain()
+            span = 0
+        elif db.in_transaction():
+            raise ConfigError(
+                "run.wait() inside a transaction could never see a worker's progress. "
+                "Call it after the atomic() block, or under the test kit's Harness."
+            )
+        give_up = time.monotonic() + (float("inf") if span is None else span / instants.SECOND)
+        pause = 0.005
+        while (status := Run.objects.only("status").named(self.id).status) not in (*ENDED, "blocked"):
+            if (left := give_up - time.monotonic()) <= 0:
+                remedy = "Advance the clock or send its signal." if clock.override else "Is a worker running?"
+                raise RunTimeoutError(f"Run {self.id!r} is still {status}. {remedy}")
+            time.sleep(min(pause, left))
+            pause = min(pause * 1.5, 0.25)
+        self.refresh_from_db()
+        return self

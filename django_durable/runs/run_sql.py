@@ -1,0 +1,207 @@
+"""The hot statements about runs: insert, record, renew, finish. Each is one round trip."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.db.transaction import atomic
+
+from django_durable import conf, instants
+from django_durable.db import clock
+from django_durable.db.connections import alias, is_postgres, transaction
+from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
+
+Row = dict[str, Any]
+
+ENTRY_COLUMNS = (
+    "position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen, began_after, stamp"
+)
+
+
+@Statement
+def insert(sql: Dialect) -> str:
+    # A moment that has passed does not put the run ahead of others.
+    not_before, delay = "CAST(%(not_before)s AS bigint)", "CAST(%(delay)s AS bigint)"
+    due = f"CASE WHEN {not_before} > moment THEN {not_before} ELSE moment + {delay} END"
+    # ON CONFLICT alone would wait for any open transaction that has written to the existing run.
+    return f"""
+        INSERT INTO durable_runs (
+            id, workflow, version, queue, status, input, error, generation, subject_type, subject_id,
+            parent_id, parent_token, due_at, created_at, woken, cancelling, crashes, setbacks, format,
+            priority, keeps_queue, captured)
+        SELECT run_id, %(workflow)s, %(version)s, %(queue)s, 'pending', input, '', generation,
+            %(subject_type)s, %(subject_id)s, %(parent_id)s, %(parent_token)s,
+            CASE WHEN NOT held THEN {due} END, moment, false, false, 0, 0, %(format)s, %(priority)s, %(keeps_queue)s,
+            %(captured)s
+        FROM ({sql.rows(run_id="text", input="text", generation="text", held="boolean")}) given,
+            (SELECT {sql.now} AS moment) clock
+        WHERE (SELECT 1 FROM durable_runs WHERE id = given.run_id) IS NULL
+        ON CONFLICT (id) DO NOTHING
+        RETURNING id, generation, created_at, due_at"""
+
+
+@Statement
+def history(sql: Dialect) -> str:
+    return f"""
+        SELECT {ENTRY_COLUMNS} FROM durable_checkpoints
+        WHERE run_id = %(run_id)s AND position >= {sql.opaque("since", "integer")} ORDER BY position"""
+
+
+def _held(sql: Dialect) -> str:
+    return f"SELECT cancelling, {sql.now} FROM durable_runs run WHERE id = %(run_id)s AND lease = %(lease)s"
+
+
+holds = Statement(_held)
+
+
+@Statement
+def lock(sql: Dialect) -> str:
+    return f"{_held(sql)} {sql.lock('run', skip=False)}"
+
+
+def fenced(sql: Dialect, aware: str, unusual: str = "run.cancelling", /, **columns: str) -> str:
+    """The start of a statement: the given rows that `FencedWrite` does not leave out, with their runs locked."""
+    return f"""
+        WITH fenced AS MATERIALIZED (
+            SELECT given.* FROM ({sql.rows(run_id="text", lease="text", **columns)}) given
+            CROSS JOIN durable_runs run
+            WHERE run.id = given.run_id AND run.lease = given.lease AND ({aware} OR NOT ({unusual}))
+            {sql.lock("run", skip=True)})"""
+
+
+class FencedWrite:
+    """A write for many runs. It returns the runs that it was made for: after `finish`, with how soon each is due.
+
+    It never waits. It leaves out a run whose lease is not the row's, whose row is locked, or, unless the
+    writer is `aware` of it, that is `unusual`: being cancelled with compensation.
+    """
+
+    def __init__(self, write: Callable[[Dialect], str], unusual: str = "run.cancelling", /, **columns: str) -> None:
+        self.statement = Statement(lambda sql: f"{fenced(sql, '%(aware)s', unusual, **columns)} {write(sql)}")
+
+    def __call__(self, rows: list[Row], *, aware: bool = False) -> dict[str, int | None]:
+        made = self.statement(rows=to_json(rows), aware=aware)
+        if len(made) == len(rows):
+            return dict(made)
+        # A lock can be let go between one of a run's rows and the next, and then only the later ones are written.
+        missing = Counter(row["run_id"] for row in rows) - Counter(run_id for run_id, _ in made)
+        return {run_id: answer for run_id, answer in made if run_id not in missing}
+
+
+def _record(sql: Dialect) -> str:
+    # A checkpoint only moves on. A write that was given up for lost can still reach the server, after later ones.
+    return f"""
+        INSERT INTO durable_checkpoints (
+            run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen,
+            began_after, stamp, replaced_by, created_at, ended_at)
+        SELECT run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen,
+            began_after, stamp, '', {sql.now} - took,
+            CASE WHEN status NOT IN ('sleeping', 'waiting', 'retrying') THEN {sql.now} END
+        FROM fenced WHERE true
+        ON CONFLICT (run_id, position) DO UPDATE SET
+            status = excluded.status, result = excluded.result, error = excluded.error, token = excluded.token,
+            detail = excluded.detail, attempts = excluded.attempts, wake_at = excluded.wake_at,
+            seen = excluded.seen, ended_at = excluded.ended_at,
+            stamp = COALESCE(excluded.stamp, durable_checkpoints.stamp)
+        WHERE durable_checkpoints.attempts <= excluded.attempts
+            AND (durable_checkpoints.ended_at IS NULL OR excluded.ended_at IS NOT NULL)
+        RETURNING run_id, NULL"""
+
+
+def _finish(sql: Dialect) -> str:
+    # This look at the buffer comes after the commit of the run's waiters, and the router's look at the
+    # waiters comes after the commit of a signal. So one of the two sees both, and no wake-up is lost.
+    return f"""
+        UPDATE durable_runs SET
+            status = fenced.status, result = fenced.result, error = fenced.error, lease = NULL,
+            setbacks = fenced.failed_passes, excused = NULL,
+            failed_position = fenced.failed_position, cause_position = fenced.cause_position,
+            suspended_after = COALESCE(fenced.suspended_after, durable_runs.suspended_after),
+            crashes = CASE WHEN fenced.status = 'pending' THEN crashes ELSE 0 END,
+            ended_at = CASE WHEN fenced.status IN ('completed', 'failed', 'cancelled') THEN {sql.now} END,
+            due_at = CASE
+                WHEN fenced.status = 'suspended' AND (woken OR {any_buffered("durable_runs.id")}) THEN {sql.now}
+                ELSE COALESCE(
+                    fenced.wake_at, {sql.now} + fenced.due_in,
+                    CASE WHEN fenced.status = 'pending' AND woken THEN {sql.now} END) END
+        FROM fenced WHERE durable_runs.id = fenced.run_id
+        RETURNING id, due_at - {sql.now}"""
+
+
+def any_buffered(run_id: str) -> str:
+    # Scalar subqueries, since the planner may answer EXISTS by hashing the whole table.
+    return f"""(
+        SELECT 1 FROM durable_signal_waiters own WHERE own.run_id = {run_id} AND (
+            SELECT token FROM durable_buffered_signals
+            WHERE token >= own.token ORDER BY token LIMIT 1) = own.token
+        LIMIT 1) IS NOT NULL"""
+
+
+def _renew(sql: Dialect) -> str:
+    return f"""
+        UPDATE durable_runs SET due_at = {sql.now} + fenced.span
+        FROM fenced WHERE durable_runs.id = fenced.run_id RETURNING id, NULL"""
+
+
+record = FencedWrite(
+    _record,
+    **dict.fromkeys(("kind", "name", "status", "result", "error", "token", "detail", "path", "stamp"), "text"),
+    **dict.fromkeys(("position", "attempts", "wake_at", "seen", "began_after", "took"), "bigint"),
+)
+finish = FencedWrite(
+    _finish,
+    "run.cancelling OR (run.restartable AND given.status = 'completed')",
+    **dict.fromkeys(("status", "result", "error"), "text"),
+    **dict.fromkeys(("wake_at", "due_in", "failed_passes", "suspended_after"), "bigint"),
+    **dict.fromkeys(("failed_position", "cause_position"), "bigint"),
+)
+renew = FencedWrite(_renew, span="bigint")
+
+
+class _Lost(FencedWrite):
+    """No write, but asked in the same way. It returns the runs that a write would be refused for, and takes no lock."""
+
+    def __init__(self) -> None:
+        self.statement = Statement(
+            lambda sql: (
+                f"""
+                SELECT run_id, NULL FROM ({sql.rows(run_id="text", lease="text", aware="boolean")}) given WHERE (
+                    SELECT 1 FROM durable_runs
+                    WHERE id = given.run_id AND lease = given.lease AND (given.aware OR NOT cancelling)) IS NULL"""
+            )
+        )
+
+
+lost = _Lost()
+
+
+@Statement
+def _extend_leases(sql: Dialect) -> str:
+    return f"""
+        UPDATE durable_runs SET due_at = due_at + %(held)s
+        WHERE due_at BETWEEN %(since)s AND %(since)s + %(span)s AND {unindexed("status")} = 'running' RETURNING id"""
+
+
+@contextmanager
+def long_transaction() -> Iterator[bool]:
+    """Yields whether it may have waited to begin.
+
+    On SQLite it starves every heartbeat, so its time is given back to all leases, even if it rolls back.
+    """
+    failure = None
+    with transaction():
+        if is_postgres():
+            yield False
+            return
+        since = clock.now()
+        try:
+            with atomic(using=alias()):
+                yield True
+        except BaseException as error:
+            failure = error
+        held, span = clock.now() - since, instants.span(conf.get().lease)
+        if held > span // 30:
+            _extend_leases(held=held, since=since, span=span)
+    if failure:
+        raise failure

@@ -1,0 +1,167 @@
+"""The hot statements about signals: deliver, buffer, route, park and take."""
+
+from django_durable.db.connections import is_postgres, transaction
+from django_durable.db.dialects import Dialect, Statement, unindexed
+from django_durable.runs.run_sql import any_buffered
+
+# In a subquery the key is opaque to the planner, so that one cached plan serves signals with and without one.
+_SAME_KEY = "token = %(token)s AND idempotency_key = (SELECT CAST(%(key)s AS text))"
+_NOT_A_REPEAT = f"""
+    NOT EXISTS (SELECT 1 FROM durable_signal_receipts WHERE {_SAME_KEY})
+    AND NOT EXISTS (SELECT 1 FROM durable_buffered_signals WHERE {_SAME_KEY})"""
+
+
+def _ready_run(sql: Dialect) -> str:
+    """The run that can be handed this signal now, ahead of no other. A branch's might be a race's loser."""
+    return f"""
+        SELECT id FROM durable_runs run
+        WHERE {unindexed("status")} = 'suspended' AND id = (
+            SELECT run_id FROM durable_signal_waiters waiter
+            WHERE token = %(token)s AND NOT in_branch AND (deadline IS NULL OR deadline > {sql.now})
+                AND NOT {any_buffered("waiter.run_id")} AND {_NOT_A_REPEAT})
+        {sql.lock("run", skip=True)}"""
+
+
+def _complete_wait(sql: Dialect, run_id: str, position: str) -> str:
+    return f"""
+        UPDATE durable_checkpoints
+        SET status = 'completed', result = %(payload)s, token = %(token)s, ended_at = {sql.now}
+        WHERE run_id = {run_id} AND position = {position}"""
+
+
+@Statement
+def _deliver_at_once(sql: Dialect) -> str:
+    # Only the very waiter row that was seen can be deleted. So if it is, no signal was delivered meanwhile.
+    return f"""
+        WITH won AS (
+            DELETE FROM durable_signal_waiters WHERE token = %(token)s AND run_id = ({_ready_run(sql)})
+            RETURNING run_id, position),
+        others AS (DELETE FROM durable_signal_waiters WHERE run_id = (SELECT run_id FROM won) AND token <> %(token)s),
+        checkpoint AS ({_complete_wait(sql, "(SELECT run_id FROM won)", "(SELECT position FROM won)")}),
+        receipt AS (
+            INSERT INTO durable_signal_receipts (token, idempotency_key, created_at)
+            SELECT CAST(%(token)s AS text), CAST(%(key)s AS text), {sql.now} FROM won
+            WHERE (SELECT CAST(%(key)s AS text)) IS NOT NULL)
+        UPDATE durable_runs SET due_at = {sql.now} WHERE id = (SELECT run_id FROM won) RETURNING id"""
+
+
+@Statement
+def _make_due(sql: Dialect) -> str:
+    return f"UPDATE durable_runs SET due_at = {sql.now} WHERE id = ({_ready_run(sql)}) RETURNING id"
+
+
+@Statement
+def _complete(sql: Dialect) -> str:
+    return f"{_complete_wait(sql, '%(run_id)s', '%(position)s')} RETURNING position"
+
+
+def deliver(**signal: str | None) -> str | None:
+    """End the wait on a token and make its run due, if nothing stands in the way. Returns that run's id."""
+    if is_postgres():
+        return next((row[0] for row in _deliver_at_once(**signal)), None)
+    # SQLite changes one table per statement, and has one writer at a time.
+    with transaction(savepoint=False):
+        for (run_id,) in _make_due(**signal):
+            _complete(run_id=run_id, position=unpark(run_id=run_id, position=None)[0][0], **signal)
+            if signal["key"] is not None:
+                keep_receipt(**signal)
+            return str(run_id)
+    return None
+
+
+@Statement
+def _buffer(sql: Dialect) -> str:
+    # No unique index guards the key: a second sender would wait on it. Whoever takes a signal checks again.
+    return f"""
+        INSERT INTO durable_buffered_signals (
+            token, payload, idempotency_key, run_id, sent_at, routed, expires_at, topic, restarts, restart_with)
+        SELECT CAST(%(token)s AS text), %(payload)s, CAST(%(key)s AS text), %(owner)s, {sql.now}, false,
+            {sql.now} + CAST(%(ttl)s AS bigint), %(topic)s, %(restarts)s, %(restart_with)s
+        WHERE {_NOT_A_REPEAT}
+        RETURNING id"""
+
+
+def buffer(token: str, payload: str, key: str | None = None, **more: str | int | None) -> bool:
+    """False for a repeat."""
+    unset = dict.fromkeys(("owner", "ttl", "topic", "restarts", "restart_with"))
+    return bool(_buffer(token=token, payload=str(payload), key=key, **{**unset, **more}))
+
+
+@Statement
+def keep_receipt(sql: Dialect) -> str:
+    return f"""
+        INSERT INTO durable_signal_receipts (token, idempotency_key, created_at)
+        VALUES (%(token)s, %(key)s, {sql.now}) ON CONFLICT DO NOTHING RETURNING id"""
+
+
+@Statement
+def unrouted(sql: Dialect) -> str:
+    return f"""
+        SELECT id, token, idempotency_key IS NOT NULL, restarts FROM durable_buffered_signals buffered
+        WHERE {sql.is_false("routed")} AND id > %(after)s ORDER BY id LIMIT %(limit)s
+        {sql.lock("buffered", skip=True)}"""
+
+
+@Statement
+def wake(sql: Dialect) -> str:
+    """A run in mid-pass keeps its lease, and is marked so that it is due again when the pass ends."""
+    runs = f"SELECT id FROM durable_runs run WHERE id {sql.among(sql.texts('run_ids'))}"
+    return f"""
+        UPDATE durable_runs SET woken = true, due_at = CASE
+            WHEN (status IN ('suspended', 'pending') AND due_at IS NULL)
+                OR (status = 'suspended' AND due_at > {sql.now})
+            THEN {sql.now} ELSE due_at END
+        WHERE id {sql.among(f"{runs} {sql.lock('run', skip=True)}")} RETURNING id"""
+
+
+def parking_lock(token: str) -> str:
+    """The arguments of an advisory lock. Tokens share 1,024, since a server has room for only some thousands."""
+    return f"hashtext('durable parking'), hashtext({token}) & 1023"
+
+
+@Statement
+def park(sql: Dialect) -> str:
+    # ON CONFLICT alone would wait for a sender that has deleted the waiter and not yet committed.
+    # The lock tells `wait_sql`, which must never wait, of a row that it cannot see yet.
+    announced = f"pg_advisory_xact_lock_shared({parking_lock('%(token)s')}) IS NOT NULL" if sql.postgres else "true"
+    return f"""
+        INSERT INTO durable_signal_waiters (token, run_id, position, deadline, in_branch, created_at)
+        SELECT CAST(%(token)s AS text), %(run_id)s, %(position)s, CAST(%(deadline)s AS bigint), %(in_branch)s,
+            {sql.now}
+        WHERE NOT EXISTS (SELECT 1 FROM durable_signal_waiters WHERE token = %(token)s) AND {announced}
+        ON CONFLICT DO NOTHING RETURNING token"""
+
+
+@Statement
+def unpark(sql: Dialect) -> str:
+    return """
+        DELETE FROM durable_signal_waiters
+        WHERE run_id = %(run_id)s AND position = COALESCE(CAST(%(position)s AS integer), position) RETURNING position"""
+
+
+@Statement
+def first_signals(sql: Dialect) -> str:
+    # As in `oldest`, an open range, whose first row may be another token's.
+    return f"""
+        SELECT own.position, first.sent_at FROM durable_signal_waiters own
+        JOIN durable_buffered_signals first ON first.id = (
+            SELECT id FROM durable_buffered_signals WHERE token >= own.token ORDER BY token, id LIMIT 1)
+        WHERE own.run_id = %(run_id)s AND {unindexed("first.token")} = {unindexed("own.token")}
+        ORDER BY COALESCE(first.place, first.id)"""
+
+
+@Statement
+def oldest(sql: Dialect) -> str:
+    # An open range. Given both ends, PostgreSQL may sort the token's whole backlog, or walk every other token's.
+    return """
+        SELECT COALESCE(place, id), id, token, expires_at FROM (
+            SELECT id, token, sent_at, place, expires_at FROM durable_buffered_signals
+            WHERE token >= (SELECT CAST(%(token)s AS text)) ORDER BY token, id LIMIT 1) head
+        WHERE token = %(token)s AND sent_at < %(before)s"""
+
+
+@Statement
+def take(sql: Dialect) -> str:
+    return """
+        DELETE FROM durable_buffered_signals WHERE id = %(id)s
+        RETURNING token, payload, idempotency_key, sent_at, restarts"""

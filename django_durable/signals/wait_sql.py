@@ -1,0 +1,71 @@
+"""The first look of a plain wait, in one statement that many runs can share. PostgreSQL only."""
+
+from django_durable import hooks
+from django_durable.db.dialects import Dialect, Statement, to_json
+from django_durable.runs.run_sql import FencedWrite, Row, fenced
+from django_durable.signals.signal_sql import parking_lock
+from django_durable.signals.token_prefixes import TokenPrefix
+
+_COLUMNS = {
+    **dict.fromkeys(("kind", "name", "path", "token", "detail"), "text"),
+    **dict.fromkeys(("position", "span", "expires_at"), "bigint"),
+}
+
+
+def _begin(sql: Dialect) -> str:
+    heads = """
+        SELECT id, token, idempotency_key, restarts, expires_at FROM durable_buffered_signals
+        WHERE token >= fenced.token ORDER BY token, id LIMIT 1"""
+    # Taking any other signal has more to it: a receipt, a restart to call off, or a feature's `on_take`.
+    special = [prefix for each in hooks.of(TokenPrefix) if each.acts_on_take for prefix in each.prefixes]
+    is_ordinary = "".join(f" AND NOT starts_with(head.token, '{prefix}')" for prefix in special)
+    is_plain = f"""
+        head.idempotency_key IS NULL AND head.restarts IS NULL {is_ordinary}
+        AND (head.expires_at IS NULL OR head.expires_at > {sql.now})"""
+    unlocked = f"""
+        SELECT id FROM durable_buffered_signals WHERE id {sql.among("SELECT signal FROM free WHERE is_plain")}
+        FOR UPDATE SKIP LOCKED"""
+    # The checkpoint has no ON CONFLICT, so that a write which was given up for lost cannot take a second signal.
+    return f"""
+        {fenced(sql, "%(aware)s", **_COLUMNS)},
+        free AS MATERIALIZED (
+            SELECT DISTINCT ON (fenced.token) fenced.*, head.id AS signal, {is_plain} AS is_plain,
+                LEAST({sql.now} + span, fenced.expires_at) AS wake_at
+            FROM fenced LEFT JOIN LATERAL ({heads}) head ON head.token = fenced.token
+            WHERE (SELECT 1 FROM durable_signal_waiters WHERE token = fenced.token) IS NULL
+            ORDER BY fenced.token),
+        parked AS (
+            INSERT INTO durable_signal_waiters (token, run_id, position, deadline, in_branch, created_at)
+            SELECT token, run_id, position, wake_at, false, {sql.now} FROM free
+            WHERE signal IS NULL AND (wake_at IS NULL OR wake_at > {sql.now})
+                AND pg_try_advisory_xact_lock({parking_lock("token")})
+            ON CONFLICT DO NOTHING RETURNING token),
+        taken AS (DELETE FROM durable_buffered_signals WHERE id {sql.among(unlocked)} RETURNING token, payload),
+        begun(token, status, result, ended_by, ended_at) AS (
+            SELECT token, 'waiting', NULL, NULL, NULL FROM parked UNION ALL
+            SELECT token, 'completed', COALESCE(payload, 'null'), token, {sql.now} FROM taken)
+        INSERT INTO durable_checkpoints (
+            run_id, position, kind, name, status, result, token, detail, attempts, wake_at, path, replaced_by,
+            created_at, ended_at)
+        SELECT run_id, position, kind, name, status, result, ended_by, detail, 0, wake_at, path, '', {sql.now}, ended_at
+        FROM begun JOIN free USING (token)
+        RETURNING run_id, status, result, token, wake_at"""
+
+
+class _Begin(FencedWrite):
+    """Takes each token's first signal, or else parks its run. It leaves out whatever is not that simple.
+
+    A row that it was made for is given the checkpoint's `status`, `result`, `token` and `wake_at`, as `written`.
+    """
+
+    def __init__(self) -> None:
+        self.statement = Statement(_begin)
+
+    def __call__(self, rows: list[Row], *, aware: bool = False) -> dict[str, int | None]:
+        made = {run_id: written for run_id, *written in self.statement(rows=to_json(rows), aware=aware)}
+        for row in rows:
+            row["written"] = made.get(row["run_id"])
+        return dict.fromkeys(made)
+
+
+begin = _Begin()

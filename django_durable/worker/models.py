@@ -1,0 +1,77 @@
+"""The table in which workers describe themselves."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol, Self
+
+from django.db import models
+
+from django_durable.db.base_models import PinnedModel, PinnedQuerySet
+from django_durable.db.fields import InstantField, JSONTextField
+
+
+class Requirements(Protocol):
+    """A run, or a lane of runs that are alike."""
+
+    @property
+    def queue(self) -> str: ...
+    @property
+    def workflow(self) -> str: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def format(self) -> int: ...
+
+
+class WorkerQuerySet(PinnedQuerySet["Worker"]):
+    def live(self, now: int) -> Self:
+        return self.filter(expires_at__gt=now)
+
+
+class Worker(PinnedModel):
+    """A `durable_worker` process, as it last described itself."""
+
+    id = models.CharField(primary_key=True, max_length=32)
+    host = models.TextField()
+    pid = models.BigIntegerField()
+    # Empty if it serves them all.
+    queues = JSONTextField()
+    # Those that it has code for, each as "name:version".
+    workflows = JSONTextField()
+    # The latest format of runs that it knows.
+    format = models.SmallIntegerField()
+    concurrency = models.BigIntegerField()
+    # How many passes it has in flight, and of the oldest, the run's "id", its "workflow" and the "steps" under way.
+    busy = models.IntegerField()
+    running = JSONTextField()
+    # It finishes the steps in flight, and claims no more.
+    stopping = models.BooleanField()
+    started_at = InstantField()
+    beat_at = InstantField()
+    # Two of its own leases after its last beat.
+    expires_at = InstantField()
+
+    objects = WorkerQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_workers"
+        ordering = ["started_at", "id"]
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.pid}"
+
+    def serves(self, queue: str) -> bool:
+        return not self.stopping and (not self.queues or queue in self.queues)
+
+    def can_take(self, work: Requirements) -> bool:
+        has_code = f"{work.workflow}:{work.version}" in self.workflows and work.format <= self.format
+        return has_code and self.serves(work.queue)
+
+
+def lacking(workers: Sequence[Worker], work: Requirements) -> Literal["worker", "queue", "code"] | None:
+    """Why none of these can take it: none is claiming, none serves its queue, or none that does has its code."""
+    if any(each.can_take(work) for each in workers):
+        return None
+    if all(each.stopping for each in workers):
+        return "worker"
+    return "code" if any(each.serves(work.queue) for each in workers) else "queue"

@@ -1,0 +1,51 @@
+"""The list of workers."""
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from django_durable import bounds, conf, instants
+from django_durable.db.dialects import to_json
+from django_durable.errors import printable
+from django_durable.runs import claims
+from django_durable.runs.run_model import FORMAT
+from django_durable.worker import statements
+
+
+class Registration:
+    """This process's row."""
+
+    def __init__(self, queues: Sequence[str], concurrency: int) -> None:
+        self._id = secrets.token_hex(16)
+        self._began = time.monotonic()
+        self._concurrency = concurrency
+        self._constants = {
+            "host": printable(socket.gethostname()),
+            "pid": os.getpid(),
+            "queues": to_json(list(queues)),
+            "format": FORMAT,
+            "concurrency": concurrency,
+            "span": 2 * instants.span(conf.get().lease),
+        }
+
+    def beat(self, running: Sequence[Any], *, stopping: bool) -> int:
+        """Returns the time."""
+        age = round((time.monotonic() - self._began) * instants.SECOND)
+        rows = statements.beat(
+            id=self._id,
+            # It learns of a task only once it has met a run of it.
+            workflows=claims.known_versions(),
+            busy=min(len(running), self._concurrency),
+            running=to_json(running[: bounds.LISTED_PASSES]),
+            stopping=stopping,
+            age=age,
+            **self._constants,
+        )
+        return int(rows[0][0])
+
+    def clear(self) -> None:
+        """Delete it, and those of workers that died."""
+        statements.clear(id=self._id)
