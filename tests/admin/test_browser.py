@@ -169,7 +169,7 @@ def test_an_operator_forces_a_retry_rewinds_updates_rejects_dismisses_and_forget
     expect(messages).to_contain_text("Dismissed")
 
     page.locator("#timeline li", has_text="guests").get_by_role("link", name="Rewind to here").click()
-    expect(page.locator("#doomed")).to_contain_text("1 checkpoint will be set aside")
+    expect(page.locator("#removed")).to_contain_text("1 checkpoint will be set aside")
     assert fits(page)
     page.get_by_label("Offer its signals again").uncheck()
     press(page, "Rewind")

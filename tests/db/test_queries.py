@@ -9,9 +9,10 @@ from django_durable import signal, start, tick, workflow
 from django_durable.engine.execution import run_pass
 from django_durable.engine.runner import Runner
 from django_durable.features.limits import admission_sql
+from django_durable.features.limits.models import LimitTicket
 from django_durable.features.monitoring import statements as monitoring_statements
 from django_durable.features.repairs.retries import wake_now
-from django_durable.models import Approval, BufferedSignal, Checkpoint, LimitTicket, Run, SignalWaiter, Webhook
+from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, SignalWaiter, Webhook
 from django_durable.runs import claims, run_sql
 from django_durable.signals import signal_sql
 from django_durable.worker.main import WorkerProcess

@@ -53,7 +53,9 @@ def test_a_workflow_has_its_functions_name_unless_given_options(durable):
 def test_a_name_and_version_can_be_defined_once():
     workflow(name="twice")(lambda ctx: 1)
     workflow(name="twice", version=2)(lambda ctx: 2)
-    with pytest.raises(ConfigError, match=r"'twice' version 1 is already defined in tests\.test_steps.*another name"):
+    with pytest.raises(
+        ConfigError, match=r"'twice' version 1 is already defined in tests\.engine\.test_steps.*another name"
+    ):
         workflow(name="twice")(lambda ctx: 3)
 
 

@@ -30,8 +30,9 @@ from django_durable import (
     workflow,
 )
 from django_durable.features.approvals.models import Exclusion, Vote
+from django_durable.features.limits.models import LimitTicket
 from django_durable.features.monitoring import attention
-from django_durable.models import Approval, BufferedSignal, LimitTicket, Run, SetAside
+from django_durable.models import Approval, BufferedSignal, Run, SetAside
 from django_durable.signals import routing
 from tests.app.models import Mark
 from tests.helpers.shorthand import job

@@ -57,7 +57,7 @@ def test_signals_need_no_replay_whether_delivered_or_buffered(passes):
         run = start("listen")
         say(worker, run, "a", "b")
         lingers(worker, run)
-        assert (get_run(run.id).status, len(worker._slots), worker._reservoir._held("default")) == ("suspended", 0, 0)
+        assert (get_run(run.id).status, len(worker._slots), worker._pool._held("default")) == ("suspended", 0, 0)
         for word in "c", "d", "end":
             signal(run.id, word, idempotency_key=word)
         assert run.wait("45s").result == list("ABCD")

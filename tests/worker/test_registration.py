@@ -9,7 +9,9 @@ from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 
 from django_durable import db, get_run, start, stats, workflow
-from django_durable.models import HourlyCount, Run, Worker
+from django_durable.features.monitoring.models import HourlyCount
+from django_durable.models import Run
+from django_durable.worker.models import Worker
 from tests.helpers.processes import eventually
 
 pytestmark = pytest.mark.django_db(transaction=True)

@@ -8,9 +8,11 @@ from math import inf
 
 import pytest
 
-from django_durable import Limit, get_run, signal, start, step, workflow
+from django_durable import Limit, get_run, rewind, signal, start, step, workflow
 from django_durable.engine.runner import Runner
-from django_durable.models import LimitTicket, Run
+from django_durable.features.limits.models import LimitTicket
+from django_durable.features.repairs import hooks as repair_hooks
+from django_durable.models import Run
 from django_durable.signals import waiters
 from django_durable.worker import step_slots
 from django_durable.worker.connection_pool import PooledConnection
@@ -39,8 +41,8 @@ def test_steps_and_connections_keep_their_bound_while_passes_exceed_it(monkeypat
 
     def count_connections(self):
         connect(self)
-        if self.reservoir:
-            note("connections", self.reservoir._held("default"))
+        if self.worker_pool:
+            note("connections", self.worker_pool._held("default"))
 
     def work(queries=False):
         at_work.add(token := object())
@@ -163,10 +165,10 @@ def test_a_new_async_run_that_finds_no_room_still_takes_the_patch(durable, monke
     assert run.wait().result is True
 
 
-@pytest.mark.parametrize("query", ["Offers", "positions_parked"])
-def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(monkeypatch, query):
+@pytest.mark.parametrize(("module", "query"), [(repair_hooks, "SetAsideSignals"), (waiters, "positions_parked")])
+def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(monkeypatch, module, query):
     """It may have to wait for a seat there, and those who have the seats would then wait for it."""
-    both_there, real = threading.Barrier(2), getattr(waiters, query)
+    both_there, real = threading.Barrier(2), getattr(module, query)
 
     def meet(run_id):
         with suppress(threading.BrokenBarrierError):
@@ -177,8 +179,11 @@ def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(mon
     runs = [start(racer), start(racer)]
     WorkerProcess(concurrency=2, poll_interval=1, once=True).run()
     for run in runs:
+        rewind(run.id, to=1)
+    WorkerProcess(concurrency=2, poll_interval=1, once=True).run()
+    for run in runs:
         signal(run.id)
-    monkeypatch.setattr(waiters, query, meet)
+    monkeypatch.setattr(module, query, meet)
     with running(2):
         all_complete()
     assert not both_there.broken

@@ -48,12 +48,20 @@ def _functions_in(source: str) -> dict[tuple[str, int], list[FunctionNode]]:
     """By name and first line, which is that of the first decorator."""
     found: dict[tuple[str, int], list[FunctionNode]] = defaultdict(list)
     with suppress(SyntaxError):
-        for node in ast.walk(ast.parse(source)):
+        for node in ast.walk(_parse(source)):
             if isinstance(node, ast.Lambda):
                 found["<lambda>", node.lineno].append(node)
             elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 found[node.name, min(each.lineno for each in (node, *node.decorator_list))].append(node)
     return found
+
+
+def _parse(source: str) -> ast.Module:
+    """Parse the source. CPython 3.11 raises SystemError if another thread parses meanwhile (its issue 106905)."""
+    for _attempt in range(10):
+        with suppress(SystemError):
+            return ast.parse(source)
+    return ast.parse(source)
 
 
 def positional_names(node: FunctionNode) -> list[str]:

@@ -141,10 +141,10 @@ class World:
                 [group.create_task(each()) for each in parts]
         elif kind == "first":
             tasks = [asyncio.create_task(each()) for each in parts]
-            done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            [each.cancel() for each in pending]
             # An error that nothing asks for would fail the run.
             [each.add_done_callback(lambda task: task.cancelled() or task.exception()) for each in tasks]
+            done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            [each.cancel() for each in pending]
             seen.append([at, str([tasks.index(each) for each in (*done, *pending)])])
         elif kind == "timeout":
             async with asyncio.timeout(0.025):

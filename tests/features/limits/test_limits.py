@@ -30,10 +30,11 @@ from django_durable import (
 )
 from django_durable.definition import limit
 from django_durable.features.limits import admission
+from django_durable.features.limits.models import LimitTicket
 from django_durable.features.limits.wording import waits_for_limits
 from django_durable.features.monitoring.code_check import check
 from django_durable.features.schedules import firing
-from django_durable.models import LimitTicket, Run
+from django_durable.models import Run
 from django_durable.presentation.formatting import relative
 
 

@@ -8,7 +8,8 @@ from django.db import OperationalError
 
 from django_durable import Limit, cancel, db, get_run, lifecycle, retry, rewind, start, step, tick, workflow
 from django_durable.features.limits import admission, ticket_sql
-from django_durable.models import Checkpoint, LimitTicket, Run
+from django_durable.features.limits.models import LimitTicket
+from django_durable.models import Checkpoint, Run
 from tests.helpers.processes import Gate, eventually, in_thread, open_transaction
 from tests.helpers.shorthand import marks
 

@@ -23,7 +23,8 @@ from django_durable import (
     workflow,
 )
 from django_durable.features.monitoring import hourly_counts
-from django_durable.models import Run, Worker
+from django_durable.models import Run
+from django_durable.worker.models import Worker
 from django_durable.worker.registration import Registration
 from tests.features.monitoring.helpers import attention, charge, enlist, fail
 from tests.helpers.shorthand import job
@@ -150,7 +151,7 @@ def test_stats_reads_no_more_when_there_are_many_times_the_runs(db, monkeypatch)
         connection.cursor().execute(f"""
             INSERT INTO durable_runs (
                 id, workflow, version, queue, status, error, generation, created_at, ended_at, due_at,
-                woken, cancelling, crashes, failed_passes)
+                woken, cancelling, crashes, setbacks)
             WITH RECURSIVE numbers(n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM numbers WHERE n < {last}),
                 states(status, ended, due) AS (
                     VALUES ('completed', 0, NULL), ('failed', 0, NULL), ('pending', NULL, 0), ('suspended', NULL, 1e12))

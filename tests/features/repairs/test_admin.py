@@ -325,7 +325,7 @@ def test_under_atomic_requests_a_batch_stays_done_if_a_later_one_fails(
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
     monkeypatch.setattr(bulk_progress, "BATCH", 1)
     monkeypatch.setattr(bulk_progress, "SECONDS", 600)
-    monkeypatch.setattr(bulk_actions.repairing, "retried", second_fails)
+    monkeypatch.setattr(bulk_actions.run_actions, "retried", second_fails)
     with pytest.raises(OSError):
         sweep(admin_client, "retry")
     assert (sorted(Run.objects.values_list("status", flat=True)), len(log())) == (["failed", "pending"], 1)

@@ -134,7 +134,7 @@ def test_bad_input_names_its_cause_and_changes_nothing(durable, run_it, line, me
     start("quick", run_id="r")
     with pytest.raises(CommandError, match=message):
         run_it(line)
-    assert (get_run("r").status, get_run("r").mended) == ("pending", None)
+    assert (get_run("r").status, get_run("r").rewind_state) == ("pending", None)
 
 
 def test_an_interrupted_rewind_that_is_run_again_rewinds_no_run_twice(durable, run_it, monkeypatch):

@@ -27,9 +27,10 @@ from django_durable import (
     workflow,
 )
 from django_durable.definition import registry
+from django_durable.features.limits.models import LimitTicket
 from django_durable.features.monitoring import code_check
 from django_durable.features.webhooks import store as webhook_store
-from django_durable.models import Approval, BufferedSignal, LimitTicket, Run, SetAside, SignalWaiter, Webhook
+from django_durable.models import Approval, BufferedSignal, Run, SetAside, SignalWaiter, Webhook
 from tests.helpers.processes import PATIENCE, eventually, in_thread
 
 STEPS = ["step", "atomic", "fail", "flaky", "limited"]

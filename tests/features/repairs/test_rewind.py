@@ -298,7 +298,7 @@ def test_the_step_that_a_worker_is_in_is_discarded(worker, gate):
 def test_a_cancellable_step_is_told_although_its_worker_has_the_run_again(transactional_db):
     @step(cancellable=True)
     def patient():
-        if get_run(run.id).mended:
+        if get_run(run.id).rewind_state:
             return eventually(marks)
         in_thread(rewind, run.id, 1).result()
         eventually(lambda: current_step().cancelled)

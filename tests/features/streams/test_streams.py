@@ -31,7 +31,8 @@ from django_durable.engine.execution import run_pass
 from django_durable.engine.runner import Runner
 from django_durable.features.retention import pruning
 from django_durable.features.streams import statements as stream_statements
-from django_durable.models import Checkpoint, ChunkBatch, Run
+from django_durable.features.streams.models import ChunkBatch
+from django_durable.models import Checkpoint, Run
 from django_durable.runs import claims
 from django_durable.worker.tick import InlineRunner, passes
 from tests.app.models import Mark

@@ -17,7 +17,7 @@ from django.test import AsyncClient, RequestFactory
 from django.urls import path
 
 from django_durable import Callback, ConfigError, asignal, signal, webhook_endpoint
-from django_durable.models import Delivery
+from django_durable.features.webhooks.models import Delivery
 from django_durable.verifiers import GitHub
 from tests.app.models import Mark
 from tests.helpers.processes import PATIENCE, eventually, in_thread

@@ -9,7 +9,8 @@ from django.db.models.lookups import Exact
 
 from django_durable.features.monitoring import failure_groups
 from django_durable.features.monitoring.failure_groups import FailedRun
-from django_durable.features.repairs.admin.bulk_progress import BATCH, Batches
+from django_durable.features.repairs.admin import bulk_progress
+from django_durable.features.repairs.admin.bulk_progress import Batches
 from django_durable.runs.batches import Cursor
 from django_durable.runs.run_model import Run, RunQuerySet
 
@@ -30,7 +31,7 @@ class FailureSelection(NamedTuple):
 
     def batches(self, after: Cursor) -> Batches:
         remaining = failure_groups.walk(self.status, self.workflow, after)
-        while batch := list(islice(remaining, BATCH)):
+        while batch := list(islice(remaining, bulk_progress.BATCH)):
             runs = Run.objects.filter(
                 pk__in=[each.run_id for each in batch if each.cause == self.cause], acknowledged=None
             )

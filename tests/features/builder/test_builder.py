@@ -120,7 +120,7 @@ def test_what_a_step_changes_in_the_state_is_not_kept_since_replay_could_not_rep
         (lambda flow: flow.step("a", len).sleep("a", "1s"), "two entries named 'a'. Rename one"),
         (lambda flow: flow.step("a", "text"), "needs a function"),
         (lambda flow: flow.step("", len), "entry name is empty"),
-        (lambda flow: create_workflow(flow.name), r"already defined in tests\.test_builder"),
+        (lambda flow: create_workflow(flow.name), r"already defined in tests\.features\.builder\.test_builder"),
     ],
 )
 def test_a_mistake_is_refused_at_definition(define, message):
