@@ -5,7 +5,7 @@ VENV ?= .venv
 TASKS_PYTHON ?= $(shell for each in $(PYTHON) python3.14 python3.13 python3.12 $(HOME)/.pyenv/versions/*/bin/python; do \
 	$$each -c "import sys; sys.exit(sys.version_info < (3, 12))" 2>/dev/null && echo $$each && break; done)
 
-.PHONY: demo test lint chaos bench bench-against
+.PHONY: demo test test-quick lint chaos bench bench-against
 .DELETE_ON_ERROR:
 
 demo: .venv-demo/installed
@@ -13,6 +13,9 @@ demo: .venv-demo/installed
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m tools.run_tests $(ARGS)
+
+test-quick: $(VENV)/installed
+	DATABASE_URL= $(VENV)/bin/python -m pytest -q -n auto --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

@@ -1,18 +1,40 @@
+import gc
+
 import pytest
 from django.contrib.auth.models import Permission
 from django.db import connection
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from django_durable.definition import limit, registry, steps
 from django_durable.runs import claims
 from tests.helpers.processes import Gate, Process
 
 pytest_plugins = ["tests.helpers.browser", "tests.helpers.command", "tests.helpers.releases"]
+pytest.register_assert_rewrite("tests.helpers.races", "tests.helpers.stored_runs")
+
+# A test that uses one of these needs another process, a browser or PostgreSQL.
+SLOW_FIXTURES = {"spawn", "live_server", "release", "postgres_only"}
 
 settings.register_profile(
     "suite", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("suite")
+# Hypothesis draws on the constants in every local module, so any edit would change what a seed generates.
+providers.is_local_module_file = lambda path: False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """What has been imported stays for good, so spare the garbage collector from walking it again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

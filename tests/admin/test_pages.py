@@ -299,6 +299,7 @@ def test_the_inline_shows_an_objects_runs_and_leaves_its_form_alone(durable, adm
     assert "(deleted)" in admin_client.get(page_of("about-it")).text
 
 
+@pytest.mark.slow
 def test_a_custom_user_model_and_admin_site_work():
     command = ["-m", "django", "test", "tests.custom_user.cases", "--settings", "tests.custom_user.settings"]
     done = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)

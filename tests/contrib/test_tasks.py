@@ -317,6 +317,7 @@ def test_the_admin_shows_a_task_whose_module_it_has_not_imported(jobs, durable, 
     assert "tests.app.jobs.flaky" in page and "attempt 1" in page
 
 
+@pytest.mark.slow
 def test_a_task_can_be_defined_before_the_apps_are_loaded(jobs, sqlite_only):
     source = f"from django.conf import settings; settings.configure(TASKS={TASKS})\nfrom django.tasks import task\n"
     subprocess.run([sys.executable, "-c", f"{source}@task\ndef early(): pass"], cwd=ROOT, check=True)

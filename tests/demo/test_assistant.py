@@ -94,6 +94,7 @@ def test_a_question_is_its_customers_alone(durable, client, customer, staff):
     assert get_run(own.run_id).result.startswith("You have no order that I can refund.")
 
 
+@pytest.mark.slow
 def test_the_demo_starts_without_importing_pydantic_ai(sqlite_only):
     code = "import sys, testproject.urls; print('pydantic_ai' in sys.modules)"
     command = [sys.executable, "manage.py", "shell", "-v0", "-c", code]

@@ -122,6 +122,7 @@ def test_points_add_up_across_continue_as_new(durable, admin_client, admin_user)
     assert (get_event(f"points-{admin_user.pk}", "total"), Run.objects.get().input) == (520, 500)
 
 
+@pytest.mark.slow
 def test_the_demo_serves_works_and_stops_whole_on_ctrl_c(sqlite_only, tmp_path):
     port, log = free_port(), tmp_path / "log"
     environment = {"PORT": str(port), "DATABASE_URL": f"sqlite:///{tmp_path}/demo", "PATH": os.environ["PATH"]}
@@ -142,6 +143,7 @@ def test_the_demo_serves_works_and_stops_whole_on_ctrl_c(sqlite_only, tmp_path):
     eventually(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_nothing_that_its_processes_started():
     with subprocess.Popen(
         ["sh", "-c", "sleep 60 & echo; wait"], stdout=subprocess.PIPE, start_new_session=True

@@ -22,10 +22,12 @@ WHOLE_PROJECTS = ["README.md", "docs/tutorial.md"]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_readme_gets_a_new_project_running(sqlite_only, tmp_path):
     Project(tmp_path, Path(sys.executable)).follow_readme()
 
 
+@pytest.mark.slow
 def test_the_tutorial_builds_a_project_whose_tests_pass(sqlite_only, tmp_path):
     Project(tmp_path, Path(sys.executable)).follow_tutorial()
 

@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 from typing import Protocol
 
+import pytest
 from django.core.management import load_command_class
 
 from django_durable import conf, urls
@@ -87,6 +88,7 @@ def interface():
     yield from (f"route {each.name} {each.pattern}" for each in urls.urlpatterns)
 
 
+@pytest.mark.slow
 def test_the_public_names_and_signatures_are_the_pinned_ones():
     pinned = (ROOT / "tests/public_interface.txt").read_text().splitlines()
     if not needs.expects("pydantic_ai"):

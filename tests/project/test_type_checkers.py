@@ -31,6 +31,7 @@ def rejected_by_pyright():
 
 
 @pytest.mark.parametrize("checker", [rejected_by_mypy, rejected_by_pyright])
+@pytest.mark.slow
 def test_exactly_the_wrong_calls_are_rejected(sqlite_only, checker):
     wrong = {number for number, line in enumerate(FILE.read_text().splitlines(), 1) if line.endswith("# wrong")}
     rejected, report = checker()

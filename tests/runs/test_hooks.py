@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from django.apps import apps
 from django.db import connection
-from django.test.utils import CaptureQueriesContext
 
 from django_durable import cancel, features, hooks, installed_features, signal, start, workflow
 from django_durable.runs.hooks import RunHooks
+from tests.helpers.queries import statements
 
 FEATURES_TABLES = [
     model._meta.db_table
@@ -28,19 +28,16 @@ def plain(ctx, rounds):
 
 @pytest.mark.parametrize("ending", ["complete", "cancel", "compensate"])
 def test_a_run_that_uses_no_feature_makes_no_query_of_a_features(durable, ending):
-    with CaptureQueriesContext(connection) as queries:
+    with statements() as queries:
         run = start(workflow(name="job")(plain), 1)
         durable.drain(), signal("go"), durable.drain()
         signal("go") if ending == "complete" else cancel(run.id, compensate=ending == "compensate")
         assert run.wait().has_ended
     # The claim and the search for features' rows are the kernel's statements, to which features add subqueries.
-    own_tables = {
-        re.search(r'(?:FROM|UPDATE|INTO) "?(durable_\w+)', each["sql"])[1]
-        for each in queries
-        if "durable_" in each["sql"] and not each["sql"].endswith("WHERE 0") and "hops(" not in each["sql"]
-    }
+    texts = [sql for sql, _params in queries]
+    own_tables = {re.search(r'(?:FROM|UPDATE|INTO) "?(durable_\w+)', sql)[1] for sql in texts if "hops(" not in sql}
     assert "durable_checkpoints" in own_tables and not own_tables & set(FEATURES_TABLES)
-    assert not any('"parent_id" IN' in each["sql"] or '"parent_id" =' in each["sql"] for each in queries)
+    assert not any('"parent_id" IN' in sql or '"parent_id" =' in sql for sql in texts)
 
 
 def test_every_feature_that_has_hooks_is_installed():

@@ -48,6 +48,6 @@ def test_a_worker_does_not_vouch_on_a_late_answer(take_over, monkeypatch):
 def test_no_atomic_step_starts_if_its_transaction_was_late_to_begin(take_over, monkeypatch):
     ran = []
     job(lambda ctx: ctx.step(step(atomic=True, name="note")(lambda: ran.append(1))))
-    monkeypatch.setattr(locking, "sign_for", lambda run_id, lease: take_over())
+    monkeypatch.setattr(locking, "mark_atomic_step", lambda run_id, lease: take_over())
     tick()
     assert ran == []

@@ -145,6 +145,8 @@ class World:
             [each.add_done_callback(lambda task: task.cancelled() or task.exception()) for each in tasks]
             done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             [each.cancel() for each in pending]
+            # asyncio.wait() also returns when the end of the pass has unwound a task. That is no outcome to note.
+            [each.result() for each in done if each.cancelled() or not isinstance(each.exception(), Exception)]
             seen.append([at, str([tasks.index(each) for each in (*done, *pending)])])
         elif kind == "timeout":
             async with asyncio.timeout(0.025):
