@@ -10,7 +10,7 @@ from django_durable.errors import ConfigError
 
 
 def path_to(route: str, argument: object, *, if_missing: str) -> str:
-    """`if_missing` is the error for a project whose URLs lack the route."""
+    """Return the path of one of the app's routes. Raise ConfigError(`if_missing`) if the project's URLs lack it."""
     try:
         return reverse(route, args=[argument])
     except NoReverseMatch:
@@ -18,6 +18,10 @@ def path_to(route: str, argument: object, *, if_missing: str) -> str:
 
 
 def absolute_url(path: str, request: HttpRequest | None = None) -> str:
+    """Return `path` as an absolute URL.
+
+    The host comes from BASE_URL, or else from the request. The test kit and DEBUG each have a default.
+    """
     base = conf.get().base_url
     if base is None and request is not None:
         return request.build_absolute_uri(path)

@@ -34,7 +34,7 @@ class StartOptions(NamedTuple):
 
 
 class Starter(Generic[P]):
-    """What `workflow.using()` returns."""
+    """Starts runs of one workflow with fixed options. `workflow.using()` returns one."""
 
     def __init__(self, workflow: Definition, options: StartOptions) -> None:
         self._workflow = workflow
@@ -59,7 +59,10 @@ def start(
     delay: Duration | datetime | None = None,
     restart: bool = False,
 ) -> Run:
-    """Start a run, or return the one that has this `run_id` untouched. With `restart`, one that has ended gives way."""
+    """Start a run, or return the existing run with this `run_id` unchanged.
+
+    With `restart`, an existing run that has ended is replaced by a new one.
+    """
     definition = resolve(workflow)
     options = StartOptions(run_id, subject, queue, priority, delay, restart)
     return _start(definition, definition.encode_input(input), options)
@@ -71,30 +74,37 @@ def _start(workflow: Definition, input: str, options: StartOptions) -> Run:
 
 
 def plan_start(workflow: Definition, input: str, options: StartOptions) -> restarts.Start:
-    """Check the options, and return all that the insert needs. `input` is encoded."""
+    """Check the options, and return everything that the insert needs. `input` is already encoded."""
     run_id, subject, queue, priority, delay, restart = options
     if not isinstance(restart, bool):
         raise ConfigError(f"restart={restart!r} is not a boolean. Use True or False.")
     if restart and run_id is None:
         raise ConfigError("restart=True has no run to restart. Give a run_id.")
     run_id = str(uuid.uuid4()) if run_id is None else check_name(run_id, "run id")
-    terms = store.shared_columns(
+    shared = store.shared_columns(
         workflow,
         subject=(None, None) if subject is None else subject_key(subject),
         queue=None if queue is None else check_name(queue, "queue name"),
         priority=None if priority is None else check_priority(priority),
         captured=captures.capture(),
     )
-    return restarts.Start(NewRun(run_id, input, line=workflow.line_for(input)), terms, delay_of(delay))
+    return restarts.Start(NewRun(run_id, input, line=workflow.line_for(input)), shared, delay_of(delay))
 
 
 def launch(planned: restarts.Start, *, restart: bool) -> Run:
-    run_id, name = planned.run.run_id, planned.terms["workflow"]
+    """Insert the planned run and return it, or return the run that already has its id.
+
+    With `restart`, an existing run that has ended is replaced. The loop repeats if another process changes that run in
+    between.
+    """
+    run_id = planned.run.run_id
+    name = planned.terms["workflow"]
     while True:
         for columns in planned.insert():
             return _new_run(columns, planned.run.input)
-        # It can have been pruned since the insert found it.
-        if not (existing := Run.objects.filter(pk=run_id).first()):
+        existing = Run.objects.filter(pk=run_id).first()
+        if not existing:
+            # The run that had this id was pruned after the insert found it.
             continue
         if existing.workflow != name:
             raise RunConflictError(
@@ -113,23 +123,27 @@ def launch(planned: restarts.Start, *, restart: bool) -> Run:
 
 
 def _new_run(columns: dict[str, Any], input: str) -> Run:
-    moments = {name: columns[name] and instants.to_datetime(columns[name]) for name in ("created_at", "due_at")}
-    values = {**_defaults(), **columns, **moments, "input": stored.loads(input)}
+    """Build the `Run` instance for a row that was just inserted, without reading the row back."""
+    times = {name: columns[name] and instants.to_datetime(columns[name]) for name in ("created_at", "due_at")}
+    values = {**_field_defaults(), **columns, **times, "input": stored.loads(input)}
     return Run.from_db(db.alias(), values, list(values.values()))
 
 
 @cache
-def _defaults() -> dict[str, Any]:
+def _field_defaults() -> dict[str, Any]:
     return {field.attname: field.get_default() for field in Run._meta.concrete_fields}
 
 
 @db.needs_tables
 def get_run(run_id: str) -> Run:
-    """The run as it stands now, or RunNotFoundError."""
+    """Return the run's current state. Raise RunNotFoundError if there is no such run."""
     return Run.objects.named(run_id)
 
 
 @db.needs_tables
 def cancel(run_id: str, *, compensate: bool = False) -> bool:
-    """End a run and its children, after their undo steps if `compensate`. False if it had ended."""
+    """Cancel a run and its children. Return False if the run had already ended.
+
+    With `compensate`, their undo steps run first.
+    """
     return endings.cancel(run_id, compensate=compensate)

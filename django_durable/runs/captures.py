@@ -16,11 +16,14 @@ from django_durable.log import logger
 from django_durable.middleware import Middleware
 from django_durable.payloads import dumps, to_plain_json
 
-# In place of a capture that failed with no caller to tell. Each pass then makes it, and is blocked while that fails.
+# Stored when a capture fails and there is no caller to raise to. Each pass then tries the capture itself, and the run
+# is blocked for as long as the capture fails.
 _POSTPONED = "false"
 
 
 class Layer(NamedTuple):
+    """One configured middleware: its dotted path, the key under which its capture is stored, and its instance."""
+
     path: str
     key: str
     middleware: Middleware
@@ -28,6 +31,7 @@ class Layer(NamedTuple):
 
 @cache
 def layers() -> tuple[Layer, ...]:
+    """Load the middleware in DURABLE["MIDDLEWARE"], in order. Raise ConfigError if two have the same key."""
     found = tuple(map(_load, conf.get().middleware))
     keys = [each.key for each in found]
     for each in found:
@@ -37,16 +41,18 @@ def layers() -> tuple[Layer, ...]:
 
 
 @receiver(setting_changed)
-def _forget(setting: str, **kwargs: Any) -> None:
+def _clear_cache(setting: str, **kwargs: Any) -> None:
     if setting == "DURABLE":
         layers.cache_clear()
 
 
 def _load(path: str) -> Layer:
+    """Import and instantiate one middleware class, and check that its hooks are of a supported kind."""
     about = f'{path!r} in DURABLE["MIDDLEWARE"]'
     try:
-        kind = import_string(path)
-        middleware = kind() if isinstance(kind, type) and issubclass(kind, Middleware) else None
+        middleware_class = import_string(path)
+        is_middleware = isinstance(middleware_class, type) and issubclass(middleware_class, Middleware)
+        middleware = middleware_class() if is_middleware else None
     except Exception as error:
         raise ConfigError(
             f"{about} cannot be loaded: {type(error).__name__}: {first_line(message_of(error))}. "
@@ -55,37 +61,42 @@ def _load(path: str) -> Layer:
     if middleware is None:
         raise ConfigError(f"{about} is not a subclass of django_durable.middleware.Middleware. Derive it from that.")
     for name in ("capture", "around_pass", "around_step"):
-        hook = inspect.unwrap(getattr(kind, name))
+        hook = inspect.unwrap(getattr(middleware_class, name))
         if inspect.iscoroutinefunction(hook) or inspect.isasyncgenfunction(hook):
             raise ConfigError(f"{about} has an async {name}(). Make it a plain def, which serves async code too.")
-        if name != "capture" and inspect.isgeneratorfunction(getattr(kind, name)):
+        if name != "capture" and inspect.isgeneratorfunction(getattr(middleware_class, name)):
             raise ConfigError(f"{about} has a generator as its {name}(). Decorate it with @contextmanager.")
     return Layer(path, middleware.key or path, middleware)
 
 
 def capture() -> str | None:
-    """JSON by each middleware's key, or None if there is nothing to carry."""
+    """Call each middleware's `capture()`, and return the values as a JSON object by key, or None if there are none."""
     if not conf.get().middleware:
         return None
-    texts = {
-        each: to_plain_json(value, f"The result of {each.path}.capture()")
-        for each in layers()
-        if (value := each.middleware.capture()) is not None
-    }
+    texts = {}
+    for layer in layers():
+        value = layer.middleware.capture()
+        if value is not None:
+            texts[layer] = to_plain_json(value, f"The result of {layer.path}.capture()")
+    if not texts:
+        return None
     if sum(map(len, texts.values())) > bounds.CAPTURED_BYTES:
         raise PayloadError(
             f"Middleware captured over {bounds.CAPTURED_BYTES:,} bytes of JSON, most of it in "
             f"{max(texts, key=lambda each: len(texts[each])).path}.capture(). Capture an id, and look the rest up."
         )
-    return "{" + ",".join(f"{dumps(each.key)}:{text}" for each, text in texts.items()) + "}" if texts else None
+    return "{" + ",".join(f"{dumps(each.key)}:{text}" for each, text in texts.items()) + "}"
 
 
 def capture_or_postpone() -> str | None:
-    """For a run that a schedule starts, which an error must not lose."""
+    """Call `capture()`, but if it fails, leave the capture to the run's passes.
+
+    This is for runs that a schedule starts, which must not be lost to an error in a middleware.
+    """
     if not conf.get().middleware:
         return None
     try:
-        # A query of theirs that fails must not spoil the transaction that starts the run.
+        # Use a savepoint, so that a failed query in a middleware does not break the transaction that starts the run.
         with atomic(using=db.alias()):
             return capture()
     except Exception as error:
@@ -94,4 +105,5 @@ def capture_or_postpone() -> str | None:
 
 
 def read(stored: str | None) -> dict[str, Any]:
+    """Decode `Run.captured` into values by middleware key. A postponed capture is made now."""
     return dict(json.loads((capture() if stored == _POSTPONED else stored) or "{}"))

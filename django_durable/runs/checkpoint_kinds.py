@@ -15,13 +15,13 @@ class CheckpointKind:
 
     name: str
     label: Any
-    # It is a wait that a signal ends. A rewind can deliver that signal again.
+    # True for a wait that a signal ends. A rewind can deliver that signal again.
     takes_signal: bool = False
-    # What the log says that it waits for. It is formatted with the checkpoint's `kind` and `name`.
+    # How the log describes what the run waits for. Formatted with the checkpoint's `kind` and `name`.
     log_phrase: str = "{kind} {name!r}"
-    # The words for several open ones, as an `ngettext_lazy` that takes "number" and "count".
+    # The label for several open checkpoints of this kind, as an `ngettext_lazy` that takes "number" and "count".
     plural: Any = None
-    # False if its result is the engine's own record, or a secret.
+    # False if the checkpoint's result is internal to the engine, or a secret.
     shows_result: bool = True
 
 
@@ -55,7 +55,7 @@ def all_kinds() -> tuple[CheckpointKind, ...]:
 
 
 def named(name: str) -> CheckpointKind:
-    """Return the kind with this name. One that a later release stored gets a plain description."""
+    """Return the kind with this name. An unknown kind, stored by a later release, is labelled with its name."""
     for kind in all_kinds():
         if kind.name == name:
             return kind

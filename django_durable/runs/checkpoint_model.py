@@ -17,18 +17,23 @@ SETTLED = ("completed", "failed", "timed_out")
 # The name of the sleeps behind asyncio.sleep() and asyncio.timeout().
 LOOP_TIMER = "asyncio timer"
 _REPLACED = Q(status="waiting", replaced_by__gt="")
-# A step that was sent to a cluster has a token, its ticket, while it waits. A wait gets its token as it ends.
+# Matches steps that were sent to a cluster. Such a step has its dispatch id in `token` while it waits, whereas a wait
+# gets its `token` only when it ends.
 _DISPATCHED = Q(status="waiting", token__isnull=False)
 
 
 def branches_of(path: str | None) -> list[tuple[str, str]]:
-    """The branches that a call is in, outermost first: each one's own path, and its key or else its task's number."""
+    """Return the path and the label of each branch that a call is in, outermost first.
+
+    A branch's label is its key. A task has no key, and is labelled with its number.
+    """
     parts = (path or "").split(".")[:-1]
     labels = [unquote(part.partition(":")[2]) or f"task {part}" for part in parts]
     return [(".".join(parts[: depth + 1]), label) for depth, label in enumerate(labels)]
 
 
 def branch_in_words(path: str | None) -> str:
+    """Return the labels of a call's branches for a message, as in `"paid" / "task 3"`."""
     return " / ".join(f'"{label}"' for _, label in branches_of(path))
 
 
@@ -37,18 +42,18 @@ class CheckpointQuerySet(PinnedQuerySet["Checkpoint"]):
         return self.filter(status__in=OPEN)
 
     def replaced(self) -> Self:
-        """Waits that lost a token to another run."""
+        """Return the waits that lost a token to another run."""
         return self.filter(_REPLACED)
 
     def untaken(self, before: int) -> Self:
-        """Steps begun before then, that had to be sent to their cluster again and are still not taken."""
+        """Return the steps, begun by `before`, that were sent to their cluster again and have still not been taken."""
         sent = self.filter(_DISPATCHED, kind__in=["step", "undo"], created_at__lte=before)
-        # Compared as it is, the status would have SQLite start from every suspended run.
+        # Lower() hides the status index from SQLite, which would otherwise start from every suspended run.
         sent = sent.alias(state=Lower("run__status")).filter(state="suspended")
         return sent.alias(text=Cast("detail", models.TextField())).exclude(text__contains='"sent":1,')
 
     def cut_short(self) -> Self:
-        """Closed by their run's end, and so never shown to the workflow."""
+        """Return the calls that were closed because their run ended, so the workflow never saw their outcome."""
         return self.filter(Q(seen=None) | Q(seen=0), status="cancelled")
 
     def without_values(self) -> Self:
@@ -56,7 +61,7 @@ class CheckpointQuerySet(PinnedQuerySet["Checkpoint"]):
 
 
 class Record(PinnedModel):
-    """What is known of one durable call."""
+    """The fields that describe one durable call."""
 
     class Status(models.TextChoices):
         SLEEPING = "sleeping", _("Sleeping")
@@ -67,15 +72,15 @@ class Record(PinnedModel):
         TIMED_OUT = "timed_out", _("Timed out")
         CANCELLED = "cancelled", _("Cancelled")
 
-    # From 1.
+    # The call's number in the run's history, from 1.
     position = models.IntegerField(_("position"))
-    # Its branch and its count within that, as in "3:paid.2". NULL if it is the same as the position.
+    # The call's branch and its number within that branch, as in "3:paid.2". NULL if the same as the position.
     path = models.TextField(null=True)
     # NULL outside branches. Otherwise the order in which the workflow saw outcomes, or 0 until it has seen this one.
     seen = models.BigIntegerField(null=True)
     # NULL outside branches. Otherwise the `seen` of the last outcome that the workflow had seen when it made the call.
     began_after = models.BigIntegerField(null=True)
-    # Of a step, a child or a map: digests of its arguments and of the workflow's code. See `engine/checks/stamps.py`.
+    # For a step, a child or a map: digests of its arguments and of the workflow's code. See `engine/checks/stamps.py`.
     stamp = models.TextField(null=True)
     kind = models.CharField(_("kind"), max_length=16, choices=checkpoint_kinds.choices)
     name = models.TextField(_("name"))
@@ -83,7 +88,7 @@ class Record(PinnedModel):
     result = ValueField(_("result"), null=True)
     # The last failed attempt's "message", "traceback" and "types".
     error = JSONTextField(_("error"), null=True)
-    # The token that ended a wait, or the ticket of a step that was sent to a cluster.
+    # The token that ended a wait, or the dispatch id of a step that was sent to a cluster.
     token = models.CharField(max_length=255, null=True)
     # A wait's "tokens", "reopened" and "refused"; a fan-out's progress; a dispatched step's "cluster".
     # For a step that changed the workflow's objects, "changed" says which.
@@ -138,7 +143,7 @@ class Checkpoint(Record):
         ]
 
     def follows(self, other: "Checkpoint") -> bool:
-        """Whether the call was made once the workflow had seen the other's outcome."""
+        """Return whether this call was made after the workflow had seen the outcome of `other`."""
         if self.began_after is None or other.seen is None:
             return self.position > other.position
         return 0 < other.seen <= self.began_after

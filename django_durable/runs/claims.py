@@ -24,7 +24,7 @@ _missed: set[str] = set()
 
 
 class Poll(NamedTuple):
-    """The runs that one poll claimed, and what it saw coming."""
+    """The runs that one poll claimed, and when there will be more work."""
 
     claims: list[Claim]
     now: int
@@ -46,50 +46,56 @@ def poll(
 ) -> Poll:
     """Claim up to `limit` runs that are due and that this process has code for.
 
-    With `take_over` that includes runs whose lease has expired, apart from the `spared`.
-    `unflushed` does not wait for the disk. It is only for a caller that is in no transaction.
+    With `take_over`, that includes runs whose lease has expired, except those whose ids are in `spared`. With
+    `unflushed`, the commit does not wait for the disk; use it only outside a transaction.
     """
     asked_at = time.monotonic()
     parameters = _parameters(queues)
     for job in jobs or hooks.of(PeriodicJob):
         parameters.update(job.poll_parameters())
-    outlook, rows = claim_sql.poll(
+    poll_status, rows = claim_sql.poll(
         limit=limit, take_over=take_over, spared=to_json(list(spared)), unflushed=unflushed, **parameters
     )
-    now, next_due, top_priority, unserved, *job_times = outlook
+    now, next_due, top_priority, unserved, *job_times = poll_status
     claimed = _claims(rows, parameters["lease"], asked_at)
-    if unserved and finds_code_for(name for (name,) in json.loads(unserved)) and not claimed:
+    has_new_code = unserved and finds_code_for(name for (name,) in json.loads(unserved))
+    if has_new_code and not claimed:
         return poll(limit, queues, jobs=jobs, take_over=take_over, spared=spared, unflushed=unflushed)
     return Poll(claimed, now, next_due, top_priority, job_times)
 
 
 def finds_code_for(workflows: Iterable[str]) -> bool:
+    """Send `workflow_missing` once for each of these workflows. Return whether a receiver registered a workflow."""
     known = len(registry.workflows)
     for name in set(workflows) - _missed:
         _missed.add(name)
-        # A fault of the database must not leave these runs unserved until the process restarts.
-        if any(isinstance(answer, Error) for _, answer in lifecycle.workflow_missing.send_robust(Run, name=name)):
+        responses = lifecycle.workflow_missing.send_robust(Run, name=name)
+        # After a database error, ask again next time. Otherwise the runs would be unserved until the process restarts.
+        if any(isinstance(response, Error) for _, response in responses):
             _missed.discard(name)
     return len(registry.workflows) > known
 
 
 def claim_dispatched(run_id: str, position: int, dispatch_id: str) -> list[Claim]:
-    terms, asked_at = _parameters(()), time.monotonic()
-    rows = claim_sql.claim_dispatched(run_id=run_id, position=position, dispatch_id=dispatch_id, **terms)
-    return _claims(rows, terms["lease"], asked_at)
+    """Claim the run of a step that was sent to a cluster. Return an empty list if the run cannot be claimed for it."""
+    parameters = _parameters(())
+    asked_at = time.monotonic()
+    rows = claim_sql.claim_dispatched(run_id=run_id, position=position, dispatch_id=dispatch_id, **parameters)
+    return _claims(rows, parameters["lease"], asked_at)
 
 
 def known_versions() -> str:
-    """As JSON, each "name:version" that this process has code for."""
+    """Return a JSON list of each "name:version" that this process has code for."""
     return to_json([f"{name}:{version}" for name, version in registry.workflows])
 
 
 def known_names() -> str:
-    """As JSON, the names of the workflows that this process has code for."""
+    """Return a JSON list of the names of the workflows that this process has code for."""
     return to_json([name for name, _ in registry.workflows])
 
 
 def _parameters(queues: Sequence[str]) -> dict[str, Any]:
+    """Return the SQL parameters that every claim needs, including a new lease token."""
     return {
         "lease": secrets.token_hex(16),
         "span": instants.span(conf.get().lease),
@@ -101,18 +107,23 @@ def _parameters(queues: Sequence[str]) -> dict[str, Any]:
 
 
 def _claims(rows: list[Any], token: str, asked_at: float) -> list[Claim]:
+    """Build a `Claim` from each row that a claim statement returned."""
     runs = [_snapshot(row) for row in rows]
     for run in runs:
         if run.crashes or run.rewind_state:
-            # The last holder, or a rewind, may have committed after the claim began, and before it had the row.
-            run.last = _last(claim_sql.last_checkpoint(run_id=run.run_id)[0][0])
+            # Read the last checkpoint again. The previous lease holder, or a rewind, may have committed after the
+            # claim's statement began and before that statement locked the row.
+            run.last = _parse_last_checkpoint(claim_sql.last_checkpoint(run_id=run.run_id)[0][0])
     return [Claim(run, Lease(run.run_id, token, asked_at, asked_at, asked_at, run.crashes)) for run in runs]
 
 
 def _snapshot(row: Sequence[Any]) -> Snapshot:
+    """Build a `Snapshot` from a row: the kernel's columns, which end with the last checkpoint, then the features'."""
     names = _feature_column_names()
     width = len(row) - len(names)
-    columns: list[Any] = [*row[: width - 1], _last(row[width - 1]), dict(zip(names, row[width:], strict=True))]
+    last_checkpoint = _parse_last_checkpoint(row[width - 1])
+    feature_columns = dict(zip(names, row[width:], strict=True))
+    columns: list[Any] = [*row[: width - 1], last_checkpoint, feature_columns]
     return Snapshot(*columns)
 
 
@@ -121,11 +132,12 @@ def _feature_column_names() -> list[str]:
     return list(claim_sql.feature_columns(Dialect(postgres=True)))
 
 
-def _last(text: str | None) -> LastCheckpoint | None:
+def _parse_last_checkpoint(text: str | None) -> LastCheckpoint | None:
     return LastCheckpoint(*json.loads(text)) if text else None
 
 
 def renew(leases: Sequence[Lease]) -> None:
+    """Extend the leases, and set `renewed_at` on each one that was extended."""
     asked_at = time.monotonic()
     renewed = run_sql.renew([lease.renewal() for lease in leases], aware=True)
     for lease in leases:
@@ -141,17 +153,17 @@ def renew_features(leases: Sequence[Lease]) -> None:
 
 
 def expire(lease: Lease) -> None:
-    """Leave the run as a crash would, but with no wait for the takeover."""
+    """Make the lease expire now. The run is left as after a crash, but can be taken over at once."""
     run_sql.renew([{**lease.fence(), "span": 0}], aware=True)
 
 
 def snapshot(run_id: str) -> Snapshot | None:
-    """The run as it stands, with no lease taken."""
+    """Return the run's current state without taking a lease, or None if there is no such run."""
     return next(map(_snapshot, claim_sql.one(run_id=run_id)), None)
 
 
 def unfinished() -> Iterator[Snapshot]:
-    """Every run that has not ended, with no lease taken."""
+    """Yield a snapshot of every run that has not ended, without taking leases."""
     after = ""
     while batch := claim_sql.unfinished(after=after, limit=_BATCH):
         after = batch[-1][0]

@@ -1,4 +1,4 @@
-"""How a run leaves a pass, ends, is cancelled or starts afresh."""
+"""The changes that end a pass or a run: storing an outcome, cancelling, and continue_as_new."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,14 +19,15 @@ from django_durable.runs.hooks import RunHooks, in_use_by
 from django_durable.runs.leases import Claim, Lease, Snapshot
 from django_durable.runs.run_model import ENDED, FORMAT, Run
 
-_DEADLOCK, _DEADLOCKS = "40P01", 4
+_DEADLOCK_SQLSTATE = "40P01"
+_CANCEL_RETRIES = 4
 
 
 @dataclass(slots=True, kw_only=True)
 class NextState:
     """What a run becomes when its lease is given up."""
 
-    # None stores nothing.
+    # If None, nothing is stored.
     status: str | None
     result: Encoded | None = None
     error: str = ""
@@ -36,10 +37,11 @@ class NextState:
     failed_position: int | None = None
     cause_position: int | None = None
     suspended_after: int | None = None
-    # The workflow and the input with which it starts afresh.
+    # For continue_as_new: the workflow and the input with which the run starts again.
     continuation: tuple[Definition, Encoded] | None = None
 
     def row(self, lease: Lease) -> run_sql.Row:
+        """Return the parameters for `run_sql.finish`."""
         return {
             **lease.fence(),
             "status": self.status,
@@ -55,12 +57,17 @@ class NextState:
 
 
 def is_one_row(claim: Claim, state: NextState, *, has_open: bool) -> bool:
-    """Whether `finish` would write the run's row alone, so that the write can share another's commit."""
-    return not (state.continuation or (state.status in ENDED and (claim.run.parent_id or has_open)))
+    """Return whether `finish` would write only the run's row, so that the write can share a commit with other runs."""
+    needs_cleanup = state.status in ENDED and (claim.run.parent_id or has_open)
+    return not (state.continuation or needs_cleanup)
 
 
 def finish(claim: Claim, state: NextState, *, has_open: bool = False) -> None:
-    """Give up the lease. Unless `is_one_row`, the caller holds the run's row. `has_open`: it may have left a wait."""
+    """Store the run's next state and give up its lease.
+
+    Unless `is_one_row` is true, the caller must have locked the run's row. `has_open` means that the pass may have left
+    a wait open.
+    """
     run = claim.run
     run_sql.finish([state.row(claim.lease)], aware=True)
     if state.continuation:
@@ -73,60 +80,65 @@ def finish(claim: Claim, state: NextState, *, has_open: bool = False) -> None:
 
 
 def after_finish(claim: Claim, state: NextState) -> None:
-    """Once the state is committed, tell whoever listens."""
-    if state.status in ENDED or (state.status == "blocked" and not claim.run.was_blocked):
-        _announce([claim.run.run_id], blocked=state.status == "blocked")
+    """Send the lifecycle signal for a state that has been committed, or notify workers if the run is pending again."""
+    is_newly_blocked = state.status == "blocked" and not claim.run.was_blocked
+    if state.status in ENDED or is_newly_blocked:
+        _send_lifecycle_signal([claim.run.run_id], blocked=state.status == "blocked")
     elif state.status == "pending" and state.due_in is not None:
         db.notify()
 
 
-def _close_waits(run_ids: Sequence[str], now: int, used: Sequence[RunHooks], *, keep_undo: bool = False) -> None:
+def _close_waits(run_ids: Sequence[str], now: int, run_hooks: Sequence[RunHooks], *, keep_undo: bool = False) -> None:
+    """Cancel the runs' open checkpoints, except undo steps if `keep_undo`, and call the features' `on_close`."""
     checkpoints = Checkpoint.objects.filter(run__in=run_ids).open()
     if keep_undo:
         checkpoints = checkpoints.exclude(kind="undo")
     checkpoints.update(status="cancelled", ended_at=now)
-    for each in used:
+    for each in run_hooks:
         each.on_close(run_ids)
 
 
 def cancel(run_id: str, *, compensate: bool) -> bool:
-    """False if the run had ended."""
-    for _ in range(_DEADLOCKS):
+    """Cancel a run and its children, retrying after a deadlock. Return False if the run had already ended."""
+    for _ in range(_CANCEL_RETRIES):
         try:
             return _cancel(run_id, compensate)
         except OperationalError as error:
-            # Users' transactions lock the runs of a family in any order. Rolling back has let that one go on.
-            if drivers.sqlstate(error) != _DEADLOCK:
+            # Retry after a deadlock. Users' transactions may lock related runs in any order, and this rollback has let
+            # the other transaction go on.
+            if drivers.sqlstate(error) != _DEADLOCK_SQLSTATE:
                 raise
         except RunNotFoundError:
-            # A restart has replaced the row whose lock this was waiting for.
+            # Retry if the run exists after all: a restart replaced the row while this call waited for its lock.
             if not Run.objects.filter(pk=run_id).exists():
                 raise
     return _cancel(run_id, compensate)
 
 
 def _cancel(run_id: str, compensate: bool) -> bool:
+    """Make one attempt at `cancel`, in its own transaction."""
     with db.transaction():
         run = Run.objects.locked().named(run_id)
         if run.has_ended:
             return False
-        used = in_use_by([run.pk])
-        _cancel_locked([run.pk], compensate, used)
-        for each in used:
+        run_hooks = in_use_by([run.pk])
+        _cancel_locked([run.pk], compensate, run_hooks)
+        for each in run_hooks:
             each.on_cancel_request(run, compensate=compensate)
     return True
 
 
 def cancel_locked(run_ids: Sequence[str], *, compensate: bool) -> None:
-    """Cancel unfinished runs whose rows the caller holds, and not their relatives."""
+    """Cancel unfinished runs whose rows the caller has locked. Their relatives are not cancelled."""
     _cancel_locked(run_ids, compensate, in_use_by(run_ids))
 
 
-def _cancel_locked(run_ids: Sequence[str], compensate: bool, used: Sequence[RunHooks]) -> None:
+def _cancel_locked(run_ids: Sequence[str], compensate: bool, run_hooks: Sequence[RunHooks]) -> None:
+    """End the runs now or, with `compensate`, mark them as cancelling so that a pass runs their undo steps."""
     now = db.now()
     selected = Run.objects.filter(pk__in=run_ids)
     if compensate:
-        # A pass in flight keeps its lease, so that its step is recorded.
+        # A running pass keeps its lease, so that its current step is still recorded.
         selected.update(
             cancelling=True,
             status=Case(When(status="running", then=F("status")), default=Value("pending")),
@@ -135,13 +147,14 @@ def _cancel_locked(run_ids: Sequence[str], compensate: bool, used: Sequence[RunH
         db.notify()
     else:
         selected.update(status="cancelled", lease=None, due_at=None, ended_at=now, error="")
-        for each in used:
+        for each in run_hooks:
             each.on_cancel(run_ids, now)
-        _announce(run_ids)
-    _close_waits(run_ids, now, used, keep_undo=compensate)
+        _send_lifecycle_signal(run_ids)
+    _close_waits(run_ids, now, run_hooks, keep_undo=compensate)
 
 
 def _continue_as_new(run: Snapshot, workflow: Definition, input: Encoded) -> None:
+    """Delete the run's history, and give the run a new input and a new generation."""
     Run.objects.filter(pk=run.run_id).update(
         version=workflow.version,
         queue=Case(When(keeps_queue=True, then=F("queue")), default=Value(workflow.queue)),
@@ -157,12 +170,13 @@ def _continue_as_new(run: Snapshot, workflow: Definition, input: Encoded) -> Non
         each.on_continue_as_new(run)
 
 
-def _announce(run_ids: Sequence[str], *, blocked: bool = False) -> None:
+def _send_lifecycle_signal(run_ids: Sequence[str], *, blocked: bool = False) -> None:
+    """Send `run_ended`, or `run_blocked`, for each run once the current transaction commits."""
     signal = lifecycle.run_blocked if blocked else lifecycle.run_ended
 
     def send() -> None:
         for run in Run.objects.filter(pk__in=run_ids):
-            # A restart or a repair may have come first.
+            # A restart or a repair may have made the run unfinished again since the commit.
             if blocked or run.has_ended:
                 signal.send_robust(Run, run=run)
 

@@ -1,61 +1,68 @@
-"""Finds the runs that a process can take, at no cost for those that it cannot.
+"""SQL that finds the runs that a process can claim, without reading those that it cannot.
 
-A lane is the runs that are alike in queue, workflow, version, format and priority. The index `durable_run_lane` has
-each lane's runs in the order of their times, so one probe finds a lane and its earliest run, however long it is.
+A lane is the set of runs with the same queue, workflow, version, format and priority. The index `durable_run_lane`
+orders each lane's runs by due time, so one index lookup finds a lane and its earliest run, however long the lane is.
 """
 
 from django_durable import bounds
 from django_durable.db.dialects import Dialect
 
 COLUMNS = ("queue", "workflow", "version", "format", "priority")
-# `due_at` as that index spells it. Given the plain column, the planner may walk through every lane's runs instead.
+# `due_at` as the lane index spells it. Given the plain column, the planner may scan every lane's runs instead.
 DUE = "COALESCE(due_at, -1)"
 
 
 def _in_queues(sql: Dialect, row: str) -> str:
+    """Return the condition that `row` is in one of the queues that this process serves."""
     return f"({sql.opaque('any_queue', 'boolean')} OR {row}.queue IN ({sql.texts('queues')}))"
 
 
 def is_served(sql: Dialect, row: str) -> str:
+    """Return the condition that this process serves the queue of `row`, has its code, and knows its format."""
     has_code = f"{row}.workflow || ':' || {row}.version IN ({sql.texts('workflows')})"
     return f"({_in_queues(sql, row)} AND {has_code} AND {row}.format <= %(format)s)"
 
 
 def lanes(sql: Dialect, *, every: bool = False) -> str:
-    """For WITH RECURSIVE: each lane in use, its earliest time, and whether this process serves it, or `every` one."""
+    """Return the `lanes` table for WITH RECURSIVE, which steps through the index from one lane to the next.
+
+    Each row has a lane's columns, its earliest due time as `head`, and whether this process serves the lane. With
+    `every`, all lanes count as served.
+    """
     lane = ", ".join(COLUMNS)
     served = "true" if every else is_served(sql, "found")
     found = f"{', '.join(f'found.{each}' for each in COLUMNS)}, found.due_at, {served}"
-    # A lane that is not served takes its other priorities with it.
+    # After a lane that is not served, skip the lanes that differ from it only in priority.
     priority = f"CASE WHEN lanes.served THEN lanes.priority + 1 ELSE {bounds.PRIORITY + 1} END"
-    # SQLite seeks by all of a row's values only if they have no type of their own, which a plus takes away.
-    own = [f"{'' if sql.postgres else '+'}lanes.{each}" for each in COLUMNS[:-1]]
+    # SQLite seeks by all the values of a row only if they have no type affinity. A unary plus removes the affinity.
+    seek = [f"{'' if sql.postgres else '+'}lanes.{each}" for each in COLUMNS[:-1]]
     if not every:
-        # From another queue it goes straight to the next of its own, however many lie between.
+        # From a queue that this process does not serve, jump to the next one that it does, however many lie between.
         names = f"WITH own(name) AS ({sql.texts('queues')})"
-        stays = f"CASE WHEN {_in_queues(sql, 'lanes')} THEN"
-        own[0] = f"{stays} lanes.queue ELSE ({names} SELECT min(name) FROM own WHERE name > lanes.queue) END"
-        own[1] = f"{stays} lanes.workflow ELSE '' END"
-    beyond = f"({lane}) >= ({', '.join(own)}, {priority})"
+        if_queue_served = f"CASE WHEN {_in_queues(sql, 'lanes')} THEN"
+        seek[0] = f"{if_queue_served} lanes.queue ELSE ({names} SELECT min(name) FROM own WHERE name > lanes.queue) END"
+        seek[1] = f"{if_queue_served} lanes.workflow ELSE '' END"
+    after_this_lane = f"({lane}) >= ({', '.join(seek)}, {priority})"
 
     def first(columns: str, where: str) -> str:
         return f"SELECT {columns} FROM durable_runs WHERE {DUE} >= 0 AND {where} ORDER BY {lane}, {DUE} LIMIT 1"
 
     if sql.postgres:
-        following = f"LATERAL ({first(f'{lane}, due_at', beyond)}) found"
+        next_lane = f"LATERAL ({first(f'{lane}, due_at', after_this_lane)}) found"
     else:
-        following = f"durable_runs found ON found.rowid = ({first('rowid', beyond)})"
+        next_lane = f"durable_runs found ON found.rowid = ({first('rowid', after_this_lane)})"
     start = first(f"{lane}, due_at", "queue >= ''")
     return f"""
         lanes({lane}, head, served) AS (
             SELECT {found} FROM ({start}) found
-            UNION ALL SELECT {found} FROM lanes CROSS JOIN {following})"""
+            UNION ALL SELECT {found} FROM lanes CROSS JOIN {next_lane})"""
 
 
 def due(sql: Dialect) -> str:
-    """The ids of the runs to take, lane by lane: the highest priority first, then the one that has waited longest.
+    """Select the ids of the runs to claim, lane by lane: highest priority first, then the lane that has waited longest.
 
-    There is no ORDER BY on the whole, which would read and lock them all. The nested loops give that order lazily.
+    There is no ORDER BY on the whole query, since that would read and lock every due run. The nested loops give the
+    same order lazily.
     """
     ready = f"""(
         SELECT * FROM lanes WHERE served AND head <= {sql.now}
@@ -73,9 +80,10 @@ def due(sql: Dialect) -> str:
 
 
 def top_priority(sql: Dialect) -> str:
+    """Return a subquery for the highest priority among the due runs that this process serves."""
     return f"(SELECT max(priority) FROM lanes WHERE served AND head <= {sql.now})"
 
 
 def unserved(sql: Dialect) -> str:
-    """As JSON, the workflows that have runs in this process's queues which it cannot take."""
+    """Return a subquery for the workflows, as JSON, with runs in this process's queues that it cannot claim."""
     return f"(SELECT {sql.as_json('workflow')} FROM lanes WHERE NOT served AND {_in_queues(sql, 'lanes')})"

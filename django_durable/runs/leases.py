@@ -9,6 +9,8 @@ from django_durable.runs import run_sql
 
 
 class LastCheckpoint(NamedTuple):
+    """A summary of the checkpoint with the highest position in a run's history."""
+
     position: int
     kind: str
     status: str
@@ -24,7 +26,7 @@ class Snapshot:
     version: int
     format: int
     generation: str
-    # None if it was too large to come with the claim.
+    # None if the input was too large to be returned with the claim.
     input: str | None
     patches: str | None
     suspended_after: int | None
@@ -38,7 +40,7 @@ class Snapshot:
     priority: int
     due_since: int | None
     now: int
-    # As JSON, those of its checkpoints that were few and small enough to come with the claim.
+    # As JSON, the checkpoints that were returned with the claim: the first few, without any that has a large result.
     checkpoints: str | None
     last: LastCheckpoint | None
     # The values of the features' `RunHooks.claim_columns`, by name.
@@ -46,47 +48,57 @@ class Snapshot:
 
     @property
     def has_format_3_rules(self) -> bool:
-        """Whether it began under the rules of format 3, which `run_model.py` lists."""
+        """Whether the run began under the rules of format 3, which `run_model.py` lists."""
         return self.format >= 3
 
     def derive(self, position: int) -> str:
-        """A name that is the same on every pass, and that no other run or generation will ever have."""
+        """Return a name for the call at `position`.
+
+        It is the same on every pass, and unique to this run and generation.
+        """
         return f"{self.generation}-{position}"
 
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """The right to write to one run, and what its holder knows of it. Times are on the monotonic clock."""
+    """The right to write to one run, and what the holder knows about that right. Times are on the monotonic clock."""
 
     run_id: str
     token: str
     asked_at: float
-    # When it was last known to be held.
+    # When the lease was last known to be held.
     confirmed_at: float
     renewed_at: float
-    # The leases on this run that expired since its last new checkpoint.
+    # How many leases on this run have expired since its last new checkpoint.
     crashes: int = 0
-    # Since when the pass has been waiting for the run's row.
+    # When the pass began to wait for the lock on the run's row.
     stalled_since: float | None = None
     # When the run is due again after this pass; 0 if that is not known.
     due_again_at: float = 0
-    # Its pass has asked for a turn at a limit.
+    # The pass has asked for a ticket at a limit.
     has_limit_tickets: bool = False
 
     def fence(self) -> run_sql.Row:
-        """How every fenced write names this lease."""
+        """Return the parameters with which a fenced write checks that this lease is still held."""
         return {"run_id": self.run_id, "lease": self.token}
 
     def may_have_lapsed(self, since: float) -> bool:
-        """An answer that was long on its way says nothing of now: the run may have been taken over meanwhile."""
-        now, span = time.monotonic(), conf.get().lease.total_seconds()
+        """Return whether a check of the lease that began at `since` is too old to trust.
+
+        If the check was slow and the lease has not been renewed in time, another worker may have taken the run over.
+        """
+        now = time.monotonic()
+        span = conf.get().lease.total_seconds()
         return now - since > span / 10 and now - self.renewed_at > span
 
     def renewal(self) -> run_sql.Row:
+        """Return the parameters for `run_sql.renew`."""
         return {**self.fence(), "span": instants.span(conf.get().lease)}
 
 
 @dataclass(slots=True, eq=False)
 class Claim:
+    """A claimed run: its snapshot, and the lease on it."""
+
     run: Snapshot
     lease: Lease

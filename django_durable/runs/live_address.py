@@ -13,11 +13,13 @@ _SALT = "django_durable.live"
 
 
 def identity_of(first_generation: str, began: int) -> str:
-    """Tells a run from any other that has had its id. It gives nothing of the generation away."""
+    """Return a digest that tells a run from any other that has had the same id, without revealing the generation."""
     return digest("live", first_generation, str(began))
 
 
 class LiveAddress(NamedTuple):
+    """The contents of a live address's signed token."""
+
     run_id: str
     identity: str
     # In seconds since the epoch.
@@ -25,7 +27,7 @@ class LiveAddress(NamedTuple):
 
     @staticmethod
     def read(token: str) -> "LiveAddress | None":
-        """None if it is forged or has expired."""
+        """Return the address in a token, or None if the token is forged or has expired."""
         try:
             address = LiveAddress(*signing.Signer(salt=_SALT).unsign_object(token))
         except signing.BadSignature:
@@ -38,6 +40,7 @@ class LiveAddress(NamedTuple):
 
 
 def path_for(run_id: str, identity: str) -> str:
+    """Return a signed path at which the run can be watched for `bounds.LIVE_SECONDS`."""
     token = signing.Signer(salt=_SALT).sign_object([run_id, identity, int(time.time()) + bounds.LIVE_SECONDS])
     error = 'A live address needs our routes. Add path("durable/", include("django_durable.urls")) to your urls.py.'
     return path_to("django_durable:live", token, if_missing=error)

@@ -17,7 +17,10 @@ class WorkerState(NamedTuple):
 
 
 class PeriodicJob:
-    """A feature lists an instance in its `HOOKS`. Each worker makes one of its own, so a job may keep state."""
+    """Base class for work that is checked for at each poll.
+
+    A feature lists an instance in its `HOOKS`. Each worker makes its own instance, so a job may keep state.
+    """
 
     def next_time_sql(self, sql: Dialect) -> str:
         """Return an SQL expression for when the job next has work, or NULL. It is part of each poll's statement."""

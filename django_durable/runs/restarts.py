@@ -11,7 +11,7 @@ from django_durable.runs.store import NewRun, SharedColumns
 
 
 class Start(NamedTuple):
-    """All that `start()` was given, in a form that needs none of the workflow's code."""
+    """Everything that `start()` was given, in a form that can be stored and used without the workflow's code."""
 
     run: NewRun
     terms: SharedColumns
@@ -25,22 +25,25 @@ class Start(NamedTuple):
 
     @staticmethod
     def loads(run_id: str, text: str) -> "Start":
-        input, terms, delay = json.loads(text)
-        return Start(NewRun(run_id, input), terms, Delay(*delay))
+        input, shared, delay = json.loads(text)
+        return Start(NewRun(run_id, input), shared, Delay(*delay))
 
 
 def restart(start: Start) -> list[dict[str, Any]]:
-    """The new run's columns, or nothing if the old one turns out to have been revived or replaced."""
+    """Lock the ended run that has this id, replace it, and return the new run's columns.
+
+    Return an empty list if the old run has meanwhile been reopened or replaced.
+    """
     with db.transaction():
         ended = Run.objects.filter(pk=start.run.run_id, workflow=start.terms["workflow"]).exclude(ended_at=None)
         return replace(start) if ended.locked().values_list("pk") else []
 
 
 def replace(start: Start) -> list[dict[str, Any]]:
-    """The caller holds the old run's row."""
+    """Delete the old run, insert the new one, and return its columns. The caller must have locked the old run's row."""
     run = Run.objects.filter(pk=start.run.run_id)
     run.only("pk").delete()
-    made = start.insert()
-    # Signals that the old run left unread have been routed, and will not mark the new one.
+    inserted = start.insert()
+    # Mark the new run here. The signals that the old run left unread are already routed, so the router will not.
     run.update(restartable=True)
-    return made
+    return inserted

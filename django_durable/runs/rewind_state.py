@@ -8,18 +8,18 @@ from typing import NamedTuple
 class RewindState(NamedTuple):
     """What `Run.rewind_state` holds."""
 
-    # By path, for the steps that were kept and may yet run: the generation that their idempotency key comes from.
+    # For each step that was kept and may still run, by path: the generation that its idempotency key derives from.
     generations: Mapping[str, str] = {}
-    # The `seen` of the last outcome that was kept. The workflow is taken not to have been past it.
+    # The `seen` of the last outcome that was kept. The workflow is treated as not having gone past that outcome.
     last_seen: int | None = None
-    # The bulk rewinds that have been applied, so that one which is run again passes the run by.
+    # The bulk rewinds that have been applied, so that running one again skips this run.
     batches: Sequence[str] = ()
     # The generation that the history began with. Digests of arguments and ctx.random() go on deriving from it.
     origin: str | None = None
 
     @staticmethod
     def read(text: str | None) -> "RewindState":
-        return RewindState(**json.loads(text)) if text else _NEVER
+        return RewindState(**json.loads(text)) if text else _NEVER_REWOUND
 
 
-_NEVER = RewindState()
+_NEVER_REWOUND = RewindState()

@@ -25,20 +25,21 @@ if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
 
 ENDED = ("completed", "failed", "cancelled")
-# A run that has been due for this long has no worker.
+# A run that has been due for this long is assumed to have no worker.
 OVERDUE = timedelta(minutes=1)
 # The rules that new runs begin under. A run keeps its own, and a worker claims none of a later format.
 # 1: idempotency keys follow positions.
 # 2: they follow names; a payload that did not fit its schema is recorded as such; a history's bytes are limited.
 # 3: workflow code is guarded; calls are checked against their arguments; values keep their types.
 FORMAT = 3
-# As `lane_sql.DUE`.
+# The same expression as `lane_sql.DUE`.
 LANE_DUE = Coalesce("due_at", -1, output_field=models.BigIntegerField())
 IN_A_LANE = Q(GreaterThanOrEqual(LANE_DUE, 0))
 _TROUBLED = Q(status__in=["blocked", "failed"], acknowledged__isnull=True)
 
 
 def subject_key(subject: object) -> tuple[str, str]:
+    """Return the model label and the primary key under which a subject is stored."""
     if not isinstance(subject, models.Model):
         raise ConfigError(f"A subject must be a model instance, not {type(subject).__name__}. Pass the object.")
     options = (subject._meta.concrete_model or subject)._meta
@@ -62,7 +63,7 @@ class RunQuerySet(PinnedQuerySet["Run"]):
         return self.due(now - instants.span(OVERDUE))
 
     def troubled(self) -> Self:
-        """Blocked, or failed and not acknowledged."""
+        """Return the blocked and failed runs that have not been acknowledged."""
         return self.filter(_TROUBLED)
 
     def newest_first(self) -> Self:
@@ -72,20 +73,24 @@ class RunQuerySet(PinnedQuerySet["Run"]):
         return self.filter(status__in=ENDED, created_at__lte=moment, ended_at__lte=moment)
 
     def without_values(self) -> Self:
-        """Leaves out the columns that can be megabytes long."""
+        """Defer the columns that can be megabytes long."""
         return self.defer("input", "result")
 
     def locked(self, *, skip: bool = False) -> Self:
+        """Lock the rows in the order of their ids. With `skip`, leave out the rows that are already locked."""
         return self.without_values().select_for_update(no_key=True, skip_locked=skip).order_by("pk")
 
     def lock_unfinished(self) -> list[str]:
+        """Lock the runs that have not ended, and return their ids."""
         return list(self.unfinished().locked().values_list("pk", flat=True))
 
     def encoded_input(self, run_id: str) -> str:
+        """Return a run's input as the stored text, without decoding it."""
         text = Cast("input", models.TextField())
         return self.filter(pk=run_id).values_list(text, flat=True).first() or "null"
 
     def named(self, run_id: str) -> "Run":
+        """Return the run with this id, or raise RunNotFoundError."""
         try:
             return self.get(pk=check_name(run_id, "run id"))
         except self.model.DoesNotExist:
@@ -104,7 +109,9 @@ class Run(PinnedModel):
         FAILED = "failed", _("Failed")
         CANCELLED = "cancelled", _("Cancelled")
 
-    DISMISSED, PASSED_ON = "dismissed", "passed on"
+    # The values of `acknowledged`.
+    DISMISSED = "dismissed"
+    PASSED_ON = "passed on"
 
     id = models.CharField(_("id"), primary_key=True, max_length=255)
     workflow = models.CharField(_("workflow"), max_length=255)
@@ -131,46 +138,48 @@ class Run(PinnedModel):
     ended_at = InstantField(_("ended"), null=True)
     # When a worker should next look: now, a wake time, a deadline, or the lease's expiry. NULL if never.
     due_at = InstantField(_("due"), null=True)
-    # When its latest pass began.
+    # When the run's latest pass began.
     claimed_at = InstantField(null=True)
-    # Since when it had been due by then.
+    # The value of `due_at` just before that pass claimed the run.
     was_due_at = InstantField(null=True)
 
-    # The rest is the engine's own.
+    # The remaining fields are internal to the engine.
     format = models.SmallIntegerField(db_default=1)
-    # Its queue was given at its start, and so outlasts continue_as_new.
+    # The queue was given explicitly at the start, so continue_as_new keeps it.
     keeps_queue = models.BooleanField(db_default=False)
     lease = models.CharField(max_length=32, null=True)
     # Drawn at each start and continue_as_new; idempotency keys, child ids and engine tokens derive from it.
     generation = models.CharField(max_length=32)
-    # The one that it started with, once that has been replaced. With `created_at`, it is what a live address names.
+    # The run's first generation, set once that has been replaced. With `created_at`, it identifies the run in a live
+    # address.
     first_generation = models.CharField(max_length=32, null=True)
-    # Where the parent hears of this run's end.
+    # The token on which the parent is signalled when this run ends.
     parent_token = models.CharField(max_length=255, null=True)
     patches = JSONTextField(null=True)
     # In branches: the `seen` of the last outcome that the workflow had dealt with when it was last suspended.
     suspended_after = models.BigIntegerField(null=True)
-    # What the middleware captured at its start. `captures.py` writes and reads it.
+    # What the middleware captured when the run started. `captures.py` writes and reads this.
     captured = models.TextField(null=True)
     # A signal was routed to the run since its last claim.
     woken = models.BooleanField(default=False)
     # cancel(compensate=True) was called.
     cancelling = models.BooleanField(default=False)
-    # Leases that expired since the last new checkpoint.
+    # How many leases have expired since the last new checkpoint.
     crashes = models.IntegerField(default=0)
-    # Passes in a row that were blocked or dropped. The next try waits longer for each.
+    # How many passes in a row were blocked or dropped. Each one lengthens the wait before the next try.
     failed_passes = models.IntegerField(default=0, db_column="setbacks")
     # The checkpoint that retry() reopens.
     failed_position = models.IntegerField(null=True)
-    # Set instead if the workflow caught that checkpoint's error, or made calls after it. Reopening it takes force.
+    # Set instead of `failed_position` if the workflow caught that checkpoint's error, or made calls after it. Only a
+    # forced retry reopens that checkpoint.
     cause_position = models.IntegerField(null=True)
     # NULL unless checkpoints were ever set aside. See `RewindState`.
     rewind_state = JSONTextField(null=True, db_column="mended")
-    # Why its failure needs no attention: someone has DISMISSED it, or it was PASSED_ON to its parent.
+    # Why the run's failure needs no attention: someone has DISMISSED it, or it was PASSED_ON to the parent.
     acknowledged = models.CharField(max_length=16, null=True, db_column="excused")
-    # A signal that may restart it has been routed, so its ending has to look for such signals.
+    # A signal that may restart the run has been routed, so the run has to look for such signals when it completes.
     restartable = models.BooleanField(default=False, db_default=False)
-    # The token of the latest such signal that it took. Unlike a checkpoint, this outlasts continue_as_new.
+    # The token of the latest such signal that the run took. Unlike a checkpoint, this survives continue_as_new.
     restart_token = models.CharField(max_length=255, null=True)
 
     objects = RunQuerySet.as_manager()
@@ -242,19 +251,19 @@ class Run(PinnedModel):
 
     @property
     def progress(self) -> tuple[int, int] | None:
-        """Of its latest `ctx.map()`: how many children have ended, in any way, and how many there are."""
+        """The progress of the run's latest `ctx.map()`: how many children have ended in any way, and the total."""
         maps = Checkpoint.objects.filter(run=self.pk, kind="map", detail__isnull=False).order_by("-position")
         counts = maps.values_list("detail", flat=True).first()
         return None if counts is None else (counts["done"], counts["total"])
 
     @property
     def live_url(self) -> str:
-        """A signed path, good for an hour, of server-sent events: its status, progress and chunks."""
+        """A signed path, valid for an hour, for server-sent events of the run's status, progress and chunks."""
         began = instants.from_datetime(self.created_at)
         return live_address.path_for(self.pk, live_address.identity_of(self.first_generation or self.generation, began))
 
     def wait(self, timeout: Duration | None = None) -> "Run":
-        """Return this run, fresh, once it has ended or is blocked."""
+        """Wait until the run has ended or is blocked, then refresh this instance and return it."""
         span = timeout_span(timeout)
         if clock.override:
             clock.override.drain()
@@ -264,13 +273,17 @@ class Run(PinnedModel):
                 "run.wait() inside a transaction could never see a worker's progress. "
                 "Call it after the atomic() block, or under the test kit's Harness."
             )
-        give_up = time.monotonic() + (float("inf") if span is None else span / instants.SECOND)
+        deadline = time.monotonic() + (float("inf") if span is None else span / instants.SECOND)
         pause = 0.005
-        while (status := Run.objects.only("status").named(self.id).status) not in (*ENDED, "blocked"):
-            if (left := give_up - time.monotonic()) <= 0:
-                remedy = "Advance the clock or send its signal." if clock.override else "Is a worker running?"
-                raise RunTimeoutError(f"Run {self.id!r} is still {status}. {remedy}")
-            time.sleep(min(pause, left))
+        while True:
+            status = Run.objects.only("status").named(self.id).status
+            if status in (*ENDED, "blocked"):
+                break
+            seconds_left = deadline - time.monotonic()
+            if seconds_left <= 0:
+                hint = "Advance the clock or send its signal." if clock.override else "Is a worker running?"
+                raise RunTimeoutError(f"Run {self.id!r} is still {status}. {hint}")
+            time.sleep(min(pause, seconds_left))
             pause = min(pause * 1.5, 0.25)
         self.refresh_from_db()
         return self

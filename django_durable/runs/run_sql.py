@@ -1,4 +1,4 @@
-"""The hot statements about runs: insert, record, renew, finish. Each is one round trip."""
+"""The most frequent statements about runs: insert, record, renew and finish. Each is one round trip."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,8 +21,10 @@ ENTRY_COLUMNS = (
 
 @Statement
 def insert(sql: Dialect) -> str:
-    # A moment that has passed does not put the run ahead of others.
-    not_before, delay = "CAST(%(not_before)s AS bigint)", "CAST(%(delay)s AS bigint)"
+    """Insert each given run whose id is not taken. A `held` run gets no due time."""
+    # A start time in the past counts as now, so that it does not put the run ahead of others.
+    not_before = "CAST(%(not_before)s AS bigint)"
+    delay = "CAST(%(delay)s AS bigint)"
     due = f"CASE WHEN {not_before} > moment THEN {not_before} ELSE moment + {delay} END"
     # ON CONFLICT alone would wait for any open transaction that has written to the existing run.
     return f"""
@@ -43,25 +45,31 @@ def insert(sql: Dialect) -> str:
 
 @Statement
 def history(sql: Dialect) -> str:
+    """Select a run's checkpoints from position `since` on."""
     return f"""
         SELECT {ENTRY_COLUMNS} FROM durable_checkpoints
         WHERE run_id = %(run_id)s AND position >= {sql.opaque("since", "integer")} ORDER BY position"""
 
 
-def _held(sql: Dialect) -> str:
+def _check_lease(sql: Dialect) -> str:
+    """Select the run's `cancelling` flag and the time, or no row if the lease is no longer held."""
     return f"SELECT cancelling, {sql.now} FROM durable_runs run WHERE id = %(run_id)s AND lease = %(lease)s"
 
 
-holds = Statement(_held)
+holds = Statement(_check_lease)
 
 
 @Statement
 def lock(sql: Dialect) -> str:
-    return f"{_held(sql)} {sql.lock('run', skip=False)}"
+    """Check the lease as `holds` does, and lock the run's row, waiting for it if necessary."""
+    return f"{_check_lease(sql)} {sql.lock('run', skip=False)}"
 
 
 def fenced(sql: Dialect, aware: str, unusual: str = "run.cancelling", /, **columns: str) -> str:
-    """The start of a statement: the given rows that `FencedWrite` does not leave out, with their runs locked."""
+    """Return a WITH clause, `fenced`, of the given rows that may be written, with their runs locked.
+
+    `FencedWrite` says which rows are left out. `columns` has the name and the SQL type of each further column.
+    """
     return f"""
         WITH fenced AS MATERIALIZED (
             SELECT given.* FROM ({sql.rows(run_id="text", lease="text", **columns)}) given
@@ -71,26 +79,33 @@ def fenced(sql: Dialect, aware: str, unusual: str = "run.cancelling", /, **colum
 
 
 class FencedWrite:
-    """A write for many runs. It returns the runs that it was made for: after `finish`, with how soon each is due.
+    """A statement that writes for many runs at once, and only for those whose lease is still held.
 
-    It never waits. It leaves out a run whose lease is not the row's, whose row is locked, or, unless the
-    writer is `aware` of it, that is `unusual`: being cancelled with compensation.
+    Calling it returns a dict by the ids of the runs that were written. For `finish`, each value says how soon the run
+    is due. For other statements it is None.
+
+    The statement never waits for a lock. It skips a run if the lease does not match or the row is locked. Unless the
+    caller passes `aware`, it also skips a run that matches the condition `unusual`, which by default means that the run
+    is being cancelled with compensation.
     """
 
     def __init__(self, write: Callable[[Dialect], str], unusual: str = "run.cancelling", /, **columns: str) -> None:
         self.statement = Statement(lambda sql: f"{fenced(sql, '%(aware)s', unusual, **columns)} {write(sql)}")
 
     def __call__(self, rows: list[Row], *, aware: bool = False) -> dict[str, int | None]:
-        made = self.statement(rows=to_json(rows), aware=aware)
-        if len(made) == len(rows):
-            return dict(made)
-        # A lock can be let go between one of a run's rows and the next, and then only the later ones are written.
-        missing = Counter(row["run_id"] for row in rows) - Counter(run_id for run_id, _ in made)
-        return {run_id: answer for run_id, answer in made if run_id not in missing}
+        written = self.statement(rows=to_json(rows), aware=aware)
+        if len(written) == len(rows):
+            return dict(written)
+        # Count a run as written only if all of its rows were. Another transaction can release the run's lock between
+        # two of its rows, and then only the later rows are written.
+        missing = Counter(row["run_id"] for row in rows) - Counter(run_id for run_id, _ in written)
+        return {run_id: answer for run_id, answer in written if run_id not in missing}
 
 
 def _record(sql: Dialect) -> str:
-    # A checkpoint only moves on. A write that was given up for lost can still reach the server, after later ones.
+    """Insert each checkpoint, or update the one that is at its position."""
+    # The WHERE clause lets a checkpoint only move forward. A write that the worker gave up on can still reach the
+    # server, after later writes.
     return f"""
         INSERT INTO durable_checkpoints (
             run_id, position, kind, name, status, result, error, token, detail, attempts, wake_at, path, seen,
@@ -110,8 +125,9 @@ def _record(sql: Dialect) -> str:
 
 
 def _finish(sql: Dialect) -> str:
-    # This look at the buffer comes after the commit of the run's waiters, and the router's look at the
-    # waiters comes after the commit of a signal. So one of the two sees both, and no wake-up is lost.
+    """Store each run's next state, clear its lease, and work out when it is next due."""
+    # This statement checks the buffer after the run's waiters were committed, and the router checks the waiters after a
+    # signal was committed. So at least one of the two sees both, and no wake-up is lost.
     return f"""
         UPDATE durable_runs SET
             status = fenced.status, result = fenced.result, error = fenced.error, lease = NULL,
@@ -130,6 +146,7 @@ def _finish(sql: Dialect) -> str:
 
 
 def any_buffered(run_id: str) -> str:
+    """Return the condition that a signal is buffered on any token that the run waits on."""
     # Scalar subqueries, since the planner may answer EXISTS by hashing the whole table.
     return f"""(
         SELECT 1 FROM durable_signal_waiters own WHERE own.run_id = {run_id} AND (
@@ -159,8 +176,11 @@ finish = FencedWrite(
 renew = FencedWrite(_renew, span="bigint")
 
 
-class _Lost(FencedWrite):
-    """No write, but asked in the same way. It returns the runs that a write would be refused for, and takes no lock."""
+class _LostLeases(FencedWrite):
+    """A query for the runs that a fenced write would refuse because of their lease or a cancellation.
+
+    It writes nothing and takes no lock. It is a `FencedWrite` so that it can be submitted and batched like one.
+    """
 
     def __init__(self) -> None:
         self.statement = Statement(
@@ -173,11 +193,12 @@ class _Lost(FencedWrite):
         )
 
 
-lost = _Lost()
+lost = _LostLeases()
 
 
 @Statement
 def _extend_leases(sql: Dialect) -> str:
+    """Extend by `held` every lease that was still valid at `since`."""
     return f"""
         UPDATE durable_runs SET due_at = due_at + %(held)s
         WHERE due_at BETWEEN %(since)s AND %(since)s + %(span)s AND {unindexed("status")} = 'running' RETURNING id"""
@@ -185,9 +206,10 @@ def _extend_leases(sql: Dialect) -> str:
 
 @contextmanager
 def long_transaction() -> Iterator[bool]:
-    """Yields whether it may have waited to begin.
+    """Open a transaction that may last a long time, and yield whether it may have waited to begin.
 
-    On SQLite it starves every heartbeat, so its time is given back to all leases, even if it rolls back.
+    On SQLite the transaction blocks every worker's heartbeat, so all leases are extended by the time that it took, even
+    if its work is rolled back.
     """
     failure = None
     with transaction():
@@ -200,7 +222,8 @@ def long_transaction() -> Iterator[bool]:
                 yield True
         except BaseException as error:
             failure = error
-        held, span = clock.now() - since, instants.span(conf.get().lease)
+        held = clock.now() - since
+        span = instants.span(conf.get().lease)
         if held > span // 30:
             _extend_leases(held=held, since=since, span=span)
     if failure:

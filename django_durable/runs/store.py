@@ -21,11 +21,13 @@ SharedColumns = dict[str, Any]
 
 
 class NewRun(NamedTuple):
+    """The values that differ between runs that are created together."""
+
     run_id: str
     input: str
-    # It is not due until `release` says so.
+    # The run is inserted with no due time, so it does not start until something makes it due.
     held: bool = False
-    # That of its workflow's limit. If it is not given, the run joins it in its first pass.
+    # The queue of the workflow's limit. If this is not given, the run joins that queue in its first pass.
     line: LimitQueue | None = None
 
 
@@ -43,7 +45,10 @@ def shared_columns(
     captured: str | None = None,
     format: int = FORMAT,
 ) -> SharedColumns:
-    """`parent` is its id and its token."""
+    """Return the column values for new runs of a workflow.
+
+    `subject` is a model's label and a primary key. `parent` is the parent's id and the token on which it waits.
+    """
     return {
         "workflow": workflow.name,
         "version": workflow.version,
@@ -60,36 +65,45 @@ def shared_columns(
 
 
 def create(workflow: Definition, runs: Sequence[NewRun], **options: Any) -> list[dict[str, Any]]:
-    """With the options of `shared_columns`."""
+    """Insert runs of a workflow, as `insert` does. `options` are those of `shared_columns`."""
     return insert(shared_columns(workflow, **options), runs)
 
 
-def insert(terms: SharedColumns, runs: Sequence[NewRun], delay: Delay = NO_DELAY) -> list[dict[str, Any]]:
-    """Insert those of the runs whose id is free, and return their columns."""
-    # One that is not due yet would hold up those behind it.
-    lines = {run.run_id: run.line for run in runs if run.line and not run.held and delay == NO_DELAY}
+def insert(shared: SharedColumns, runs: Sequence[NewRun], delay: Delay = NO_DELAY) -> list[dict[str, Any]]:
+    """Insert each run whose id is not taken, notify the workers, and return the inserted runs' columns."""
+    # A held or delayed run does not join its limit queue yet, since it would hold up the runs behind it.
+    limit_queues = {run.run_id: run.line for run in runs if run.line and not run.held and delay == NO_DELAY}
     rows = [
-        {"run_id": run_id, "input": input, "held": held or run_id in lines, "generation": new_generation()}
+        {"run_id": run_id, "input": input, "held": held or run_id in limit_queues, "generation": new_generation()}
         for run_id, input, held, _ in runs
     ]
-    with db.transaction(savepoint=False) if lines else nullcontext():
-        made = run_sql.insert(rows=to_json(rows), delay=delay.span, not_before=delay.moment, **terms)
-        if lines and (joining := {run_id: lines[run_id] for run_id, *_ in made if run_id in lines}):
+    with db.transaction(savepoint=False) if limit_queues else nullcontext():
+        inserted = run_sql.insert(rows=to_json(rows), delay=delay.span, not_before=delay.moment, **shared)
+        joining = (
+            {run_id: limit_queues[run_id] for run_id, *_ in inserted if run_id in limit_queues}
+            if limit_queues
+            else None
+        )
+        if joining:
             for each in hooks.of(RunHooks):
-                each.on_limited_start(joining, terms["priority"])
-    if made:
+                each.on_limited_start(joining, shared["priority"])
+    if inserted:
         db.notify()
-    return [{**terms, **dict(zip(("id", "generation", "created_at", "due_at"), row, strict=True))} for row in made]
+    returned = ("id", "generation", "created_at", "due_at")
+    return [{**shared, **dict(zip(returned, row, strict=True))} for row in inserted]
 
 
 def keep_patches(run_id: str, answers: dict[str, bool]) -> None:
+    """Store the run's answer for each patch."""
     Run.objects.filter(pk=run_id).update(patches=answers)
 
 
 def forgive_crashes(run_id: str) -> None:
+    """Reset the run's count of crashes."""
     Run.objects.filter(pk=run_id).update(crashes=0)
 
 
 def first_checkpoint_at(run_id: str) -> int:
+    """Return when the run's first checkpoint was created. The run must have one."""
     moments = Checkpoint.objects.filter(run=run_id).order_by("position").values_list("created_at", flat=True)
     return instants.from_datetime(moments[0])

@@ -10,7 +10,10 @@ from django_durable.runs.run_model import Run
 
 @dataclass
 class Truncation:
-    """A history in two parts. Both are ordered by position, and their checkpoints come without values."""
+    """A history split into the calls to keep and the calls to remove.
+
+    Both lists are ordered by position, and their checkpoints are loaded without results or errors.
+    """
 
     run: Run
     kept: list[Checkpoint]
