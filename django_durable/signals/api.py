@@ -1,4 +1,4 @@
-"""Sending signals."""
+"""The public functions that send signals."""
 
 from datetime import datetime
 from typing import Any
@@ -21,8 +21,11 @@ from django_durable.signals.sending import SignalResult, send
 def signal(
     token: str, payload: Any = None, *, idempotency_key: str | None = None, ttl: Duration | None = None
 ) -> SignalResult:
-    """Give `payload` to the run that waits on `token`, or buffer it for the next that does, if that is within `ttl`."""
-    return send(*_checked(token, payload, idempotency_key), ttl=timeout_span(ttl))
+    """Send `payload` to the run that waits on `token`.
+
+    If no run waits, the signal is buffered for the next run that does. With `ttl`, that wait has to begin in time.
+    """
+    return send(*_check_and_encode(token, payload, idempotency_key), ttl=timeout_span(ttl))
 
 
 @db.needs_tables
@@ -40,14 +43,18 @@ def signal_with_start(
     delay: Duration | datetime | None = None,
     restart: bool = False,
 ) -> Run:
-    """Start the run unless it exists, and signal, in one transaction. With `restart`, also if it has ended."""
-    checked, run_id = _checked(token, payload, idempotency_key), check_name(run_id, "run id")
+    """Start the run unless it exists, and send the signal, in one transaction.
+
+    With `restart`, a run that has ended is replaced by a new one.
+    """
+    checked = _check_and_encode(token, payload, idempotency_key)
+    run_id = check_name(run_id, "run id")
     definition = resolve(workflow)
     options = StartOptions(run_id, subject, queue, priority, delay, restart)
     with db.transaction():
         planned = run_api.plan_start(definition, definition.encode_input(input), options)
         if restart:
-            # The signal goes first, since a repeat must not restart the run.
+            # Send the signal first, since a duplicate signal must not restart the run.
             sent = send(*checked, restarts=run_id, restart_with=planned.dumps())
             return run_api.launch(planned, restart=not sent.duplicate)
         run = run_api.launch(planned, restart=False)
@@ -56,22 +63,28 @@ def signal_with_start(
 
 
 def answer(run_id: str, position: int, token: str, payload: Any) -> bool:
-    """Signal only if that very wait is still open, so that a second click is not buffered for the next one."""
-    checked = _checked(token, payload, None)
+    """Send a signal only if the wait at `position` is still open and unanswered. Return whether it was sent.
+
+    This keeps a second click from being buffered for the run's next wait.
+    """
+    checked = _check_and_encode(token, payload, None)
     with db.transaction():
         Run.objects.filter(pk=run_id).lock_unfinished()
         waiter = SignalWaiter.objects.filter(token=token, run=run_id, position=position)
-        if not waiter.exclude(deadline__lte=db.now()).exists() or BufferedSignal.objects.filter(token=token).exists():
+        is_open = waiter.exclude(deadline__lte=db.now()).exists()
+        if not is_open or BufferedSignal.objects.filter(token=token).exists():
             return False
         send(*checked)
     return True
 
 
-def _checked(token: str, payload: Any, key: str | None) -> tuple[str, str, str | None]:
+def _check_and_encode(token: str, payload: Any, key: str | None) -> tuple[str, str, str | None]:
+    """Check a signal's arguments, and return its token, its encoded payload and its idempotency key."""
     token = check_token(token)
     return token, *encode_message(token, payload, key)
 
 
 def encode_message(name: str, payload: Any, key: str | None) -> tuple[str, str | None]:
+    """Return the encoded payload and the checked idempotency key. `name` is used in error messages."""
     text = UNTYPED.encode(payload, f"The payload for {name!r}")
     return text, None if key is None else check_name(key, "idempotency key")

@@ -11,6 +11,8 @@ from django_durable.signals.models import BufferedSignal, SignalWaiter
 
 
 class SignalHooks(RunHooks):
+    """Cleans up a run's waiters and signals, and hands its unread restart signals back to the router."""
+
     run_columns = ("durable_signal_waiters.run_id", "durable_buffered_signals.run_id")
 
     def on_end(self, run: Snapshot, status: str) -> None:
@@ -46,7 +48,7 @@ class RoutingJob(PeriodicJob):
         return now if woken or self._after else None
 
     def run_in_tick(self, now: int, next_time: int | None, *, is_idle: bool) -> bool:
-        # Only once, since the signals of a locked run stay unrouted.
+        # Route only once, or this would loop for ever: the signals of a locked run stay unrouted.
         if next_time is None or not is_idle or self._has_routed_all:
             return False
         routing.route_all()

@@ -14,7 +14,7 @@ from django_durable.signals import token_prefixes
 
 class SignalWaiterQuerySet(PinnedQuerySet["SignalWaiter"]):
     def holder_of(self, token: str) -> str | None:
-        """The id of the run that waits on the token."""
+        """Return the id of the run that waits on the token, or None."""
         return self.filter(token=token).values_list("run", flat=True).first()
 
 
@@ -25,9 +25,9 @@ class SignalWaiter(PinnedModel):
     run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), related_name="waiters", db_index=False)
     position = models.IntegerField(_("position"))
     deadline = InstantField(_("deadline"), null=True)
-    # The run decides which of its waits ends first, so no sender may end this one.
+    # The wait is in a branch. The run decides which of its waits ends first, so no sender may end this one directly.
     in_branch = models.BooleanField(db_default=False)
-    # Of a wait_until: the token on which saves of its row are reported.
+    # For a wait_until: the token on which saves of the watched row are reported.
     watches = models.CharField(max_length=255, null=True)
     created_at = InstantField(_("since"))
 
@@ -52,19 +52,22 @@ _ORDINARY = Q(run=None) & ~Q(token__startswith=ENGINE_PREFIX)
 
 class BufferedSignalQuerySet(PinnedQuerySet["BufferedSignal"]):
     def repeats(self) -> Self:
-        """Those whose sender could not see the first with that key, because both were being sent at once."""
+        """Return the unrouted signals that repeat an earlier signal's idempotency key.
+
+        These exist when both were sent at once, so that the second sender could not see the first signal.
+        """
         same = {"token": OuterRef("token"), "idempotency_key": OuterRef("idempotency_key")}
         first = BufferedSignal.objects.filter(Q(routed=True) | Q(pk__lt=OuterRef("pk")), **same)
         return self.filter(Exists(first) | Exists(SignalReceipt.objects.filter(**same)), routed=False)
 
     def unclaimed(self) -> Self:
-        """Sent to an ordinary token on which nothing waits."""
+        """Return the signals on ordinary tokens that no run waits on."""
         return self.filter(_ORDINARY, ~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))))
 
     def discardable(self) -> Self:
-        """Unclaimed, or an update or a broadcast that its run is not waiting for."""
-        is_users = _ORDINARY | token_prefixes.users_messages()
-        return self.filter(is_users, ~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))))
+        """Return the unclaimed signals, and the updates and broadcasts that their run is not waiting for."""
+        is_from_user = _ORDINARY | token_prefixes.users_messages()
+        return self.filter(is_from_user, ~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))))
 
 
 class BufferedSignal(PinnedModel):
@@ -73,18 +76,19 @@ class BufferedSignal(PinnedModel):
     token = models.CharField(_("token"), max_length=255)
     payload = ValueField(_("payload"), null=True)
     idempotency_key = models.CharField(_("idempotency key"), max_length=255, null=True)
-    # For an engine token: the only run that could take the signal, with which it is pruned.
+    # For an engine token: the only run that could take the signal. The signal is pruned with that run.
     run = models.ForeignKey("Run", models.CASCADE, null=True, related_name="+", db_constraint=False, db_index=False)
     sent_at = InstantField(_("sent"))
     # A worker has woken the token's waiter, or found that there is none.
     routed = models.BooleanField(default=False)
-    # No wait that begins from then on takes it.
+    # A wait that begins at or after this time does not take the signal.
     expires_at = InstantField(_("expires"), null=True)
-    # Of a broadcast that is not in its topic's log yet, and of the router's reminder to hand that log out.
+    # Set on a broadcast that is not in its topic's log yet, and on the router's reminder to copy that log to
+    # subscribers.
     topic = models.CharField(max_length=255, null=True)
-    # Of a broadcast's copy: the id that stands for its own, when the earliest of several tokens' signals is wanted.
+    # For a copy of a broadcast: the id to use instead of its own when signals on several tokens are put in order.
     place = models.BigIntegerField(null=True)
-    # The id of the run that starts afresh if it completes without taking this signal, and as JSON, how it does.
+    # The id of the run to restart if it completes without taking this signal, and the `Start` to use, as JSON.
     restarts = models.CharField(max_length=255, null=True)
     restart_with = models.TextField(null=True)
 

@@ -1,7 +1,8 @@
 """Restarts a run that has completed without reading a signal that was sent with `restart=True`.
 
-A sender locks no run that is unfinished. The router marks that run as `restartable`, and a run so marked hands its
-signals back to the router as it completes. Both hold the run's row, so whichever is second sees the other.
+A sender never locks an unfinished run. Instead the router marks the run as `restartable`, and a marked run hands its
+unread signals back to the router when it completes. Both lock the run's row, so whichever comes second sees what the
+other did.
 """
 
 from collections.abc import Collection
@@ -18,34 +19,45 @@ from django_durable.signals.models import BufferedSignal
 
 
 def note_completion(run_id: str) -> None:
-    """The caller holds the run's row."""
+    """Mark a completed run's unread restart signals as unrouted again. The caller must have locked the run's row."""
     if BufferedSignal.objects.filter(restarts=run_id, routed=True).update(routed=False):
         db.notify()
 
 
 def route(run_ids: Collection[str]) -> tuple[int, set[str]]:
-    """For the runs that new signals may restart. Returns how many were, and those that were locked."""
+    """Mark as restartable the runs that new signals name, and restart those that completed with such a signal unread.
+
+    Return how many were restarted, and the ids of the runs that were skipped because another transaction has locked
+    them or their children.
+    """
     if not run_ids:
         return 0, set()
-    named = Run.objects.filter(pk__in=run_ids)
-    held = dict(named.locked(skip=True).values_list("pk", "status"))
-    locked = set(named.values_list("pk", flat=True)) - set(held)
-    Run.objects.filter(pk__in=held, restartable=False).update(restartable=True)
+    runs = Run.objects.filter(pk__in=run_ids)
+    statuses = dict(runs.locked(skip=True).values_list("pk", "status"))
+    busy = set(runs.values_list("pk", flat=True)) - set(statuses)
+    Run.objects.filter(pk__in=statuses, restartable=False).update(restartable=True)
     restarted = 0
-    for run_id, status in held.items():
-        if status != "completed" or (start := _owed(run_id)) is None:
+    for run_id, status in statuses.items():
+        if status != "completed":
             continue
-        # Deleting a run writes to its children.
+        start = _pending_restart(run_id)
+        if start is None:
+            continue
+        # Deleting a run updates its children's rows, so those have to be locked too.
         children = Run.objects.filter(parent=run_id)
         if len(children.locked(skip=True).values_list("pk")) < children.count():
-            locked.add(run_id)
+            busy.add(run_id)
         else:
             restarted += _try_to_replace(start)
-    return restarted, locked
+    return restarted, busy
 
 
 def _try_to_replace(start: Start) -> bool:
-    """The project may refuse the deletion, as a protected foreign key does. That must not stop every other signal."""
+    """Replace the run in a savepoint, and return whether that succeeded.
+
+    The project may refuse the deletion, for example through a protected foreign key. Such an error is only logged, so
+    that it does not stop the routing of every other signal.
+    """
     try:
         with db.transaction():
             return bool(replace(start))
@@ -56,8 +68,12 @@ def _try_to_replace(start: Start) -> bool:
         return False
 
 
-def _owed(run_id: str) -> Start | None:
-    """That of its oldest unread signal on a token that it has taken from. On any other it might restart for ever."""
+def _pending_restart(run_id: str) -> Start | None:
+    """Return the `Start` of the run's oldest unread restart signal, or None.
+
+    Only tokens from which the run has taken a signal count. A run might never read any other token, and would then
+    restart for ever.
+    """
     unread = BufferedSignal.objects.filter(restarts=run_id)
     waits = Checkpoint.objects.filter(run=run_id, status="completed")
     earlier = Run.objects.filter(pk=run_id).values("restart_token")
@@ -67,6 +83,6 @@ def _owed(run_id: str) -> Start | None:
 
 
 def runs_with_unread_signals() -> RunQuerySet:
-    """Return the runs that ended without reading such a signal, and that will not restart by themselves."""
+    """Return the runs that ended without reading a restart signal, and that will not restart by themselves."""
     unread = BufferedSignal.objects.filter(restarts__isnull=False, routed=True)
     return Run.objects.filter(pk__in=unread.values("restarts")).exclude(ended_at=None)

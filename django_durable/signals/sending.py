@@ -10,14 +10,14 @@ from django_durable.signals.models import BufferedSignal
 
 
 class SignalResult(NamedTuple):
-    """`delivered` is False if the signal was buffered for now, or was a `duplicate`."""
+    """What became of a signal. `delivered` is False if the signal was buffered for now, or was a `duplicate`."""
 
     delivered: bool
     run_id: str | None
 
     @property
     def duplicate(self) -> bool:
-        """Its idempotency key had been used on this token, so nothing was sent."""
+        """Whether the idempotency key had already been used on this token, so that nothing was sent."""
         return isinstance(self, _Duplicate)
 
 
@@ -25,23 +25,28 @@ class _Duplicate(SignalResult):
     __slots__ = ()
 
 
-def send(token: str, payload: str, key: str | None = None, **terms: str | int | None) -> SignalResult:
-    """Deliver at once if that takes no waiting; otherwise buffer."""
-    if run_id := signal_sql.deliver(token=token, payload=str(payload), key=key):
+def send(token: str, payload: str, key: str | None = None, **options: str | int | None) -> SignalResult:
+    """Deliver the signal now if that needs no waiting, and otherwise buffer it. `options` are those of `buffer`."""
+    run_id = signal_sql.deliver(token=token, payload=str(payload), key=key)
+    if run_id:
         db.notify()
         return SignalResult(True, run_id)
-    return buffer(token, payload, key, **terms)
+    return buffer(token, payload, key, **options)
 
 
-def buffer(token: str, payload: str, key: str | None = None, **terms: str | int | None) -> SignalResult:
-    """Its `terms` are its `owner` run, a `ttl`, or the run that it `restarts` and what to `restart_with`."""
-    if not signal_sql.buffer(token=token, payload=payload, key=key, **terms):
+def buffer(token: str, payload: str, key: str | None = None, **options: str | int | None) -> SignalResult:
+    """Add the signal to the buffer and notify the workers, unless it is a duplicate.
+
+    `options` may give the run that is the signal's `owner`, a `ttl`, a broadcast's `topic`, or the run that the signal
+    `restarts` and what to `restart_with`.
+    """
+    if not signal_sql.buffer(token=token, payload=payload, key=key, **options):
         return _Duplicate(False, None)
     db.notify()
     return SignalResult(False, None)
 
 
 def discard_signals(signals: QuerySet[BufferedSignal]) -> None:
-    """Delete those of them that no run is about to take."""
+    """Delete those of the given signals that no run is about to take."""
     with db.transaction():
         BufferedSignal.objects.discardable().filter(pk__in=signals.values("pk")).delete()

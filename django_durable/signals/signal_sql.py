@@ -1,4 +1,4 @@
-"""The hot statements about signals: deliver, buffer, route, park and take."""
+"""The most frequent statements about signals: deliver, buffer, route, park and take."""
 
 from django_durable.db.connections import is_postgres, transaction
 from django_durable.db.dialects import Dialect, Statement, unindexed
@@ -12,7 +12,11 @@ _NOT_A_REPEAT = f"""
 
 
 def _ready_run(sql: Dialect) -> str:
-    """The run that can be handed this signal now, ahead of no other. A branch's might be a race's loser."""
+    """Select and lock the run to which this signal can be delivered directly, if there is one.
+
+    The run must be suspended and unlocked, with no buffered signal that should come first. A wait in a branch does not
+    qualify, since that branch might lose a race.
+    """
     return f"""
         SELECT id FROM durable_runs run
         WHERE {unindexed("status")} = 'suspended' AND id = (
@@ -23,6 +27,7 @@ def _ready_run(sql: Dialect) -> str:
 
 
 def _complete_wait(sql: Dialect, run_id: str, position: str) -> str:
+    """Return an UPDATE that completes a wait's checkpoint with the signal's payload."""
     return f"""
         UPDATE durable_checkpoints
         SET status = 'completed', result = %(payload)s, token = %(token)s, ended_at = {sql.now}
@@ -31,7 +36,9 @@ def _complete_wait(sql: Dialect, run_id: str, position: str) -> str:
 
 @Statement
 def _deliver_at_once(sql: Dialect) -> str:
-    # Only the very waiter row that was seen can be deleted. So if it is, no signal was delivered meanwhile.
+    """Delete the run's waiters, complete its wait, store the receipt and make the run due. For PostgreSQL."""
+    # The DELETE can match only the waiter row that this statement saw. So if it deletes a row, no other signal was
+    # delivered in between.
     return f"""
         WITH won AS (
             DELETE FROM durable_signal_waiters WHERE token = %(token)s AND run_id = ({_ready_run(sql)})
@@ -56,13 +63,14 @@ def _complete(sql: Dialect) -> str:
 
 
 def deliver(**signal: str | None) -> str | None:
-    """End the wait on a token and make its run due, if nothing stands in the way. Returns that run's id."""
+    """End the wait on a token and make its run due. Return the run's id, or None if the signal cannot go directly."""
     if is_postgres():
         return next((row[0] for row in _deliver_at_once(**signal)), None)
     # SQLite changes one table per statement, and has one writer at a time.
     with transaction(savepoint=False):
         for (run_id,) in _make_due(**signal):
-            _complete(run_id=run_id, position=unpark(run_id=run_id, position=None)[0][0], **signal)
+            position = unpark(run_id=run_id, position=None)[0][0]
+            _complete(run_id=run_id, position=position, **signal)
             if signal["key"] is not None:
                 keep_receipt(**signal)
             return str(run_id)
@@ -71,7 +79,8 @@ def deliver(**signal: str | None) -> str | None:
 
 @Statement
 def _buffer(sql: Dialect) -> str:
-    # No unique index guards the key: a second sender would wait on it. Whoever takes a signal checks again.
+    # The key has no unique index, since a second sender would wait on it. The run that takes a signal checks the key
+    # again.
     return f"""
         INSERT INTO durable_buffered_signals (
             token, payload, idempotency_key, run_id, sent_at, routed, expires_at, topic, restarts, restart_with)
@@ -81,14 +90,15 @@ def _buffer(sql: Dialect) -> str:
         RETURNING id"""
 
 
-def buffer(token: str, payload: str, key: str | None = None, **more: str | int | None) -> bool:
-    """False for a repeat."""
+def buffer(token: str, payload: str, key: str | None = None, **options: str | int | None) -> bool:
+    """Insert a signal into the buffer. Return False if it repeats an idempotency key, and so was not inserted."""
     unset = dict.fromkeys(("owner", "ttl", "topic", "restarts", "restart_with"))
-    return bool(_buffer(token=token, payload=str(payload), key=key, **{**unset, **more}))
+    return bool(_buffer(token=token, payload=str(payload), key=key, **{**unset, **options}))
 
 
 @Statement
 def keep_receipt(sql: Dialect) -> str:
+    """Record an idempotency key as used on a token. No row is returned if the key was already recorded."""
     return f"""
         INSERT INTO durable_signal_receipts (token, idempotency_key, created_at)
         VALUES (%(token)s, %(key)s, {sql.now}) ON CONFLICT DO NOTHING RETURNING id"""
@@ -96,6 +106,7 @@ def keep_receipt(sql: Dialect) -> str:
 
 @Statement
 def unrouted(sql: Dialect) -> str:
+    """Select and lock one batch of unrouted signals, skipping those that are already locked."""
     return f"""
         SELECT id, token, idempotency_key IS NOT NULL, restarts FROM durable_buffered_signals buffered
         WHERE {sql.is_false("routed")} AND id > %(after)s ORDER BY id LIMIT %(limit)s
@@ -104,7 +115,10 @@ def unrouted(sql: Dialect) -> str:
 
 @Statement
 def wake(sql: Dialect) -> str:
-    """A run in mid-pass keeps its lease, and is marked so that it is due again when the pass ends."""
+    """Mark the runs as woken and make the waiting ones due, skipping any that is locked.
+
+    A run in mid-pass keeps its lease. The mark makes it due again when the pass ends.
+    """
     runs = f"SELECT id FROM durable_runs run WHERE id {sql.among(sql.texts('run_ids'))}"
     return f"""
         UPDATE durable_runs SET woken = true, due_at = CASE
@@ -115,25 +129,30 @@ def wake(sql: Dialect) -> str:
 
 
 def parking_lock(token: str) -> str:
-    """The arguments of an advisory lock. Tokens share 1,024, since a server has room for only some thousands."""
+    """Return the arguments of the advisory lock for a token.
+
+    All tokens share 1,024 locks, since a server has room for only a few thousand.
+    """
     return f"hashtext('durable parking'), hashtext({token}) & 1023"
 
 
 @Statement
 def park(sql: Dialect) -> str:
+    """Make a run the waiter on a token. No row is returned if the token already has a waiter."""
     # ON CONFLICT alone would wait for a sender that has deleted the waiter and not yet committed.
-    # The lock tells `wait_sql`, which must never wait, of a row that it cannot see yet.
-    announced = f"pg_advisory_xact_lock_shared({parking_lock('%(token)s')}) IS NOT NULL" if sql.postgres else "true"
+    # The advisory lock tells `wait_sql`, which must never wait, about an uncommitted row that it cannot see.
+    take_lock = f"pg_advisory_xact_lock_shared({parking_lock('%(token)s')}) IS NOT NULL" if sql.postgres else "true"
     return f"""
         INSERT INTO durable_signal_waiters (token, run_id, position, deadline, in_branch, created_at)
         SELECT CAST(%(token)s AS text), %(run_id)s, %(position)s, CAST(%(deadline)s AS bigint), %(in_branch)s,
             {sql.now}
-        WHERE NOT EXISTS (SELECT 1 FROM durable_signal_waiters WHERE token = %(token)s) AND {announced}
+        WHERE NOT EXISTS (SELECT 1 FROM durable_signal_waiters WHERE token = %(token)s) AND {take_lock}
         ON CONFLICT DO NOTHING RETURNING token"""
 
 
 @Statement
 def unpark(sql: Dialect) -> str:
+    """Delete the waiters of the run's wait at `position`, or all of the run's waiters if `position` is NULL."""
     return """
         DELETE FROM durable_signal_waiters
         WHERE run_id = %(run_id)s AND position = COALESCE(CAST(%(position)s AS integer), position) RETURNING position"""
@@ -141,7 +160,8 @@ def unpark(sql: Dialect) -> str:
 
 @Statement
 def first_signals(sql: Dialect) -> str:
-    # As in `oldest`, an open range, whose first row may be another token's.
+    """Select the wait's position and the first signal's send time, for each of a run's tokens that has a signal."""
+    # As in `oldest`, the range has no upper bound, so its first row may belong to another token.
     return f"""
         SELECT own.position, first.sent_at FROM durable_signal_waiters own
         JOIN durable_buffered_signals first ON first.id = (
@@ -152,7 +172,9 @@ def first_signals(sql: Dialect) -> str:
 
 @Statement
 def oldest(sql: Dialect) -> str:
-    # An open range. Given both ends, PostgreSQL may sort the token's whole backlog, or walk every other token's.
+    """Select the first signal in a token's buffer, if that signal was sent before `before`."""
+    # The range has no upper bound. Given both bounds, PostgreSQL may sort the token's whole backlog, or scan every
+    # other token's.
     return """
         SELECT COALESCE(place, id), id, token, expires_at FROM (
             SELECT id, token, sent_at, place, expires_at FROM durable_buffered_signals
@@ -162,6 +184,7 @@ def oldest(sql: Dialect) -> str:
 
 @Statement
 def take(sql: Dialect) -> str:
+    """Delete a signal from the buffer, and return its contents."""
     return """
         DELETE FROM durable_buffered_signals WHERE id = %(id)s
         RETURNING token, payload, idempotency_key, sent_at, restarts"""

@@ -11,7 +11,7 @@ class TokenPrefix:
     """The rules and the wording for the tokens that begin with one of `prefixes`. Each begins with "durable:"."""
 
     prefixes: tuple[str, ...]
-    # Its signals are users' messages to a run. They outlast continue_as_new, and an operator may delete them.
+    # These signals are users' messages to a run. They survive continue_as_new, and an operator may delete them.
     is_users_message = False
     # Each token has one wait, so a signal that finds no waiter is deleted.
     needs_waiter = False

@@ -1,4 +1,4 @@
-"""The first look of a plain wait, in one statement that many runs can share. PostgreSQL only."""
+"""The statement that begins a plain wait, for many runs in one commit. PostgreSQL only."""
 
 from django_durable import hooks
 from django_durable.db.dialects import Dialect, Statement, to_json
@@ -13,10 +13,12 @@ _COLUMNS = {
 
 
 def _begin(sql: Dialect) -> str:
-    heads = """
+    """Take the first signal on each token or else park the run, and insert the wait's checkpoint."""
+    first_signal = """
         SELECT id, token, idempotency_key, restarts, expires_at FROM durable_buffered_signals
         WHERE token >= fenced.token ORDER BY token, id LIMIT 1"""
-    # Taking any other signal has more to it: a receipt, a restart to call off, or a feature's `on_take`.
+    # Only a plain signal is taken here. Any other needs more work: a receipt, a restart to call off, or a feature's
+    # `on_take`.
     special = [prefix for each in hooks.of(TokenPrefix) if each.acts_on_take for prefix in each.prefixes]
     is_ordinary = "".join(f" AND NOT starts_with(head.token, '{prefix}')" for prefix in special)
     is_plain = f"""
@@ -25,13 +27,14 @@ def _begin(sql: Dialect) -> str:
     unlocked = f"""
         SELECT id FROM durable_buffered_signals WHERE id {sql.among("SELECT signal FROM free WHERE is_plain")}
         FOR UPDATE SKIP LOCKED"""
-    # The checkpoint has no ON CONFLICT, so that a write which was given up for lost cannot take a second signal.
+    # The checkpoint's INSERT has no ON CONFLICT, so that a write that the worker gave up on cannot take a second
+    # signal.
     return f"""
         {fenced(sql, "%(aware)s", **_COLUMNS)},
         free AS MATERIALIZED (
             SELECT DISTINCT ON (fenced.token) fenced.*, head.id AS signal, {is_plain} AS is_plain,
                 LEAST({sql.now} + span, fenced.expires_at) AS wake_at
-            FROM fenced LEFT JOIN LATERAL ({heads}) head ON head.token = fenced.token
+            FROM fenced LEFT JOIN LATERAL ({first_signal}) head ON head.token = fenced.token
             WHERE (SELECT 1 FROM durable_signal_waiters WHERE token = fenced.token) IS NULL
             ORDER BY fenced.token),
         parked AS (
@@ -53,19 +56,20 @@ def _begin(sql: Dialect) -> str:
 
 
 class _Begin(FencedWrite):
-    """Takes each token's first signal, or else parks its run. It leaves out whatever is not that simple.
+    """A fenced write that takes each token's first signal, or else parks the run. It skips every harder case.
 
-    A row that it was made for is given the checkpoint's `status`, `result`, `token` and `wake_at`, as `written`.
+    It sets `written` on each given row: the new checkpoint's status, result, token and wake_at, or None if the row was
+    skipped.
     """
 
     def __init__(self) -> None:
         self.statement = Statement(_begin)
 
     def __call__(self, rows: list[Row], *, aware: bool = False) -> dict[str, int | None]:
-        made = {run_id: written for run_id, *written in self.statement(rows=to_json(rows), aware=aware)}
+        checkpoints = {run_id: written for run_id, *written in self.statement(rows=to_json(rows), aware=aware)}
         for row in rows:
-            row["written"] = made.get(row["run_id"])
-        return dict.fromkeys(made)
+            row["written"] = checkpoints.get(row["run_id"])
+        return dict.fromkeys(checkpoints)
 
 
 begin = _Begin()

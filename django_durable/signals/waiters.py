@@ -1,4 +1,7 @@
-"""The waiter's side of a signal: parking on tokens, and taking what has arrived. The caller holds the run's row."""
+"""The waiter's side of a signal: parking on tokens, and taking what has arrived.
+
+To park is to become a token's one waiter. A caller that parks or takes must have locked the run's row.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import starmap
@@ -18,29 +21,37 @@ class TokenBusy(Exception):
 
 
 def tokens_held(run_id: str, position: int) -> list[str]:
+    """Return the tokens on which the wait at `position` is parked."""
     return list(SignalWaiter.objects.filter(run=run_id, position=position).values_list("token", flat=True))
 
 
 def positions_parked(run_id: str) -> list[int]:
-    """Each once for every token that it holds."""
+    """Return the positions of the run's parked waits, each repeated once for every token that the wait holds."""
     return list(SignalWaiter.objects.filter(run=run_id).values_list("position", flat=True))
 
 
 def first_signals(run_id: str) -> list[tuple[int, int]]:
-    """For each token of the run's that has a signal, oldest first: its wait's position, and when it was sent."""
+    """Return the wait's position and the first signal's send time, for each of the run's tokens that has a signal.
+
+    The oldest signal comes first.
+    """
     return signal_sql.first_signals(run_id=run_id)
 
 
 def was_replaced(run_id: str, position: int) -> bool:
+    """Return whether the wait at `position` has lost a token to another run."""
     return Checkpoint.objects.filter(run=run_id, position=position).replaced().exists()
 
 
 def park(
     run_id: str, position: int, tokens: Iterable[str], deadline: int | None, in_branch: bool
 ) -> list[tuple[str, str]]:
-    """Become the waiter on each token. Returns each run that was replaced, with the token that it lost."""
+    """Make the run the waiter on each token.
+
+    Return the id of each run that it replaced, with the token that run lost.
+    """
     replaced: list[tuple[str, str]] = []
-    # In one order, so that two runs that want the same tokens cannot deadlock.
+    # Park in sorted order, so that two runs that want the same tokens cannot deadlock.
     for token in sorted(tokens):
         while not signal_sql.park(
             token=token, run_id=run_id, position=position, deadline=deadline, in_branch=in_branch
@@ -50,6 +61,10 @@ def park(
 
 
 def _replace(token: str, by: str) -> Iterator[tuple[str, str]]:
+    """Delete the token's present waiter, mark its wait as replaced, and yield its run's id and the token.
+
+    Raise TokenBusy if that run is locked.
+    """
     for waiter in SignalWaiter.objects.filter(token=token):
         if not Run.objects.filter(pk=waiter.run_id).locked(skip=True):
             raise TokenBusy
@@ -72,19 +87,24 @@ class Head(NamedTuple):
 
 
 class Taken(NamedTuple):
+    """A signal that a run has taken from the buffer."""
+
     token: str
     payload: str
     sent_at: int
 
 
 def oldest(cutoffs: Mapping[str, int]) -> Head | None:
-    """Of the signals that were sent before their token's cutoff."""
+    """Return the oldest signal that was sent before its token's cutoff, or None.
+
+    `cutoffs` has a time for each token.
+    """
     rows = (row for token, before in cutoffs.items() for row in signal_sql.oldest(token=token, before=before))
     return min(starmap(Head, rows), default=None)
 
 
 def take(run_id: str, head: Head) -> Taken | None:
-    """None if it has gone, or turns out to be a repeat."""
+    """Remove a signal from the buffer and return it. Return None if it is gone, or repeats an idempotency key."""
     for token, payload, key, sent_at, restarts in signal_sql.take(id=head.pk):
         if key is None or signal_sql.keep_receipt(token=token, key=key):
             rules = token_prefixes.of_token(token)
@@ -97,21 +117,27 @@ def take(run_id: str, head: Head) -> Taken | None:
 
 
 def open_since(token: str, signalled_at: int | None) -> int:
-    """When the wait on this token would have begun, had a worker taken its run as soon as there was cause to."""
+    """Return when the wait on this token would have begun, if its run had not had to wait for a worker."""
     row = SignalWaiter.objects.filter(token=token).values_list("created_at", "run__claimed_at", "run__was_due_at")
     parked, claimed, due = (instants.from_datetime(each) if each else 0 for each in row.get())
     if parked < claimed:
         return parked
-    return parked - max(claimed - min(due or claimed, signalled_at or claimed), 0)
+    ready_since = min(due or claimed, signalled_at or claimed)
+    waited_for_worker = max(claimed - ready_since, 0)
+    return parked - waited_for_worker
 
 
 def keep_keys(expired: QuerySet[BufferedSignal]) -> None:
-    """So that a repeat is refused whether or not the first has been dropped yet."""
+    """Store receipts for the idempotency keys of expired signals that are about to be deleted.
+
+    A repeat is then refused whether or not the first signal has been deleted yet.
+    """
     for token, key in expired.exclude(idempotency_key=None).values_list("token", "idempotency_key"):
         signal_sql.keep_receipt(token=token, key=key)
 
 
 def drop_expired(token: str, by: int) -> None:
+    """Delete the token's signals that expire at or before `by`, and keep their idempotency keys."""
     expired = BufferedSignal.objects.filter(token=token, expires_at__lte=by)
     keep_keys(expired)
     expired.delete()
