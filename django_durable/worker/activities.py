@@ -16,7 +16,7 @@ class Activity:
 
     step: str
     began: float
-    # When it is next logged as a long one.
+    # How many seconds the attempt may have run before it is next logged as a long one.
     report_after: float
     ended: float = inf
 
@@ -28,6 +28,8 @@ class Activity:
 
 
 class Activities:
+    """Tracks the step attempts of each pass in flight."""
+
     def __init__(self, concurrency: int) -> None:
         self._concurrency = concurrency
         self._lease = conf.get().lease.total_seconds()
@@ -43,17 +45,19 @@ class Activities:
             del self._passes[claim]
 
     def attempting(self, claim: Claim, step: str) -> Activity:
+        """Record the start of an attempt. The result is a context manager that records its end."""
         activity = Activity(step, time.monotonic(), self._lease)
         with self._lock:
             self._passes[claim] = [each for each in self._passes[claim] if each.ended == inf] + [activity]
         return activity
 
     def steps_since(self, moment: float) -> list[str]:
-        """The names of the steps that have been running at any time since then."""
+        """Return the names of the steps that have been running at any time since `moment`."""
         passes = self._passes.copy().values()
         return sorted({each.step for activities in passes for each in activities if each.ended > moment})
 
     def running(self) -> list[dict[str, object]]:
+        """Describe each pass in flight, for the worker's row: its run, its workflow and its running steps."""
         return [
             {
                 "id": claim.run.run_id,
@@ -64,10 +68,11 @@ class Activities:
         ]
 
     def report_long_steps(self, now: float) -> None:
-        """After one lease, then each time that its length has doubled."""
+        """Log each step that has run for longer than a lease, and again each time that its duration has doubled."""
         for claim, activities in self._passes.copy().items():
             for each in activities:
-                if each.ended == inf and (took := now - each.began) > each.report_after:
+                took = now - each.began
+                if each.ended == inf and took > each.report_after:
                     each.report_after = 2 * took
                     log.event(
                         claim.run,

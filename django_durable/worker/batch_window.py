@@ -1,19 +1,26 @@
-"""Passes that shared a commit come back at about the same time. Waiting for them all lets them share the next."""
+"""A short wait that lets more passes join a batch.
+
+Passes that shared a commit come back at about the same time, so waiting for them all lets them share the next one.
+"""
 
 from collections.abc import Callable
 
-# It goes on for as long as each pause brings another, up to a few milliseconds in all.
+# The window stays open for as long as each pause brings another pass, up to a few milliseconds in all.
 _PAUSE = 0.0005
 _PAUSES = 10
-# Past this many in a batch, it is better that the others work while the database does.
+# Stop waiting at this many passes, so that the others can work while the database commits.
 ENOUGH = 32
 
 
 def gather(missing: Callable[[], int], pause: Callable[[float], object]) -> None:
-    """`pause` must return early when the last one that is missing comes."""
+    """Wait briefly until `missing()` reaches zero or stops changing.
+
+    `pause` must return early when the last missing pass arrives.
+    """
     before = None
     for _ in range(_PAUSES):
-        if (now := missing()) <= 0 or now == before:
+        count = missing()
+        if count <= 0 or count == before:
             return
-        before = now
+        before = count
         pause(_PAUSE)

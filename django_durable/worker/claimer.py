@@ -20,85 +20,95 @@ from django_durable.worker.connections import Outage, WorkerConnection
 from django_durable.worker.running_passes import RunningPasses
 
 # A selector rounds its timeout up to this.
-_GRAIN = 0.001
+_SELECT_RESOLUTION = 0.001
 
 
 class Claimer:
+    """Polls for due runs, starts a pass for each, and runs the periodic jobs."""
+
     def __init__(
-        self, slots: RunningPasses, outage: Outage, queues: Sequence[str], poll_interval: float, once: bool
+        self, passes: RunningPasses, outage: Outage, queues: Sequence[str], poll_interval: float, once: bool
     ) -> None:
-        self._slots = slots
+        self._passes = passes
         self._outage = outage
         self._queues = queues
         self._poll_interval = poll_interval
         self._once = once
         self._connection = WorkerConnection(outage)
         self._listener: wakeups.Listener | None = None
-        self._stopping = self._asleep = self._saturated = False
+        self._stopping = False
+        self._asleep = False
+        self._saturated = False
         # For each pass that has ended, when its run is due again.
         self._ended: SimpleQueue[float] = SimpleQueue()
-        self._alarm, self._wakeup = socket.socketpair()
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._alarm, selectors.EVENT_READ)
+        self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
         # On the monotonic clock.
-        self._look_at, self._burst_ends_at = 0.0, inf
+        self._poll_at = 0.0
+        self._burst_ends_at = inf
         self._unanswered_since = -inf
         self._jobs = periodic_jobs.new_jobs()
 
     def pass_ended(self, due_again_at: float) -> None:
-        """From any thread."""
+        """Tell the claimer that a pass has ended, and when its run is due again. Safe from any thread."""
         self._ended.put(due_again_at)
         if self._asleep:
             self._asleep = False
             with suppress(OSError):
-                self._wakeup.send(b".")
+                self._wakeup_writer.send(b".")
 
     def stop(self) -> None:
         self._stopping = True
         self.pass_ended(0)
 
     def is_answered(self, within: float) -> bool:
-        """From any thread. Whether its latest look for work succeeded, or has not yet taken that many seconds."""
+        """Return whether the latest poll succeeded, or began less than `within` seconds ago. Safe from any thread."""
         return not self._connection.failures and time.monotonic() < self._unanswered_since + within
 
     def run(self) -> None:
-        """Until it is stopped or, with `once`, nothing is left to do."""
-        with self._connection.installed(), self._selector, self._alarm, self._wakeup:
+        """Poll until stopped or, with `once`, until nothing is left to do."""
+        with self._connection.installed(), self._selector, self._wakeup_reader, self._wakeup_writer:
             while not self._stopping:
-                if (pause := self._connection.retry_at - time.monotonic()) > 0:
+                pause = self._connection.retry_at - time.monotonic()
+                if pause > 0:
                     self._stop_listening()
-                    self._look_at = 0
+                    self._poll_at = 0
                     self._sleep(pause)
                 else:
                     with self._connection.use():
-                        self._turn()
+                        self._poll_or_sleep()
                 self._note_endings()
 
     def _note_endings(self) -> None:
+        """Bring the next poll forward for the passes that have ended."""
         if self._ended.empty():
             return
         if self._saturated or self._once:
-            gather(lambda: min(len(self._slots), ENOUGH - self._ended.qsize()), self._slots.emptied.wait)
-            self._look_at = 0
+            gather(lambda: min(len(self._passes), ENOUGH - self._ended.qsize()), self._passes.emptied.wait)
+            self._poll_at = 0
         while not self._ended.empty():
-            self._look_at = min(self._look_at, self._ended.get())
+            self._poll_at = min(self._poll_at, self._ended.get())
 
-    def _turn(self) -> None:
-        now, heard = time.monotonic(), self._hear()
-        if heard or now >= min(self._look_at, self._burst_ends_at):
-            # A sender that has just notified keeps quiet for a moment, so what it does meanwhile needs one more look.
+    def _poll_or_sleep(self) -> None:
+        """Poll if a notification has arrived or a poll is due. Otherwise sleep."""
+        now = time.monotonic()
+        heard = self._check_listener()
+        if heard or now >= min(self._poll_at, self._burst_ends_at):
+            # A sender does not notify again for a moment, so poll once more when that moment is over.
             if heard or now >= self._burst_ends_at:
                 self._burst_ends_at = now + wakeups.BURST if heard and self._listener and self._listener.socket else inf
             self._unanswered_since = min(self._unanswered_since, now)
-            self._look(now)
+            self._poll(now)
             self._unanswered_since = inf
         else:
             interval = self._listener.interval if self._listener else inf
-            # On a fixed beat, which the worker's own activity does not push back. It need not be to the millisecond.
-            to_beat = interval - now % interval + _GRAIN
-            self._sleep(min(self._look_at - now, self._burst_ends_at - now, to_beat))
+            # Check the listener at fixed times, which the worker's own activity does not delay. They need not be exact.
+            to_beat = interval - now % interval + _SELECT_RESOLUTION
+            self._sleep(min(self._poll_at - now, self._burst_ends_at - now, to_beat))
 
-    def _hear(self) -> bool:
+    def _check_listener(self) -> bool:
+        """Return whether there may be new work. A new listener counts, since it may have missed a notification."""
         if self._once or not conf.get().notify:
             return False
         if self._listener is None or self._listener.raw is not self._connection.wrapper.connection:
@@ -115,22 +125,26 @@ class Claimer:
         self._listener = None
 
     def _sleep(self, seconds: float) -> None:
+        """Sleep for up to `seconds`. A notification or the end of a pass ends the sleep early."""
         self._asleep = True
         if self._ended.empty():
-            if seconds < _GRAIN:
+            if seconds < _SELECT_RESOLUTION:
                 time.sleep(max(seconds, 0))
-            elif any(key.fileobj is self._alarm for key, _ in self._selector.select(seconds - _GRAIN)):
-                self._alarm.recv(4096)
+            elif any(
+                key.fileobj is self._wakeup_reader for key, _ in self._selector.select(seconds - _SELECT_RESOLUTION)
+            ):
+                self._wakeup_reader.recv(4096)
         self._asleep = False
 
-    def _look(self, now: float) -> None:
-        """Do what there is to do, and work out when to look again."""
-        room, was_idle = self._slots.room(now), not self._slots
-        # A worker that was held up must renew its own leases, and not take them over.
+    def _poll(self, now: float) -> None:
+        """Claim and start as many runs as there is room for, run the periodic jobs, and decide when to poll again."""
+        room = self._passes.room(now)
+        was_idle = not self._passes
+        # A worker that was delayed must renew its own late leases, and not take those runs over.
         late = now - conf.get().lease.total_seconds() / 2
-        spared = [lease.run_id for lease in self._slots.leases() if lease.renewed_at < late]
-        with self._outage.turn:
-            seen = claims.poll(
+        spared = [lease.run_id for lease in self._passes.leases() if lease.renewed_at < late]
+        with self._outage.write_lock:
+            polled = claims.poll(
                 room,
                 self._queues,
                 take_over=self._outage.is_over,
@@ -139,27 +153,27 @@ class Claimer:
                 unflushed=True,
             )
         self._connection.has_written()
-        self._saturated = len(seen.claims) == room
-        self._slots.awaited = seen.top_priority if self._saturated else None
-        again = not self._start(seen.claims)
-        # With no room, a run that becomes due can wait for a pass to end.
-        moments = [None if self._saturated else seen.next_due]
-        for job, next_time in zip(self._jobs, seen.job_times, strict=True):
-            state = WorkerState(self._outage.turn, may_take_over=self._outage.is_over)
-            moment = job.run_in_worker(seen.now, next_time, state)
-            again |= moment == seen.now
+        self._saturated = len(polled.claims) == room
+        self._passes.awaited = polled.top_priority if self._saturated else None
+        again = not self._start(polled.claims)
+        # With no room, ignore the next due time: that run has to wait for a pass to end anyway.
+        moments = [None if self._saturated else polled.next_due]
+        for job, next_time in zip(self._jobs, polled.job_times, strict=True):
+            state = WorkerState(self._outage.write_lock, may_take_over=self._outage.is_over)
+            moment = job.run_in_worker(polled.now, next_time, state)
+            again |= moment == polled.now
             moments.append(moment)
-        pauses = [(moment - seen.now) / instants.SECOND for moment in moments if moment]
-        self._look_at = 0 if again else now + min([self._poll_interval, *pauses])
-        if self._once and was_idle and not (again or seen.claims):
+        pauses = [(moment - polled.now) / instants.SECOND for moment in moments if moment]
+        self._poll_at = 0 if again else now + min([self._poll_interval, *pauses])
+        if self._once and was_idle and not (again or polled.claims):
             self._stopping = True
 
     def _start(self, claimed: list[Claim]) -> bool:
-        """False if any had to be handed back."""
+        """Start a pass for each claim that the quarantine admits. Return False if any run had to be handed back."""
         refused = []
         for claim in claimed:
-            if quarantine.admits(claim.lease, self._slots.leases, self._slots.concurrency):
-                self._slots.start(claim)
+            if quarantine.admits(claim.lease, self._passes.leases, self._passes.concurrency):
+                self._passes.start(claim)
             else:
                 refused.append(claim)
         for claim in refused:

@@ -16,5 +16,6 @@ class ClusterRunner(InlineRunner):
 
 
 def run_step(run_id: str, position: int, dispatch_id: str) -> None:
+    """Claim the run of a dispatched step, and run one pass. Do nothing if the run cannot be claimed for that step."""
     for claim in claims.claim_dispatched(run_id, position, dispatch_id):
         run_pass(claim, ClusterRunner(dispatch_id))

@@ -25,84 +25,101 @@ _STALE = 1.0
 _RATIONED = 60.0
 
 
-class _Idle(NamedTuple):
+class _IdleConnection(NamedTuple):
     raw: Any
-    habits: list[Any]
+    driver_settings: list[Any]
     since: float
 
 
 class ConnectionPool:
+    """Keeps idle connections for passes to reuse, and limits the worker when the server runs out of connections."""
+
     def __init__(self) -> None:
-        # The wrappers that hold a connection now, for `silence` to watch.
+        # The wrappers that hold a connection now, for `DeadConnections` to watch.
         self.lent: set[PooledConnection] = set()
         # Connections that were opened before the latest outage are not used again.
         self.epoch = 0
-        # Called in the thread that wants a connection, with whether the engine does. It returns when it may have one.
+        # Called in the thread that wants a connection, and blocks until that thread may have one. The argument says
+        # whether the connection is for the engine's own query.
         self.before_lending: Callable[[bool], None] = lambda for_engine: None
-        self._idle: dict[str, list[_Idle]] = {alias: [] for alias in connections}
+        self._idle: dict[str, list[_IdleConnection]] = {alias: [] for alias in connections}
         self._pools: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._pid = os.getpid()
-        self._ration, self._rationed_until = 0, 0.0
+        self._ration = 0
+        self._rationed_until = 0.0
 
     def wrapper(self, alias: str, *, own: bool = False) -> "PooledConnection":
-        """Django's connection object, new. It draws on the pool, or on Django's pool, when it is first used.
+        """Return a new Django connection object, which draws on this pool, or on Django's, when it is first used.
 
-        One of the worker's `own` draws on neither.
+        With `own`, the object is for one of the worker's own threads, and uses neither pool.
         """
         settings = connections.settings[alias]
         if own:
             settings = {**settings, "OPTIONS": dict(settings["OPTIONS"])}
             settings["OPTIONS"].pop("pool", None)
-        made: PooledConnection = _lent_class(settings["ENGINE"])(settings, alias)
-        made.worker_pool, made.is_own = self, own
+        made: PooledConnection = _pooled_class(settings["ENGINE"])(settings, alias)
+        made.worker_pool = self
+        made.is_own = own
         if not own:
             sessions.Session(made, restores=False).begin()
         made.as_made = dict(vars(made)), list(made.execute_wrappers)
         return made
 
     def ration(self, wanted: int) -> int:
-        """How many passes to run at once."""
+        """Return how many passes to run at once: `wanted`, or fewer if the server has lately refused a connection."""
         return min(wanted, self._ration) if time.monotonic() < self._rationed_until else wanted
 
-    def take(self, alias: str) -> _Idle | None:
-        # A forked child must not speak on its parent's connections.
+    def take(self, alias: str) -> _IdleConnection | None:
+        # A forked child must not use its parent's connections.
         with suppress(IndexError, KeyError):
             return self._idle[alias].pop() if os.getpid() == self._pid else None
         return None
 
-    def put(self, alias: str, raw: Any, habits: list[Any]) -> bool:
+    def put(self, alias: str, raw: Any, driver_settings: list[Any]) -> bool:
+        """Keep a connection for reuse. Return False if that would exceed the ration."""
         idle = self._idle.setdefault(alias, [])
         held = len(idle) + self._held(alias) + 1
         if self.ration(held) < held:
             return False
-        idle.append(_Idle(raw, habits, time.monotonic()))
+        idle.append(_IdleConnection(raw, driver_settings, time.monotonic()))
         return True
 
     def drain(self) -> None:
+        """Close the idle connections, and mark those in use as outdated."""
         self.epoch += 1
         for alias in list(self._idle):
             while idle := self.take(alias):
                 idle.raw.close()
 
     def adopt(self, alias: str, pool: Any) -> None:
-        """Django's pool tests a connection before a wrapper has it. Unseen by `silence`, that could hang for ever."""
+        """Wrap the connection check of Django's pool, so that `DeadConnections` can watch it.
+
+        The pool tests a connection before any wrapper has it. Unwatched, that test could hang for ever.
+        """
         self._pools[alias] = pool
         # Django makes the pool, whose check has no public setter.
-        if (check := pool._check) and getattr(check, "func", None) is not _check_under_watch:
+        check = pool._check
+        if check and getattr(check, "func", None) is not _check_under_watch:
             pool._check = partial(_check_under_watch, alias, check)
 
     def drain_pool(self, alias: str) -> None:
-        """Before psycopg-pool 3.3 there is no way to, and its silent connections are found one by one."""
-        if drain := getattr(self._pools.get(alias), "drain", None):
+        """Drain Django's pool.
+
+        Before psycopg-pool 3.3 that is not possible, so dead connections are found one by one.
+        """
+        drain = getattr(self._pools.get(alias), "drain", None)
+        if drain:
             drain()
 
     def note_refusal(self, alias: str, error: BaseException) -> None:
+        """Start rationing connections, because the server has refused one."""
         with self._lock:
             if time.monotonic() < self._rationed_until:
                 return
-            # Fewer than it has, which leaves some for the site.
-            self._ration, self._rationed_until = max(self._held(alias) * 3 // 4, 1), time.monotonic() + _RATIONED
+            # Use fewer connections than the worker holds now, to leave some for the site.
+            self._ration = max(self._held(alias) * 3 // 4, 1)
+            self._rationed_until = time.monotonic() + _RATIONED
         logger.warning(
             "The database %r has no more connections to give, so this worker runs %d passes at a time for now. "
             "Lower --concurrency, or raise the limit: %s",
@@ -116,25 +133,25 @@ class ConnectionPool:
 
 
 class PooledConnection(BaseDatabaseWrapper):
-    """Mixed into the backend's own class."""
+    """A Django connection object that borrows from the worker's pool. It is mixed into the backend's own class."""
 
-    # A slot, so that it is not among the attributes that it records.
+    # The wrapper's attributes when it was made. This is a slot, so that it is not itself among those attributes.
     __slots__ = ("as_made",)
     as_made: tuple[dict[str, Any], list[Any]]
     # None on the copies that Django makes.
     worker_pool: ConnectionPool | None = None
     is_own = False
-    # The connection that Django's pool is testing for it.
+    # The connection that Django's pool is testing for this wrapper.
     on_trial: Any = None
-    # It grows with every query.
+    # Increases with every query.
     uses = 0
     _touched = False
     _epoch = 0
-    _habits: list[Any] = []
+    _driver_settings: list[Any] = []
 
     @property
     def is_as_new(self) -> bool:
-        """Libraries for tenants keep their state in its attributes."""
+        """Whether the wrapper is unchanged since it was made. Multi-tenant libraries keep state in its attributes."""
         return (vars(self), self.execute_wrappers) == self.as_made
 
     @property
@@ -143,8 +160,8 @@ class PooledConnection(BaseDatabaseWrapper):
 
     def get_connection_params(self) -> dict[str, Any]:
         given: dict[str, Any] = super().get_connection_params()
-        patience = min(max(round(conf.get().lease.total_seconds() / 3), 2), 10)
-        return {"connect_timeout": patience, **given} if self.vendor == "postgresql" else given
+        timeout = min(max(round(conf.get().lease.total_seconds() / 3), 2), 10)
+        return {"connect_timeout": timeout, **given} if self.vendor == "postgresql" else given
 
     def get_new_connection(self, conn_params: Any) -> Any:
         pool = self.worker_pool
@@ -154,30 +171,38 @@ class PooledConnection(BaseDatabaseWrapper):
         self._epoch = pool.epoch
         if self.is_own:
             return drivers.watched(super().get_new_connection(conn_params))
-        pool.before_lending((session := sessions.of(self)) is not None and session.for_engine)
+        session = sessions.of(self)
+        pool.before_lending(session is not None and session.for_engine)
         if self._is_pooled:
             pool.adopt(self.alias, self.pool)  # type: ignore[attr-defined]
-        since, waited = time.monotonic(), sessions.time_waited(self)
-        give_up, pause = time.monotonic() + conf.get().lease.total_seconds(), 0.02
+        since = time.monotonic()
+        waited = sessions.time_waited(self)
+        give_up = time.monotonic() + conf.get().lease.total_seconds()
+        pause = 0.02
         while (raw := self._reuse(pool)) is None:
             try:
-                raw, self._habits = drivers.watched(super().get_new_connection(conn_params)), []
+                raw = drivers.watched(super().get_new_connection(conn_params))
+                self._driver_settings = []
                 break
             except self.Database.OperationalError as error:  # type: ignore[attr-defined]
-                # The step may have acted already. Waiting for another pass's connection spares it a second run.
+                # Wait for another pass's connection instead of failing: the step may already have had effects, and
+                # would run a second time.
                 if not faults.is_refusal_for_room(error) or time.monotonic() > give_up:
                     raise
                 pool.note_refusal(self.alias, error)
-            # Noted in advance, and with time to connect, since a step's timeout is being watched meanwhile.
+            # Record the wait in advance, with time to connect, since the step's timeout is being watched meanwhile.
             sessions.note_wait(self, waited + time.monotonic() - since + 2)
-            time.sleep(random.uniform(0, pause := min(pause * 2, 1)))
+            pause = min(pause * 2, 1)
+            time.sleep(random.uniform(0, pause))
         if sessions.time_waited(self) > waited:
             sessions.note_wait(self, waited + time.monotonic() - since)
         return raw
 
     def _reuse(self, pool: ConnectionPool) -> Any:
+        """Return a usable idle connection from the pool, or None."""
         while idle := pool.take(self.alias):
-            self.connection, self._habits = idle.raw, idle.habits
+            self.connection = idle.raw
+            self._driver_settings = idle.driver_settings
             if time.monotonic() - idle.since < _STALE or self.is_usable():
                 return idle.raw
             self.connection = None
@@ -186,23 +211,25 @@ class PooledConnection(BaseDatabaseWrapper):
 
     def init_connection_state(self) -> None:
         super().init_connection_state()
-        self._habits = self._habits or drivers.driver_settings(self.connection)
+        self._driver_settings = self._driver_settings or drivers.driver_settings(self.connection)
         # The project's receivers, those besides `faults.witness`, are called for each pass. They expect a new session.
         self._touched |= len(connection_created.receivers) > 1
 
     def ensure_connection(self) -> None:
         super().ensure_connection()
         self.uses += 1
-        self._touched |= (session := sessions.of(self)) is not None and not session.for_engine
+        session = sessions.of(self)
+        self._touched |= session is not None and not session.for_engine
 
     def give_back(self) -> None:
-        """Let go of the connection. The wrapper takes another if it is used again."""
+        """Return the connection to the pool, or close it. The wrapper takes another if it is used again."""
         pool = self.worker_pool
         assert pool
         if self.connection is not None and not sessions.is_revoked(self):
             if not (self._is_pooled or self.is_outdated) and self._clean():
-                raw, self.connection = self.connection, None
-                if not pool.put(self.alias, raw, self._habits):
+                raw = self.connection
+                self.connection = None
+                if not pool.put(self.alias, raw, self._driver_settings):
                     raw.close()
             else:
                 self.in_atomic_block = self.closed_in_transaction = False
@@ -221,11 +248,13 @@ class PooledConnection(BaseDatabaseWrapper):
         return bool(self.settings_dict["OPTIONS"].get("pool"))
 
     def _clean(self) -> bool:
-        """Whether the connection is, or has been made, fit for another run."""
-        raw, touched, self._touched = self.connection, self._touched, False
+        """Reset the session if users' code has touched it, and return whether another run may use the connection."""
+        raw = self.connection
+        touched = self._touched
+        self._touched = False
         if self.vendor != "postgresql":
             return not touched
-        if drivers.state_of(raw) != drivers.IDLE or drivers.driver_settings(raw) != self._habits:
+        if drivers.state_of(raw) != drivers.IDLE or drivers.driver_settings(raw) != self._driver_settings:
             return False
         if not touched:
             return True
@@ -241,6 +270,7 @@ class PooledConnection(BaseDatabaseWrapper):
 
 
 def _check_under_watch(alias: str, check: Callable[[Any], None], raw: Any) -> None:
+    """Run the check of Django's pool, with the connection visible to `DeadConnections` as `on_trial`."""
     attributes = vars(connections[alias])
     attributes["on_trial"] = drivers.watched(raw)
     try:
@@ -250,7 +280,7 @@ def _check_under_watch(alias: str, check: Callable[[Any], None], raw: Any) -> No
 
 
 def give_back() -> None:
-    """Let go of this thread's connections."""
+    """Release all of this thread's connections."""
     for alias in connections.settings:
         with suppress(Error):
             each = connections[alias]
@@ -258,5 +288,5 @@ def give_back() -> None:
 
 
 @cache
-def _lent_class(engine: str) -> Callable[..., PooledConnection]:
+def _pooled_class(engine: str) -> Callable[..., PooledConnection]:
     return type("DatabaseWrapper", (PooledConnection, load_backend(engine).DatabaseWrapper), {})

@@ -16,40 +16,41 @@ _LONGEST_BACKOFF = 5.0
 
 
 class Outage:
-    """Says once that the database has failed, and once that it is back, however many threads notice."""
+    """Tracks a failure of the database. Logs its start and its end once each, however many threads notice."""
 
     def __init__(self, pool: ConnectionPool) -> None:
         self.pool = pool
         self.longest_pause = min(conf.get().lease.total_seconds() / 3, _LONGEST_BACKOFF)
-        # SQLite has one writer, and makes the others sleep for ever longer. A lock hands over at once.
-        self.turn = threading.Lock() if db.connection().vendor == "sqlite" else nullcontext()
+        # Held around the writes of the worker's own threads. SQLite allows one writer, and makes the others retry after
+        # longer and longer sleeps, whereas a lock is handed over at once.
+        self.write_lock = threading.Lock() if db.connection().vendor == "sqlite" else nullcontext()
         self._failing: set[WorkerConnection] = set()
-        self._calm_until = 0.0
+        self._grace_until = 0.0
         self._lock = threading.Lock()
 
     @property
     def is_over(self) -> bool:
-        """Other workers' leases ran out during the outage too, so it lasts until they have had time to renew."""
-        return not self._failing and time.monotonic() >= self._calm_until
+        """Whether the database works, and other workers have had time to renew the leases that expired meanwhile."""
+        return not self._failing and time.monotonic() >= self._grace_until
 
-    def begin(self, link: "WorkerConnection", error: Error) -> None:
+    def begin(self, connection: "WorkerConnection", error: Error) -> None:
         with self._lock:
             if not self._failing:
                 logger.error("The database failed; retrying until it is back: %s", first_line(message_of(error)))
-            self._failing.add(link)
-        # Whatever ails this connection, such as a server that is no longer the primary, may ail them all.
+            self._failing.add(connection)
+        # Whatever broke this connection, such as a server that is no longer the primary, may affect them all.
         self.pool.drain()
 
-    def end(self, link: "WorkerConnection") -> None:
+    def end(self, connection: "WorkerConnection") -> None:
         with self._lock:
-            self._failing.remove(link)
+            self._failing.remove(connection)
             if not self._failing:
                 logger.warning("The database is back.")
-                self._calm_until = time.monotonic() + 2 * self.longest_pause
+                self._grace_until = time.monotonic() + 2 * self.longest_pause
 
 
 class WorkerConnection:
-    """One thread's connection, which runs no code of users and is never part of a pool."""
+    """The connection of one of the worker's own threads. It runs no user code, and is never part of a pool."""
 
     def __init__(self, outage: Outage) -> None:
         self.wrapper = outage.pool.wrapper(db.alias(), own=True)
@@ -61,6 +62,7 @@ class WorkerConnection:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Make this the calling thread's connection for the block, and close it afterwards."""
         connections[self.wrapper.alias] = self.wrapper
         try:
             yield
@@ -70,7 +72,7 @@ class WorkerConnection:
 
     @contextmanager
     def use(self) -> Iterator[None]:
-        """The block ends early if the database fails."""
+        """Run a block of queries. A database error ends the block, closes the connection and sets `retry_at`."""
         if self.wrapper.is_outdated:
             self._close()
         try:
@@ -84,7 +86,10 @@ class WorkerConnection:
             self.wrapper.queries_log.clear()
 
     def has_written(self) -> None:
-        """Only a write shows that the database is back: a standby answers reads."""
+        """Record a successful write, which ends this connection's outage.
+
+        A read would not do: a standby answers reads.
+        """
         if self.failures:
             self.failures = 0
             self._outage.end(self)

@@ -1,6 +1,7 @@
-"""The worker. Its main thread waits for nothing but signals, and keeps an eye on the others.
+"""The worker. Its main thread handles process signals and monitors the other threads.
 
-The claimer finds work and gives it to the slots, which run each pass in a thread. The writer commits for them.
+The claimer finds work and gives it to `RunningPasses`, which runs each pass in a thread. The writer commits the passes'
+writes.
 """
 
 import threading
@@ -31,15 +32,19 @@ from django_durable.worker.running_passes import RunningPasses
 from django_durable.worker.threads import Threads
 from django_durable.worker.writer import Writer
 
-# For this long, a fenced write vouches for the lease, and a step may start without asking again.
+# For this many seconds after a fenced write, the lease counts as held, and a step may start without checking it.
 _TRUST = 0.05
 _LONGEST_ROUND = 3.0
-# A claim may go unanswered for this many rounds, as when it waits its turn on SQLite, before the worker is unhealthy.
-_PATIENCE = 3
+# A poll may go unanswered for this many rounds, as when it waits for SQLite's write lock, before the worker is
+# unhealthy.
+_UNANSWERED_ROUNDS = 3
 
 
 class WorkerProcess(Runner):
-    overlaps_steps = keeps_passes = True
+    """The `Runner` behind `durable_worker`. It owns the worker's threads and its connection pool."""
+
+    overlaps_steps = True
+    keeps_passes = True
 
     def __init__(
         self,
@@ -64,11 +69,15 @@ class WorkerProcess(Runner):
         self._touch_at = 0.0 if health_file else inf
         self._claiming = True
         self._pooled = [alias for alias in connections if connections.settings[alias]["OPTIONS"].get("pool")]
-        # A thread's fatal error, an event to set, or None for "look around". Safe to use in a signal handler.
+        # Holds a thread's fatal error, an event to set, or None to wake the main thread. Safe to use in a signal
+        # handler.
         self._inbox: SimpleQueue[BaseException | threading.Event | None] = SimpleQueue()
 
     def register(self) -> None:
-        """Be listed from now on. If the database cannot be written to yet, the writer does it when it can."""
+        """Add this worker to the list of workers.
+
+        If the database cannot be written to yet, the writer does so later.
+        """
         with suppress(Error):
             db.needs_tables(self._presence.arrive)()
 
@@ -78,15 +87,16 @@ class WorkerProcess(Runner):
         self._inbox.put(None)
 
     def run(self) -> None:
+        """Start the writer and the claimer, and block until the worker has stopped and its passes have ended."""
         connections.close_all()
         threads = [self._spawn("writer", self._writer.run), self._spawn("claimer", self._claim)]
         try:
-            self._oversee(until=lambda: self.stopping)
+            self._monitor(until=lambda: self.stopping)
             self._claimer.stop()
             if self._slots:
                 logger.info("Worker is stopping once the steps in flight have finished (%d).", len(self._slots))
             self._slots.keep_no_more()
-            self._oversee(until=lambda: not (self._claiming or self._slots))
+            self._monitor(until=lambda: not (self._claiming or self._slots))
         finally:
             self._slots.keep_no_more()
             self._claimer.stop()
@@ -98,6 +108,8 @@ class WorkerProcess(Runner):
         self._pool.drain()
 
     def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        """Start a thread whose uncaught error is raised in the main thread."""
+
         def run() -> None:
             try:
                 work()
@@ -113,15 +125,17 @@ class WorkerProcess(Runner):
         self._claiming = False
         self.stop()
 
-    def _oversee(self, until: Callable[[], bool]) -> None:
+    def _monitor(self, until: Callable[[], bool]) -> None:
+        """Watch for dead connections and long steps, and touch the health file, until `until()` is true."""
         while not until():
-            if (now := time.monotonic()) >= self._round_at:
+            now = time.monotonic()
+            if now >= self._round_at:
                 self._round_at = now + self._round
                 self._dead_connections.look()
                 self._slots.activities.report_long_steps(now)
             if self._health_file and now >= self._touch_at:
                 self._touch_at = now + min(self._round, 1)
-                if self._is_well():
+                if self._is_healthy():
                     self._health_file.touch()
             with suppress(Empty):
                 message = self._inbox.get(timeout=min(self._round_at, self._touch_at) - now)
@@ -130,9 +144,9 @@ class WorkerProcess(Runner):
                 if message:
                     message.set()
 
-    def _is_well(self) -> bool:
-        can_claim = self._claimer.is_answered(within=_PATIENCE * self._round) and not self.stopping
-        return can_claim and self._writer.is_well
+    def _is_healthy(self) -> bool:
+        can_claim = self._claimer.is_answered(within=_UNANSWERED_ROUNDS * self._round) and not self.stopping
+        return can_claim and self._writer.is_healthy
 
     # The rest is called by the passes' threads.
 
@@ -180,7 +194,7 @@ class WorkerProcess(Runner):
         return self._slots.cache_pass(claim, size, fits)
 
     def submit(self, lease: Lease, write: FencedWrite, rows: list[Row]) -> bool:
-        # Django's pool is usually smaller than the number of passes, so none holds on between its steps.
+        # Django's pool is usually smaller than the number of passes, so no pass keeps a connection between its steps.
         for alias in self._pooled if write is not run_sql.lost else ():
             if not connections[alias].in_atomic_block:
                 with suppress(Error):
@@ -197,12 +211,15 @@ class WorkerProcess(Runner):
 
     def was_told_to_stop(self) -> bool:
         # The main thread runs the handlers of pending signals before it answers.
-        self._inbox.put(answered := threading.Event())
+        answered = threading.Event()
+        self._inbox.put(answered)
         answered.wait(self._round)
         return self.stopping
 
 
 class _GivingBack(NamedTuple):
+    """A context manager that returns the wrappers' connections to the pool on exit."""
+
     wrappers: Sequence[PooledConnection]
 
     def __enter__(self) -> None:

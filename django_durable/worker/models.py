@@ -10,7 +10,7 @@ from django_durable.db.fields import InstantField, JSONTextField
 
 
 class Requirements(Protocol):
-    """A run, or a lane of runs that are alike."""
+    """What a worker must serve in order to take a run, or a lane of runs."""
 
     @property
     def queue(self) -> str: ...
@@ -33,21 +33,22 @@ class Worker(PinnedModel):
     id = models.CharField(primary_key=True, max_length=32)
     host = models.TextField()
     pid = models.BigIntegerField()
-    # Empty if it serves them all.
+    # Empty if the worker serves every queue.
     queues = JSONTextField()
-    # Those that it has code for, each as "name:version".
+    # The workflows that the worker has code for, each as "name:version".
     workflows = JSONTextField()
-    # The latest format of runs that it knows.
+    # The latest format of runs that the worker knows.
     format = models.SmallIntegerField()
     concurrency = models.BigIntegerField()
-    # How many passes it has in flight, and of the oldest, the run's "id", its "workflow" and the "steps" under way.
+    # `busy` counts the passes in flight. `running` describes the oldest: each run's "id", "workflow" and running
+    # "steps".
     busy = models.IntegerField()
     running = JSONTextField()
-    # It finishes the steps in flight, and claims no more.
+    # The worker is finishing the steps in flight, and claims no more runs.
     stopping = models.BooleanField()
     started_at = InstantField()
     beat_at = InstantField()
-    # Two of its own leases after its last beat.
+    # The last heartbeat plus twice the worker's lease length.
     expires_at = InstantField()
 
     objects = WorkerQuerySet.as_manager()
@@ -69,7 +70,11 @@ class Worker(PinnedModel):
 
 
 def lacking(workers: Sequence[Worker], work: Requirements) -> Literal["worker", "queue", "code"] | None:
-    """Why none of these can take it: none is claiming, none serves its queue, or none that does has its code."""
+    """Return what is missing for one of these workers to take `work`, or None if one can.
+
+    "worker" means that none is claiming, "queue" that none serves the queue, and "code" that none of those that do has
+    the code.
+    """
     if any(each.can_take(work) for each in workers):
         return None
     if all(each.stopping for each in workers):

@@ -1,4 +1,7 @@
-"""The passes that linger after their runs were suspended. Each holds a thread, and no slot, lease or connection."""
+"""The passes that stay in memory after their runs were suspended.
+
+Each holds a thread, but no slot, lease or connection.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -13,16 +16,18 @@ _BYTES = 16 * 2**20
 
 @dataclass(slots=True, eq=False)
 class CachedPass:
+    """A pass whose thread waits on `woken`, and then continues if `resumes` is set, or else unwinds."""
+
     claim: Claim
     size: int
     # Whether the pass could go on with its run as a later claim finds it.
     fits: Callable[[Snapshot], bool]
-    goes_on: bool = False
-    called: threading.Event = field(default_factory=threading.Event)
+    resumes: bool = False
+    woken: threading.Event = field(default_factory=threading.Event)
 
 
 class PassCache:
-    """By run, oldest first. The caller keeps other threads out."""
+    """The cached passes by run id, oldest first. It is not thread-safe: the caller holds a lock."""
 
     def __init__(self) -> None:
         self._cache: dict[str, CachedPass] = {}
@@ -41,6 +46,9 @@ class PassCache:
         self._is_closed = True
 
     def pop_excess(self) -> Iterator[CachedPass]:
-        berths = self._cache
-        while berths and (self._is_closed or len(berths) > _PASSES or sum(e.size for e in berths.values()) > _BYTES):
-            yield berths.pop(next(iter(berths)))
+        """Remove and yield the oldest passes until the cache is within its limits, or all of them once it is closed."""
+        while self._cache and (self._is_closed or self._is_over_limit()):
+            yield self._cache.pop(next(iter(self._cache)))
+
+    def _is_over_limit(self) -> bool:
+        return len(self._cache) > _PASSES or sum(each.size for each in self._cache.values()) > _BYTES

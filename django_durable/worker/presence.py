@@ -11,7 +11,7 @@ from django_durable.definition import registry
 from django_durable.log import logger
 from django_durable.worker.registration import Registration
 
-# The row follows what the worker is running this closely, in seconds, however many passes come and go.
+# How often, in seconds, the row is brought up to date, however many passes come and go.
 _FRESH = 1.0
 
 
@@ -24,7 +24,7 @@ class HeartbeatJob:
 
 
 class Presence:
-    """The writer keeps it, between commits. Times are on the monotonic clock."""
+    """Keeps the worker's row up to date. The writer calls it between commits. Times are on the monotonic clock."""
 
     def __init__(
         self, queues: Sequence[str], concurrency: int, running: Callable[[], list[Any]], stopping: Callable[[], bool]
@@ -32,50 +32,58 @@ class Presence:
         self._row = Registration(queues, concurrency)
         self._running = running
         self._stopping = stopping
-        self._beat = conf.get().lease.total_seconds() / 3
-        self._shown: object = None
+        self._heartbeat_interval = conf.get().lease.total_seconds() / 3
+        self._written_state: object = None
         self._written_at = -inf
-        self._jobs_at = self.due_at = 0.0
+        self._jobs_at = 0.0
+        self.due_at = 0.0
 
     def arrive(self) -> None:
+        """Delete the rows of dead workers, and insert this worker's."""
         self._row.clear()
         self._row.beat([], stopping=False)
 
     def keep(self) -> None:
-        now, running, stopping = time.monotonic(), self._running(), self._stopping()
-        self.due_at = now + min(_FRESH, self._beat)
+        """Write the row if the worker's state has changed or a heartbeat is due. Then run the heartbeat jobs if due."""
+        now = time.monotonic()
+        running = self._running()
+        stopping = self._stopping()
+        self.due_at = now + min(_FRESH, self._heartbeat_interval)
         state = running, stopping, len(registry.workflows)
-        if state == self._shown and self.due_at < self._written_at + self._beat:
+        if state == self._written_state and self.due_at < self._written_at + self._heartbeat_interval:
             return
         moment = self._row.beat(running, stopping=stopping)
-        self._shown, self._written_at = state, now
+        self._written_state = state
+        self._written_at = now
         if now >= self._jobs_at:
             has_more = [job.run(moment) for job in hooks.of(HeartbeatJob)]
             if any(has_more):
-                self._shown = None
+                self._written_state = None
             else:
-                self._jobs_at = now + self._beat / 2
+                self._jobs_at = now + self._heartbeat_interval / 2
 
     def leave(self) -> None:
         self._row.clear()
 
     @property
     def is_kept(self) -> bool:
-        """Whether the writer has committed as lately as it should have."""
-        return time.monotonic() < self._written_at + 1.5 * self._beat
+        """Whether the row was written as recently as it should have been."""
+        return time.monotonic() < self._written_at + 1.5 * self._heartbeat_interval
 
 
 class HealthFile:
+    """The file of `--health-file`. A failure to touch it is logged once, until it works again."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._has_complained = False
+        self._has_logged_error = False
 
     def touch(self) -> None:
         try:
             self._path.touch()
         except OSError as error:
-            if not self._has_complained:
+            if not self._has_logged_error:
                 logger.error("The health file cannot be touched, so this worker will look unhealthy: %s", error)
-            self._has_complained = True
+            self._has_logged_error = True
         else:
-            self._has_complained = False
+            self._has_logged_error = False

@@ -12,17 +12,19 @@ from typing import Any
 from django_durable.engine.steps import overruns
 from django_durable.log import logger
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-# While the worker's handlers are in place: those that it found.
-_found: dict[int, Any] = {}
+# The signal handlers that the worker's own have replaced, to be restored afterwards.
+_previous_handlers: dict[int, Any] = {}
 _forking = threading.local()
 
 
 @contextmanager
 def stopped_by_signals(stop: Callable[[], None]) -> Iterator[None]:
+    """Call `stop` on SIGINT or SIGTERM during the block. Outside the main thread this does nothing."""
+
     def handle(number: int, frame: object) -> None:
-        # Only a second Ctrl-C ends it at once: supervisors may well send SIGTERM twice.
+        # Only a second Ctrl-C ends the process at once, since supervisors may well send SIGTERM twice.
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
         stop()
@@ -30,7 +32,7 @@ def stopped_by_signals(stop: Callable[[], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    _found.update({number: signal.signal(number, handle) for number in _STOPS})
+    _previous_handlers.update({number: signal.signal(number, handle) for number in _STOP_SIGNALS})
     try:
         yield
     finally:
@@ -38,13 +40,14 @@ def stopped_by_signals(stop: Callable[[], None]) -> Iterator[None]:
 
 
 def _put_back_handlers() -> None:
-    while _found:
-        signal.signal(*_found.popitem())
+    while _previous_handlers:
+        signal.signal(*_previous_handlers.popitem())
 
 
 def _before_fork() -> None:
-    # Held back until the child has the right handlers, or a signal that came at once would be lost on ours.
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    # Block the stop signals until the child has restored its handlers. Otherwise an early signal would go to the
+    # worker's handler, and be lost.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
 
 
 def _after_fork() -> None:
@@ -52,7 +55,7 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    """A step's child, such as multiprocessing's, has no worker to stop, and SIGTERM must end it."""
+    """Restore the signal handlers in a step's forked child, which has no worker to stop and must end on SIGTERM."""
     _put_back_handlers()
     _after_fork()
 
@@ -62,8 +65,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def exit_past_abandoned_threads() -> None:
-    """Python waits at exit for the threads of executors, and so for ever if an abandoned attempt is in one."""
-    if abandoned := overruns.still_running():
+    """Exit the process at once if an abandoned attempt is still running.
+
+    At exit Python waits for the threads of executors, and would wait for ever if such an attempt is in one.
+    """
+    abandoned = overruns.still_running()
+    if abandoned:
         logger.warning("Exiting with abandoned attempts still running: %s", dict(abandoned))
         atexit._run_exitfuncs()
         sys.stdout.flush()

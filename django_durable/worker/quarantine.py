@@ -1,4 +1,4 @@
-"""Narrows down the runs that were in crashes, so that only the culprit is in the one that blocks it."""
+"""Keeps apart the runs that were in a worker when it crashed, so that only the run that causes crashes gets blocked."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,7 +7,10 @@ from django_durable.runs.leases import Lease
 
 
 def admits(lease: Lease, in_flight: Callable[[], Iterable[Lease]], concurrency: int) -> bool:
-    """Two crashes may be chance. After three, runs go in smaller groups, and after four with no other suspect."""
+    """Return whether a run may start beside the passes in flight, given how many crashes each has been in.
+
+    Two crashes may be chance. After three, runs go in smaller groups, and after four a run goes with no other suspect.
+    """
     if lease.crashes < bounds.CRASHES - 3:
         return True
     others = [each.crashes for each in in_flight() if each.run_id != lease.run_id]

@@ -1,4 +1,4 @@
-"""The list of workers."""
+"""Writes this process's row in the list of workers."""
 
 import os
 import secrets
@@ -16,7 +16,7 @@ from django_durable.worker import statements
 
 
 class Registration:
-    """This process's row."""
+    """This process's row in `durable_workers`."""
 
     def __init__(self, queues: Sequence[str], concurrency: int) -> None:
         self._id = secrets.token_hex(16)
@@ -32,11 +32,11 @@ class Registration:
         }
 
     def beat(self, running: Sequence[Any], *, stopping: bool) -> int:
-        """Returns the time."""
+        """Insert or update the row, and return the time that was stored."""
         age = round((time.monotonic() - self._began) * instants.SECOND)
         rows = statements.beat(
             id=self._id,
-            # It learns of a task only once it has met a run of it.
+            # Not a constant: the worker learns of a task only once it has met a run of that task.
             workflows=claims.known_versions(),
             busy=min(len(running), self._concurrency),
             running=to_json(running[: bounds.LISTED_PASSES]),
@@ -47,5 +47,5 @@ class Registration:
         return int(rows[0][0])
 
     def clear(self) -> None:
-        """Delete it, and those of workers that died."""
+        """Delete this worker's row, and the expired rows of dead workers."""
         statements.clear(id=self._id)

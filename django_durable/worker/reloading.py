@@ -20,11 +20,13 @@ _PAUSE = 0.5
 
 
 def is_trial() -> bool:
-    """Whether this process is only to show that it can start."""
+    """Return whether this process was started only to test that the new code can start."""
     return _TRIAL in os.environ
 
 
 class Reloader:
+    """Watches the project's source files, and restarts the worker's process when one changes."""
+
     def __init__(self) -> None:
         self._arguments = autoreload.get_child_arguments()
         self._files = autoreload.StatReloader()
@@ -33,24 +35,26 @@ class Reloader:
             if not {"site-packages", "dist-packages"} & set(Path(app.path).parts):
                 self._files.watch_dir(Path(app.path), "**/*.py")
         self._looked_at = time.time()
-        self._times = dict(self._files.snapshot_files())
-        self._is_wanted = False
-        # Set by a signal handler, so it is no Event.
+        self._mtimes = dict(self._files.snapshot_files())
+        self._needs_reload = False
+        # A plain flag and not an Event, since a signal handler sets it.
         self._is_called_off = False
 
     def call_off(self) -> None:
+        """Prevent any reload, because the worker has been told to stop."""
         self._is_called_off = True
 
     @contextmanager
     def watching(self, stop: Callable[[], None]) -> Iterator[None]:
-        """`stop` is called when a file changes. If one did, the block's end replaces this process."""
+        """Call `stop` if a file changes during the block, and in that case replace this process when the block ends."""
         done = threading.Event()
 
         def watch() -> None:
             while not done.wait(_PAUSE):
-                if changed := self._changed():
+                changed = self._changed()
+                if changed:
                     logger.info("%s changed, so the worker is reloading.", changed)
-                    self._is_wanted = True
+                    self._needs_reload = True
                     return stop()
 
         threading.Thread(target=watch, name="durable-reloader", daemon=True).start()
@@ -58,20 +62,24 @@ class Reloader:
             yield
         finally:
             done.set()
-        if self._is_wanted:
+        if self._needs_reload:
             self._start_again()
 
     def _changed(self) -> Path | None:
-        before, since, self._looked_at = self._times, self._looked_at, time.time()
-        self._times = dict(self._files.snapshot_files())
-        for path, changed_at in self._times.items():
-            # One that was not there before may only have been imported since.
+        """Return a file that has changed or disappeared since the last call, or None."""
+        before = self._mtimes
+        since = self._looked_at
+        self._looked_at = time.time()
+        self._mtimes = dict(self._files.snapshot_files())
+        for path, changed_at in self._mtimes.items():
+            # A file that was not listed before may just have been imported since, so judge it by its modification time.
             if changed_at != before[path] if path in before else changed_at > since - _PAUSE:
                 return path
-        return next(iter(before.keys() - self._times.keys()), None)
+        return next(iter(before.keys() - self._mtimes.keys()), None)
 
     def _start_again(self) -> None:
-        # Tried first, since a process that a typo keeps from starting could not wait for it to be put right.
+        """Replace this process with a new worker, once the code is able to start."""
+        # Try the new code in a subprocess first. A process that cannot start could not wait for the error to be fixed.
         while not self._is_called_off and subprocess.call(self._arguments, env={**os.environ, _TRIAL: "1"}):
             if not self._is_called_off:
                 logger.error("The worker cannot start with this code. It will try again when a file changes.")

@@ -5,7 +5,7 @@ from django_durable.db.dialects import Dialect, Statement
 
 @Statement
 def beat(sql: Dialect) -> str:
-    # It inserts too, since a worker that was frozen may find that another has cleared its row away.
+    # An upsert, since another worker may have deleted this one's row while it was frozen.
     return f"""
         INSERT INTO durable_workers (
             id, host, pid, queues, workflows, format, concurrency, busy, running, stopping,

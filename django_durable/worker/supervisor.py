@@ -27,7 +27,10 @@ def is_supervised() -> bool:
 
 
 def stop_if_orphaned(stop: Callable[[], None]) -> None:
-    """A supervisor that is killed cannot stop its workers, and its successor would start as many again."""
+    """Call `stop` if this worker's supervisor dies.
+
+    A supervisor that is killed cannot stop its workers, and its successor would start as many again.
+    """
 
     def watch() -> None:
         while str(os.getppid()) == os.environ.get(_SUPERVISOR):
@@ -39,6 +42,8 @@ def stop_if_orphaned(stop: Callable[[], None]) -> None:
 
 
 class Supervisor:
+    """Runs several worker processes, and replaces any that exits."""
+
     def __init__(self, count: int, *, once: bool) -> None:
         self._count = count
         self._once = once
@@ -46,9 +51,9 @@ class Supervisor:
         self._stopping = False
         # When each worker began, and the pause that came before it.
         self._workers: dict[subprocess.Popen[bytes], tuple[float, float]] = {}
-        # When each of the others is to start, and after what pause.
-        self._coming = [(0.0, 0.0)] * count
-        # A worker that has exited, or None for "look around". Safe to use in a signal handler.
+        # For each worker that has yet to start: when it is to start, and after what pause.
+        self._scheduled = [(0.0, 0.0)] * count
+        # Holds a worker that has exited, or None to wake the main thread. Safe to use in a signal handler.
         self._inbox: SimpleQueue[subprocess.Popen[bytes] | None] = SimpleQueue()
 
     def stop(self) -> None:
@@ -56,31 +61,33 @@ class Supervisor:
         self._inbox.put(None)
 
     def run(self) -> bool:
-        """Until every worker has stopped. False if one failed, and was not replaced."""
+        """Run the workers until all have stopped. Return False if one failed and was not replaced."""
         logger.info("Supervisor %d started: %d workers.", os.getpid(), self._count)
-        is_well = True
+        succeeded = True
         try:
-            while not self._stopping and (self._workers or self._coming):
+            while not self._stopping and (self._workers or self._scheduled):
                 with suppress(Empty):
-                    if worker := self._inbox.get(timeout=min(self._start_those_due(), _ROUND)):
-                        is_well &= self._note_exit(worker)
+                    worker = self._inbox.get(timeout=min(self._start_due_workers(), _ROUND))
+                    if worker:
+                        succeeded &= self._note_exit(worker)
         finally:
             self._stopping = True
             for worker in self._workers:
                 worker.terminate()
             for worker in list(self._workers):
-                is_well &= self._note_exit(worker)
+                succeeded &= self._note_exit(worker)
         logger.info("Supervisor %d stopped.", os.getpid())
-        return is_well
+        return succeeded
 
-    def _start_those_due(self) -> float:
-        """Returns the seconds until the next is."""
-        self._coming.sort()
-        while self._coming:
-            if (left := self._coming[0][0] - time.monotonic()) > 0:
+    def _start_due_workers(self) -> float:
+        """Start the workers that are due, and return the seconds until the next one is."""
+        self._scheduled.sort()
+        while self._scheduled:
+            left = self._scheduled[0][0] - time.monotonic()
+            if left > 0:
                 return left
             worker = subprocess.Popen(self._arguments, env={**os.environ, _SUPERVISOR: str(os.getpid())})
-            self._workers[worker] = time.monotonic(), self._coming.pop(0)[1]
+            self._workers[worker] = time.monotonic(), self._scheduled.pop(0)[1]
             threading.Thread(target=self._wait_for, args=[worker], daemon=True).start()
         return inf
 
@@ -89,15 +96,22 @@ class Supervisor:
         self._inbox.put(worker)
 
     def _note_exit(self, worker: "subprocess.Popen[bytes]") -> bool:
-        status, (began, pause), now = worker.wait(), self._workers.pop(worker), time.monotonic()
+        """Wait for a worker to exit, and schedule a replacement if one is wanted.
+
+        Return False for an unreplaced failure.
+        """
+        status = worker.wait()
+        began, pause = self._workers.pop(worker)
+        now = time.monotonic()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         if self._stopping or self._once:
-            # One that is still starting has no handler yet, and nothing to finish.
+            # Death by a stop signal is no failure here: a worker that is still starting has no handler, and nothing to
+            # finish.
             if status and not (self._stopping and -status in (signal.SIGTERM, signal.SIGINT)):
                 logger.error("Worker %d %s.", worker.pid, how)
                 return False
             return True
         pause = min(max(2 * pause, _FIRST_PAUSE), _SETTLED) if now - began < _SETTLED else 0
         logger.error("Worker %d %s. Another starts in %g s.", worker.pid, how, pause)
-        self._coming.append((now + pause, pause))
+        self._scheduled.append((now + pause, pause))
         return True

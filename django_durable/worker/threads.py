@@ -20,7 +20,7 @@ class Threads:
         self._idle: list[SimpleQueue[_Job | None]] = []
 
     def run(self, work: Callable[[], object], then: Callable[[], object]) -> None:
-        """Neither may raise."""
+        """Call `work` and then `then`, in an idle thread or a new one. Neither may raise."""
         try:
             self._idle.pop().put((work, then))
         except IndexError:
@@ -33,14 +33,17 @@ class Threads:
             self._idle.pop().put(None)
 
     def _serve(self, inbox: "SimpleQueue[_Job | None]") -> None:
-        # These are the two thread-locals that the jobs put right themselves.
+        """Run jobs until the pool is closed, or a job leaves something in this thread."""
+        # Touch these two thread-locals first, so that the check ignores them. The jobs reset them themselves.
         connections.all(initialized_only=True), vars(SyncToAsync.threadlocal)
-        residue, is_clean = ThreadLocalCheck(), True
+        check = ThreadLocalCheck()
+        is_clean = True
         with stacks.reused():
             while is_clean and (job := inbox.get()):
                 job[0]()
-                if is_clean := not residue.is_found():
+                is_clean = not check.is_found()
+                if is_clean:
                     self._idle.append(inbox)
                 job[1]()
-                # Or the thread would keep the last run's history alive for as long as it is idle.
+                # Otherwise the thread would keep the last run's history alive for as long as it is idle.
                 del job

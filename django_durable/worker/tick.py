@@ -1,4 +1,4 @@
-"""Passes in the calling thread."""
+"""`tick()`, which runs passes in the calling thread."""
 
 import threading
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ from django_durable.runs.leases import Claim
 
 
 class InlineRunner(Runner):
+    """Runs a pass in the calling thread, while another thread renews its lease."""
+
     def around_pass(self, claim: Claim) -> AbstractContextManager[object]:
         # Inside a transaction no other worker can see the lease, and another thread could not renew it.
         return nullcontext() if db.in_transaction() else _heartbeat(claim)
@@ -22,7 +24,7 @@ class InlineRunner(Runner):
 
 @db.needs_tables
 def tick() -> int:
-    """Advance everything that is due, in this thread. Returns the number of passes."""
+    """Advance everything that is due, in this thread, and return the number of passes."""
     return clock.override.drain() if clock.override else sum(1 for _ in passes(InlineRunner()))
 
 
@@ -37,20 +39,22 @@ def passes(runner: Runner) -> Iterator[Claim]:
 
 
 def _claim_next() -> Claim | None:
+    """Claim one due run, and run the periodic jobs. Return None once there is no run and no job has work."""
     jobs = periodic_jobs.new_jobs()
     while True:
-        seen = claims.poll(1, jobs=jobs)
+        polled = claims.poll(1, jobs=jobs)
         has_worked = False
-        for job, next_time in zip(jobs, seen.job_times, strict=True):
-            has_worked |= job.run_in_tick(seen.now, next_time, is_idle=not seen.claims)
-        if seen.claims:
-            return seen.claims[0]
+        for job, next_time in zip(jobs, polled.job_times, strict=True):
+            has_worked |= job.run_in_tick(polled.now, next_time, is_idle=not polled.claims)
+        if polled.claims:
+            return polled.claims[0]
         if not has_worked:
             return None
 
 
 @contextmanager
 def _heartbeat(claim: Claim) -> Iterator[None]:
+    """Renew the claim's lease from another thread for as long as the block runs."""
     done = threading.Event()
 
     def beat() -> None:

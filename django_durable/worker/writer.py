@@ -23,6 +23,8 @@ from django_durable.worker.running_passes import RunningPasses
 
 
 class Write:
+    """One pass's request to the writer. The pass blocks on `answered`, and then reads `made`."""
+
     __slots__ = ("answered", "lease", "made", "next", "rows", "statement")
 
     def __init__(self, lease: Lease, statement: FencedWrite, rows: list[Row]) -> None:
@@ -36,23 +38,27 @@ class Write:
 
 
 class Writer:
-    def __init__(self, slots: RunningPasses, outage: Outage, presence: Presence) -> None:
+    def __init__(self, passes: RunningPasses, outage: Outage, presence: Presence) -> None:
         self._presence = presence
-        self._slots = slots
+        self._passes = passes
         self._outage = outage
         self._connection = WorkerConnection(outage)
-        self._beat = conf.get().lease.total_seconds() / 3
-        self._beat_at = time.monotonic()
+        self._heartbeat_interval = conf.get().lease.total_seconds() / 3
+        self._heartbeat_at = time.monotonic()
         self._waiting: deque[Write] = deque()
         self._wakeup: SimpleQueue[None] = SimpleQueue()
-        self._stopping = self._gathering = False
+        self._stopping = False
+        self._batch_window_open = False
 
     def submit(self, lease: Lease, statement: FencedWrite, rows: list[Row]) -> bool:
-        """From a pass's thread. Returns whether the write has been committed; if not, the pass finds out why."""
+        """Queue a write from a pass's thread, and wait.
+
+        Return whether it was committed; if not, the pass finds out why.
+        """
         write = Write(lease, statement, rows)
         self._waiting.append(write)
-        if not self._gathering or self._missing() == 0:
-            self._gathering = True
+        if not self._batch_window_open or self._missing() == 0:
+            self._batch_window_open = True
             self._wakeup.put(None)
         write.answered.acquire()
         if write.next:
@@ -64,57 +70,65 @@ class Writer:
         self._wakeup.put(None)
 
     def run(self) -> None:
+        """Commit batches of writes, renew the leases and update the worker's row, until stopped."""
         with self._connection.installed():
             while not self._stopping:
                 writes = self._receive()
                 if time.monotonic() >= self._connection.retry_at:
-                    with self._connection.use(), self._outage.turn:
+                    with self._connection.use(), self._outage.write_lock:
                         self._keep_leases()
                         self._commit(writes)
                 _answer(writes)
-                # After the answers, so that no pass waits for it.
+                # Update the worker's row after the answers, so that no pass waits for that write.
                 if time.monotonic() >= self._presence.due_at and not self._connection.failures:
-                    with self._connection.use(), self._outage.turn:
+                    with self._connection.use(), self._outage.write_lock:
                         self._presence.keep()
             # If this fails, the row expires by itself.
             with suppress(Error):
                 self._presence.leave()
 
     @property
-    def is_well(self) -> bool:
+    def is_healthy(self) -> bool:
         return not self._connection.failures and self._presence.is_kept
 
     def _receive(self) -> list[Write]:
-        wake_at = self._connection.retry_at if self._connection.failures else min(self._beat_at, self._presence.due_at)
+        """Wait for a write or the next timed task, give other passes a moment to join, and return the batch."""
+        wake_at = (
+            self._connection.retry_at if self._connection.failures else min(self._heartbeat_at, self._presence.due_at)
+        )
         with suppress(Empty):
             self._wakeup.get(timeout=max(wake_at - time.monotonic(), 0))
             gather(self._missing, self._pause)
         while not self._wakeup.empty():
             self._wakeup.get()
-        # In this order, or a write could come too late for this batch and yet not ring for the next.
-        self._gathering = False
+        # Clear the flag before taking the writes. Otherwise a write could miss this batch without waking the writer for
+        # the next.
+        self._batch_window_open = False
         return [self._waiting.popleft() for _ in range(len(self._waiting))]
 
     def _missing(self) -> int:
-        return min(len(self._slots), ENOUGH) - len(self._waiting)
+        """Return how many more writes the batch could wait for."""
+        return min(len(self._passes), ENOUGH) - len(self._waiting)
 
     def _pause(self, seconds: float) -> None:
         with suppress(Empty):
             self._wakeup.get(timeout=seconds)
 
     def _keep_leases(self) -> None:
-        # Even with no lease, so that it has its connection before the passes take what the server has left.
+        """Renew the leases if a heartbeat is due, or if the connection is recovering from a failure."""
+        # Connect even with no lease to renew, so that the writer has a connection before the passes use up the
+        # server's.
         if self._connection.wrapper.connection is None:
             self._connection.wrapper.ensure_connection()
             locking.wait_briefly_for_locks()
         now = time.monotonic()
-        if now < self._beat_at and not self._connection.failures:
+        if now < self._heartbeat_at and not self._connection.failures:
             return
-        leases = self._slots.leases()
-        if leases and now > self._beat_at + self._beat and not self._connection.failures:
+        leases = self._passes.leases()
+        if leases and now > self._heartbeat_at + self._heartbeat_interval and not self._connection.failures:
             self._report_lateness(now)
-        self._beat_at = now + self._beat
-        claims.renew_features(self._slots.superseded())
+        self._heartbeat_at = now + self._heartbeat_interval
+        claims.renew_features(self._passes.superseded())
         if leases or self._connection.failures:
             claims.renew(leases)
             self._connection.has_written()
@@ -124,15 +138,17 @@ class Writer:
             "The heartbeat is %.1f s late, so other workers may take over this one's runs. Steps under way: %s. "
             "Unless the host or the database stalled, one of them holds Python's GIL, as a long call into C can. "
             'Run that work in a subprocess, or raise DURABLE["LEASE"].',
-            now - self._beat_at,
-            ", ".join(map(repr, self._slots.activities.steps_since(self._beat_at))) or "none",
+            now - self._heartbeat_at,
+            ", ".join(map(repr, self._passes.activities.steps_since(self._heartbeat_at))) or "none",
         )
 
     def _commit(self, writes: list[Write]) -> None:
+        """Run each kind of statement once for all of its writes, and mark the writes that were made."""
         by_statement: dict[FencedWrite, list[Write]] = defaultdict(list)
         for write in writes:
-            # Answers come by run. A pass whose run this worker has since claimed again must not get the newer one's.
-            if self._slots.holds(write.lease):
+            # Results are keyed by run. If this worker has claimed the run again, the old pass must not get the new
+            # one's result.
+            if self._passes.holds(write.lease):
                 by_statement[write.statement].append(write)
             elif write.statement is lost:
                 write.made = True
@@ -140,7 +156,8 @@ class Writer:
             asked_at = time.monotonic()
             made = statement([row for write in batch for row in write.rows])
             for write in batch:
-                if (lease := write.lease).run_id in made:
+                lease = write.lease
+                if lease.run_id in made:
                     write.made = True
                     if statement is not lost:
                         lease.confirmed_at = asked_at
@@ -150,6 +167,7 @@ class Writer:
 
 
 def _answer(writes: list[Write]) -> None:
+    """Wake the passes that submitted these writes."""
     # Each thread wakes the next. Woken all at once, they would spend their time contending for the GIL.
     for write, following in pairwise(writes):
         write.next = following
