@@ -31,7 +31,8 @@ class CoreContext:
 
     def __init__(self, current: Pass) -> None:
         self._pass = current
-        self._latest: tuple[object, Any] = (object(), None)
+        # The latest step function and its plan.
+        self._latest_plan: tuple[object, Any] = (object(), None)
 
     @property
     def run_id(self) -> str:
@@ -39,7 +40,7 @@ class CoreContext:
 
     @cached_property
     def logger(self) -> "logging.LoggerAdapter[logging.Logger]":
-        """Silent during replay, so that each line is written once."""
+        """A logger that is silent during replay, so that each line is written once."""
         return ReplayAwareLogger(self._pass)
 
     @overload
@@ -47,15 +48,15 @@ class CoreContext:
     @overload
     def step(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
     def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `fn` and record its outcome. Replay returns the record, or raises the same StepError."""
+        """Call `fn` and record its outcome. A replay returns the recorded result, or raises the same StepError."""
         current = self._pass.check_call()
-        # Long histories are loops, and so call the same function again and again.
-        if fn is not self._latest[0]:
-            self._latest = fn, calls.plan_for(fn)
-        return calls.run_step(current, "step", self._latest[1], fn, args, kwargs)
+        # Reuse the latest plan: long histories are loops, which call the same function again and again.
+        if fn is not self._latest_plan[0]:
+            self._latest_plan = fn, calls.plan_for(fn)
+        return calls.run_step(current, "step", self._latest_plan[1], fn, args, kwargs)
 
     def compensate(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Register an undo step. They run newest first if the run fails, or is cancelled with compensation."""
+        """Register an undo step. Undo steps run newest first if the run fails, or is cancelled with compensation."""
         current = self._pass.check_call()
         plan = calls.plan_for(fn)
         if plan.options.cluster:
@@ -63,19 +64,19 @@ class CoreContext:
         current.undo_steps.append(partial(calls.run_step, current, "undo", plan, fn, args, kwargs))
 
     def now(self) -> datetime:
-        """The time when the run first came here."""
+        """Return the time when the run first reached this call."""
         return instants.to_datetime(self._pass.check_call().once("now", "now", lambda entry, now: now))
 
     def uuid(self) -> "uuid.UUID":  # Unquoted, Python 3.14 would look for UUID on this method.
-        """A random UUID that is the same on every replay."""
+        """Return a random UUID that is the same on every replay."""
         return uuid.UUID(self._pass.check_call().once("uuid", "uuid", lambda entry, now: str(uuid.uuid4())))
 
     def random(self) -> Random:
-        """A generator of random numbers that gives the same ones on every replay. It takes no position."""
+        """Return a random number generator that gives the same numbers on every replay. It stores no checkpoint."""
         return random_numbers.generator_for(self._pass.check_call(), self._pass.branch)
 
     def unguarded(self) -> AbstractContextManager[None]:
-        """Let the block query, connect and read the clock. It runs on every replay: use it for metrics."""
+        """Let a `with` block query, connect and read the clock. The block runs on every replay: use it for metrics."""
         return guard.lifted()
 
     def sleep(self, duration: Duration, *, name: str | None = None) -> None:
@@ -91,17 +92,20 @@ class CoreContext:
     @overload
     def wait_for_signal(self, token: str, *, timeout: Duration | None = None, schema: Any = None) -> Any: ...
     def wait_for_signal(self, token: str, *, timeout: Duration | None = None, schema: Any = None) -> Any:
-        """The payload of the next signal on `token`. Raises SignalTimeoutError at the deadline."""
+        """Wait for the next signal on `token`, and return its payload. Raise SignalTimeoutError at the deadline."""
         return waits.wait_for_signal(self._pass.check_call(), token, timeout, schema)
 
     def wait_for_any(
         self, sources: Mapping[str, str | waits.Handle], *, timeout: Duration | None = None
     ) -> tuple[str, Any]:
-        """The key and value of the first token, hook, approval, child or subscription. The others stay open."""
+        """Wait for the first of several sources, and return its key and value. The others stay open.
+
+        A source is a token, a webhook, an approval, a child or a subscription.
+        """
         return waits.wait_for_any(self._pass.check_call(), sources, timeout_span(timeout))
 
     def patched(self, patch_id: str) -> bool:
-        """False for a run that had already passed this point before the call was added."""
+        """Return True, unless the run had already passed this point before the call was added."""
         return self._pass.check_call().patched(check_name(patch_id, "patch id"))
 
     def continue_as_new(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -118,7 +122,7 @@ class CoreContext:
 
 
 def pass_of(ctx: CoreContext) -> Pass:
-    """For durable calls that are not methods of `ctx`, such as the builder's."""
+    """Check that a durable call is allowed here, and return the pass. For calls that are not methods of `ctx`."""
     return ctx._pass.check_call()
 
 

@@ -1,4 +1,4 @@
-"""An attempt of a step, as a pass sees it."""
+"""The interface of a step's attempt, and the context variable that holds the running attempt."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -10,22 +10,25 @@ from django_durable.engine.checks.changes import ChangeWatch
 
 
 class StepAttempt(Protocol):
+    """What a pass needs to know of an attempt. `steps/attempts.py` implements it."""
+
     @property
     def current(self) -> object:
-        """Its pass."""
+        """The pass that the attempt belongs to."""
 
     @property
     def is_timed(self) -> bool:
-        """If it overruns, the connections that it was given are lost."""
+        """Whether the step has a timeout. An attempt that times out loses the connections that it was given."""
 
     @property
     def watch(self) -> ChangeWatch | None:
-        """None if the step is given nothing that it could change."""
+        """The watch on the step's inputs, or None if they need no watching."""
 
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
-        """In any thread, whose connections those are. It keeps its outcome, and raises nothing."""
+        """Run the attempt in this thread, whose connections are `wrappers`. Keep the outcome, and never raise."""
 
-    def cancel(self) -> None: ...
+    def cancel(self) -> None:
+        """Ask a cancellable attempt to stop. Any thread may call this."""
 
 
 # Set for as long as a step's own code runs.

@@ -22,7 +22,7 @@ def mark(error: BaseException, entry: Entry) -> None:
 def position_in_chain(error: BaseException) -> int | None:
     """Return the position of the checkpoint behind an error, through its causes and the errors that it replaced.
 
-    Of failures in turn, that is the last. Of failures side by side, in an exception group, it is the first.
+    If several checkpoints failed one after another, the last counts. Within an exception group, the first counts.
     """
     level = [error]
     visited: set[int] = set()

@@ -24,14 +24,19 @@ from django_durable.runs import claims, endings, run_sql
 from django_durable.runs.leases import Claim, Lease, Snapshot
 from django_durable.runs.run_model import ENDED, Run
 
+# An estimate of the memory that one open branch takes.
 _BRANCH_BYTES = 32 * 1024
 
 
 def run_pass(claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrapper] = ()) -> int:
-    """Returns about how many bytes it held. `wrappers` are this thread's connections, if known."""
-    run, wrappers = claim.run, wrappers or connections.all()
+    """Run one pass of a claimed run and store its outcome. Return about how many bytes of memory the pass held.
+
+    `wrappers` are this thread's connections, if the caller knows them.
+    """
+    run = claim.run
+    wrappers = wrappers or connections.all()
     if run.crashes:
-        # A warning is printed at once, and this run may be about to kill its worker again.
+        # Log a warning, which is printed at once, because this run may be about to kill its worker again.
         log.event(run, "taken over", level=logging.WARNING)
     else:
         log.event(run, "resumed" if run.last else "started")
@@ -41,10 +46,10 @@ def run_pass(claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrappe
                 current = Pass(claim, runner, wrappers)
                 outcome = _decide(current)
         except BaseException:
-            _abandon(claim)
+            _expire_lease(claim)
             raise
         try:
-            outcome = _store(current, outcome)
+            outcome = _store_outcome(current, outcome)
         except LeaseLost:
             outcome = outcomes.LEASE_LOST
         for each in hooks.of(PassHooks):
@@ -57,9 +62,9 @@ def run_pass(claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrappe
 
 
 def replay(run: Snapshot, prepare: Callable[[Pass], None] | None = None) -> Outcome:
-    """Return what the run's next pass would come to before any new work. No step is run, and nothing is written.
+    """Replay the history, and return the outcome that is reached before any new work. Run no step, and write nothing.
 
-    `prepare` is given the pass first, so that the caller can ask it to collect more.
+    `prepare` is called with the pass first, so that the caller can ask the pass to collect extra information.
     """
     claim = Claim(run, Lease(run.run_id, "", 0, 0, 0))
     current = Pass(claim, Runner(), connections.all(), replay_only=True)
@@ -69,28 +74,31 @@ def replay(run: Snapshot, prepare: Callable[[Pass], None] | None = None) -> Outc
 
 
 def _decide(current: Pass) -> Outcome:
+    """Run the pass inside the middleware, and return its outcome without storing it."""
     run = current.run
     if run.crashes >= bounds.CRASHES and not current.replay_only:
         return outcomes.crashed_too_often(run)
     try:
         return failures.within_middleware(current, lambda: _on_own_stack(current))
     finally:
-        # From here on, a context that the workflow leaked does no work.
+        # From here on, a `ctx` that the workflow leaked does no work.
         current.close()
 
 
 def _on_own_stack(current: Pass) -> Outcome:
+    """Run the pass in a greenlet, which can be abandoned if the workflow refuses to unwind."""
     decided: list[Outcome | None] = []
     stacks.Stack(lambda: decided.append(_run(current))).resume()
     if current.interruption is not None:
         raise current.interruption
-    # A workflow that was stranded has left its outcome with the pass.
+    # An abandoned greenlet returns nothing, so its outcome is read from the pass.
     outcome = decided[0] if decided else current.outcome
     assert outcome
     return outcome
 
 
 def _run(current: Pass) -> Outcome | None:
+    """Load the history, run the workflow, and then run its undo steps if it failed or is being cancelled."""
     run = current.run
     try:
         with current.engine_queries():
@@ -98,29 +106,31 @@ def _run(current: Pass) -> Outcome | None:
                 each.before_replay(current)
             current.history = history.load(run, claimed=not current.replay_only, before_query=current.acquire_slot)
             text = run.input or Run.objects.encoded_input(run.run_id)
-        outcome = _forward(current, current.workflow, text)
-        failed = outcome.status == "failed" and (current.undo_steps or current.history.unused)
-        # After a fault or a mismatch, the replay has not collected all of the undo steps.
-        if failed or (current.journal.cancelling and outcome.status in (*ENDED, "suspended")):
+        outcome = _run_forward(current, current.workflow, text)
+        has_failure_to_undo = outcome.status == "failed" and (current.undo_steps or current.history.unused)
+        # Other statuses follow a fault or a mismatch, when the replay has not collected all of the undo steps.
+        has_cancel_to_undo = current.journal.cancelling and outcome.status in (*ENDED, "suspended")
+        if has_failure_to_undo or has_cancel_to_undo:
             return _compensate(current, outcome)
         return outcome
     except WorkflowSuspended:
         return current.outcome
 
 
-def _forward(current: Pass, workflow: Definition, text: str) -> Outcome:
+def _run_forward(current: Pass, workflow: Definition, text: str) -> Outcome:
+    """Decode the input, wait for the workflow's limit, call the workflow, and turn its ending into an outcome."""
     try:
         arguments = workflow.parameters.decode(text)
-    except PayloadError as misfit:
-        return outcomes.blocked(current.run, str(misfit))
+    except PayloadError as decode_error:
+        return outcomes.blocked(current.run, str(decode_error))
     gates = hooks.only(LimitGates)
     if gates.applies_to_pass(current, workflow):
-        _, error = _call(current, lambda: gates.enter_pass(current, workflow, text))
+        _, error = _call_and_catch(current, lambda: gates.enter_pass(current, workflow, text))
         if current.outcome:
             return current.outcome
         if error:
             return _limit_key_failed(current, error)
-    result, error = _call(current, lambda: _call_workflow(current, workflow, arguments))
+    result, error = _call_and_catch(current, lambda: _call_workflow(current, workflow, arguments))
     if current.outcome and not current.outcome.continuation:
         return current.outcome
     if error and current.is_databases_fault(error):
@@ -135,8 +145,8 @@ def _forward(current: Pass, workflow: Definition, text: str) -> Outcome:
         try:
             encoded = current.codec(workflow.result_codec).encode(result, workflow.about("result"))
             return Outcome("completed", status="completed", result=encoded, is_replayable=True)
-        except PayloadError as refusal:
-            error = refusal
+        except PayloadError as encode_error:
+            error = encode_error
     return _failed(current, error)
 
 
@@ -162,16 +172,21 @@ def _failed(current: Pass, error: BaseException) -> Outcome:
 
 
 def _limit_key_failed(current: Pass, error: BaseException) -> Outcome:
-    """The key function of the workflow's limit has failed. A run that has done work may have some to undo."""
+    """Return the outcome for an error in the key function of the workflow's limit.
+
+    A run that has checkpoints is blocked instead of failed, because it may have work to undo.
+    """
     if current.is_databases_fault(error):
         return current.dropped(error)
-    text, cause = _describe(error), failures.original(error)
+    text = _describe(error)
+    cause = failures.original(error)
     if current.history.length:
         return replace(outcomes.blocked(current.run, text), cause=cause)
     return Outcome(f"failed: {first_line(text)}", status="failed", error=text, cause=cause)
 
 
-def _call(current: Pass, fn: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+def _call_and_catch(current: Pass, fn: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    """Call `fn`, and return its result and its error. Both are None if the pass was stopped."""
     try:
         return fn(), None
     except WorkflowSuspended:
@@ -183,8 +198,10 @@ def _call(current: Pass, fn: Callable[[], Any]) -> tuple[Any, BaseException | No
 
 
 def _compensate(current: Pass, failure: Outcome) -> Outcome:
+    """Run the undo steps, newest first. Return the final outcome, which is "blocked" if an undo step fails."""
     current.history.skip_to_undo()
-    current.outcome, current.undoing = None, True
+    current.outcome = None
+    current.undoing = True
     for each in hooks.of(PassHooks):
         each.before_undo(current)
     for undo in reversed(current.undo_steps):
@@ -197,42 +214,50 @@ def _compensate(current: Pass, failure: Outcome) -> Outcome:
             )
             blocked = outcomes.blocked(current.run, reason, heals=False, failed_position=current.position_behind(error))
             return replace(blocked, cause=failures.original(error))
-    if unused := current.history.unused:
+    unused = current.history.unused
+    if unused:
         return current.mismatch(unused, "registers no such undo step.")
     return outcomes.CANCELLED if current.journal.cancelling else failure
 
 
 def _describe(error: BaseException) -> str:
+    """Return the error's type, message and traceback, as they are stored on the run."""
     name = "PayloadError" if isinstance(error, PayloadError) else type(error).__name__
     trace = error.traceback if isinstance(error, StepError) else traceback_of(error)
     return printable(f"{name}: {message_of(error)}\n\n{trace}").rstrip()
 
 
-def _store(current: Pass, outcome: Outcome) -> Outcome:
-    """The one place where outcomes are stored. It returns the one that was."""
+def _store_outcome(current: Pass, outcome: Outcome) -> Outcome:
+    """Store the outcome, and return what was stored. This is the one place where a pass's final outcome is written.
+
+    If a cancel has arrived that the pass did not know of, the run is handed back instead.
+    """
     if outcome.status is None:
         return outcome
-    claim, journal = current.claim, current.journal
-    knew = journal.cancelling
+    claim = current.claim
+    journal = current.journal
+    was_cancelling = journal.cancelling
 
     def store_locked() -> Outcome:
-        stored = outcome if journal.cancelling == knew else outcomes.HANDED_BACK
+        stored = outcome if journal.cancelling == was_cancelling else outcomes.HANDED_BACK
         for each in hooks.of(PassHooks):
             each.on_outcome(current, stored)
         endings.finish(claim, stored, has_open=current.leaves_open or journal.cancelling)
         return stored
 
-    quick = endings.is_one_row(claim, outcome, has_open=current.leaves_open)
-    quick = quick and not any(each.writes_with_outcome(current, outcome) for each in hooks.of(PassHooks))
-    if not (quick and journal.try_write(run_sql.finish, [outcome.row(claim.lease)])):
+    is_one_row = endings.is_one_row(claim, outcome, has_open=current.leaves_open)
+    may_share_commit = is_one_row and not any(
+        each.writes_with_outcome(current, outcome) for each in hooks.of(PassHooks)
+    )
+    if not (may_share_commit and journal.try_write(run_sql.finish, [outcome.row(claim.lease)])):
         with sessions.for_engine(db.connection()):
             outcome = journal.persist(store_locked)
     endings.after_finish(claim, outcome)
     return outcome
 
 
-def _abandon(claim: Claim) -> None:
-    """Something that is not an error, such as Ctrl-C, cut the pass short. Treat it as a crash, without the wait."""
+def _expire_lease(claim: Claim) -> None:
+    """Expire the lease after an interruption such as Ctrl-C. This counts as a crash, but the run is due at once."""
     try:
         claims.expire(claim.lease)
     except Error as error:

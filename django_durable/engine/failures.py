@@ -1,4 +1,4 @@
-"""The exception behind a run that fails or is blocked, and its one line at ERROR."""
+"""Finds the exception behind a run that fails or is blocked, and logs it once at ERROR."""
 
 import contextvars
 import logging
@@ -13,54 +13,63 @@ from django_durable.engine.outcomes import Outcome
 from django_durable.engine.passes import Pass
 from django_durable.errors import PACKAGE, StepError, first_line, traceback_of
 
-_REPORTED = ("failed", "blocked")
+_ERROR_STATUSES = ("failed", "blocked")
 
 
 class RunBlocked(Exception):
-    """Never raised. It is logged for a run that no exception blocked, so that error trackers group it by its reason."""
+    """Logged, and never raised, for a run that was blocked without an exception. Error trackers group it by reason."""
 
 
 def _cause(current: Pass, outcome: Outcome) -> BaseException:
+    """Return the exception to log for a failed or blocked outcome."""
     if outcome.cause is None:
         return RunBlocked(f"{current.run.workflow}: {first_line(outcome.error)}")
     return outcome.cause
 
 
 def original(error: BaseException) -> BaseException:
-    """What to report for an error that has left the workflow: for a StepError, the step's own exception."""
+    """Return the exception to report for an error that left the workflow. For a StepError, that is the step's own."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     if isinstance(error, StepError):
-        return _behind(error)
+        return _step_exception(error)
     for each in list(_chain(error)):
         if isinstance(each, StepError) and each.__cause__ is None:
-            each.__cause__ = _behind(each)
-    return error.with_traceback(_users_frames(error))
+            each.__cause__ = _step_exception(each)
+    return error.with_traceback(_user_traceback(error))
 
 
-def _behind(error: StepError) -> BaseException:
+def _step_exception(error: StepError) -> BaseException:
+    """Return the exception that the step raised, rebuilt from the checkpoint if an earlier pass ran the step."""
     raised = rebuild_exception.rebuild(error) if error._raised is None else error._raised
-    # A timeout has no frames of users'. The call's tell one step's timeouts from another's.
-    return raised.with_traceback(_users_frames(raised) or _users_frames(error))
+    # A timeout has no user frames. Use those of the `ctx.step` call, which tell one step's timeouts from another's.
+    return raised.with_traceback(_user_traceback(raised) or _user_traceback(error))
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    left: list[BaseException | None] = [error]
+    """Yield the error, its causes, its contexts and the members of exception groups, each once."""
+    pending: list[BaseException | None] = [error]
     seen = set()
-    while left:
-        if (each := left.pop()) is not None and id(each) not in seen:
+    while pending:
+        each = pending.pop()
+        if each is not None and id(each) not in seen:
             seen.add(id(each))
             yield each
-            left += [
+            pending += [
                 each.__cause__,
                 each.__context__,
                 *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()),
             ]
 
 
-def _users_frames(error: BaseException) -> TracebackType | None:
-    """The engine's differ from one runner to the next, and would split one cause into several groups."""
-    links, link, kept = [], error.__traceback__, None
+def _user_traceback(error: BaseException) -> TracebackType | None:
+    """Return the error's traceback without this package's frames.
+
+    Those frames differ between runners, so an error tracker would split one cause into several groups.
+    """
+    links = []
+    link = error.__traceback__
+    kept = None
     while link:
         links.append(link)
         link = link.tb_next
@@ -71,24 +80,30 @@ def _users_frames(error: BaseException) -> TracebackType | None:
 
 
 def refused(current: Pass, refusal: MiddlewareError) -> Outcome:
-    """No attempt is used, and the workflow sees nothing, so that it neither compensates nor takes another path."""
+    """Return the outcome for a middleware that failed on entry. The run is blocked, unless the database was at fault.
+
+    No attempt is used up. The workflow sees no error, so it neither compensates nor takes another path.
+    """
     if current.is_databases_fault(refusal.error):
         return current.dropped(refusal.error)
     text = f"{refusal}\nFix the middleware. The run is tried again by itself.\n\n{traceback_of(refusal.error)}"
-    # Sending a step to a cluster clears the run's error. A count from FAILED_PASSES up still says that it was blocked.
+    # Sending a step to a cluster clears the run's error. So count up from FAILED_PASSES, which shows that the run was
+    # blocked.
     tries = max(current.run.failed_passes + 1 - bounds.FAILED_PASSES, 0)
     blocked = outcomes.blocked(replace(current.run, failed_passes=tries), text.rstrip())
     return replace(blocked, failed_passes=bounds.FAILED_PASSES + tries, cause=original(refusal.error))
 
 
 def within_middleware(current: Pass, decide: Callable[[], Outcome]) -> Outcome:
+    """Call `decide` inside the middleware's `around_pass`, which is shown the exception of a failed or blocked run."""
     if current.middleware is None:
         return decide()
     decided = []
 
     def work() -> BaseException | None:
-        decided.append(outcome := decide())
-        if outcome.status not in _REPORTED:
+        outcome = decide()
+        decided.append(outcome)
+        if outcome.status not in _ERROR_STATUSES:
             return None
         outcome.context = contextvars.copy_context()
         return _cause(current, outcome)
@@ -101,12 +116,12 @@ def within_middleware(current: Pass, decide: Callable[[], Outcome]) -> Outcome:
 
 
 def report(current: Pass, outcome: Outcome) -> None:
-    """Log the outcome that was stored."""
+    """Log the stored outcome. A failure or a block is logged at ERROR, but not again on each automatic retry."""
     run = current.run
     is_still_blocked = (run.was_blocked or run.failed_passes >= bounds.FAILED_PASSES) and not current.has_written
     is_tried_again = outcome.due_in is not None
-    if outcome.status in _REPORTED and not (is_still_blocked and is_tried_again):
-        # With what the middleware had set, such as the tenant's tag and the trace.
+    if outcome.status in _ERROR_STATUSES and not (is_still_blocked and is_tried_again):
+        # Log in the context that the middleware had set up, with the tenant's tag or the trace, for example.
         context = outcome.context or contextvars.copy_context()
         context.run(log.failure, run, _cause(current, outcome), "%s", outcome.note)
     else:

@@ -1,7 +1,7 @@
 """Stops a query, a network connection or a subprocess in workflow code before it happens.
 
-Python's audit events tell of connections and subprocesses, and wrappers on a few methods tell of the rest. Only
-then is the stack read, to see who is asking: workflow code, the engine, or code that is exempt.
+Python's audit events report connections and subprocesses, and wrappers on a few methods report the rest. Only then is
+the call stack read, to find out whether the caller is workflow code, the engine, or exempt code.
 """
 
 import functools
@@ -50,13 +50,14 @@ _PROBLEM_OF_EVENT = {
     **dict.fromkeys(["_thread.start_new_thread", "_thread.start_joinable_thread"], _THREAD),
     "sqlite3.connect": QUERY,
 }
-# By module: a class, its methods that raise no audit event, and the problem. Each is wrapped once it is imported.
-_unwrapped = {
+# The methods that raise no audit event, as module: (class, methods, problem). Each entry is wrapped and removed once
+# its module has been imported.
+_methods_to_wrap = {
     # Every query, the engine's prepared ones too, begins with a health check. cursor() comes before Django's own
     # refusal in an async workflow.
     "django.db.backends.base.base": ("BaseDatabaseWrapper", "cursor close_if_health_check_failed", QUERY),
     "django.db.transaction": ("Atomic", "__enter__", QUERY),
-    # These keep their connections open.
+    # These clients keep their connections open, so a later request raises no `socket.connect` event.
     "httpx": ("HTTPTransport", "handle_request", _NETWORK),
     "redis.connection": ("AbstractConnection", "send_packed_command", _NETWORK),
 }
@@ -81,19 +82,22 @@ _LIBRARIES = (*_INSTALLED, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 # The pass whose workflow code is guarded here. None within `ctx.unguarded()`.
 _guarded: ContextVar[Pass | None] = ContextVar("django_durable.guarded", default=None)
 _callers_of_workflow_code: set[CodeType] = set()
-_installing = threading.Lock()
+_install_lock = threading.Lock()
 _has_audit_hook = False
 
 
 def runs_workflow_code(fn: F) -> F:
-    """Mark one of the engine's functions: what it calls is the workflow's, and not the engine's."""
+    """Mark an engine function that calls workflow code, so that the guard checks whatever the function calls."""
     _callers_of_workflow_code.add(fn.__code__)
     return fn
 
 
 @runs_workflow_code
 def first_of(given: Iterable[Any], count: int | None) -> list[Any]:
-    """Read what the workflow has passed to the engine. It may be a QuerySet, or a generator of the workflow's."""
+    """Return the first `count` items of an iterable that the workflow passed in.
+
+    Iterating counts as workflow code, because the iterable may be a QuerySet or one of the workflow's generators.
+    """
     return list(islice(given, count))
 
 
@@ -106,6 +110,7 @@ def begin(current: Pass) -> None:
 
 @contextmanager
 def lifted() -> Iterator[None]:
+    """Turn the guard off within the block."""
     token = _guarded.set(None)
     try:
         yield
@@ -114,11 +119,12 @@ def lifted() -> Iterator[None]:
 
 
 def check(problem: str) -> None:
-    """Block the run if workflow code has led to the function that calls this."""
+    """Block the run if the function that calls `check` was itself reached from workflow code."""
     current = _guarded.get()
     if current is None or current.is_making_own_queries:
         return
-    if (step := running_attempt.get(None)) is not None and step.current is current:
+    step = running_attempt.get(None)
+    if step is not None and step.current is current:
         return
     frames = _workflow_frames(sys._getframe(2))
     if frames and (problem is not _THREAD or _is_for_a_pool(frames)):
@@ -126,18 +132,22 @@ def check(problem: str) -> None:
 
 
 def _is_for_a_pool(frames: Sequence[FrameType]) -> bool:
-    """Libraries start threads of their own. So does async_to_sync(), whose thread has the context and is guarded."""
+    """Return whether a thread is being started by a thread pool.
+
+    Other threads are allowed, because libraries start their own. So does async_to_sync(), whose thread inherits the
+    context and so is guarded.
+    """
     modules = {frame.f_globals.get("__name__") for frame in frames}
     return "concurrent.futures.thread" in modules and "asgiref.sync" not in modules
 
 
 def describe(frames: Sequence[tuple[FrameType, int]], problem: str) -> str:
-    """Word the problem, with the lines that led to it. `frames` come innermost first, each with its line."""
+    """Return the problem's message, with the lines that led to it. `frames` are (frame, line), innermost first."""
     modules = {frame.f_globals.get("__name__") for frame, _ in frames}
     if references.__name__ in modules:
         problem = _FIELD
     places = [(frame.f_code, line) for frame, line in frames if not frame.f_code.co_filename.startswith(PACKAGE)]
-    # If the workflow is in a library, its own line is the outermost.
+    # If the workflow itself is in an installed library, its line is the outermost one there.
     own = [each for each in places if not each[0].co_filename.startswith(_LIBRARIES)]
     own = own or [each for each in places if each[0].co_filename.startswith(_INSTALLED)][-1:]
     lines = [f"{_place(*own[0])} {problem}" if own else f"The workflow {problem}", ""]
@@ -154,14 +164,16 @@ def _place(code: CodeType, line: int) -> str:
 
 
 def _workflow_frames(frame: FrameType | None) -> list[FrameType]:
-    """Return the frames from this one outwards, or none if the caller is not workflow code.
+    """Return the frames from this one outwards, or an empty list if the caller is not workflow code.
 
-    The innermost of the engine's frames decides. A thread that has none was given the workflow's context by its code.
+    The innermost engine frame decides. A thread without one counts as workflow code, since only workflow code can have
+    passed the context on to it.
     """
     frames = []
     is_workflow_code = False
     while frame is not None:
-        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        code = frame.f_code
+        module = frame.f_globals.get("__name__") or ""
         if module in _EXEMPT or module.startswith(_EXEMPT_PREFIXES) or code.co_name == "__del__":
             return []
         if code in _callers_of_workflow_code:
@@ -174,21 +186,22 @@ def _workflow_frames(frame: FrameType | None) -> list[FrameType]:
 
 
 def _install() -> None:
-    """Add the audit hook, and wrap those of the methods whose module has been imported by now."""
+    """Add the audit hook, and wrap the listed methods of the modules that have been imported by now."""
     global _has_audit_hook
-    if _has_audit_hook and not any(map(sys.modules.__contains__, tuple(_unwrapped))):
+    if _has_audit_hook and not any(map(sys.modules.__contains__, tuple(_methods_to_wrap))):
         return
-    with _installing:
+    with _install_lock:
         if not _has_audit_hook:
             sys.addaudithook(_audit)
             _has_audit_hook = True
-        for module in [each for each in _unwrapped if each in sys.modules]:
-            name, methods, problem = _unwrapped[module]
-            # Another thread may be in the middle of importing it.
-            if owner := getattr(sys.modules[module], name, None):
+        for module in [each for each in _methods_to_wrap if each in sys.modules]:
+            name, methods, problem = _methods_to_wrap[module]
+            # The class is missing while another thread is still importing the module.
+            owner = getattr(sys.modules[module], name, None)
+            if owner:
                 for method in methods.split():
-                    setattr(owner, method, _checking_first(getattr(owner, method), problem))
-                del _unwrapped[module]
+                    setattr(owner, method, _with_check(getattr(owner, method), problem))
+                del _methods_to_wrap[module]
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -196,7 +209,9 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         check(_PROBLEM_OF_EVENT[event])
 
 
-def _checking_first(method: Callable[..., Any], problem: str) -> Callable[..., Any]:
+def _with_check(method: Callable[..., Any], problem: str) -> Callable[..., Any]:
+    """Return a wrapper that calls `check` before the method."""
+
     @functools.wraps(method)
     def checked(*args: Any, **kwargs: Any) -> Any:
         check(problem)

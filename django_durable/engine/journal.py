@@ -1,4 +1,4 @@
-"""A pass's writes. Every one is fenced by the claim's lease token."""
+"""Writes a pass's checkpoints. Every write is fenced: it takes effect only if the pass still has the lease."""
 
 import logging
 import time
@@ -21,8 +21,8 @@ from django_durable.runs.run_sql import FencedWrite, Row
 
 T = TypeVar("T")
 
-# The engine holds a run's row for far less than this. Whoever holds it for longer is in a user's transaction.
-_BRIEF = 0.5
+# Seconds. The engine locks a run's row for far less than this, so a longer lock belongs to a user's transaction.
+_LONGEST_ENGINE_LOCK = 0.5
 
 
 class LeaseLost(BaseException):
@@ -30,14 +30,16 @@ class LeaseLost(BaseException):
 
 
 class GaveWay(BaseException):
-    """An atomic step and the holder of its run's row may be waiting for each other, so the step rolls back."""
+    """Rolls back an atomic step that may be deadlocked with the transaction that holds its run's row."""
 
 
 class Journal:
+    """Makes the fenced writes of one claim, and checks that its lease is still held."""
+
     def __init__(self, claim: Claim, runner: Runner, connection: BaseDatabaseWrapper) -> None:
         self._connection = connection
         self.lease = claim.lease
-        # As of the latest look at the run's row.
+        # Whether the run is being cancelled, as of the latest read of its row.
         self.cancelling = claim.run.cancelling
         # The pass's own thread is in a transaction that holds the run's row.
         self.is_locked = False
@@ -45,24 +47,30 @@ class Journal:
         self._runner = runner
 
     def record(self, writes: Sequence[tuple[Entry, int]]) -> None:
+        """Write checkpoints, each paired with how long its work took."""
         rows = [self._row(entry, took) for entry, took in writes]
         if not self.try_write(run_sql.record, rows):
             self.persist(lambda: run_sql.record(rows, aware=True))
         if self.lease.crashes:
-            self._forgive_crashes()
+            self._reset_crashes()
 
     def record_last(self, entry: Entry, took: int) -> None:
-        """At the end of an atomic step's transaction. That is against the lock order, so it waits on no lock."""
-        row, since = self._row(entry, took), time.monotonic()
+        """Write an atomic step's checkpoint at the end of the step's transaction.
+
+        Locking the run at this point is against the lock order, so this polls instead of waiting for the lock. Raise
+        GaveWay if that may be a deadlock, or if the runner is stopping and will wait no longer.
+        """
+        row = self._row(entry, took)
+        since = time.monotonic()
         aware = self.cancelling
         try:
             while not run_sql.record([row], aware=aware):
-                self._held(run_sql.holds(**self.lease.fence()))
+                self._check_lease(run_sql.holds(**self.lease.fence()))
                 if aware == self.cancelling:
                     self.lease.stalled_since = since
                     waited = time.monotonic() - since
                     is_leaving = self._runner.stopping and not self._runner.keeps_trying(waited)
-                    if is_leaving or (waited > _BRIEF and locking.is_blocking_others()):
+                    if is_leaving or (waited > _LONGEST_ENGINE_LOCK and locking.is_blocking_others()):
                         raise GaveWay
                     time.sleep(min(0.001 + waited, 0.05))
                 aware = self.cancelling
@@ -72,6 +80,7 @@ class Journal:
             run_store.forgive_crashes(self.lease.run_id)
 
     def _row(self, entry: Entry, took: int) -> Row:
+        """Return the parameters of `run_sql.record` for one checkpoint."""
         return {
             **self.lease.fence(),
             **entry.place(),
@@ -88,12 +97,13 @@ class Journal:
             "took": took,
         }
 
-    def _forgive_crashes(self) -> None:
+    def _reset_crashes(self) -> None:
+        """Reset the run's count of crashes, now that it has made progress."""
         self.persist(lambda: run_store.forgive_crashes(self.lease.run_id))
         self.lease.crashes = 0
 
     def try_write(self, write: FencedWrite, rows: list[Row]) -> bool:
-        """The quick way, in one statement. False means that `persist` has to find out why not."""
+        """Try a write in one statement. If this returns False, the caller can use `persist`, which finds out why."""
         if self._connection.in_atomic_block:
             return bool(write(rows))
         try:
@@ -103,18 +113,19 @@ class Journal:
             return False
 
     def persist(self, work: Callable[[], T]) -> T:
-        """Do `work` with the run locked. It outlasts any fault, so that a finished step need not run again."""
-        since, failures = time.monotonic(), 0
+        """Call `work` with the run locked. Retry after database faults, so that a finished step need not run again."""
+        since = time.monotonic()
+        failures = 0
         while True:
             try:
                 with self.fenced():
                     return work()
             except Error as error:
                 failures += 1
-                hopeless = db.in_transaction() or isinstance(error, DataError | IntegrityError)
-                # Someone's open transaction is no fault, and only a stop is reason not to outwait it.
-                outwaits = faults.is_lock_timeout(error) and not self._runner.stopping
-                if hopeless or not (outwaits or self._runner.keeps_trying(time.monotonic() - since)):
+                cannot_retry = db.in_transaction() or isinstance(error, DataError | IntegrityError)
+                # A lock timeout is no fault: wait for the other transaction to end, unless the runner is stopping.
+                waits_for_lock = faults.is_lock_timeout(error) and not self._runner.stopping
+                if cannot_retry or not (waits_for_lock or self._runner.keeps_trying(time.monotonic() - since)):
                     raise
                 if failures == 10:
                     reason = first_line(message_of(error))
@@ -124,7 +135,7 @@ class Journal:
 
     @contextmanager
     def fenced(self) -> Iterator[int]:
-        """A transaction that holds the run's row. It yields the time."""
+        """Open a transaction, lock the run's row, and yield the time. Raise LeaseLost if the lease has gone."""
         lease = self.lease
         with locking.engine_transaction():
             lease.stalled_since = time.monotonic()
@@ -132,14 +143,15 @@ class Journal:
                 rows = run_sql.lock(**lease.fence())
             finally:
                 lease.stalled_since = None
-            was_locked, self.is_locked = self.is_locked, True
+            was_locked = self.is_locked
+            self.is_locked = True
             try:
-                yield self._held(rows)
+                yield self._check_lease(rows)
             finally:
                 self.is_locked = was_locked
 
     def is_cancelled(self, *, undoing: bool) -> bool:
-        """Whether the run is known to be cancelled or lost. Any thread may ask."""
+        """Return whether the run is known to be cancelled, or the lease lost. Any thread may call this."""
         try:
             return self._runner.submit(self.lease, run_sql.lost, [{**self.lease.fence(), "aware": undoing}])
         except Error as error:
@@ -147,18 +159,23 @@ class Journal:
             return False
 
     def is_vouched_for(self) -> bool:
+        """Return whether the runner knows that the lease is held, so that `confirm` can be skipped."""
         return not self._connection.in_atomic_block and self._runner.vouches_for(self.lease)
 
     def confirm(self) -> None:
-        """A worker that was paused, or whose run was cancelled meanwhile, must start no step."""
+        """Check the lease in the database, and refresh `cancelling`. Raise LeaseLost if the lease has gone.
+
+        A worker that was paused, or whose run was cancelled meanwhile, must not start a step.
+        """
         while True:
             asked_at = time.monotonic()
-            self._held(run_sql.holds(**self.lease.fence()))
+            self._check_lease(run_sql.holds(**self.lease.fence()))
             if not self.lease.may_have_lapsed(asked_at):
                 return
 
-    def _held(self, rows: list[tuple[bool, int]]) -> int:
+    def _check_lease(self, rows: list[tuple[bool, int]]) -> int:
+        """Read the result of a lease query: update `cancelling` and return the time, or raise LeaseLost."""
         if not rows:
             raise LeaseLost
-        self.cancelling, now = bool(rows[0][0]), rows[0][1]
-        return now
+        self.cancelling = bool(rows[0][0])
+        return rows[0][1]

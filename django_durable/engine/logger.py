@@ -1,4 +1,4 @@
-"""ctx.logger."""
+"""The logger behind `ctx.logger`."""
 
 import logging
 import operator
@@ -10,10 +10,10 @@ from django_durable.engine.passes import Pass
 
 
 class ReplayAwareLogger(logging.LoggerAdapter):  # type: ignore[type-arg]
-    """Silent during replay, so that each line is written once."""
+    """A logger that is silent during replay, so that each line is written once."""
 
     def __init__(self, current: Pass, outside_loop: Callable[[Callable[[], None]], None] = operator.call) -> None:
-        """In an async workflow, handlers run `outside_loop`, since Django refuses their queries within it."""
+        """In an async workflow, `outside_loop` runs the handlers, since Django refuses queries in an event loop."""
         super().__init__(logging.getLogger("django_durable.workflow"))
         self._pass = current
         self._outside_loop = outside_loop
@@ -25,7 +25,7 @@ class ReplayAwareLogger(logging.LoggerAdapter):  # type: ignore[type-arg]
         if not self.isEnabledFor(level):
             return
         extra = {"run_id": self._pass.run.run_id, **(kwargs.pop("extra", None) or {})}
-        # The record names the workflow's line, and not those of this method and `outside_loop`.
+        # Make the log record name the workflow's line, by skipping the frames of this method and `outside_loop`.
         own_frames = 1 if self._outside_loop is operator.call else 2
         stacklevel = kwargs.pop("stacklevel", 1) + own_frames
         self._outside_loop(partial(self.logger.log, level, msg, *args, extra=extra, stacklevel=stacklevel, **kwargs))

@@ -1,7 +1,7 @@
 """Runs a pass, and its attempts, inside the configured middleware.
 
-One that fails on the way in blocks the run, since the code would go on without what it had to set. On the way out it
-has no say: the work is done, so its error is logged, and the outcome stands.
+A middleware that fails on entry blocks the run, because the code would otherwise run without what the middleware sets
+up. If it fails on exit, the work is already done, so the error is logged and the outcome stands.
 """
 
 import contextvars
@@ -21,18 +21,18 @@ from django_durable.runs.captures import Layer
 from django_durable.runs.leases import Snapshot
 from django_durable.runs.run_model import Run
 
-# It returns the exception that the middleware is to see, or raises it.
+# The work that middleware wraps. It returns or raises the exception that the middleware is to see.
 Wrapped = Callable[[], BaseException | None]
 Wrappers = Sequence[BaseDatabaseWrapper]
 
-_KNOWN = ("id", "workflow", "version", "parent_id")
+_LOADED_FIELDS = ("id", "workflow", "version", "parent_id")
 
 
 class MiddlewareError(Exception):
-    """The work was not begun."""
+    """A middleware raised an error. If this reaches the caller, the wrapped work was not begun."""
 
     def __init__(self, where: str, error: BaseException) -> None:
-        super().__init__(f"{where} raised {_in_words(error)}")
+        super().__init__(f"{where} raised {_summarize(error)}")
         self.error = error
 
 
@@ -46,49 +46,57 @@ class MiddlewareStack:
         self._captured: dict[str, Any] = {}
 
     def around_pass(self, wrappers: Wrappers, work: Wrapped, *, is_check: bool) -> None:
+        """Call `work` inside each middleware's `around_pass`. With `is_check`, use only those with `wraps_checks`."""
         run = self._run
-        self._attempt("A middleware's capture() or import", wrappers, self._prepare)
-        # Its other fields are read when they are first used.
-        row = Run.from_db(db.alias(), _KNOWN, (run.run_id, run.workflow, run.version, run.parent_id))
+        self._call_middleware("A middleware's capture() or import", wrappers, self._prepare)
+        # The run's other fields are deferred until they are first used.
+        row = Run.from_db(db.alias(), _LOADED_FIELDS, (run.run_id, run.workflow, run.version, run.parent_id))
         layers = [each for each in self._layers if each.middleware.wraps_checks or not is_check]
-        # In a copy, so that what a middleware fails to undo does not reach the next run of a tick().
+        # Use a copy of the context, so that whatever a middleware fails to undo does not reach the next run of a
+        # tick().
         contextvars.copy_context().run(self._nest, layers, "around_pass", row, wrappers, work)
 
     def around_step(self, step: Step, wrappers: Wrappers, work: Wrapped) -> None:
+        """Call `work` inside each middleware's `around_step`."""
         self._nest(self._layers, "around_step", step, wrappers, work)
 
     def _prepare(self) -> None:
-        self._layers, self._captured = captures.layers(), captures.read(self._run.captured)
+        """Load the middleware, and the values that it captured for this run."""
+        self._layers = captures.layers()
+        self._captured = captures.read(self._run.captured)
 
     def _nest(
         self, layers: Sequence[Layer], hook: str, subject: object, wrappers: Wrappers, work: Wrapped
     ) -> BaseException | None:
+        """Run the other layers and `work` inside the first layer. Return the work's exception, if it has one."""
         if not layers:
             return work()
-        layer, entered = layers[0], list[AbstractContextManager[object]]()
+        layer = layers[0]
+        entered: list[AbstractContextManager[object]] = []
         where = f"{layer.path}.{hook}()"
 
         def enter() -> None:
             depths = [len(each.atomic_blocks) for each in wrappers]
             manager = getattr(layer.middleware, hook)(subject, self._captured.get(layer.key))
-            entered.append(_entered(manager, wrappers, depths))
+            entered.append(_enter(manager, wrappers, depths))
 
-        seen: BaseException | None = None
+        raised: BaseException | None = None
         try:
-            self._attempt(where, wrappers, enter)
-            seen = self._nest(layers[1:], hook, subject, wrappers, work)
+            self._call_middleware(where, wrappers, enter)
+            raised = self._nest(layers[1:], hook, subject, wrappers, work)
         except BaseException as error:
-            seen = error
+            raised = error
             raise
         finally:
             try:
                 for manager in entered:
-                    self._attempt(where, wrappers, partial(_leave, manager, seen))
+                    self._call_middleware(where, wrappers, partial(_exit, manager, raised))
             except MiddlewareError as failure:
                 log.failure(self._run, failure.error, "goes on, though on the way out %s", str(failure))
-        return seen
+        return raised
 
-    def _attempt(self, where: str, wrappers: Wrappers, call: Callable[[], None]) -> None:
+    def _call_middleware(self, where: str, wrappers: Wrappers, call: Callable[[], None]) -> None:
+        """Call a middleware's code, and wrap its failure in a MiddlewareError."""
         try:
             sessions.contained(wrappers, call)
         except self._interruptions:
@@ -97,33 +105,34 @@ class MiddlewareStack:
             raise MiddlewareError(where, error) from error
 
 
-def _entered(manager: Any, wrappers: Wrappers, depths: list[int]) -> Any:
+def _enter(manager: Any, wrappers: Wrappers, depths: list[int]) -> Any:
+    """Enter and return a middleware's context manager. Raise ConfigError if it is none, or opens a transaction."""
     if not isinstance(manager, AbstractContextManager):
         raise ConfigError(f"It returned a {type(manager).__name__}. Return a context manager, or use @contextmanager.")
     manager.__enter__()
-    # Its commit would come on the way out, where a failure would undo work that is recorded as done.
+    # Such a transaction would commit on exit, where a failure would undo work that is recorded as done.
     if [len(each.atomic_blocks) for each in wrappers] != depths:
         refusal = ConfigError("It holds a transaction open. Leave transactions to @step(atomic=True).")
-        _leave(manager, refusal)
+        _exit(manager, refusal)
         raise refusal
     return manager
 
 
-def _leave(manager: AbstractContextManager[object], seen: BaseException | None) -> None:
-    """Whether it swallows the exception makes no difference."""
-    if seen is None:
+def _exit(manager: AbstractContextManager[object], raised: BaseException | None) -> None:
+    """Exit a middleware's context manager with the work's exception, which the middleware cannot swallow."""
+    if raised is None:
         manager.__exit__(None, None, None)
         return
-    trace = seen.__traceback__
+    trace = raised.__traceback__
     try:
-        manager.__exit__(type(seen), seen, trace)
+        manager.__exit__(type(raised), raised, trace)
     except BaseException as error:
-        if error is not seen:
+        if error is not raised:
             raise
     finally:
-        # Or the middleware's own frames would be reported as the step's.
-        seen.with_traceback(trace)
+        # Restore the traceback, or the middleware's own frames would be reported as the step's.
+        raised.with_traceback(trace)
 
 
-def _in_words(error: BaseException) -> str:
+def _summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(message_of(error))}"

@@ -1,4 +1,4 @@
-"""Why a replay cannot go on, in words."""
+"""The messages that explain why a replay cannot go on."""
 
 from collections.abc import Sequence
 
@@ -6,18 +6,20 @@ from django_durable import bounds
 from django_durable.engine.history import Entry
 from django_durable.runs.checkpoint_model import branch_in_words
 
-SWALLOWS = (
+SWALLOWS_SUSPENSION = (
     "The workflow catches WorkflowSuspended in a loop, so it can never wait.\n"
     "Write `except Exception:` where it has a bare `except:` or `except BaseException:`."
 )
 
 
 def place_of(entry: Entry) -> str:
+    """Describe where a checkpoint is: its position, and its branch if it has one."""
     branch = branch_in_words(str(entry.path or ""))
     return f"position {entry.position}, in branch {branch}" if branch else f"position {entry.position}"
 
 
 def differs(entry: Entry, found: str) -> str:
+    """Return the message for code that does not match a checkpoint. `found` says what the code does instead."""
     return (
         f'Replay does not match the history at {place_of(entry)}: it recorded {entry.kind} "{entry.name}", '
         f"but the code {found}\nRestore the code, or guard the change with ctx.patched() or a new version."
@@ -42,6 +44,7 @@ _FORCE = "To go on with the arguments as they are now, retry the run with force.
 
 
 def not_deterministic(entry: Entry) -> str:
+    """Return the message for a call whose arguments have changed although the code has not."""
     return (
         f'The workflow is not deterministic: {entry.kind} "{entry.name}" at {place_of(entry)} is given other arguments '
         "than when it was recorded, though the code is the same.\n"
@@ -51,6 +54,7 @@ def not_deterministic(entry: Entry) -> str:
 
 
 def shifted(entry: Entry) -> str:
+    """Return the message for a call that has met the checkpoint of another call of the same name."""
     return (
         f'Calls of {entry.kind} "{entry.name}" were swapped or shifted: the record at {place_of(entry)} belongs to '
         "another of them, so one call would be made twice and another never.\n"
@@ -59,6 +63,7 @@ def shifted(entry: Entry) -> str:
 
 
 def changed_objects(entry: Entry, objects: Sequence[str]) -> str:
+    """Return the message for a step that changed the workflow's objects in place."""
     return (
         f'Step "{entry.name}" at {place_of(entry)} changed {" and ".join(objects)} in place. A replay does not run '
         "the step, so the workflow would go on without that change. Return the new value instead, or pass a copy. "

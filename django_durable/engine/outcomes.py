@@ -1,4 +1,4 @@
-"""How a pass can end."""
+"""The ways in which a pass can end, and the exceptions that unwind it."""
 
 from collections.abc import Callable
 from contextvars import Context
@@ -20,43 +20,55 @@ class BranchCancelled(BaseException):
 
 @dataclass(slots=True)
 class Outcome(NextState):
-    # For the log.
+    """How a pass ended: the run's next state, and what to log. With a `status` of None, nothing is stored."""
+
+    # The text of the log line.
     note: str
     after_commit: Callable[[], None] | None = None
-    # For the log: the exception behind it, and the context that middleware had made.
+    # For the log: the exception behind the outcome, and the context that the middleware had set up.
     cause: BaseException | None = None
     context: Context | None = None
-    # The test kit raises its error, besides blocking the run.
+    # The test kit raises the outcome's error, besides blocking the run.
     fails_tests: bool = False
-    # The workflow's own function has returned or raised, so a replay of the history comes to the same.
+    # The workflow's function has returned or raised, so a replay of the history reaches the same outcome.
     is_replayable: bool = False
 
 
 HANDED_BACK = Outcome("handed back", status="pending", due_in=0)
 QUARANTINED = Outcome("waits its turn, among runs that were in crashes", status="pending", due_in=instants.SECOND // 2)
 LEASE_LOST = Outcome("was cancelled or taken over; this pass is discarded", status=None)
-LET_GO = Outcome("is no longer kept in memory", status=None)
+EVICTED = Outcome("is no longer kept in memory", status=None)
 REPLAYED = Outcome("replayed", status=None)
 CANCELLED = Outcome("cancelled", status="cancelled")
 
 
 def crowded_out(run: Snapshot) -> Outcome:
-    """The run keeps its place. Other workers find it at their next poll, since telling them would take a slot."""
+    """Return the outcome that hands a run back for lack of a step slot. The run keeps its place in the queue.
+
+    Other workers find the run at their next poll, since notifying them would need a slot.
+    """
     return Outcome("handed back, since slow steps have every slot", status="pending", due_at=run.due_since)
 
 
 def suspended(note: str, due_at: int | None) -> Outcome:
+    """Return the outcome that suspends the run, until `due_at` at the latest if that is given."""
     until = "" if due_at is None else f" until {instants.in_words(due_at)}"
     return Outcome(note + until, status="suspended", due_at=due_at)
 
 
 def dispatched(run: Snapshot, suspension: Outcome, send: Callable[[], None] | None) -> Outcome:
-    """Sending a step to a cluster is no progress. The count of passes that the cluster has dropped goes on."""
+    """Return the suspension with `send` attached, which sends a step to a cluster after the commit.
+
+    Sending a step is not progress, so the count of failed passes is kept.
+    """
     return replace(suspension, after_commit=send, failed_passes=run.failed_passes) if send else suspension
 
 
 def blocked(run: Snapshot, error: str, *, heals: bool = True, failed_position: int | None = None) -> Outcome:
-    """One that `heals` is tried again, after a minute at first and an hour at most, in case the code was fixed."""
+    """Return the outcome that blocks the run with this error.
+
+    With `heals`, the run is retried in case the code was fixed: after a minute at first, and an hour at most.
+    """
     delay = min(60 << min(run.failed_passes, 6), 3600) * instants.SECOND
     return Outcome(
         f"blocked: {first_line(error)}",
@@ -69,6 +81,7 @@ def blocked(run: Snapshot, error: str, *, heals: bool = True, failed_position: i
 
 
 def crashed_too_often(run: Snapshot) -> Outcome:
+    """Return the outcome that blocks a run whose process keeps dying. It is not retried automatically."""
     error = (
         f"The process running this run died {bounds.CRASHES} times in a row at the same point, or froze for longer "
         "than its lease.\n"
@@ -80,7 +93,11 @@ def crashed_too_often(run: Snapshot) -> Outcome:
 
 
 def put_back(failed_passes: int, reason: str) -> Outcome:
-    """Nothing is held against the workflow, and the first new try is at once. If it goes on, a person is told."""
+    """Return the outcome for a pass that failed through no fault of the workflow.
+
+    The run is retried at once, and then with backoff. After FAILED_PASSES in a row it is marked as blocked, so that a
+    person notices, and the retries go on.
+    """
     delay = min((1 << min(failed_passes, 8)) - 1, 240) * instants.SECOND // 4
     if failed_passes + 1 < bounds.FAILED_PASSES:
         return Outcome(

@@ -1,6 +1,6 @@
-"""A pass with a long history may outlast its run's suspension, so that the next signal needs no replay.
+"""Keeps a pass with a long history in memory while its run is suspended, so that the next signal needs no replay.
 
-Its run is suspended like any other, and any worker may take it. Nothing rests on the pass being kept.
+The run is suspended like any other, and any worker may claim it. Correctness never depends on the cache.
 """
 
 import json
@@ -15,26 +15,30 @@ from django_durable.engine.passes import Pass
 from django_durable.runs import run_sql
 from django_durable.runs.leases import Snapshot
 
-# A shorter history is replayed in about a millisecond.
+# The fewest checkpoints for which a pass is cached. A shorter history is replayed in about a millisecond.
 LONG = 200
 # About what a checkpoint takes in memory, apart from its values.
 _ENTRY_BYTES = 500
 
 
 def pause(current: Pass, entry: Entry, note: str) -> bool:
-    """`Pace.pause`, for a wait. True if the run has been claimed again since, and `entry` is as it now stands."""
+    """Pause a wait as `mode.pause` does, but keep the pass in memory if possible.
+
+    Return True if the pass was cached and its run has been claimed again. `entry` has then been reloaded.
+    """
     if not _may_cache(current):
         current.mode.pause(entry, note)
         return False
-    suspension, history = outcomes.suspended(note, entry.wake_at), current.history
+    suspension = outcomes.suspended(note, entry.wake_at)
+    history = current.history
     with current.engine_queries():
         is_suspended = current.journal.try_write(run_sql.finish, [suspension.row(current.claim.lease)])
     if not is_suspended:
         current.stop(suspension)
     log.event(current.run, "%s", suspension.note)
     size = history.size + history.length * _ENTRY_BYTES
-    if not current.runner.cache_pass(current.claim, size, partial(_fits, current)):
-        current.stop(outcomes.LET_GO)
+    if not current.runner.cache_pass(current.claim, size, partial(_can_resume, current)):
+        current.stop(outcomes.EVICTED)
     current.begin_claim()
     log.event(current.run, "resumed")
     current.acquire_slot()
@@ -46,7 +50,7 @@ def pause(current: Pass, entry: Entry, note: str) -> bool:
 
 
 def _may_cache(current: Pass) -> bool:
-    """Not if the pass holds anything that a new one would set up again, or that should be let go of."""
+    """Return whether the pass is worth caching, and holds nothing that has to be released or set up again."""
     return (
         current.runner.keeps_passes
         and current.history.length >= LONG
@@ -56,8 +60,8 @@ def _may_cache(current: Pass) -> bool:
     )
 
 
-def _fits(current: Pass, run: Snapshot) -> bool:
-    """Whether a replay of the run as it is now would come to where the pass is."""
+def _can_resume(current: Pass, run: Snapshot) -> bool:
+    """Return whether a replay of the run, as it is now, would reach the point where the cached pass is."""
     return (
         (run.generation, run.version) == (current.run.generation, current.run.version)
         and not (run.crashes or run.cancelling or run.rewind_state or run.was_blocked)

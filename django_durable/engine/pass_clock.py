@@ -1,4 +1,4 @@
-"""The database's clock, read as seldom as a pass can."""
+"""The database's clock, read with as few queries as possible."""
 
 import math
 import time
@@ -9,30 +9,34 @@ from django_durable import db, instants
 from django_durable.db import clock
 from django_durable.runs.leases import Claim
 
-# For this long after a reading, the process's own clock is trusted to go at the same rate.
-_FRESH = 0.1
+# For this many seconds after a reading, the process's own clock is trusted to run at the same rate.
+_TRUSTED_SECONDS = 0.1
 
 
 class Clock:
-    """Its methods may make a query, so call them under `Pass.engine_queries()`."""
+    """Tells a pass the time, in microseconds. A method may make a query, so call it under `Pass.engine_queries()`."""
 
     def __init__(self, claim: Claim, connection: BaseDatabaseWrapper) -> None:
         self._connection = connection
-        self._reading, self._asked_at = claim.run.now, claim.lease.asked_at
+        self._reading = claim.run.now
+        self._asked_at = claim.lease.asked_at
 
     def now(self) -> int:
+        """Read the database's clock."""
         asked_at = time.monotonic()
-        self._reading, self._asked_at = db.now(), asked_at
+        self._reading = db.now()
+        self._asked_at = asked_at
         return self._reading
 
     def estimate(self) -> int:
-        """With no query. It is late rather than early."""
+        """Estimate the time without a query. The estimate may be ahead of the real time, but not behind it."""
         local = clock.local_reading(self._connection)
         return local or self._reading + math.ceil((time.monotonic() - self._asked_at) * instants.SECOND)
 
     def now_or_later(self) -> int:
-        """For starting a timer, which must only never be early."""
-        return self.now() if time.monotonic() - self._asked_at > _FRESH else self.estimate()
+        """Return the time or slightly later, which is enough to start a timer that must never fire early."""
+        return self.now() if time.monotonic() - self._asked_at > _TRUSTED_SECONDS else self.estimate()
 
     def has_come(self, moment: int) -> bool:
+        """Return whether `moment` has been reached. Read the clock only if the last reading does not show that."""
         return moment <= self._reading or moment <= self.now()

@@ -37,18 +37,21 @@ from django_durable.runs.rewind_state import RewindState
 E = TypeVar("E", bound=BaseException)
 
 # A workflow that has swallowed this many suspensions is doing so in a loop.
-_SWALLOWED = 100
-# How often in a row an error that may be either's is put down to the database, before it is put down to the code.
-_DOUBTS = 3
+_MAX_SWALLOWED = 100
+# For this many failed passes in a row, an ambiguous error is blamed on the database. Then it is blamed on the code.
+_MAX_DOUBTFUL_PASSES = 3
 _NOT_LOADED = History([])
 
 
 class Pass:
+    """One execution of a workflow's function, from the top. Durable calls take and write checkpoints through it."""
+
     def __init__(
         self, claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrapper], *, replay_only: bool = False
     ) -> None:
         alias = db.alias()
-        self._connection = connection = next(each for each in wrappers if each.alias == alias)
+        connection = next(each for each in wrappers if each.alias == alias)
+        self._connection = connection
         self.claim = claim
         self.runner = runner
         self.connections = wrappers
@@ -58,39 +61,41 @@ class Pass:
         self.history = _NOT_LOADED
         # None until the workflow's function is called, and for a run of format 1 or 2.
         self.stamps: Stamps | None = None
-        # For a caller that asks: what a run of format 1 or 2 does that would block a later one.
+        # If a caller sets this to a list, it collects what a run of format 1 or 2 does that would block a later format.
         self.broken_rules: list[str] | None = None
         self.mode = SequentialMode(self)
-        # Whose turn it is.
+        # The branch whose code is running.
         self.branch = Branch()
+        # Set once the pass has been stopped and is unwinding.
         self.outcome: Outcome | None = None
         self.interruption: BaseException | None = None
         self.most_branches = 0
-        # The `seen` of the latest outcome that a branch was shown.
+        # The `seen` of the latest outcome that was delivered to a branch.
         self.shown = 0
         self.rewind_state = RewindState.read(claim.run.rewind_state)
-        # The run's end has to close approvals or waits.
+        # Whether approvals or waits may be open, which the end of the run has to close.
         self.leaves_open = False
         self.undoing = False
-        # For a caller that asks: the codec of the latest wait on each token.
+        # If a caller sets this to a dict, it collects the codec of the latest wait on each token.
         self.schemas: dict[str, Any] | None = None
         self.undo_steps: list[Callable[[], object]] = []
         # What features keep for the length of the pass, each under a key of its own.
         self.feature_state: dict[str, Any] = {}
-        self._depths = [(each, len(each.atomic_blocks)) for each in wrappers]
+        self._atomic_depths = [(each, len(each.atomic_blocks)) for each in wrappers]
         self._thread = threading.get_ident()
         self._session = sessions.of(connection)
-        self._calls = self._swallowed = 0
+        self._calls = 0
+        self._swallowed = 0
         # The errors that checkpoints have raised since the latest call.
         self._raised: list[tuple[BaseException, int]] = []
 
     def begin_claim(self) -> None:
-        """Set what lasts for one claim. A pass that lingers has several."""
+        """Reset the state that lasts for one claim. A cached pass goes through several claims."""
         self.run = self.claim.run
         self.journal = Journal(self.claim, self.runner, self._connection)
         self.clock = Clock(self.claim, self._connection)
         self.has_written = False
-        # When the first of the signals was sent that it took for waits which earlier passes had begun.
+        # The send time of the first signal that this pass took for a wait which an earlier pass had begun.
         self.signalled_at: int | None = None
 
     @property
@@ -99,40 +104,43 @@ class Pass:
 
     @property
     def origin(self) -> str:
-        """Random text that lasts as long as the history, through rewinds too."""
+        """Random text that stays the same for as long as the history lasts, through rewinds too."""
         return self.rewind_state.origin or self.run.generation
 
     def codec(self, codec: Codec) -> Codec:
-        """Return the form of the codec that this run's format has."""
+        """Return the variant of the codec that this run's format uses."""
         return codec if self.run.has_format_3_rules else codec.json_only
 
     def broke_rule(self, error: str) -> None:
-        """Block the run over something that workflow code must not do. An earlier format goes on."""
+        """Block the run over something that workflow code must not do. A run of format 1 or 2 is not blocked."""
         if not self.run.has_format_3_rules:
             if self.broken_rules is not None:
                 self.broken_rules.append(error)
             return
-        # In a `finally` block on the way out, it would otherwise only be found when the block really ends.
+        # The pass may be unwinding through a `finally` block. Replace its outcome, or the broken rule would be found
+        # only when that block runs for real.
         if self.outcome and (self.outcome.status == "suspended" or self.outcome.continuation):
             self.outcome = None
         self.block(error)
 
     @property
     def is_replaying(self) -> bool:
+        """Whether the running code may have run before, or is only unwinding, so that it should not log."""
         return self.replay_only or self.outcome is not None or self.mode.is_behind
 
     def check_call(self) -> "Pass":
-        """Every durable call starts here."""
-        if (step := running_attempt.get(None)) is not None and step.current is self:
+        """Raise if a durable call is not allowed here, or else return the pass. Every durable call starts here."""
+        step = running_attempt.get(None)
+        if step is not None and step.current is self:
             raise ConfigError("A durable call was made inside a step. Move it to the workflow's own function.")
         if threading.get_ident() != self._thread:
             raise ConfigError("A durable call was made from another thread. Make it in the workflow's own.")
         if self.outcome:
             if self.will_not_unwind():
-                # Nothing that is raised can leave `while True: try: ctx.sleep(...) except: pass`.
+                # No exception can leave `while True: try: ctx.sleep(...) except: pass`, so abandon the greenlet.
                 stacks.strand()
             raise WorkflowSuspended
-        for each, depth in self._depths:
+        for each, depth in self._atomic_depths:
             if len(each.atomic_blocks) > depth:
                 raise ConfigError(
                     "A durable call was made inside atomic(), where its checkpoint could be rolled back. "
@@ -141,18 +149,18 @@ class Pass:
         return self
 
     def will_not_unwind(self) -> bool:
-        """Count a call that is made while the pass unwinds. After too many, the run is blocked."""
+        """Count a call that is made while the pass unwinds. After too many, block the run and return True."""
         self._swallowed += 1
-        if self._swallowed <= _SWALLOWED + self.mode.unwinding_calls:
+        if self._swallowed <= _MAX_SWALLOWED + self.mode.unwinding_calls:
             return False
-        self.outcome = outcomes.blocked(self.run, mismatches.SWALLOWS)
+        self.outcome = outcomes.blocked(self.run, mismatches.SWALLOWS_SUSPENSION)
         return True
 
     def advance(self, kind: str, name: str, arguments: Values | None = None) -> Entry:
-        """Take the branch's next checkpoint. Whatever can refuse the call must do so first, or replay would differ.
+        """Return the checkpoint of the branch's next call: the recorded one, or a new one.
 
-        If it is not settled, the caller settles it, and then calls `mode.deliver()`.
-        With `arguments`, the checkpoint belongs only to a call that has those.
+        Validate the call before this, or a replay would differ. If the checkpoint is not settled, the caller settles it
+        and then calls `mode.deliver()`. With `arguments`, the checkpoint matches only a call with those arguments.
         """
         mode = self.mode
         if mode.in_branches:
@@ -185,39 +193,45 @@ class Pass:
             elif not self.journal.cancelling:
                 self.stamps.stamp_new(entry, arguments)
         except Mismatch as mismatch:
-            self.stop(outcomes.blocked(self.run, mismatch.words, failed_position=mismatch.entry.position))
+            self.stop(outcomes.blocked(self.run, mismatch.message, failed_position=mismatch.entry.position))
 
     def peek(self) -> Entry | None:
-        """The checkpoint that `advance` would take, if there is one."""
-        return self.history.peek(self.branch.coming_path())
+        """Return the recorded checkpoint that `advance` would take, if there is one."""
+        return self.history.peek(self.branch.peek_path())
 
     def check_limits(self) -> None:
+        """Block the run if its history is too long or too large."""
         if self._calls > bounds.HISTORY_LENGTH:
             self.block(mismatches.too_long())
         if self.history.size > bounds.HISTORY_BYTES and self.run.format > 1:
             self.block(mismatches.too_large())
 
     def mismatch(self, entry: Entry, found: str) -> Outcome:
+        """Return the outcome for code that does not match `entry`. `found` says what the code does instead."""
         return outcomes.blocked(self.run, mismatches.differs(entry, found))
 
     def stop(self, outcome: Outcome) -> NoReturn:
+        """End the pass by raising WorkflowSuspended. If the pass has an outcome already, that one stands."""
         self.outcome = self.outcome or outcome
         raise WorkflowSuspended
 
     def close(self) -> None:
+        """Refuse any further durable call, and drop the references that form cycles."""
         self.outcome = outcomes.REPLAYED
-        # The two refer to each other. Left so, every pass would wait for the garbage collector, and keep it busy.
+        # The pass and its mode refer to each other. With that cycle, only the garbage collector could free a pass, and
+        # it would be kept busy.
         del self.mode.current
         self.undo_steps = []
         self.stamps = None
 
     def interrupt(self, error: BaseException) -> None:
-        """Something such as Ctrl-C is cutting the pass short. A `finally` step must not take that for its turn."""
+        """Note that something such as Ctrl-C is ending the pass, so that a step in a `finally` block does not run."""
         if not isinstance(error, WorkflowSuspended):
             self.interruption = self.interruption or error
         self.outcome = self.outcome or outcomes.REPLAYED
 
     def block(self, error: str) -> NoReturn:
+        """End the pass, and block the run with this error."""
         self.stop(outcomes.blocked(self.run, error))
 
     def note_source(self, error: E, entry: Entry) -> E:
@@ -227,40 +241,53 @@ class Pass:
         return error
 
     def position_behind(self, error: BaseException) -> int | None:
-        """None if any call has been made since, which the failure may have brought about."""
+        """Return the position of the checkpoint that raised `error` or its cause.
+
+        Return None if the workflow has made any call since, because the failure may have led to that call.
+        """
         causes = [error, error.__cause__]
         for cause in causes:
             causes += cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()
         for raised, position in self._raised:
-            # asyncio makes the error of a timer itself, so that is known only by its type.
+            # asyncio creates the TimeoutError of a timer itself, so that error can be matched only by its type.
             if any(each is raised or type(each) is type(raised) is TimeoutError for each in causes):
                 return position
         return None
 
     @property
     def is_making_own_queries(self) -> bool:
-        """Whether it is within `engine_queries()`."""
+        """Whether the pass is inside `engine_queries()`."""
         return self._session is not None and self._session.for_engine
 
     def engine_queries(self) -> "_EngineQueries":
-        """Around the engine's own queries: the workflow must never see, and so never catch, their faults."""
+        """Return a context manager for the engine's own queries, which stops the pass on a fault or a lost lease.
+
+        The workflow must never see those errors, since it could catch them.
+        """
         return _EngineQueries(self, self._session)
 
     @property
     def _failed_passes(self) -> int:
+        """The number of failed passes since the run last made progress."""
         return 0 if self.has_written else self.run.failed_passes
 
     def put_back(self, reason: str) -> Outcome:
+        """Return the outcome that counts this pass as failed, and has the run retried."""
         return outcomes.put_back(self._failed_passes, reason)
 
     def dropped(self, fault: BaseException) -> Outcome:
+        """Recover from a database fault, and return the outcome that has the run retried."""
         faults.recover(fault)
         return self.put_back(f"a database fault: {first_line(message_of(fault))}")
 
     def is_databases_fault(self, error: BaseException) -> bool:
-        """For an error out of users' code. Since a drop is counted in the database, a sick one keeps the doubt."""
+        """Return whether an error from user code is to be blamed on the database.
+
+        An ambiguous error is, for the first few failed passes. Those are counted in the database, so the count does not
+        rise while the database cannot be written to.
+        """
         blame = faults.blame_for(error)
-        return blame is Blame.DATABASE or (blame is Blame.DOUBTFUL and self._failed_passes < _DOUBTS)
+        return blame is Blame.DATABASE or (blame is Blame.DOUBTFUL and self._failed_passes < _MAX_DOUBTFUL_PASSES)
 
     def stop_if_databases_fault(self, error: BaseException) -> None:
         if self.is_databases_fault(error):
@@ -268,7 +295,7 @@ class Pass:
 
     @contextmanager
     def transaction(self, entry: Entry) -> Iterator[int]:
-        """For a checkpoint that commits together with other rows. It yields the time."""
+        """Lock the run, for a checkpoint that commits together with other rows. Yield the time."""
         self.acquire_slot()
         self.history.place(entry)
         with self.engine_queries(), self.journal.fenced() as now:
@@ -276,21 +303,24 @@ class Pass:
             yield now
 
     def record(self, entry: Entry, status: str, took: int = 0) -> None:
+        """Set the checkpoint's status, and write it through the mode."""
         entry.status = status
         self.mode.write(entry, took)
 
     def complete(self, entry: Entry, result: str | None = None) -> None:
+        """Record the checkpoint as completed, with this result."""
         entry.result = result
         self.record(entry, "completed")
 
     def write(self, writes: Sequence[tuple[Entry, int]]) -> None:
-        """Commit checkpoints here and now, each with how long it took."""
+        """Write checkpoints at once, bypassing the mode. Each is paired with how long its work took."""
         with self.engine_queries():
             self.journal.record(writes)
         for entry, _ in writes:
             self.note_written(entry)
 
     def note_written(self, entry: Entry) -> None:
+        """Note that a checkpoint has been written, and so that the run has made progress."""
         self.has_written = True
         self.history.note_written(entry)
 
@@ -301,7 +331,7 @@ class Pass:
     def once_encoded(
         self, kind: str, name: str, work: Callable[[Entry, int], str], arguments: Values | None = None
     ) -> str:
-        """As `once`, for a result that is stored text."""
+        """Do the same as `once`, for a result that is already encoded as text."""
         entry = self.advance(kind, name, arguments)
         if entry.status != "completed":
             with self.transaction(entry) as now:
@@ -310,19 +340,22 @@ class Pass:
         return entry.result or "null"
 
     def now(self) -> int:
+        """Read the database's clock."""
         with self.engine_queries():
             return self.clock.now()
 
     def now_or_later(self) -> int:
+        """Return the time or slightly later, usually without a query."""
         with self.engine_queries():
             return self.clock.now_or_later()
 
     def acquire_slot(self) -> None:
-        """Before a step, or a query that another worker could make as well."""
+        """Take a step slot or hand the run back, before a step or a query that another worker could make."""
         if not self.runner.has_room(self.claim):
             self.stop(outcomes.crowded_out(self.run))
 
     def before_step(self) -> None:
+        """Stop the pass unless a step may start: it needs a slot, a running worker, the lease, and no cancel."""
         self.acquire_slot()
         if self.runner.stopping:
             self.stop(outcomes.HANDED_BACK)
@@ -342,11 +375,13 @@ class Pass:
 
     @cached_property
     def patches(self) -> dict[str, bool]:
+        """The run's answers to `ctx.patched()` so far, by patch id."""
         return dict(json.loads(self.run.patches or "{}"))
 
     def patched(self, patch_id: str) -> bool:
+        """Return whether the run takes the patched code. The first answer for each id is stored, and never changes."""
         if patch_id not in self.patches:
-            # Among branches, the next pass could not tell that this one had come no further.
+            # Do not risk being handed back among branches: the next pass could not tell that this one had stopped here.
             if not self.mode.in_branches:
                 self.acquire_slot()
             self.patches[patch_id] = not self.mode.has_been_past
@@ -357,13 +392,14 @@ class Pass:
 
 
 class SequentialMode:
-    """When a call may do its work, and how it waits. Primitives are written against this, and so only once.
+    """Decides when a call may do its work and how it waits, for a workflow that does one thing at a time.
 
-    This one is for a workflow that is doing one thing at a time. `scheduler.py` has the one for branches.
+    `features/branches/scheduler.py` has the subclass for branches. Primitives use only this interface, so each is
+    written once for both.
     """
 
     in_branches = False
-    # How many calls `finally` blocks may fairly make on the way out, beyond those of one branch.
+    # How many extra calls `finally` blocks may make while the pass unwinds, beyond the allowance for one branch.
     unwinding_calls = 0
 
     def __init__(self, current: Pass) -> None:
@@ -381,20 +417,21 @@ class SequentialMode:
 
     @property
     def has_followers(self) -> bool:
-        """Whether checkpoints exist that may rest on what the workflow makes of the latest outcome."""
+        """Whether later checkpoints exist, which may depend on what the workflow did with the latest outcome."""
         return not self.current.history.is_spent
 
     def begin_call(self, kind: str = "") -> None:
-        """Raises if the caller's branch has been cancelled."""
+        """Raise BranchCancelled if the caller's branch has been cancelled."""
 
     def enter(self, entry: Entry) -> None:
-        """Returns when the workflow is to see the recorded outcome, or the call is to do its work."""
+        """Return when the call may deliver its recorded outcome or do its work. Stop the pass if it may do neither."""
         if entry.status in SETTLED:
             return
         current = self.current
         if entry.status == NEW:
             entry.position = current.history.length + 1
-            if (unused := current.history.unused) and not (unused.kind == "undo" and current.journal.cancelling):
+            unused = current.history.unused
+            if unused and not (unused.kind == "undo" and current.journal.cancelling):
                 current.stop(current.mismatch(unused, f'asks for {entry.kind} "{entry.name}"'))
         self.stop_if_cancelling()
         if current.replay_only:
@@ -403,40 +440,43 @@ class SequentialMode:
             current.check_limits()
 
     def stop_if_cancelling(self) -> None:
+        """Stop the pass if the run is being cancelled, unless the undo steps are running."""
         if self.current.journal.cancelling and not self.current.undoing:
             self.current.stop(outcomes.CANCELLED)
 
     def write(self, entry: Entry, took: int) -> None:
-        """Returns once the checkpoint is committed, unless it is part of a transaction."""
+        """Write the checkpoint. It is committed on return, unless it is part of a transaction."""
         current = self.current
         current.runner.between_steps(current.claim, current.connections)
         current.write([(entry, took)])
 
     def deliver(self, entry: Entry) -> None:
-        """Returns when the workflow is to see the outcome that has just been recorded."""
+        """Return when the workflow may see the outcome that has just been recorded."""
 
     def is_due(self, entry: Entry) -> bool:
-        """Whether a checkpoint that waits for a time may go on without a `pause`."""
+        """Return whether a checkpoint that waits for a time may go on without a `pause`."""
         with self.current.engine_queries():
             return self.current.clock.has_come(entry.wake_at or 0)
 
     def pause(self, entry: Entry, note: str, after_commit: Callable[[], None] | None = None) -> None:
-        """Returns once its wake time has come or it has a signal, if that is in this pass."""
+        """Wait for the checkpoint's wake time or signal. This mode suspends the run, and so never returns."""
         self.current.stop(outcomes.dispatched(self.current.run, outcomes.suspended(note, entry.wake_at), after_commit))
 
     def perform(self, entry: Entry, work: StepAttempt) -> None:
+        """Run one attempt of a step."""
         self.current.before_step()
         work.run(self.current.connections)
 
     def listening(self, tokens: Sequence[str]) -> AbstractContextManager[object]:
-        """Around a whole wait."""
+        """Return a context manager that marks the tokens as waited on, for the whole of a wait."""
         return nullcontext()
 
     def listens_on(self, token: str) -> bool:
+        """Return whether a branch is waiting on the token."""
         return False
 
-    def must_look(self, entry: Entry, tokens: int) -> bool:
-        """Whether a wait has to go to the database before its `pause`."""
+    def must_poll(self, entry: Entry, tokens: int) -> bool:
+        """Return whether a wait on this many tokens has to query the database before its `pause`."""
         return True
 
     def give_up(self, entry: Entry) -> NoReturn:
@@ -448,7 +488,7 @@ class SequentialMode:
 
 
 class _EngineQueries:
-    """A class, since it is entered for each step, and a generator costs several times as much."""
+    """Implements `Pass.engine_queries()`. It is entered for each step, and a generator costs several times more."""
 
     __slots__ = ("_pass", "_session", "_was_for_engine")
 
@@ -458,7 +498,8 @@ class _EngineQueries:
 
     def __enter__(self) -> None:
         if self._session:
-            self._was_for_engine, self._session.for_engine = self._session.for_engine, True
+            self._was_for_engine = self._session.for_engine
+            self._session.for_engine = True
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._session:

@@ -10,12 +10,14 @@ from django_durable.names import digest
 
 
 class ReplayedRandom(random.Random):
+    """The generator that `ctx.random()` returns."""
+
     def __await__(self) -> Generator[Any, None, Self]:
-        """In an async workflow, `await ctx.random()` works too, as with `ctx.now()` and `ctx.uuid()`."""
+        """Let an async workflow write `await ctx.random()`, as it does with `ctx.now()` and `ctx.uuid()`."""
         yield from ()
         return self
 
 
 def generator_for(current: Pass, branch: Branch) -> ReplayedRandom:
-    """Each call in each branch gets numbers of its own."""
+    """Return a generator whose seed is the same on every replay, and differs for each call in each branch."""
     return ReplayedRandom(digest("random", current.origin, *branch.lineage, str(branch.count("random", ""))))

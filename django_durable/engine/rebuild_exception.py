@@ -1,4 +1,4 @@
-"""Makes a step's exception again from its checkpoint, with its type, message, causes and stack, for error trackers.
+"""Rebuilds a step's exception from its checkpoint, with its type, message, causes and stack, for error trackers.
 
 The step may have failed in another pass and another process. Nothing is imported, and no constructor is called.
 """
@@ -12,7 +12,9 @@ from typing import Any
 
 from django_durable.errors import StepError, message_of
 
-_LINK = re.compile(r"\n\n(?:The above exception was the direct cause|During handling of the above exception).*:\n\n")
+_CHAIN_SEPARATOR = re.compile(
+    r"\n\n(?:The above exception was the direct cause|During handling of the above exception).*:\n\n"
+)
 # Frames are indented, as is all of an exception group, whose own frames have one bar. The type and message follow.
 _PARTS = re.compile(r"(?:Traceback .*\n)?((?: .*\n?)*)([^:\n]*):? ?((?s:.*))")
 _FRAME = re.compile(r'^(?:  \| )?  File "(.+)", line (\d{1,9}), in (.+)$', re.MULTILINE)
@@ -20,21 +22,24 @@ _HERE = compile("here()", "", "eval")
 
 
 def rebuild(error: StepError) -> BaseException:
+    """Parse the stored traceback, and return the step's exception with its chain of causes."""
     modules = {vars(each).get("__file__"): name for name, each in sys.modules.copy().items() if type(each) is type(sys)}
-    sections, earlier = _LINK.split(error.traceback), None
+    sections = _CHAIN_SEPARATOR.split(error.traceback)
+    earlier = None
     for index, section in enumerate(sections, 1):
         frames, kind, message = _PARTS.findall(section)[0]
         if index == len(sections):
-            revived = _exception(error._types, error.message)
+            rebuilt = _exception(error._types, error.message)
         else:
-            revived = _exception([kind if "." in kind else f"builtins.{kind or 'Exception'}"], message.strip())
-        # As BaseException does it, since a frozen dataclass refuses to have attributes set.
-        BaseException.__setattr__(revived, "__cause__", earlier)
-        earlier = revived.with_traceback(_traceback(frames, modules))
-    return revived
+            rebuilt = _exception([kind if "." in kind else f"builtins.{kind or 'Exception'}"], message.strip())
+        # Go through BaseException, since an exception that is a frozen dataclass refuses to have attributes set.
+        BaseException.__setattr__(rebuilt, "__cause__", earlier)
+        earlier = rebuilt.with_traceback(_traceback(frames, modules))
+    return rebuilt
 
 
 def _exception(types: Sequence[str], message: str) -> BaseException:
+    """Return an exception with this message, of the closest class that can be made. `types` is the original's MRO."""
     for kind in _classes(types or ["builtins.Exception"], message):
         with suppress(Exception):
             made = kind.__new__(kind)
@@ -45,23 +50,29 @@ def _exception(types: Sequence[str], message: str) -> BaseException:
 
 
 def _classes(types: Sequence[str], message: str) -> Iterator[type[BaseException]]:
-    """The class itself, and then stand-ins of its name, for one that is gone or that words its own message."""
+    """Yield the original class if it is loaded, and then stand-ins with the same name.
+
+    A stand-in serves when the class is gone, or formats its own message.
+    """
     module, _, name = types[0].rpartition(".")
     members = {"__module__": module, "__str__": lambda self: message}
-    if own := _loaded(types[0]):
+    own = _loaded_class(types[0])
+    if own:
         yield own
-    for base in filter(None, map(_loaded, [*types, "builtins.Exception"])):
+    for base in filter(None, map(_loaded_class, [*types, "builtins.Exception"])):
         if base.__module__ == "builtins":
             yield type(name, (base,), members)
 
 
-def _loaded(path: str) -> type[BaseException] | None:
+def _loaded_class(path: str) -> type[BaseException] | None:
+    """Return the exception class at this dotted path, if its module has been imported already."""
     module, _, name = path.rpartition(".")
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     return found if isinstance(found, type) and issubclass(found, BaseException) else None
 
 
 def _traceback(text: str, modules: dict[Any, str]) -> TracebackType | None:
+    """Build a traceback object from the frames in a printed traceback."""
     link = None
     for file, line, function in reversed(_FRAME.findall(text)):
         # Python makes a frame only by running code. This code is a constant, and is only given another name.

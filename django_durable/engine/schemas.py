@@ -1,4 +1,4 @@
-"""What a waiting run expects to be sent. Only its code knows, so the run is replayed, with no step run."""
+"""Finds the schema that a waiting run expects. Only its code knows, so the run is replayed without running a step."""
 
 from django_durable.definition import registry
 from django_durable.engine import execution
@@ -9,7 +9,7 @@ from django_durable.signals.models import SignalWaiter
 
 
 def expected_on(token: str) -> Codec:
-    """The `schema=` of the wait on `token`. UNTYPED if there is none, or this process cannot replay that far."""
+    """Return the codec of the wait on `token`. It is UNTYPED without a schema, or if the replay cannot get that far."""
     run_id = SignalWaiter.objects.holder_of(token)
     run = claims.snapshot(run_id) if run_id else None
     if run is None or (run.workflow, run.version) not in registry.workflows:

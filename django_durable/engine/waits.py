@@ -1,4 +1,4 @@
-"""The workflow's side of a signal. Every kind of wait is this one, on one or more sources."""
+"""The workflow's side of a signal. Every kind of wait is built on this wait for one or more sources."""
 
 import json
 import logging
@@ -23,13 +23,13 @@ from django_durable.runs.checkpoint_model import SETTLED
 from django_durable.signals import token_prefixes, wait_sql, waiters
 
 _NEVER = 2**62
-# In a checkpoint's detail, which a replay would otherwise have to parse for every wait.
+# Marks a payload that did not fit its schema. A text search saves a replay from parsing the detail of every wait.
 _REFUSED = '"refused":true'
 _TOKEN_BUSY = Outcome("waits for a sender's transaction to end", status="pending", due_in=instants.SECOND // 2)
 
 
-class _OutOfTurn(Exception):
-    """The signal for which a branch was woken has expired, and its next may have been sent after another branch's."""
+class _SignalExpired(Exception):
+    """The signal that woke a branch has expired, and the branch's next signal may be later than another branch's."""
 
 
 class Source:
@@ -47,25 +47,29 @@ class Source:
         self.token = token
 
     def read(self, payload: str, codec: Codec) -> Any:
+        """Decode a payload into the value that the workflow gets."""
         return read_payload(payload, codec)
 
     def expire(self) -> str:
-        """The payload that stands for no signal having come by `expires_at`."""
+        """Return the payload to record when no signal has come by `expires_at`."""
         raise NotImplementedError
 
 
 class Handle:
-    """What users hold of a source: a hook, an approval, a child or a subscription."""
+    """The base of the objects that give users a source: a webhook, an approval, a child or a subscription."""
 
     def __init__(self, current: Pass, source: Source) -> None:
         self._pass = current
         self._source = source
 
     def _stand_for(self, other: "Handle") -> None:
-        self._pass, self._source = other._pass, other._source
+        """Make this handle refer to the same pass and source as `other`."""
+        self._pass = other._pass
+        self._source = other._source
 
 
 def schema_codec(schema: Any) -> Codec:
+    """Return the codec for a `schema=` argument."""
     return UNTYPED if schema is None else codec_for(schema, "The payload")
 
 
@@ -78,6 +82,7 @@ def wait_for(
     codec: Codec = UNTYPED,
     label: str = "",
 ) -> Any:
+    """Wait for a signal from one source, and return its decoded payload. Raise SignalTimeoutError after `span`."""
     if current.schemas is not None:
         current.schemas[source.token] = codec
     if source.known:
@@ -86,16 +91,21 @@ def wait_for(
 
 
 def wait_for_signal(current: Pass, token: str, timeout: Duration | None, schema: Any, name: str | None = None) -> Any:
-    token, span, codec = check_token(token), timeout_span(timeout), schema_codec(schema)
+    """Validate the arguments of `ctx.wait_for_signal()`, and wait on the token."""
+    token = check_token(token)
+    span = timeout_span(timeout)
+    codec = schema_codec(schema)
     return wait_for(current, "signal", name or token, Source(token), span, codec, token)
 
 
 def wait_for_any(current: Pass, given: Mapping[str, str | Handle], span: int | None) -> tuple[str, Any]:
+    """Wait for the first signal from any of the sources, and return that source's key and the decoded payload."""
     if not isinstance(given, Mapping) or not 0 < len(given) <= bounds.WAIT_SOURCES:
         raise ConfigError(f'wait_for_any takes a dict of 1 to {bounds.WAIT_SOURCES} entries: {{"paid": token}}.')
     # Sorted, so that reordering the dict is safe for runs in flight.
     keys = sorted(given, key=str)
-    sources = [each._source if isinstance(each := given[key], Handle) else Source(check_token(each)) for key in keys]
+    values = [given[key] for key in keys]
+    sources = [each._source if isinstance(each, Handle) else Source(check_token(each)) for each in values]
     if len({source.token for source in sources}) < len(sources):
         raise ConfigError("wait_for_any was given the same token or handle twice. Remove one.")
     for key, source in zip(keys, sources, strict=True):
@@ -110,45 +120,48 @@ def wait_for_any(current: Pass, given: Mapping[str, str | Handle], span: int | N
 
 
 def _wait(current: Pass, kind: str, name: str, sources: Sequence[Source], span: int | None, label: str) -> Entry:
-    """The checkpoint of a wait that a signal has ended."""
+    """Return the wait's checkpoint once a signal has completed it. Raise SignalTimeoutError if it timed out."""
     mode = current.mode
     with mode.listening([source.token for source in sources]):
         entry = current.advance(kind, name)
         while entry.status not in SETTLED:
-            _attend(current, entry, sources, span)
+            _begin_or_resume(current, entry, sources, span)
     if entry.status == "timed_out":
         raise current.note_source(SignalTimeoutError(label), entry)
     return entry
 
 
-def _attend(current: Pass, entry: Entry, sources: Sequence[Source], span: int | None) -> None:
-    """Returns when the wait has ended, or when the pass has lingered until its run's next claim."""
+def _begin_or_resume(current: Pass, entry: Entry, sources: Sequence[Source], span: int | None) -> None:
+    """Begin or resume a wait. Return when it has ended, or when the pass was cached and its run claimed again."""
     mode = current.mode
     needs_filling = bool(token_prefixes.filled_on_demand([source.token for source in sources]))
     awaited = checkpoint_kinds.named(entry.kind).log_phrase.format(kind=entry.kind, name=entry.name)
     is_resumed = entry.status != NEW and not _is_reopened(entry)
-    look = partial(_look, current, entry, sources, span, is_resumed=is_resumed)
-    if entry.status == NEW and len(sources) == 1 and not needs_filling and _may_begin_at_once(current):
-        if not _begin_at_once(current, entry, sources[0], span):
-            look(takes=True, may_have_begun=True)
-    elif mode.must_look(entry, len(sources)) or needs_filling:
-        # Among branches it takes a signal only once the pause has found that to be the run's earliest.
-        look(takes=not mode.in_branches)
+    poll = partial(_poll, current, entry, sources, span, is_resumed=is_resumed)
+    if entry.status == NEW and len(sources) == 1 and not needs_filling and _may_share_commit(current):
+        if not _begin_in_shared_commit(current, entry, sources[0], span):
+            poll(takes=True, may_have_begun=True)
+    elif mode.must_poll(entry, len(sources)) or needs_filling:
+        # Among branches, take a signal only after the pause has found it to be the run's earliest.
+        poll(takes=not mode.in_branches)
     while entry.status == "waiting":
         if pass_cache.pause(current, entry, f"waits for {awaited}"):
             return
-        look(takes=True)
+        poll(takes=True)
     log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
     mode.deliver(entry)
 
 
-def _may_begin_at_once(current: Pass) -> bool:
-    """Not if there are branches to order, signals that are offered again, or crashes to forgive."""
+def _may_share_commit(current: Pass) -> bool:
+    """Return whether the wait can begin in a shared commit, which needs PostgreSQL.
+
+    It cannot if there are branches to order, signals that a rewind may redeliver, or a count of crashes to reset.
+    """
     return not (current.mode.in_branches or current.run.rewind_state or current.claim.lease.crashes) and is_postgres()
 
 
-def _begin_at_once(current: Pass, entry: Entry, source: Source, span: int | None) -> bool:
-    """What `_look` would do, in a commit that other passes share."""
+def _begin_in_shared_commit(current: Pass, entry: Entry, source: Source, span: int | None) -> bool:
+    """Begin a wait as `_poll` would, but in a commit that other passes share. Return whether the write succeeded."""
     row: dict[str, Any] = {
         **current.claim.lease.fence(),
         **entry.place(),
@@ -161,20 +174,27 @@ def _begin_at_once(current: Pass, entry: Entry, source: Source, span: int | None
     with current.engine_queries():
         if not current.journal.try_write(wait_sql.begin, [row]):
             return False
-    entry.detail, (entry.status, entry.result, entry.token, entry.wake_at) = row["detail"], row["written"]
+    entry.detail = row["detail"]
+    entry.status, entry.result, entry.token, entry.wake_at = row["written"]
     current.note_written(entry)
     return True
 
 
 def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
-    """The payload through its schema. Whether it fitted is an outcome like any other, and must not change."""
+    """Decode the wait's payload with its schema.
+
+    Whether the payload fitted the schema is an outcome like any other, so it is recorded and must not change on replay.
+    """
     payload = entry.result or "null"
     codec = current.codec(codec)
     # Once a later checkpoint exists, the run may have acted on what it read here.
     is_latest = not current.mode.has_followers
-    if is_latest and not current.replay_only and (filled := codec.with_defaults(payload)) != payload:
-        entry.result = payload = filled
-        current.write([(entry, 0)])
+    if is_latest and not current.replay_only:
+        filled = codec.with_defaults(payload)
+        if filled != payload:
+            payload = filled
+            entry.result = filled
+            current.write([(entry, 0)])
     if source.single:
         source.known = payload
     was_refused = _REFUSED in (entry.detail or "")
@@ -185,17 +205,18 @@ def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
         raise
     except UnreadablePayloadError as error:
         current.block(f'The wait for "{entry.name}" at {place_of(entry)} cannot be read. {error}')
-    except PayloadError as misfit:
-        # Format 1 did not record refusals, so there the workflow may well have met this one before.
+    except PayloadError as schema_error:
+        # Format 1 did not record refusals, so such a run may have met this refusal before.
         if not was_refused and (is_latest or current.run.format > 1):
-            _revise(current, entry, is_latest, True, str(misfit))
+            _record_refusal(current, entry, is_latest, True, str(schema_error))
         raise
     if was_refused:
-        _revise(current, entry, is_latest, False, "The payload was refused then, and fits the schema now.")
+        _record_refusal(current, entry, is_latest, False, "The payload was refused then, and fits the schema now.")
     return value
 
 
-def _revise(current: Pass, entry: Entry, is_latest: bool, refused: bool, change: str) -> None:
+def _record_refusal(current: Pass, entry: Entry, is_latest: bool, refused: bool, change: str) -> None:
+    """Record whether the payload is refused now. Block the run instead if later checkpoints rely on the old answer."""
     if not is_latest:
         current.block(f'The wait for "{entry.name}" at {place_of(entry)} cannot be replayed. {change}')
     if not current.replay_only:
@@ -208,6 +229,7 @@ def _detail_of(sources: Sequence[Source]) -> str:
 
 
 def _tokens(entry: Entry) -> list[Any]:
+    """Return the tokens that the wait began with."""
     return list(json.loads(entry.detail or "")["tokens"])
 
 
@@ -215,7 +237,7 @@ def _is_reopened(entry: Entry) -> bool:
     return "reopened" in json.loads(entry.detail or "")
 
 
-def _look(
+def _poll(
     current: Pass,
     entry: Entry,
     sources: Sequence[Source],
@@ -225,9 +247,13 @@ def _look(
     takes: bool,
     may_have_begun: bool = False,
 ) -> None:
-    """With the run locked: park on the tokens, then take a signal, or time out, or leave the wait open."""
+    """Lock the run and park on the tokens. Then take a signal, time out, or leave the wait open.
+
+    `is_resumed` says that the wait was open already. Without `takes`, only park. `may_have_begun` says that a shared
+    commit was tried first.
+    """
     with current.transaction(entry) as now:
-        # A shared commit whose answer was lost may have been made, and have taken a signal.
+        # A shared commit whose reply was lost may have succeeded, and taken a signal.
         if may_have_begun and run_sql.history(run_id=entry.run_id, since=entry.position):
             current.stop(outcomes.HANDED_BACK)
         is_new = entry.status == NEW or _is_reopened(entry)
@@ -237,9 +263,9 @@ def _look(
             entry.wake_at = min((each for each in deadlines if each is not None), default=None)
         # A wait keeps the tokens and the deadline that it began with, whatever the code says now.
         by_token = dict(zip(_tokens(entry), sources, strict=False))
-        # Parking for a signal that is offered again would take the token from a run that has come to wait on it.
-        is_offered = current.redelivered.has_any(by_token)
-        held = [] if is_offered else _park(current, entry, list(by_token))
+        # Do not park for a redelivered signal. That would take the token from a run that has begun to wait on it since.
+        is_redelivered = current.redelivered.has_any(by_token)
+        held = [] if is_redelivered else _park(current, entry, list(by_token))
         for rules, tokens in token_prefixes.filled_on_demand(held).items():
             rules.fill(tokens)
         deadline = _NEVER if entry.wake_at is None else entry.wake_at
@@ -247,12 +273,14 @@ def _look(
         arrived = None
         try:
             if takes:
-                arrived = current.redelivered.take(by_token) if is_offered else _take(current, cutoffs, now, is_resumed)
-        except _OutOfTurn:
+                arrived = (
+                    current.redelivered.take(by_token) if is_redelivered else _take(current, cutoffs, now, is_resumed)
+                )
+        except _SignalExpired:
             return
         if arrived is None and takes and now >= deadline:
-            expired = [each for each in by_token.items() if (each[1].expires_at or _NEVER) <= now]
-            arrived = (expired[0][0], expired[0][1].expire()) if expired else None
+            expired = [token for token, source in by_token.items() if (source.expires_at or _NEVER) <= now]
+            arrived = (expired[0], by_token[expired[0]].expire()) if expired else None
         elif arrived is None:
             if is_new:
                 current.record(entry, "waiting")
@@ -263,17 +291,18 @@ def _look(
 
 
 def _take(current: Pass, cutoffs: Mapping[str, int], now: int, is_resumed: bool) -> tuple[str, str] | None:
-    """Consume the oldest signal that had not expired when the wait began. Returns its token and its payload."""
+    """Consume the oldest signal that had not expired when the wait began. Return its token and payload, or None."""
     while head := waiters.oldest(cutoffs):
         if head.expires_at is not None and head.expires_at <= now:
-            # What an earlier pass left open was there before a signal of the same instant.
+            # Subtract 1 for a resumed wait, which counts as earlier than a signal of the same instant.
             began = waiters.open_since(head.token, current.signalled_at) - is_resumed
             if head.expires_at <= began:
                 waiters.drop_expired(head.token, began)
                 if current.mode.in_branches:
-                    raise _OutOfTurn
+                    raise _SignalExpired
                 continue
-        if taken := waiters.take(current.run.run_id, head):
+        taken = waiters.take(current.run.run_id, head)
+        if taken:
             if is_resumed and current.signalled_at is None:
                 current.signalled_at = taken.sent_at
             return taken.token, taken.payload
@@ -281,7 +310,7 @@ def _take(current: Pass, cutoffs: Mapping[str, int], now: int, is_resumed: bool)
 
 
 def _park(current: Pass, entry: Entry, tokens: list[str]) -> list[str]:
-    """Become the waiter on each token, unless this wait has been replaced. Returns the tokens that it holds."""
+    """Become the waiter on each token, unless another run has replaced this wait. Return the tokens that it holds."""
     held = []
     if entry.status != NEW:
         held = waiters.tokens_held(entry.run_id, entry.position)

@@ -1,4 +1,4 @@
-"""Notices a step that changes the workflow's objects. A replay does not run the step, so it would lack the change."""
+"""Detects a step that changes the workflow's objects. A replay does not run the step, so it would lack the change."""
 
 import marshal
 import random
@@ -16,15 +16,15 @@ from django_durable.engine.checks.step_inputs import Label
 from django_durable.payloads.references import Reference
 
 # A collection with more members is compared as a whole, if marshal can write it. That is some fifty times as fast.
-_MANY = 100
+_LARGE_COLLECTION = 100
 
 
 class Part(NamedTuple):
-    """An object within what a step is given."""
+    """An object within a step's inputs, with a shallow snapshot of its contents."""
 
     label: Label
     value: Any
-    # What it holds directly. None unless it is plain data that has members.
+    # The object's direct members. None unless it is plain data that has members.
     contents: list[Any] | None
 
 
@@ -32,26 +32,27 @@ def parts_of(values: Mapping[Label, Any]) -> Iterator[Part]:
     """Yield each object once, at any depth, apart from text and numbers."""
     seen: dict[int, object] = {}
     for label, root in values.items():
-        left = [root]
-        while left:
-            value = left.pop()
+        pending = [root]
+        while pending:
+            value = pending.pop()
             if type(value) in SCALARS or id(value) in seen:
                 continue
             seen[id(value)] = value
             contents = _contents_of(value)
             yield Part(label, value, contents)
             if contents and not SCALARS.issuperset(map(type, contents)):
-                left += contents
+                pending += contents
 
 
 def _contents_of(value: Any) -> list[Any] | None:
+    """Return a shallow snapshot of the object's members or state, or None if it is not plain data."""
     kind = type(value)
-    if kind in (list, tuple, dict) and len(value) > _MANY:
+    if kind in (list, tuple, dict) and len(value) > _LARGE_COLLECTION:
         with suppress(ValueError):
-            # Later versions of the format also record how many references an object has.
+            # Use version 2, since later versions of the format also depend on how many references an object has.
             return [marshal.dumps(value, 2)]
     if kind is defaultdict:
-        # Reading a missing key adds it.
+        # Skip empty values, since merely reading a missing key adds one.
         return [each for item in list(value.items()) if not _is_empty(item[1]) for each in item]
     if issubclass(kind, list | tuple | deque | set | frozenset):
         return list(value)
@@ -74,6 +75,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _has_changed(part: Part) -> bool:
+    """Return whether the object's contents differ from its snapshot."""
     before = part.contents or []
     after = _contents_of(part.value) or []
     if len(before) == len(after) and all(map(is_, before, after)):
@@ -84,36 +86,38 @@ def _has_changed(part: Part) -> bool:
 
 
 def references_in(parts: Iterable[Part]) -> list[Reference]:
+    """Return the references to model instances among the parts."""
     return [part.value for part in parts if type(part.value) is Reference]
 
 
 class ChangeWatch:
-    """Watches what one call of a step is given, over all the attempts of a pass. Any thread may use it.
+    """Watches the inputs of one step call for changes, over all its attempts in a pass. Any thread may use it.
 
-    Other branches may change those objects while the step runs, and a replay repeats that. So the watch is paused
-    whenever workflow code runs.
+    Other branches may change the same objects while the step runs, which is harmless because a replay repeats it. So
+    the watch is paused whenever workflow code runs.
     """
 
     def __init__(self, values: Mapping[Label, Any]) -> None:
         self._values = [values]
         self._lock = threading.Lock()
         self._is_in_attempt = False
-        # None while it is not watching.
+        # The snapshot to compare with. None while the watch is paused, or no attempt is running.
         self._before: list[Part] | None = None
         self._changed: dict[int, Part] = {}
-        # All that the call was given, as of the latest look.
+        # Every object in the call's inputs, as of the latest snapshot.
         self.parts: list[Part] = []
 
     @property
     def changed(self) -> list[Part]:
+        """The objects that the step has changed so far."""
         return list(self._changed.values())
 
     def begin(self) -> None:
-        """An attempt is about to run."""
+        """Take a snapshot before an attempt runs, unless that has been done already."""
         with self._lock:
             if not self._is_in_attempt:
                 self._is_in_attempt = True
-                self._look()
+                self._take_snapshot()
 
     def include(self, copies: Mapping[Label, Any]) -> None:
         """Also watch these copies, which the attempt is given in place of the workflow's own objects."""
@@ -123,24 +127,28 @@ class ChangeWatch:
                 self._before += parts_of(copies)
 
     def pause(self) -> None:
+        """Note the changes so far, and stop watching until `resume`."""
         with self._lock:
             self._compare()
 
     def resume(self) -> None:
+        """Take a new snapshot, if an attempt is still running."""
         with self._lock:
             if self._is_in_attempt:
-                self._look()
+                self._take_snapshot()
 
     def end(self) -> None:
+        """Note the changes at the end of an attempt."""
         with self._lock:
             self._is_in_attempt = False
             self._compare()
 
-    def _look(self) -> None:
+    def _take_snapshot(self) -> None:
         self.parts = [part for values in self._values for part in parts_of(values)]
         self._before = list(self.parts)
 
     def _compare(self) -> None:
+        """Note the objects that differ from the snapshot, and discard the snapshot."""
         for part in self._before or ():
             if part.contents is not None and _has_changed(part):
                 self._changed.setdefault(id(part.value), part)

@@ -1,4 +1,4 @@
-"""An outline of plain data: text that is equal for equal data, in every process."""
+"""Turns plain data into an outline: canonical text that is equal for equal data, in every process."""
 
 import dataclasses
 import hashlib
@@ -34,16 +34,16 @@ def public_fields(value: Any) -> dict[str, Any] | None:
 
 
 def outline(value: Any) -> str:
-    """The order of a set or a dict does not count. An object that is not plain data counts by its type."""
+    """Return the value's outline. Sets and dicts are sorted. An object that is not plain data gives only its type."""
     try:
         return _write(value)
     except (TypeError, ValueError, RecursionError):
-        # It has keys that JSON cannot sort, a huge number, or a cycle.
+        # The value has keys that JSON cannot sort, a huge number, or a cycle.
         return _write(_simplified(value, ()))
 
 
 def _as_json(value: Any) -> Any:
-    """Convert one level of what JSON does not know. It goes by `type()`, since isinstance() wakes a lazy object."""
+    """Convert one level of a value that JSON does not know. Use `type()`, since isinstance() loads a lazy object."""
     kind = type(value)
     if issubclass(kind, Enum):
         return [kind.__name__, value.name]
@@ -57,19 +57,22 @@ def _as_json(value: Any) -> Any:
         return list(value)
     if kind is Reference or issubclass(kind, Model):
         return [value._meta.label, None if value._state.adding else value.pk]
-    if (fields := public_fields(value)) is not None:
+    fields = public_fields(value)
+    if fields is not None:
         return [kind.__name__, {name: each for name, each in fields.items() if not _is_left_out(kind, name, each)}]
     return [kind.__name__]
 
 
 def _is_left_out(kind: type, name: str, value: Any) -> bool:
-    """Whether a record's field is optional, and either has its default or may be the time when the record was made.
+    """Return whether to omit a record's field: an optional one that has its default, is empty, or is a datetime.
 
-    So a deploy can add an optional field, and an agent's messages are the same on every pass.
+    This lets a deploy add an optional field. A datetime may be the time when the record was made, as in an agent's
+    messages, which must have the same outline on every pass.
     """
     if issubclass(kind, BaseModel) and name in kind.model_fields:
         declared = kind.model_fields[name]
-        is_optional, default = not declared.is_required(), declared.default
+        is_optional = not declared.is_required()
+        default = declared.default
     elif field := getattr(kind, "__dataclass_fields__", {}).get(name):
         is_optional = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
         default = field.default
@@ -84,7 +87,7 @@ _write = json.JSONEncoder(default=_as_json, sort_keys=True, separators=(",", ":"
 
 
 def _simplified(value: Any, within: tuple[int, ...]) -> Any:
-    """Return what `_write` is sure to accept. `within` has the ids of the containers around the value."""
+    """Return a form of the value that `_write` is sure to accept. `within` has the ids of the enclosing containers."""
     kind = type(value)
     if issubclass(kind, int):
         return hex(value)

@@ -1,6 +1,6 @@
 """Tells the objects that outlive a pass, such as a module's list, from those that each replay makes again.
 
-A step may change the former, since a replay finds the change still there.
+A step may change an object that outlives the pass, since a replay finds the change still there.
 """
 
 import functools
@@ -12,22 +12,23 @@ from typing import Any
 
 from django_durable.engine.checks.outlines import SCALARS
 
-_SEARCHED = 50_000
-_REMEMBERED = 1000
+_MAX_SEARCHED = 50_000
+_MAX_REMEMBERED = 1000
 
-# The shared objects that steps have changed, by id. Each is kept alive, so that no other gets its id.
+# The shared objects that steps have changed, by id. Each is kept alive, so that its id is not reused.
 _changed_by_steps: dict[int, object] = {}
 
 
 def is_changed_by_steps(value: object) -> bool:
+    """Return whether this is a shared object that a step in this process is known to have changed."""
     return id(value) in _changed_by_steps
 
 
 def shared_among(changed: Collection[object], workflow: Callable[..., Any], step: Callable[..., Any]) -> set[int]:
-    """Return the ids of those objects, which a step has changed, that outlive the pass."""
+    """Return the ids of the changed objects that outlive the pass, and remember those objects."""
     wanted = {id(each) for each in changed if not is_changed_by_steps(each)}
     shared = set(map(id, changed)) - wanted
-    # Not the step's closure, which may hold the workflow's local variables.
+    # Do not search the step's closure, which may hold the workflow's local variables.
     roots = [workflow, *_globals_used_by(step)]
     for found in _reachable_from(roots) if wanted else ():
         if id(found) in wanted:
@@ -39,17 +40,21 @@ def shared_among(changed: Collection[object], workflow: Callable[..., Any], step
 
 
 def _remember(value: object) -> None:
-    if len(_changed_by_steps) >= _REMEMBERED:
+    """Add the object to `_changed_by_steps`, dropping the oldest entry if that is full."""
+    if len(_changed_by_steps) >= _MAX_REMEMBERED:
         _changed_by_steps.pop(list(_changed_by_steps)[0], None)  # noqa: RUF015
     _changed_by_steps[id(value)] = value
 
 
 def _reachable_from(roots: Iterable[object]) -> Iterator[object]:
-    """Breadth first. Of a module or a class, it follows only the attributes that the functions met so far name."""
+    """Yield the objects that can be reached from the roots, breadth first.
+
+    In a module or a class, follow only the attributes that the functions found so far mention.
+    """
     queue = deque(roots)
     seen: dict[int, object] = {}
     names: set[str] = set()
-    while queue and len(seen) < _SEARCHED:
+    while queue and len(seen) < _MAX_SEARCHED:
         value = queue.popleft()
         kind = type(value)
         if kind in SCALARS or id(value) in seen:
@@ -65,6 +70,7 @@ def _reachable_from(roots: Iterable[object]) -> Iterator[object]:
 
 
 def _held_by(value: Any) -> Iterator[object]:
+    """Yield the objects that the value refers to directly."""
     kind = type(value)
     if kind is FunctionType:
         yield from _globals_used_by(value)
@@ -82,19 +88,21 @@ def _held_by(value: Any) -> Iterator[object]:
         yield from list(value)
     elif kind.__module__ != "builtins":
         yield kind
-    # Not vars(), which would have a proxy, such as a model instance's reference, do work.
+    # Avoid vars(), which would make a proxy do work, such as a model reference loading its row.
     if getattr(kind, "__dictoffset__", 0):
         with suppress(AttributeError):
             yield from list(object.__getattribute__(value, "__dict__").values())
 
 
 def _globals_used_by(function: Any) -> list[object]:
+    """Return the values of the globals that a plain function's code mentions."""
     if type(function) is not FunctionType:
         return []
     return [function.__globals__.get(name) for name in _names_in(function.__code__)]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names in the code, and in the code nested in it."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

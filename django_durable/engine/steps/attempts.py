@@ -32,22 +32,24 @@ from django_durable.names import digest
 from django_durable.payloads import Codec
 from django_durable.runs import run_sql
 
-# How long a coroutine has to unwind once it is cancelled, before its thread is given up.
-_UNWINDING = 1.0
-# How often a cancellable step's run is asked about.
-_LOOK = 0.4
-# For an attempt's stream, which whichever thread emits first makes.
-_opening = threading.Lock()
+# How many seconds a cancelled coroutine has to unwind, before its thread is abandoned.
+_UNWIND_SECONDS = 1.0
+# Seconds between checks of whether a cancellable step's run has been cancelled.
+_CANCEL_POLL_SECONDS = 0.4
+# Guards the opening of an attempt's stream, which is done by whichever thread emits first.
+_stream_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class StepInfo:
+    """The running attempt, as `current_step()` returns it."""
+
     run_id: str
     name: str
     attempt: int
     idempotency_key: str
     workflow: str
-    # Behind a function, which `dataclasses.asdict` and `deepcopy` leave as it is.
+    # A function that returns the attempt, because `dataclasses.asdict` and `deepcopy` do not copy functions.
     _attempt: Callable[[], "Attempt"] = field(repr=False, compare=False)
 
     @property
@@ -56,7 +58,7 @@ class StepInfo:
         return self._attempt().is_cancelled
 
     def emit(self, chunk: Any) -> None:
-        """Append a JSON value to the run's stream. It never waits, so a coroutine calls it as it is."""
+        """Append a JSON value to the run's stream. This never blocks, so a coroutine can call it directly."""
         self._attempt().emit(chunk)
 
     def on_recorded(self, callback: Callable[[BaseException | None], object]) -> None:
@@ -68,18 +70,20 @@ class StepInfo:
 
 
 def current_step() -> StepInfo:
-    """The running step's run, attempt (from 1), and a key that is the same on every attempt."""
+    """Return the running step's run, attempt number (from 1), and a key that is the same on every attempt."""
     attempt = running_attempt.get(None)
     if not isinstance(attempt, Attempt):
         raise ConfigError("current_step() was called outside a step. Call the function through ctx.step().")
-    entry, run = attempt.entry, attempt.current.run
+    entry = attempt.entry
+    run = attempt.current.run
     return StepInfo(entry.run_id, entry.name, entry.attempts, attempt.idempotency_key, run.workflow, lambda: attempt)
 
 
 class Attempt:
-    """When it has run, it has an `error`, or else its `entry` has the result. An atomic step has recorded that.
+    """One attempt of a step.
 
-    If `may_begin` says no, nothing has happened.
+    After `run`, either `error` is set or `entry` has the result, which an atomic step has already recorded. If
+    `may_begin` returned False, nothing has happened and `has_begun` is False.
     """
 
     def __init__(
@@ -95,15 +99,28 @@ class Attempt:
     ) -> None:
         self.current = current
         self.names = names
-        # A copy: an attempt that has overrun may still be writing to it when the next begins.
+        # Copy the checkpoint, because an attempt that timed out may still write to its copy when the next one begins.
         self.entry = Entry(
-            *(entry.run_id, entry.position, entry.kind, entry.name, "completed", None, entry.error, None, entry.detail),
-            *(entry.attempts + 1, None, entry.path, entry.seen, entry.began_after, entry.stamp),
+            entry.run_id,
+            entry.position,
+            entry.kind,
+            entry.name,
+            status="completed",
+            error=entry.error,
+            detail=entry.detail,
+            attempts=entry.attempts + 1,
+            path=entry.path,
+            seen=entry.seen,
+            began_after=entry.began_after,
+            stamp=entry.stamp,
         )
         self.error: BaseException | None = None
         self.is_timed = options.timeout is not None
         self.took = 0
-        self.has_begun = self.overran = self.is_cancelled = self.lost_passes_connections = False
+        self.has_begun = False
+        self.overran = False
+        self.is_cancelled = False
+        self.lost_passes_connections = False
         self._options = options
         self._codec = codec
         self._call = call
@@ -112,29 +129,35 @@ class Attempt:
         self.recorded_callbacks: list[Callable[[BaseException | None], object]] = []
         self._may_begin = may_begin
         self._started = 0.0
-        # Taken by whichever is first: the attempt with its result, or the time limit.
-        self._verdict = threading.Lock()
-        self._committed = self._awaits = False
+        # Acquired by whichever comes first, the attempt's result or its timeout, and never released.
+        self._finish_lock = threading.Lock()
+        self._committed = False
+        self._is_async = False
         self._task: asyncio.Task[Any] | None = None
         self._helpers: list[step_loop.Helper] = []
         self._lent: Sequence[BaseDatabaseWrapper] = ()
         self._error_in_thread: BaseException | None = None
         self._stream: StreamWriter | None = None
-        self._has_ended = self._in_transaction = False
+        self._has_ended = False
+        self._in_transaction = False
 
     @property
     def idempotency_key(self) -> str:
-        entry, run = self.entry, self.current.run
-        # The key follows the call and not its position, which a patch or an undo step can give to another.
+        """A key that is the same for every attempt of this call."""
+        entry = self.entry
+        run = self.current.run
+        # The key derives from the call's names, since a patch or an undo step can give its position to another call.
         generation = self.current.rewind_state.generations.get(str(entry.path or entry.position), run.generation)
         by_position = run.format == 1 and entry.seen is None
         return f"{generation}-{entry.position}" if by_position else digest(generation, *self.names)
 
     @property
     def _elapsed(self) -> float:
+        """Seconds since the attempt began, without the time spent waiting for a connection."""
         return time.monotonic() - self._started - sum(map(sessions.time_waited, self._lent))
 
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        """Run the attempt, in its own thread if it has a timeout or is cancellable. Keep any exception in `error`."""
         if self._may_begin and not self._may_begin():
             if self.watch:
                 self.watch.end()
@@ -142,8 +165,11 @@ class Attempt:
         self.has_begun = True
         if self.watch:
             self.watch.begin()
-        current, runner, options = self.current, self.current.runner, self._options
-        token, self._started = running_attempt.set(self), time.monotonic()
+        current = self.current
+        runner = self.current.runner
+        options = self._options
+        token = running_attempt.set(self)
+        self._started = time.monotonic()
         self._in_transaction = any(each.in_atomic_block and each.alias == db.alias() for each in wrappers)
         try:
             if not options.atomic and hooks.only(StepStreams).may_have_stream(current):
@@ -157,7 +183,8 @@ class Attempt:
                     self._perform_in_thread(wrappers)
         except BaseException as error:
             if self._committed and isinstance(error, FAILURES) and not isinstance(error, runner.interruptions):
-                message, reason = "step %r: an on_commit callback raised: %s", first_line(message_of(error))
+                message = "step %r: an on_commit callback raised: %s"
+                reason = first_line(message_of(error))
                 log.event(current.run, message, self.entry.name, reason, level=logging.ERROR)
             else:
                 self.error = error
@@ -183,12 +210,13 @@ class Attempt:
                 log.failure(self.current.run, failure, "step %r: an on_recorded callback raised", self.entry.name)
 
     def emit(self, chunk: Any) -> None:
+        """Add a chunk to the step's stream. A chunk that comes after the attempt has ended is dropped."""
         if self._options.atomic:
             raise ConfigError(
                 f'Step "{self.entry.name}" is atomic, so it cannot emit: readers would see what may yet be rolled '
                 "back. Emit from a step that is not atomic."
             )
-        with _opening:
+        with _stream_lock:
             if self._has_ended:
                 return
             stream = self._stream or self._open_stream()
@@ -200,33 +228,43 @@ class Attempt:
         return self._stream
 
     def _close_stream(self) -> None:
-        with _opening:
+        """Wait until the emitted chunks are stored. A failure to store them becomes the attempt's error."""
+        with _stream_lock:
             self._has_ended = True
         if self._stream:
             try:
                 self._stream.close()
             except BaseException as error:
-                # Whatever is ending the process comes first.
+                # Do not replace an exception that is ending the process.
                 if self.error is None or isinstance(self.error, FAILURES):
                     self.error = error
 
     def cancel(self) -> None:
-        """From any thread."""
+        """Mark a cancellable attempt as cancelled, and cancel its task if it is async. Any thread may call this."""
         if self._options.cancellable and not self.is_cancelled:
             self.is_cancelled = True
-            if task := self._task:
+            task = self._task
+            if task:
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
     def _perform(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        """Call the step in this thread, inside the middleware."""
         work = partial(
-            sessions.contained, wrappers, self._perform_atomically if self._options.atomic else self._produce
+            sessions.contained, wrappers, self._perform_atomically if self._options.atomic else self._call_function
         )
-        wrapping = self.current.middleware
-        wrapping.around_step(current_step(), wrappers, work) if wrapping else work()
+        middleware = self.current.middleware
+        if middleware:
+            middleware.around_step(current_step(), wrappers, work)
+        else:
+            work()
 
     def _perform_atomically(self) -> None:
-        run, journal, outermost = self.current.run, self.current.journal, not db.in_transaction()
-        token, began = journal.lease.token, time.monotonic()
+        """Call the step and write its checkpoint in one transaction."""
+        run = self.current.run
+        journal = self.current.journal
+        outermost = not db.in_transaction()
+        token = journal.lease.token
+        began = time.monotonic()
         if outermost and (run.crashes or run.failed_passes):
             locking.evict_earlier_steps(run.run_id, token)
         with run_sql.long_transaction() as waited:
@@ -235,8 +273,8 @@ class Attempt:
             if waited or journal.lease.may_have_lapsed(began):
                 journal.confirm()
             db.connection().on_commit(self._note_commit)
-            self._produce()
-            # The fence comes last: taken first, it deadlocks with a view that saves a row and then cancels.
+            self._call_function()
+            # Lock the run last. Locking it first would deadlock with a view that saves a row and then cancels the run.
             if outermost:
                 locking.set_transaction_timeouts()
             self.current.history.place(self.entry)
@@ -244,7 +282,7 @@ class Attempt:
                 with sessions.for_engine(db.connection()):
                     journal.record_last(self.entry, round(self._elapsed * instants.SECOND))
             except LeaseLost:
-                # If it was someone else who ended the lease, this error is fenced off in its turn.
+                # If someone else ended the lease, the write of this error is fenced off too.
                 raise ConfigError(
                     "An atomic step cancelled its own run, and so was rolled back. Cancel in a step that is not atomic."
                 ) from None
@@ -252,63 +290,73 @@ class Attempt:
     def _note_commit(self) -> None:
         self._committed = True
 
-    def _produce(self) -> None:
+    def _call_function(self) -> None:
+        """Call the step's function and encode its result. Raise TimeoutError if it took too long."""
         with self._inputs.loaded(self._call) if self._inputs else nullcontext(self._call) as call:
             value = call.fn(*call.args, **call.kwargs)
             if inspect.isawaitable(value):
-                self._awaits = True
+                self._is_async = True
                 value = step_loop.run(call.name, self._helpers, partial(self._await, value))
             self.entry.result = self._codec.encode(value, f'The result of step "{call.name}"')
         limit = self._options.timeout
-        if limit is not None and (self._elapsed > limit or not self._verdict.acquire(False)):
-            raise self._overrun()
+        if limit is not None and (self._elapsed > limit or not self._finish_lock.acquire(False)):
+            raise self._time_out()
         self._note_changes()
 
     async def _await(self, value: Awaitable[Any]) -> Any:
-        limit, self._task = self._options.timeout, asyncio.current_task()
+        """Await an async step's result, and cancel it at the timeout."""
+        limit = self._options.timeout
+        self._task = asyncio.current_task()
         timer: asyncio.TimerHandle | None = None
         if self.is_cancelled and self._task:
             self._task.cancel()
 
-        def keep_time() -> None:
+        def check_timeout() -> None:
             nonlocal timer
-            # Asked again when it is due, since time spent waiting for a connection does not count.
-            if limit and (left := limit - self._elapsed) > 0:
-                timer = asyncio.get_running_loop().call_later(left, keep_time)
-            elif limit:
+            if not limit:
+                return
+            # Check again when the timer fires, since time spent waiting for a connection does not count.
+            left = limit - self._elapsed
+            if left > 0:
+                timer = asyncio.get_running_loop().call_later(left, check_timeout)
+            else:
                 deadline.reschedule(0)
 
         try:
             async with asyncio.timeout(None) as deadline:
-                keep_time()
+                check_timeout()
                 return await value
         except TimeoutError:
             if deadline.expired():
-                raise self._overrun() from None
+                raise self._time_out() from None
             raise
         finally:
             if timer:
                 timer.cancel()
 
     def _perform_in_thread(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
-        """This thread stays free to keep the time, and to look out for a cancel."""
-        runner, context, running = self.current.runner, contextvars.copy_context(), threading.Lock()
+        """Call the step in another thread, while this one enforces the timeout and polls for a cancel."""
+        runner = self.current.runner
+        context = contextvars.copy_context()
+        running = threading.Lock()
         lent = runner.connections_to_lend(wrappers)
-        self._lent, self._started = lent, self._started - sum(map(sessions.time_waited, lent))
+        self._lent = lent
+        self._started -= sum(map(sessions.time_waited, lent))
         for each in lent:
             each.inc_thread_sharing()
         running.acquire()
-        runner.in_thread(partial(context.run, self._serve, context, lent, wrappers), running.release)
+        runner.in_thread(partial(context.run, self._thread_main, context, lent, wrappers), running.release)
         ended = False
         try:
-            ended = self._wait(running) or (self._awaits and running.acquire(timeout=_UNWINDING))
+            ended = self._wait_for_thread(running) or (self._is_async and running.acquire(timeout=_UNWIND_SECONDS))
         finally:
-            if abandoned := not ended and self._verdict.acquire(False):
+            abandoned = not ended and self._finish_lock.acquire(False)
+            if abandoned:
                 self._abandon(running, lent)
                 self.lost_passes_connections = lent is self.current.connections
                 runner.after_losing_connections()
         if abandoned:
-            raise self._overrun()
+            raise self._time_out()
         if not ended:
             running.acquire()
         for each in lent:
@@ -317,20 +365,21 @@ class Attempt:
         if self._error_in_thread is not None:
             raise self._error_in_thread
 
-    def _wait(self, running: "threading.Lock") -> bool:
-        """False if the time is up."""
+    def _wait_for_thread(self, running: "threading.Lock") -> bool:
+        """Wait for the step's thread to end, polling for a cancel. Return False at the timeout."""
         limit = self._options.timeout or threading.TIMEOUT_MAX
         while (left := limit - self._elapsed) > 0:
-            looks = self._options.cancellable and not self.is_cancelled
-            if running.acquire(timeout=min(left, _LOOK) if looks else left):
+            polls = self._options.cancellable and not self.is_cancelled
+            if running.acquire(timeout=min(left, _CANCEL_POLL_SECONDS) if polls else left):
                 return True
-            if looks and self.current.journal.is_cancelled(undoing=self.current.undoing):
+            if polls and self.current.journal.is_cancelled(undoing=self.current.undoing):
                 self.cancel()
         return False
 
-    def _serve(
+    def _thread_main(
         self, context: contextvars.Context, lent: Sequence[BaseDatabaseWrapper], kept: Sequence[BaseDatabaseWrapper]
     ) -> None:
+        """Call the step on the lent connections. Then close every connection that the pass does not keep."""
         stacks.adopt(context)
         for each in lent:
             connections[each.alias] = each
@@ -346,6 +395,7 @@ class Attempt:
                     each.close()
 
     def _abandon(self, running: "threading.Lock", lent: Sequence[BaseDatabaseWrapper]) -> None:
+        """Give up on a thread that is still running after the timeout, and revoke its connections."""
         name = self.entry.name
         for each in lent:
             sessions.revoke(each)
@@ -353,6 +403,7 @@ class Attempt:
         message = "step %r ran past its timeout, and its thread is abandoned (%d of this step are still running)"
         log.event(self.current.run, message, name, overruns.still_running()[name], level=logging.WARNING)
 
-    def _overrun(self) -> TimeoutError:
+    def _time_out(self) -> TimeoutError:
+        """Mark the attempt as timed out, and return the error to raise."""
         self.overran = True
         return TimeoutError(f"The attempt took longer than the step's timeout of {self._options.timeout:g} s.")

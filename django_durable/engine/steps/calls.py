@@ -1,4 +1,4 @@
-"""Steps: replay the record, or make attempts until there is one."""
+"""Runs a step call: replays its recorded outcome, or makes attempts until there is one."""
 
 import inspect
 import json
@@ -43,29 +43,36 @@ from django_durable.errors import (
 from django_durable.payloads import Codec, annotation_of, codec_for, dumps, to_plain_json
 from django_durable.runs.checkpoint_model import SETTLED
 
-_ALSO = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
-_LOCKED = 0.005
-# It takes what the attempt is to ask just before it begins, if the step has a limit.
+# A step that raises one of these errors fails with a StepError that is also of that type.
+_STEP_ERROR_CLASSES = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
+# Seconds to wait before trying again to take a limit ticket that was locked.
+_LOCK_RETRY_SECONDS = 0.005
+# Creates an attempt. If the step has a limit, the argument is called just before the attempt, to ask if it may begin.
 NewAttempt = Callable[[Callable[[], bool] | None], Attempt]
 
 
 class StepPlan(NamedTuple):
+    """What the engine works out once about a step's function."""
+
     name: str
     options: StepOptions
     codec: Codec
-    # It is a function at the top of a module or a class, and so has nothing of the workflow's but its arguments.
+    # The function is defined at the top of a module or a class, so only its arguments can come from the workflow.
     is_plain_function: bool
-    # Its checkpoint belongs to its arguments, and it must not change them.
+    # The step's checkpoint is tied to its arguments, and the step must not change them.
     is_checked: bool = True
 
 
-# Reading annotations would otherwise be most of the cost of replaying a step.
+# Plans are cached, since reading annotations would otherwise be most of the cost of replaying a step.
 _plans: weakref.WeakKeyDictionary[Callable[..., Any], StepPlan] = weakref.WeakKeyDictionary()
 
 
 def plan_for(fn: Callable[..., Any]) -> StepPlan:
-    if type(fn) is FunctionType and (known := _plans.get(fn)):
-        return known
+    """Return the plan for a step's function. Raise ConfigError if it cannot be a step."""
+    if type(fn) is FunctionType:
+        known = _plans.get(fn)
+        if known:
+            return known
     if not callable(fn):
         raise ConfigError(
             f"A step must be a function, not {type(fn).__name__}. Write ctx.step(fn, x), not ctx.step(fn(x))."
@@ -83,6 +90,7 @@ def plan_for(fn: Callable[..., Any]) -> StepPlan:
 
 
 def check_arguments(plan: StepPlan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raise unless every argument can be written as JSON, which is required of a step with `cluster=`."""
     for value in (*args, *kwargs.values()):
         to_plain_json(value, f'An argument of step "{plan.name}"')
 
@@ -95,10 +103,14 @@ def run_step(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
+    """Return a step's result or raise its StepError, running the step first unless its outcome is recorded.
+
+    `kind` is "step" or "undo".
+    """
     if plan.options.cluster:
         check_arguments(plan, args, kwargs)
     branch = current.branch
-    # No workflow code follows an undo step.
+    # An undo step is not checked, because no workflow code follows it.
     is_checked = plan.is_checked and kind == "step" and current.stamps is not None
     if not is_checked:
         entry = current.advance(kind, plan.name)
@@ -110,10 +122,11 @@ def run_step(
     if entry.status not in SETTLED:
         call = StepCall(plan.name, current.runner.stand_in(fn), args, kwargs)
         names = (*branch.lineage, kind, plan.name, str(entry.number))
-        inputs = _watch(current, entry, plan, fn, args, kwargs, is_checked)
+        inputs = _watched_inputs(current, entry, plan, fn, args, kwargs, is_checked)
         attempt = partial(Attempt, current, entry, names, plan.options, current.codec(plan.codec), call, inputs)
-        if rule := plan.options.limit:
-            _settle_limited(current, entry, plan, attempt, partial(rule.line_for, *arguments_of(fn, args, kwargs)))
+        limit = plan.options.limit
+        if limit:
+            _settle_limited(current, entry, plan, attempt, partial(limit.line_for, *arguments_of(fn, args, kwargs)))
         else:
             _settle(current, entry, plan, attempt)
         current.mode.deliver(entry)
@@ -123,11 +136,11 @@ def run_step(
         raise current.note_source(_failure_of(entry), entry)
     try:
         return current.codec(plan.codec).decode(entry.result or "null", "Its stored result")
-    except PayloadError as misfit:
-        current.block(f'Step "{plan.name}" at {place_of(entry)} cannot be replayed. {misfit}')
+    except PayloadError as error:
+        current.block(f'Step "{plan.name}" at {place_of(entry)} cannot be replayed. {error}')
 
 
-def _watch(
+def _watched_inputs(
     current: Pass,
     entry: Entry,
     plan: StepPlan,
@@ -136,7 +149,7 @@ def _watch(
     kwargs: dict[str, Any],
     is_checked: bool,
 ) -> WatchedInputs | None:
-    """Return None for a step that is given only text and numbers."""
+    """Return the step's inputs, to be loaded and watched. Return None if they are only text and numbers."""
     if entry.has_changes:
         watched_inputs.forget_changes(entry)
     if plan.is_plain_function and SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
@@ -145,8 +158,9 @@ def _watch(
 
 
 def _failure_of(entry: Entry) -> StepError:
+    """Build the StepError for a failed checkpoint."""
     error = json.loads(entry.error or "")
-    raised = next((_ALSO[each] for each in error["types"] if each in _ALSO), StepError)
+    raised = next((_STEP_ERROR_CLASSES[each] for each in error["types"] if each in _STEP_ERROR_CLASSES), StepError)
     failure = raised(entry.name, error["message"], error["traceback"], error["types"])
     failure._raised = entry.raised
     entry.raised = None
@@ -154,10 +168,11 @@ def _failure_of(entry: Entry) -> StepError:
 
 
 def _settle_limited(
-    current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt, line_for: Callable[[], LimitQueue]
+    current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt, get_queue: Callable[[], LimitQueue]
 ) -> None:
+    """Settle a step that has a limit. A ConfigError from the limit counts as a failed attempt."""
     try:
-        gate = hooks.only(LimitGates).for_step(current, entry, line_for())
+        gate = hooks.only(LimitGates).for_step(current, entry, get_queue())
     except ConfigError as error:
         current.stop_if_databases_fault(error)
         entry.attempts += 1
@@ -169,9 +184,10 @@ def _settle_limited(
 
 
 def _settle(current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt, gate: StepGate | None = None) -> None:
+    """Make attempts, here or on a cluster, until the step has completed or failed for good."""
     dispatch_id = current.runner.dispatch_id
     if entry.status == "cancelled":
-        # A cancel since the claim has closed it, perhaps during its backoff.
+        # A cancel since the claim has closed the checkpoint, perhaps during its backoff.
         with current.engine_queries():
             current.journal.confirm()
     while entry.status not in SETTLED:
@@ -184,18 +200,19 @@ def _settle(current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt
             dispatch.send(current, entry, plan.options.cluster)
             continue
         attempt = new_attempt(gate.take if gate else None)
-        _attempt(current, entry, plan, attempt)
+        _run_attempt(current, entry, plan, attempt)
         if gate and attempt.has_begun:
             gate.leave(entry.wake_at if attempt.error and delays_asked_by(attempt.error) else None)
         elif gate and not gate.wait():
-            # Its row, or its run's, was locked at that moment.
-            time.sleep(_LOCKED)
+            # The step is admitted already, but its ticket's row or its run's row was locked at that moment.
+            time.sleep(_LOCK_RETRY_SECONDS)
             continue
         if was_sent_here:
             current.stop(outcomes.HANDED_BACK)
 
 
-def _attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> None:
+def _run_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> None:
+    """Run one attempt, and record its outcome."""
     if plan.options.timeout and overruns.still_running()[plan.name] >= bounds.ABANDONED_ATTEMPTS:
         reason = (
             f'{bounds.ABANDONED_ATTEMPTS} attempts of step "{plan.name}" overran their timeout and still hold a thread '
@@ -206,15 +223,17 @@ def _attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> N
     if not attempt.has_begun:
         return
     entry.attempts += 1
-    entry.wake_at = entry.token = None
+    entry.wake_at = None
+    entry.token = None
     entry.detail = attempt.entry.detail
     entry.stamp = attempt.entry.stamp
     if attempt.error is not None:
-        _judge_failure(current, entry, plan, attempt, attempt.error)
+        _handle_failure(current, entry, plan, attempt, attempt.error)
         return
     entry.result = attempt.entry.result
     if plan.options.atomic:
-        entry.status, entry.position = "completed", attempt.entry.position
+        entry.status = "completed"
+        entry.position = attempt.entry.position
         current.note_written(entry)
         current.claim.lease.crashes = 0
     else:
@@ -223,7 +242,8 @@ def _attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> N
     attempt.report_recorded(None)
 
 
-def _judge_failure(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt, error: BaseException) -> None:
+def _handle_failure(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt, error: BaseException) -> None:
+    """Record a failed attempt, or stop the pass without counting the attempt if the step was not at fault."""
     if isinstance(error, LeaseLost):
         current.stop(outcomes.LEASE_LOST)
     if isinstance(error, MiddlewareError):
@@ -243,28 +263,38 @@ def _judge_failure(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt
     _record_failure(current, entry, plan.options, error, attempt.took)
     attempt.report_recorded(error)
     if attempt.lost_passes_connections:
-        # What the workflow had set on them went with them, and a new pass sets it again.
+        # Whatever the workflow had set on the connections was lost with them. A new pass sets it again.
         current.stop(outcomes.HANDED_BACK)
 
 
 def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: BaseException, took: int) -> None:
+    """Record the error, and schedule a retry if one is allowed.
+
+    An error that asks for a delay postpones the step without using up an attempt, up to POSTPONEMENTS times.
+    """
     types = [dotted_name(kind) for kind in type(error).__mro__]
     message = message_of(error)
     report: dict[str, Any] = {"message": message, "traceback": traceback_of(error), "types": types}
-    delays, postponed = delays_asked_by(error), json.loads(entry.error or "{}").get("postponed", 0)
-    if is_free := bool(delays) and postponed < bounds.POSTPONEMENTS:
-        entry.attempts, report["postponed"] = entry.attempts - 1, postponed + 1
-    again = is_free or options.may_retry(error, entry.attempts)
-    if again:
+    delays = delays_asked_by(error)
+    postponed = json.loads(entry.error or "{}").get("postponed", 0)
+    is_postponed = bool(delays) and postponed < bounds.POSTPONEMENTS
+    if is_postponed:
+        entry.attempts -= 1
+        report["postponed"] = postponed + 1
+    will_retry = is_postponed or options.may_retry(error, entry.attempts)
+    if will_retry:
         now = current.now_or_later()
         entry.wake_at = max(each.end(now) for each in delays) if delays else now + options.delay_after(entry.attempts)
-    entry.error, entry.raised = dumps(report), error
-    current.record(entry, "retrying" if again else "failed", took)
-    if is_free:
+    entry.error = dumps(report)
+    entry.raised = error
+    current.record(entry, "retrying" if will_retry else "failed", took)
+    if is_postponed:
         log.event(
             current.run, "%s %r is put off until %s", entry.kind, entry.name, instants.in_words(entry.wake_at or 0)
         )
         return
-    of = f" of {options.retries + 1}" if again or entry.attempts > options.retries else ", which is not retried"
-    summary = f"attempt {entry.attempts}{of}: {type(error).__name__}: {first_line(message)}"
+    out_of = (
+        f" of {options.retries + 1}" if will_retry or entry.attempts > options.retries else ", which is not retried"
+    )
+    summary = f"attempt {entry.attempts}{out_of}: {type(error).__name__}: {first_line(message)}"
     log.event(current.run, "%s %r failed, %s", entry.kind, entry.name, summary, level=logging.WARNING)

@@ -1,8 +1,8 @@
 """Sends a step to a django-q2 cluster.
 
-The task carries only the run's id, the position and a ticket. The cluster claims the run with them and replays
-it up to the step, so leases, fencing, retries and timeouts are the same as for a local step. A timer sends the
-task again until one copy has been claimed; later copies find nothing to claim.
+The task carries only the run's id, the position and a dispatch id. The cluster claims the run with them and replays it
+up to the step, so leases, fencing, retries and timeouts are the same as for a local step. A timer sends the task again
+until one copy has been claimed; later copies find nothing to claim.
 """
 
 import json
@@ -22,26 +22,33 @@ _LONGEST_WAIT = 3600 * instants.SECOND
 
 
 def send(current: Pass, entry: Entry, cluster: str) -> None:
+    """Record that the step waits for a cluster, and pause. The task is enqueued once the suspension is committed."""
     run = current.run
-    sent, died = 0, 0
+    sent = 0
+    died = 0
     if entry.token:
         detail = json.loads(entry.detail or "")
         # Sending resets the run's own count of crashes, so the checkpoint keeps it.
-        sent, died = (0, detail["died"] + 1) if current.claim.lease.crashes else (detail["sent"], detail["died"])
+        died = detail["died"]
+        if current.claim.lease.crashes:
+            died += 1
+        else:
+            sent = detail["sent"]
     else:
         entry.token = secrets.token_hex(16)
-    poisoned = died >= bounds.CRASHES
-    entry.detail = dumps({"cluster": cluster, "sent": sent + 1, "died": 0 if poisoned else died})
+    has_crashed_too_often = died >= bounds.CRASHES
+    entry.detail = dumps({"cluster": cluster, "sent": sent + 1, "died": 0 if has_crashed_too_often else died})
     entry.wake_at = current.now() + min(instants.span(conf.get().lease) << min(sent, 20), _LONGEST_WAIT)
     current.record(entry, "waiting")
-    if poisoned:
+    if has_crashed_too_often:
         current.stop(outcomes.crashed_too_often(run))
-    # After the commit, or a quick cluster would find the run still leased.
+    # Enqueue after the commit, or a quick cluster would find the run still leased.
     note = f"sends step {entry.name!r} to cluster {cluster!r} and waits"
     current.mode.pause(entry, note, partial(_enqueue, run, entry, cluster))
 
 
 def _enqueue(run: Snapshot, entry: Entry, cluster: str) -> None:
+    """Enqueue the django-q2 task. A failure is only logged, since the step's timer sends the task again."""
     try:
         # Importing django-q2 without Q_CLUSTER warns, and it is an optional dependency.
         from django_q.tasks import async_task

@@ -1,20 +1,21 @@
-"""Attempts that ran past their timeout. Python cannot stop a thread, so these are counted until they end."""
+"""Counts the attempts that ran past their timeout and are still running, since Python cannot stop a thread."""
 
 import threading
 from collections import Counter
 
 _lock = threading.Lock()
-# For each, a lock that is released when it ends, and its step's name.
+# The step's name for each attempt, keyed by a lock that is released when the attempt ends.
 _attempts: dict["threading.Lock", str] = {}
 
 
 def add(step: str, running: "threading.Lock") -> None:
+    """Count an abandoned attempt until `running` is released."""
     with _lock:
         _attempts[running] = step
 
 
 def still_running() -> Counter[str]:
-    """How many there are of each step."""
+    """Return how many abandoned attempts are still running, by step name."""
     with _lock:
         for ended in [each for each in _attempts if not each.locked()]:
             del _attempts[ended]

@@ -1,4 +1,4 @@
-"""The one event loop of this process on which async steps run, so that a module's client can keep its connections."""
+"""Runs all async steps of a process on one event loop, so that a module-level client can keep its connections."""
 
 import asyncio
 import contextvars
@@ -20,12 +20,12 @@ from django_durable.log import logger
 
 T = TypeVar("T")
 
-# A loop that has not answered for this long is blocked.
-_BLOCKED = 0.5
+# A loop that has not answered for this many seconds is reported as blocked.
+_BLOCKED_SECONDS = 0.5
 
 _step: contextvars.ContextVar[str] = contextvars.ContextVar("django_durable.step_name", default="")
 _helpers: contextvars.ContextVar[list["Helper"]] = contextvars.ContextVar("django_durable.helpers")
-_starting = threading.Lock()
+_start_lock = threading.Lock()
 
 
 class Helper(NamedTuple):
@@ -36,20 +36,25 @@ class Helper(NamedTuple):
 
 
 class _Executor(ThreadPoolExecutor):
-    """A new thread for each call. One that was kept would carry a run's session to the next, or be lost in a hang."""
+    """Starts a new thread for each call.
+
+    A pooled thread would carry one run's database session to the next, or be lost to the pool if a call hangs.
+    """
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        answer, helper, helpers = Future[T](), Helper([], threading.Lock()), _helpers.get([])
+        future = Future[T]()
+        helper = Helper([], threading.Lock())
+        helpers = _helpers.get([])
 
         def serve() -> None:
             for each in connections.all():
                 each.inc_thread_sharing()
                 helper.wrappers.append(each)
             try:
-                if answer.set_running_or_notify_cancel():
-                    answer.set_result(fn(*args, **kwargs))
+                if future.set_running_or_notify_cancel():
+                    future.set_result(fn(*args, **kwargs))
             except BaseException as error:
-                answer.set_exception(error)
+                future.set_exception(error)
             finally:
                 helpers.remove(helper)
                 helper.running.release()
@@ -58,20 +63,24 @@ class _Executor(ThreadPoolExecutor):
         helper.running.acquire()
         helpers.append(helper)
         threading.Thread(target=serve, name="durable-helper", daemon=True).start()
-        return answer
+        return future
 
 
 def run(step: str, helpers: list[Helper], work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Wait for the coroutine. Its `sync_to_async` calls, and so its queries, are made in the calling thread."""
-    with _starting:
+    """Run the coroutine on the shared loop, and return its result.
+
+    Its `sync_to_async` calls, and so its queries, are made in the calling thread.
+    """
+    with _start_lock:
         shared = _loop_of(os.getpid())
 
     async def named() -> T:
-        _step.set(step), _helpers.set(helpers)
+        _step.set(step)
+        _helpers.set(helpers)
         shared.steps[asyncio.current_task()] = step
         return await work()
 
-    # asgiref starts a loop for each call, unless it believes this thread to be working for one.
+    # asgiref starts a new loop for each call, unless its thread-local state names a loop that this thread works for.
     state = vars(SyncToAsync.threadlocal)
     before = dict(state)
     state.update(main_event_loop=shared.loop, main_event_loop_pid=os.getpid(), task_context=None)
@@ -83,7 +92,9 @@ def run(step: str, helpers: list[Helper], work: Callable[[], Coroutine[Any, Any,
         state.update(before)
 
 
-class _Shared:
+class _SharedLoop:
+    """The shared event loop, with a thread that runs it and a watchdog thread."""
+
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.loop.set_default_executor(_Executor())
@@ -95,6 +106,7 @@ class _Shared:
             threading.Thread(target=contextvars.Context().run, args=[work], name=name, daemon=True).start()
 
     def _make_task(self, loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> "asyncio.Task[Any]":
+        """Create a task, and note which step it belongs to."""
         task: asyncio.Task[Any] = asyncio.Task(coro, loop=loop, **options)
         self.steps[task] = _step.get()
         return task
@@ -106,22 +118,26 @@ class _Shared:
                 self.loop.run_forever()
 
     def _watch(self) -> None:
+        """Ping the loop while it has tasks, and warn about a step that blocks it."""
         while self.busy.wait():
             self.busy.clear()
-            self.loop.call_soon_threadsafe((answered := threading.Event()).set)
-            if not answered.wait(_BLOCKED) and (task := asyncio.current_task(self.loop)):
+            answered = threading.Event()
+            self.loop.call_soon_threadsafe(answered.set)
+            is_blocked = not answered.wait(_BLOCKED_SECONDS)
+            task = asyncio.current_task(self.loop) if is_blocked else None
+            if task:
                 logger.warning(
                     "The async step %r blocks the event loop, and so delays every other async step. "
                     "Await what it waits for, wrap that in sync_to_async(), or make the step a plain def.",
                     self.steps.get(task),
                 )
             answered.wait()
-            time.sleep(_BLOCKED / 2)
+            time.sleep(_BLOCKED_SECONDS / 2)
             if asyncio.all_tasks(self.loop):
                 self.busy.set()
 
 
 @cache
-def _loop_of(pid: int) -> _Shared:
-    """A forked child has none of its parent's threads."""
-    return _Shared()
+def _loop_of(pid: int) -> _SharedLoop:
+    """Return this process's loop. It is cached by pid, because a forked child has none of its parent's threads."""
+    return _SharedLoop()

@@ -1,4 +1,4 @@
-"""Around an attempt: gives the step the rows of its model instances, and notes the objects that it changes."""
+"""Loads the rows of the model instances that a step is given, and records which of its inputs the step changes."""
 
 import copy
 import dataclasses
@@ -25,7 +25,7 @@ class WatchedInputs:
     """The inputs of one call of a step, if they are more than text and numbers."""
 
     def __init__(self, current: Pass, inputs: StepInputs, *, is_checked: bool) -> None:
-        """Unless it `is_checked`, the step may change its inputs."""
+        """Without `is_checked`, the step is allowed to change its inputs."""
         self._pass = current
         self._inputs = inputs
         self.watch = ChangeWatch(labelled((), inputs.variables) | inputs.arguments) if is_checked else None
@@ -33,11 +33,11 @@ class WatchedInputs:
 
     @contextmanager
     def loaded(self, call: StepCall) -> Iterator[StepCall]:
-        """Yield the call with rows in place of references. Raises the model's DoesNotExist if one is gone."""
+        """Yield the call with rows in place of references. Raise the model's DoesNotExist if a row is gone."""
         arguments = self._inputs.arguments
         parts = self.watch.parts if self.watch else parts_of(arguments)
         in_arguments = references_in(part for part in parts if part.label in arguments)
-        # An async step could not load these on use.
+        # Load the references in closure variables now too, since an async step could not load them on first use.
         in_variables = references_in(parts_of(self._variables_that_are_references()))
         with references.rows_loaded([*in_arguments, *in_variables]) as rows:
             if in_arguments:
@@ -57,34 +57,41 @@ class WatchedInputs:
 
     def note_changes(self, entry: Entry, step: Callable[..., Any]) -> None:
         """At the end of an attempt, write into its checkpoint what the call has changed."""
-        current, stamps = self._pass, self._pass.stamps
+        current = self._pass
+        stamps = self._pass.stamps
         if self.watch is None or stamps is None:
             return
         self.watch.end()
         changed = self.watch.changed
         shared = shared_objects.shared_among([part.value for part in changed], current.workflow.fn, step)
-        # Another process would replay the call with its own copy of such an object.
-        if left_out := {part.label for part in self.watch.parts if shared_objects.is_changed_by_steps(part.value)}:
+        # Leave changed shared objects out of the stamp, since another process would replay with its own copies.
+        left_out = {part.label for part in self.watch.parts if shared_objects.is_changed_by_steps(part.value)}
+        if left_out:
             entry.stamp = stamps.stamp(self._inputs.identifying(current.workflow.code), left_out)
         labels = dict.fromkeys(part.label for part in changed if id(part.value) not in shared)
-        if words := [*map(self._in_words, labels), *self._unsaved]:
+        descriptions = [*map(self._describe, labels), *self._unsaved]
+        if descriptions:
             detail = json.loads(entry.detail or "{}")
-            entry.detail = dumps({**detail, "changed": words, "code": current.workflow.code.digest})
+            entry.detail = dumps({**detail, "changed": descriptions, "code": current.workflow.code.digest})
 
-    def _in_words(self, label: Label) -> str:
+    def _describe(self, label: Label) -> str:
+        """Describe an input for the error message."""
         if label not in self._inputs.arguments:
             return f"the workflow's variable {label!r}"
         return "the object that it is a method of" if label == SELF else f"its argument {label!r}"
 
 
 def forget_changes(entry: Entry) -> None:
-    """Before a call's first attempt in this pass. What earlier passes' attempts changed has gone with those passes."""
+    """Clear the changes that earlier passes recorded, before a call's first attempt in this pass.
+
+    The objects that those passes' attempts changed no longer exist.
+    """
     detail = json.loads(entry.detail or "")
     entry.detail = dumps({key: value for key, value in detail.items() if key not in ("changed", "code")})
 
 
 def stop_if_changed(current: Pass, entry: Entry) -> None:
-    """Block the run until a person retries it, with other code or with force."""
+    """Block the run if the step changed its inputs, until a person retries the run with other code or with force."""
     detail = json.loads(entry.detail or "")
     if detail.get("changed") and detail["code"] == current.workflow.code.digest:
         error = mismatches.changed_objects(entry, detail["changed"])
@@ -92,21 +99,24 @@ def stop_if_changed(current: Pass, entry: Entry) -> None:
         current.stop(dataclasses.replace(blocked, fails_tests=True))
 
 
-def _with_rows(value: Any, done: dict[int, Any]) -> Any:
+def _with_rows(value: Any, memo: dict[int, Any]) -> Any:
     """Return the value with rows for its references. Only the containers that hold one are copied."""
     if type(value) is Reference:
         return references.row_for(value)
-    if id(value) not in done:
+    if id(value) not in memo:
         # Within a cycle, the original stays. Its references load their rows when they are used.
-        done[id(value)] = value
-        done[id(value)] = _copy_with_rows(value, done)
-    return done[id(value)]
+        memo[id(value)] = value
+        memo[id(value)] = _copy_with_rows(value, memo)
+    return memo[id(value)]
 
 
-def _copy_with_rows(value: Any, done: dict[int, Any]) -> Any:
+def _copy_with_rows(value: Any, memo: dict[int, Any]) -> Any:
+    """Return a copy of one container with rows for its references, or the container itself if it holds none."""
+
     def replaced(members: Any) -> list[Any] | None:
+        """Return the members with rows for their references, or None if no member changes."""
         old = list(members)
-        new = [_with_rows(each, done) for each in old]
+        new = [_with_rows(each, memo) for each in old]
         return None if all(left is right for left, right in zip(old, new, strict=True)) else new
 
     kind = type(value)
@@ -120,7 +130,8 @@ def _copy_with_rows(value: Any, done: dict[int, Any]) -> Any:
     if issubclass(kind, tuple) and hasattr(kind, "_make") and (parts := replaced(value)):
         return kind._make(parts)
     if issubclass(kind, dict):
-        keys, members = replaced(value), replaced(value.values())
+        keys = replaced(value)
+        members = replaced(value.values())
         if keys or members:
             copied = copy.copy(value)
             copied.clear()
