@@ -44,12 +44,16 @@ _context: contextvars.ContextVar[tuple[Pass, Context | AsyncContext]] = contextv
 
 
 def current_context() -> Context | AsyncContext | None:
-    """The `ctx` of the workflow whose code is running. None in a step, and outside a run."""
+    """Return the `ctx` of the workflow whose code is running, or None in a step or outside a run."""
     current, ctx = _context.get((None, None))
-    return None if (step := running_attempt.get(None)) and step.current is current else ctx
+    step = running_attempt.get(None)
+    is_in_step = step and step.current is current
+    return None if is_in_step else ctx
 
 
 class _Caller(WorkflowCaller):
+    """Calls a workflow's function with a `Context`, or on an event loop with an `AsyncContext`."""
+
     @guard.runs_workflow_code
     def call(self, current: Pass, workflow: Definition, arguments: Arguments) -> Any:
         ctx = Context(current)

@@ -23,6 +23,7 @@ Awaited = Coroutine[Any, Any, R]
 
 
 def awaitable(loop: Loop, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Awaited[R]:
+    """Return an awaitable that makes the durable call `fn(*args, **kwargs)`."""
     return awaiting.Call(loop, f"{fn.__name__}()", partial(fn, *args, **kwargs))
 
 
@@ -91,7 +92,9 @@ class AsyncCoreContext:
         raise AssertionError("continue_as_new() does not return.")
 
     def _at_once(self, work: Callable[[], R]) -> R:
+        """Make a call that is not awaited. It runs outside the event loop, so that it may query."""
         return self._loop.outside(work)
 
     def _handle(self, kind: Callable[..., R], make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaited[R]:
+        """Return an awaitable that calls `make`, and wraps the resulting handle in the async class `kind`."""
         return awaiting.Call(self._loop, f"{make.__name__}()", lambda: kind(self._loop, make(*args, **kwargs)))

@@ -1,4 +1,4 @@
-"""How an async workflow makes the same durable calls as a plain one: each runs in a fiber, and is awaited."""
+"""Lets an async workflow make the same durable calls as a sync one. Each call runs in a fiber, and is awaited."""
 
 import asyncio
 import contextvars
@@ -15,31 +15,34 @@ T = TypeVar("T")
 
 
 class Call(Coroutine[Any, Any, T]):
-    """A coroutine that notices if nothing ever awaits it."""
+    """A coroutine for one durable call, which reports it if nothing ever awaits it."""
 
     def __init__(self, loop: Loop, name: str, work: Callable[[], T], *, unwinds: bool = False) -> None:
-        """If it `unwinds`, its caller sees a cancel only once the work has."""
-        # A task that is made of it is known by this name.
+        """With `unwinds`, a cancelled caller waits for the work to unwind before it sees the cancel."""
+        # A task that is created from this call takes this name.
         self.__name__ = name
-        self._loop, self._work, self._unwinds = loop, work, unwinds
-        self._upsets = loop.upsets
+        self._loop = loop
+        self._work = work
+        self._unwinds = unwinds
+        self._disruptions_at_start = loop.disruptions
         self._inner: Coroutine[Any, Any, T] | None = None
 
-    def _begun(self) -> Coroutine[Any, Any, T]:
+    def _coroutine(self) -> Coroutine[Any, Any, T]:
+        """Return the inner coroutine, creating it on first use."""
         self._inner = self._inner or _run(self._loop, self._work, self._unwinds)
         return self._inner
 
     def __await__(self) -> Generator[Any, Any, T]:
-        return self._begun().__await__()
+        return self._coroutine().__await__()
 
     def send(self, value: Any) -> Any:
-        return self._begun().send(value)
+        return self._coroutine().send(value)
 
     def throw(self, *raised: Any) -> Any:
-        return self._begun().throw(*raised)
+        return self._coroutine().throw(*raised)
 
     def close(self) -> None:
-        self._begun().close()
+        self._coroutine().close()
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -47,39 +50,43 @@ class Call(Coroutine[Any, Any, T]):
         )
 
     def __del__(self) -> None:
-        if self._inner is None and self._loop.upsets == self._upsets:
+        if self._inner is None and self._loop.disruptions == self._disruptions_at_start:
             self._loop.refuse(
                 f"The workflow made the call {self.__name__} and never awaited it. Put `await` before it."
             )
         elif self._inner is None:
-            # A cancel or an error since may be why.
+            # Only warn, since a cancel or an error after the call was made may be why it was not awaited.
             self._loop.warn("made the call %s and never awaited it", self.__name__)
 
 
 async def _run(loop: Loop, work: Callable[[], T], unwinds: bool) -> T:
-    scheduler, current = loop.scheduler, loop.scheduler.current
+    """Run `work` in a new fiber, and await its result. Cancelling the awaiting task cancels the fiber."""
+    scheduler = loop.scheduler
+    current = loop.scheduler.current
     if current.outcome and current.will_not_unwind():
+        # The workflow keeps swallowing the suspension, so leave its task waiting for ever.
         await loop.create_future()
     current.check_call()
     if asyncio.get_running_loop() is not loop:
         raise ConfigError("A durable call was awaited in another event loop. Await it in the workflow's own.")
-    answer, ended = loop.create_future(), loop.create_future()
+    result_future = loop.create_future()
+    ended = loop.create_future()
 
     task = asyncio.current_task()
 
     def run() -> None:
         try:
             result = work()
-            if not answer.done():
-                answer.set_result(result)
+            if not result_future.done():
+                result_future.set_result(result)
         except BranchCancelled:
-            answer.cancel()
+            result_future.cancel()
         except current.runner.interruptions:
             raise
         except FAILURES as error:
-            loop.upsets += 1
-            if not answer.done():
-                answer.set_exception(error)
+            loop.disruptions += 1
+            if not result_future.done():
+                result_future.set_exception(error)
             else:
                 loop.note_lost_error(task, error)
         if not ended.done():
@@ -87,7 +94,7 @@ async def _run(loop: Loop, work: Callable[[], T], unwinds: bool) -> T:
 
     fiber = scheduler.spawn(loop.branch, run, contextvars.copy_context())
     try:
-        result: T = await answer
+        result: T = await result_future
     except asyncio.CancelledError:
         if not current.outcome:
             fiber.cancel()
@@ -98,8 +105,9 @@ async def _run(loop: Loop, work: Callable[[], T], unwinds: bool) -> T:
 
 
 def call_as_task(loop: Loop, body: Callable[[], Any]) -> Any:
-    """Run an async branch of `ctx.parallel` or `ctx.race`, from the fiber that stands for it."""
-    scheduler, fiber = loop.scheduler, loop.scheduler.fiber
+    """Run an async branch of `ctx.parallel` or `ctx.race` as a task, and block the branch's fiber until it ends."""
+    scheduler = loop.scheduler
+    fiber = loop.scheduler.fiber
     assert fiber
 
     @guard.runs_workflow_code

@@ -1,7 +1,8 @@
 """Tells whether code is cleaning up, in a `finally` block or a context manager's exit. A cancel must not skip that.
 
-No exception need be under way there, and Python keeps no other note of it. But it compiles a `finally` block once for
-each way into it, so a call in one stands at several places in the bytecode, under different exception handlers.
+There may be no exception in progress, and Python keeps no other record of being in such a block. But Python compiles a
+`finally` block once for each way into it. So a call in the block appears at several places in the bytecode, under
+different exception handlers.
 """
 
 import dis
@@ -15,33 +16,37 @@ from typing import Any
 
 _EXITS = ("__exit__", "__aexit__")
 _TASK_GROUPS = ("asyncio.taskgroups", "anyio.")
-# Any handler that has one of these is an `except` or the end of a `with`.
+# A handler with one of these instructions is an `except` or the end of a `with`.
 _NOT_FINALLY = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "WITH_EXCEPT_START")
 
 
 def is_cleaning_up() -> bool:
-    """In any frame of the caller's own stack."""
+    """Return whether any frame of the caller's stack is cleaning up."""
     return any(frame.f_code.co_name in _EXITS or _is_in_finally(frame) for frame in _own_stack())
 
 
 def is_coroutine_cleaning_up(coroutine: Any) -> bool:
-    """In any frame of a suspended coroutine, or of those that it awaits."""
+    """Return whether a suspended coroutine, or any coroutine that it awaits, is cleaning up."""
     frames = []
     while frame := getattr(coroutine, "cr_frame", None):
         frames.append(frame)
         coroutine = coroutine.cr_await
     own = [each for each in frames if not each.f_globals.get("__name__", "").startswith(_TASK_GROUPS)]
-    # A task group waits for its tasks in its exit. That is the work itself, and no cleanup.
+    # A task group waits for its tasks in its `__aexit__`. That wait is the work itself, and not cleanup.
     is_in_task_group = any(each.f_code.co_name in _EXITS for each in frames if each not in own)
     return any(_is_in_finally(each) or (each.f_code.co_name in _EXITS and not is_in_task_group) for each in own)
 
 
 def is_in_repeated_finally() -> bool:
-    """The narrower rule of formats 1 and 2."""
+    """Return whether the caller is in a `finally` block that is compiled more than once.
+
+    This is the narrower rule that runs of formats 1 and 2 follow.
+    """
     return any(frame.f_lasti in _repeated_calls(frame.f_code) for frame in _own_stack())
 
 
 def _own_stack() -> Iterator[FrameType]:
+    """Yield the frames of the current greenlet, from the caller outwards."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         yield frame

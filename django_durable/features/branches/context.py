@@ -40,11 +40,11 @@ class BranchContext(CoreContext):
         self, branches: Iterable[Callable[[], R]], *, concurrency: int | None = None, return_exceptions: bool
     ) -> list[R | Exception]: ...
     def parallel(self, branches: Any, *, concurrency: int | None = None, return_exceptions: bool = False) -> Any:
-        """Run functions side by side, and return their results in the same shape. The first error cancels the rest."""
+        """Run functions side by side, and return their results as a list or dict. The first error cancels the rest."""
         return groups.parallel(self._pass.check_call(), branches, concurrency, return_exceptions, groups.call_plainly)
 
     def race(self, branches: Mapping[K, Callable[[], R]]) -> tuple[K, R]:
-        """The key and the result of the first function to end. The others are cancelled."""
+        """Run functions side by side, and return the key and result of the first to end. The others are cancelled."""
         return groups.race(self._pass.check_call(), branches, groups.call_plainly)
 
 
@@ -83,5 +83,6 @@ class AsyncBranchContext(AsyncCoreContext):
         return self._group(groups.race, branches)
 
     def _group(self, fn: Callable[..., R], *args: Any) -> Awaited[R]:
+        """Return an awaitable for `groups.parallel` or `groups.race`, which runs each branch as a task."""
         call = partial(awaiting.call_as_task, self._loop)
         return awaiting.Call(self._loop, f"{fn.__name__}()", lambda: fn(pass_of(self._ctx), *args, call), unwinds=True)

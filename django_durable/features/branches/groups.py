@@ -1,4 +1,4 @@
-"""ctx.parallel() and ctx.race()."""
+"""Implements `ctx.parallel()` and `ctx.race()`."""
 
 import contextvars
 from collections import deque
@@ -17,22 +17,26 @@ from django_durable.features.branches.scheduler import BranchScheduler
 from django_durable.names import check_name
 
 Body = Callable[[], Any]
-# How a branch's function is run to its end.
+# Runs a branch's function to its end: directly, or as a task in an async workflow.
 Call = Callable[[Body], Any]
 
 
 class _Ending(NamedTuple):
+    """The result or the error of one branch."""
+
     key: Any
     result: Any
     error: BaseException | None
 
 
 def check_concurrency(width: object) -> None:
+    """Raise ConfigError unless a `concurrency=` argument is None or a positive integer."""
     if width is not None and (type(width) is not int or width < 1):
         raise ConfigError(f"concurrency={width!r} is not a count. Use 1 or more, or None for no limit.")
 
 
 def parallel(current: Pass, given: Any, width: int | None, return_exceptions: bool, call: Call) -> Any:
+    """Run the branches, at most `width` at a time, and return their results as a list or a dict."""
     check_concurrency(width)
     if isinstance(given, str | bytes | Set) or not isinstance(given, Iterable):
         raise ConfigError(f"ctx.parallel() takes a list or a dict of functions, not a {type(given).__name__}.")
@@ -47,6 +51,7 @@ def parallel(current: Pass, given: Any, width: int | None, return_exceptions: bo
 
 
 def race(current: Pass, given: Any, call: Call) -> tuple[Any, Any]:
+    """Run the branches, and return the key and result of the first to end."""
     if not isinstance(given, Mapping) or not given:
         raise ConfigError('ctx.race() takes a dict of one or more functions: {"paid": lambda: ctx.wait_for_signal(t)}.')
     (winner,) = _BranchGroup(current, "race", given, call, lambda ending: True).run(len(given))
@@ -55,6 +60,7 @@ def race(current: Pass, given: Any, call: Call) -> tuple[Any, Any]:
 
 @guard.runs_workflow_code
 def call_plainly(body: Body) -> Any:
+    """Call a branch's function in a sync workflow. Raise ConfigError if the function is async."""
     result = body()
     if hasattr(result, "__await__") and hasattr(result, "close"):
         result.close()
@@ -63,10 +69,12 @@ def call_plainly(body: Body) -> Any:
 
 
 class _BranchGroup:
+    """The branches of one `ctx.parallel` or `ctx.race`."""
+
     def __init__(
         self, current: Pass, kind: str, bodies: Mapping[Any, Body], call: Call, decides: Callable[[_Ending], bool]
     ) -> None:
-        """Once a branch's ending `decides`, the others are cancelled."""
+        """Validate the branches. Once `decides` returns True for a branch's ending, the others are cancelled."""
         if len(bodies) > bounds.HISTORY_LENGTH:
             raise ConfigError(f"ctx.{kind}() takes at most {bounds.HISTORY_LENGTH:,} branches. Use ctx.map() for more.")
         for key, body in bodies.items():
@@ -78,32 +86,37 @@ class _BranchGroup:
         self._labels = [_label(key) for key in bodies]
         if len(set(self._labels)) < len(bodies):
             raise ConfigError("Two branches have keys that are equal as text. Use keys of one type.")
-        self._pass, self._kind, self._bodies, self._call, self._decides = current, kind, bodies, call, decides
+        self._pass = current
+        self._kind = kind
+        self._bodies = bodies
+        self._call = call
+        self._decides = decides
         self._scheduler = current.mode if isinstance(current.mode, BranchScheduler) else BranchScheduler(current)
         self._parent = self._scheduler.fiber
         self._context = contextvars.copy_context()
         self._waiting: deque[tuple[Any, Branch]] = deque()
-        self._live: dict[Any, Fiber] = {}
+        self._running: dict[Any, Fiber] = {}
         self._endings: list[_Ending] = []
         self._decisive: _Ending | None = None
-        self._is_cut_short = False
+        self._is_cancelled = False
 
     def run(self, width: int) -> list[_Ending]:
-        """Returns every ending, or the one that decided, once all the branches have unwound."""
-        scheduler, width = self._scheduler, min(width, len(self._bodies))
+        """Run the branches until all have unwound. Return every ending or the deciding one, or raise its error."""
+        scheduler = self._scheduler
+        width = min(width, len(self._bodies))
         scheduler.begin_call()
-        scheduler.open(width)
+        scheduler.count_open(width)
         self._waiting.extend(zip(self._bodies, self._pass.branch.fork(self._kind, self._labels), strict=True))
         for _ in range(width):
             self._start_next()
         if self._parent is None:
-            with scheduler.in_charge():
+            with scheduler.as_mode():
                 scheduler.run()
-        elif self._live:
+        elif self._running:
             scheduler.block(self._cancel)
         if self._decisive is None:
             if len(self._endings) < len(self._bodies):
-                # It was cancelled from outside.
+                # The group was cancelled from outside, so this raises BranchCancelled.
                 scheduler.begin_call()
             return self._endings
         if self._decisive.error is not None:
@@ -112,11 +125,12 @@ class _BranchGroup:
 
     def _start_next(self) -> None:
         key, branch = self._waiting.popleft()
-        self._live[key] = self._scheduler.spawn(branch, partial(self._run_branch, key), self._context.copy())
+        self._running[key] = self._scheduler.spawn(branch, partial(self._run_branch, key), self._context.copy())
 
     def _run_branch(self, key: Any) -> None:
+        """Run one branch in its fiber and note its ending. Then start the next branch, or wake the parent."""
         try:
-            # One that is cancelled before its first line has nothing to unwind.
+            # A branch that is cancelled before its first line is not started, since it has nothing to unwind.
             self._scheduler.begin_call()
             ending = _Ending(key, self._call(self._bodies[key]), None)
         except self._pass.runner.interruptions:
@@ -125,8 +139,8 @@ class _BranchGroup:
             ending = _Ending(key, None, error)
         if self._pass.outcome:
             return
-        del self._live[key]
-        if self._decisive is None and not (self._is_cut_short and isinstance(ending.error, BranchCancelled)):
+        del self._running[key]
+        if self._decisive is None and not (self._is_cancelled and isinstance(ending.error, BranchCancelled)):
             self._endings.append(ending)
             if self._decides(ending):
                 self._decisive = ending
@@ -134,20 +148,23 @@ class _BranchGroup:
         if self._waiting:
             self._start_next()
         else:
-            self._scheduler.open(-1)
-            if self._parent and not self._live:
+            self._scheduler.count_open(-1)
+            if self._parent and not self._running:
                 self._scheduler.wake(self._parent)
 
     def _cancel(self) -> None:
+        """Cancel the running branches, and start no more."""
         self._waiting.clear()
-        # Once, so that a `finally` which has begun is not cut short in its turn.
-        if not self._is_cut_short:
-            self._is_cut_short = True
-            for fiber in list(self._live.values()):
+        # Cancel only once, so that a `finally` block that has begun is not interrupted too.
+        if not self._is_cancelled:
+            self._is_cancelled = True
+            for fiber in list(self._running.values()):
                 fiber.cancel()
 
 
 def _label(key: Any) -> str:
-    if " at 0x" in (text := str(key)):
+    """Return a branch's key as text. Raise ConfigError if the text holds a memory address."""
+    text = str(key)
+    if " at 0x" in text:
         raise ConfigError(f"The branch key {text} would differ on the next pass. Use text or a number.")
     return check_name(text, "branch's key")

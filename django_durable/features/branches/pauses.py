@@ -1,4 +1,4 @@
-"""The branches that wait for a time or a signal, and which of them goes on first."""
+"""Tracks the branches that wait for a time, a signal or a limit, and decides which of them resumes first."""
 
 import json
 import time
@@ -18,14 +18,17 @@ from django_durable.engine.passes import Pass
 from django_durable.features.branches.fibers import Fiber
 from django_durable.signals import waiters
 
-# While steps are under way, the other branches' signals are looked for this often.
-_POLL = 0.2
-# And their turns at limits, which mostly come when one of those steps has ended.
-_POLL_TURNS = 0.02
-_NOTES = 3
+# While steps are running, poll for the other branches' signals this often, in seconds.
+_SIGNAL_POLL_SECONDS = 0.2
+# Poll for admitted limit tickets more often, since an admission mostly follows the end of one of those steps.
+_TICKET_POLL_SECONDS = 0.02
+# How many of the paused calls a suspension's log line names.
+_MAX_NOTES = 3
 
 
 class Pause(NamedTuple):
+    """The call in which a branch is paused."""
+
     entry: Entry
     note: str
     after_commit: Callable[[], None] | None
@@ -35,21 +38,26 @@ class Pause(NamedTuple):
         return self.entry.status == "waiting" and self.entry.kind != "step"
 
     @property
-    def turn(self) -> str | None:
-        """The call, if it is a step that waits for a limit."""
+    def ticket(self) -> str | None:
+        """The call named by the limit ticket, if this is a step that waits for a limit."""
         is_step = self.entry.status == "waiting" and self.entry.kind == "step"
         return json.loads(self.entry.detail or "{}").get("turn") if is_step else None
 
 
 class Pauses:
+    """The paused fibers of one pass."""
+
     def __init__(self, current: Pass) -> None:
         self._pass = current
         self._paused: dict[Fiber, Pause] = {}
+        # The fibers that wait for a signal, by their checkpoint's position.
         self._listeners: dict[int, Fiber] = {}
-        self._in_line: dict[str, Fiber] = {}
+        # The fibers that wait for a limit, by `Pause.ticket`.
+        self._in_limit_queue: dict[str, Fiber] = {}
         self._admitted: deque[str] = deque()
-        # On the monotonic clock.
-        self._look_at = self._look_for_turns_at = 0.0
+        # When to poll next, on the monotonic clock.
+        self._poll_signals_at = 0.0
+        self._poll_tickets_at = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._paused)
@@ -57,69 +65,88 @@ class Pauses:
     def add(self, fiber: Fiber, pause: Pause) -> None:
         self._paused[fiber] = pause
         if pause.takes_signals:
-            self._listeners[pause.entry.position], self._look_at = fiber, 0
-        elif turn := pause.turn:
-            self._in_line[turn] = fiber
+            self._listeners[pause.entry.position] = fiber
+            self._poll_signals_at = 0
+            return
+        ticket = pause.ticket
+        if ticket:
+            self._in_limit_queue[ticket] = fiber
 
     def remove(self, fiber: Fiber) -> None:
         pause = self._paused.pop(fiber)
         self._listeners.pop(pause.entry.position, None)
-        self._in_line.pop(pause.turn or "", None)
+        self._in_limit_queue.pop(pause.ticket or "", None)
 
     @cached_property
     def parked(self) -> Counter[int]:
-        """For each position, how many tokens it held when this was first asked."""
+        """How many tokens the wait at each position held when this was first read."""
         with self._pass.engine_queries():
             return Counter(waiters.positions_parked(self._pass.run.run_id))
 
     def first_to_wake(self, *, patient: bool) -> Fiber | None:
-        """Whose signal was sent first, or whose time came first. If `patient`, a look for signals can be put off."""
-        current, (moment, fiber) = self._pass, self._first_timer()
+        """Return the fiber whose signal or wake time came first, or else one that a limit has admitted, or None.
+
+        With `patient`, a poll is skipped if its interval has not passed.
+        """
+        current = self._pass
+        moment, fiber = self._first_timer()
         with current.engine_queries():
-            if current.redelivered and (position := current.redelivered.first_among(self._awaited())):
-                return self._listeners[position]
-            if not (fiber and moment <= current.clock.estimate() and current.clock.has_come(int(moment))):
-                moment, fiber = inf, None
-            if self._listeners and (fiber or not patient or time.monotonic() >= self._look_at):
+            if current.redelivered:
+                redelivered_at = current.redelivered.first_among(self._awaited())
+                if redelivered_at:
+                    return self._listeners[redelivered_at]
+            is_timer_due = fiber and moment <= current.clock.estimate() and current.clock.has_come(int(moment))
+            if not is_timer_due:
+                moment = inf
+                fiber = None
+            if self._listeners and (fiber or not patient or time.monotonic() >= self._poll_signals_at):
                 for position, sent_at in waiters.first_signals(current.run.run_id):
                     if position in self._listeners:
                         return self._listeners[position] if sent_at < moment else fiber
-                self._look_at = time.monotonic() + _POLL
+                self._poll_signals_at = time.monotonic() + _SIGNAL_POLL_SECONDS
                 if fiber:
-                    # A cancel closes the waits, and so hides their signals, which may have been in time.
+                    # Check for a cancel before firing the timer. A cancel closes the waits, and so hides signals that
+                    # may have come in time.
                     current.journal.confirm()
                     current.mode.stop_if_cancelling()
-            return fiber or (self._first_admitted(patient) if self._in_line else None)
+            return fiber or (self._first_admitted(patient) if self._in_limit_queue else None)
 
     def _first_admitted(self, patient: bool) -> Fiber | None:
-        while self._admitted and self._admitted[0] not in self._in_line:
+        """Return the next fiber whose step a limit has admitted, if there is one."""
+        while self._admitted and self._admitted[0] not in self._in_limit_queue:
             self._admitted.popleft()
-        if not self._admitted and (not patient or time.monotonic() >= self._look_for_turns_at):
+        if not self._admitted and (not patient or time.monotonic() >= self._poll_tickets_at):
             self._admitted.extend(
-                filter(self._in_line.get, hooks.only(LimitGates).admitted_calls(self._pass.run.run_id))
+                filter(self._in_limit_queue.get, hooks.only(LimitGates).admitted_calls(self._pass.run.run_id))
             )
-            self._look_for_turns_at = time.monotonic() + _POLL_TURNS
-        return self._in_line[self._admitted.popleft()] if self._admitted else None
+            self._poll_tickets_at = time.monotonic() + _TICKET_POLL_SECONDS
+        return self._in_limit_queue[self._admitted.popleft()] if self._admitted else None
 
     def _awaited(self) -> dict[str, int]:
-        """The position of the wait on each token."""
+        """Return the position of the wait on each token."""
         details = {at: json.loads(self._paused[fiber].entry.detail or "") for at, fiber in self._listeners.items()}
         return {token: at for at, detail in details.items() for token in detail.get("tokens", ())}
 
     def _first_timer(self) -> tuple[float, Fiber | None]:
+        """Return the earliest wake time and its fiber, or (inf, None)."""
         timers = [(moment, fiber) for fiber, each in self._paused.items() if (moment := each.entry.wake_at) is not None]
         return min(timers, key=lambda timer: timer[0], default=(inf, None))
 
-    def seconds_to_next_look(self) -> float:
+    def seconds_to_next_poll(self) -> float:
+        """Return the seconds until the next timer or poll is due."""
         to_timer = (self._first_timer()[0] - self._pass.clock.estimate()) / instants.SECOND
-        look_at = min(self._look_at if self._listeners else inf, self._look_for_turns_at if self._in_line else inf)
-        # Not at once, since the estimate runs a little ahead of the clock that decides.
-        return max(min(to_timer, look_at - time.monotonic()), 0.001)
+        poll_at = min(
+            self._poll_signals_at if self._listeners else inf, self._poll_tickets_at if self._in_limit_queue else inf
+        )
+        # Never return 0, since the estimate runs a little ahead of the database's clock, which decides.
+        return max(min(to_timer, poll_at - time.monotonic()), 0.001)
 
     def suspension(self) -> Outcome:
-        pauses, (moment, timer) = list(self._paused.values()), self._first_timer()
-        more = f" and {len(pauses) - _NOTES} more" if len(pauses) > _NOTES else ""
+        """Return the outcome that suspends the run until the earliest wake time."""
+        pauses = list(self._paused.values())
+        moment, timer = self._first_timer()
+        more = f" and {len(pauses) - _MAX_NOTES} more" if len(pauses) > _MAX_NOTES else ""
         # A cluster claims the whole run, so its steps are sent one at a time.
         send = next((each.after_commit for each in pauses if each.after_commit), None)
-        note = ", ".join(each.note for each in pauses[:_NOTES]) + more
+        note = ", ".join(each.note for each in pauses[:_MAX_NOTES]) + more
         return outcomes.dispatched(self._pass.run, outcomes.suspended(note, int(moment) if timer else None), send)

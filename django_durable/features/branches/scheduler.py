@@ -1,9 +1,10 @@
-"""Many things at once in one pass. Sync branches and async tasks both come down to this.
+"""Schedules the concurrent calls of one pass, for both sync branches and async tasks.
 
-Workflow code runs until every branch is blocked in a call. Only then is one outcome shown to it, and so on. So all
-that it does follows from the order of the outcomes, and that order is recorded, as each checkpoint's `seen`. Nothing
-new is begun until every recorded outcome has been shown, and no signal is taken while one waits to be: a race's
-loser is therefore always cancelled before it could be fed, after a crash too.
+Workflow code runs until every branch is blocked in a call. Only then is one outcome delivered to it, and so on. So
+everything that the workflow does follows from the order of the outcomes, which is recorded in each checkpoint's `seen`.
+
+No new work begins until every recorded outcome has been delivered, and no signal is taken while an outcome waits to be
+delivered. So the loser of a race is always cancelled before it could take a signal, even after a crash.
 """
 
 import contextvars
@@ -34,39 +35,51 @@ from django_durable.signals import waiters
 
 
 class BranchScheduler(SequentialMode):
+    """The mode of a pass that has branches. A call blocks only its own fiber, and `run` picks the next to resume."""
+
     in_branches = True
 
     def __init__(self, current: Pass, origin: int | None = None) -> None:
-        """With an `origin`, `seen` also tells the time: it is at least the microseconds since then."""
+        """With an `origin`, `seen` doubles as a clock: it is at least the microseconds since that time."""
         super().__init__(current)
         # Workflow code that can run.
         self.ready: deque[Callable[[], object]] = deque()
         self.open_branches = 0
-        # That of the latest outcome that was shown.
+        # The `seen` of the latest outcome that was delivered.
         self.seen = 0
         self.fiber: Fiber | None = None
         # Playwright, for one, leaves a loop running in the thread of a test.
         self.outer_loop = _get_running_loop()
         self._origin = origin
         self._blocked: dict[Fiber, None] = {}
-        # Calls whose outcome is committed, by `seen`; that have work to do; whose write is to be committed.
+        # A heap, by `seen`, of the calls whose outcome is committed and not delivered yet.
         self._settled: list[tuple[int, int, Fiber]] = []
+        # The calls that have new work to do.
         self._working: deque[Fiber] = deque()
+        # The calls whose checkpoint is waiting to be committed.
         self._writes: list[tuple[Fiber, Entry, int]] = []
         self._pauses = Pauses(current)
         self._steps = BranchSteps(current)
         self._listeners: dict[str, Fiber] = {}
         # Since the latest new outcome, the workflow has met something that an earlier pass recorded.
         self._is_replayed = False
-        self._has_news = self._is_holding = self._is_unwinding = self._owes_steps = False
+        # This pass has delivered an outcome that was not replayed.
+        self._has_new_outcome = False
+        # Some call is blocked for the rest of the pass, because this pass may not do its work.
+        self._has_held_calls = False
+        self._is_unwinding = False
+        # A paused call has just gone ahead of queued steps, so the steps go next.
+        self._steps_go_next = False
 
-    # What branches and tasks are made of.
+    # The methods that groups and the event loop use.
 
     @contextmanager
-    def in_charge(self, then: Callable[[], None] | None = None) -> Iterator[None]:
-        """However the block ends, no fiber is left open when `then` is called."""
+    def as_mode(self, then: Callable[[], None] | None = None) -> Iterator[None]:
+        """Make this the pass's mode within the block. However it ends, no fiber is open when `then` is called."""
         current = self.current
-        mode, branch, current.mode = current.mode, current.branch, self
+        mode = current.mode
+        branch = current.branch
+        current.mode = self
         with stacks.reused():
             try:
                 yield
@@ -79,9 +92,11 @@ class BranchScheduler(SequentialMode):
                 if then:
                     then()
                 self._steps.close()
-                current.mode, current.branch = mode, branch
+                current.mode = mode
+                current.branch = branch
 
-    def open(self, count: int) -> None:
+    def count_open(self, count: int) -> None:
+        """Add `count`, which may be negative, to the number of open branches. Raise ConfigError above the maximum."""
         if self.open_branches + count > bounds.BRANCHES:
             raise ConfigError(
                 f"A run can have at most {bounds.BRANCHES:,} branches or tasks open at once. "
@@ -91,42 +106,49 @@ class BranchScheduler(SequentialMode):
         self.current.most_branches = max(self.current.most_branches, self.open_branches)
 
     def spawn(self, branch: Branch, work: Callable[[], object], context: contextvars.Context) -> Fiber:
+        """Create a fiber for `work`, and queue it to run."""
+
         def run() -> None:
             with suppress(WorkflowSuspended):
                 work()
 
-        self.wake(fiber := Fiber(branch, run, context))
+        fiber = Fiber(branch, run, context)
+        self.wake(fiber)
         return fiber
 
     def wake(self, fiber: Fiber) -> None:
+        """Queue the fiber to be resumed."""
         self.ready.append(partial(self._resume, fiber))
 
     def block(self, on_cancel: Callable[[], object] | None = None) -> None:
-        """Leave the caller's fiber until it is resumed."""
-        fiber = self._own()
+        """Pause the caller's fiber until it is resumed. Raise WorkflowSuspended if the pass is unwinding."""
+        fiber = self._current_fiber()
         if not self._is_unwinding:
-            fiber.on_cancel, self._blocked[fiber] = on_cancel, None
+            fiber.on_cancel = on_cancel
+            self._blocked[fiber] = None
             stacks.leave()
             fiber.on_cancel = None
         if self._is_unwinding:
             raise WorkflowSuspended
 
-    def _own(self) -> Fiber:
+    def _current_fiber(self) -> Fiber:
         assert self.fiber
         return self.fiber
 
     def _resume(self, fiber: Fiber) -> None:
+        """Run the fiber until it blocks or ends."""
         self._blocked.pop(fiber, None)
-        self.fiber, self.current.branch = fiber, fiber.branch
+        self.fiber = fiber
+        self.current.branch = fiber.branch
         try:
             fiber.stack.resume()
         finally:
             self.fiber = None
 
-    # The loop.
+    # The scheduler's main loop.
 
     def run(self) -> None:
-        """Until no code can run and no call is open. It raises WorkflowSuspended if the pass ends first."""
+        """Run until no code can run and no call is open. Raise WorkflowSuspended if the pass ends first."""
         current = self.current
         while not current.outcome:
             if self.ready:
@@ -137,19 +159,21 @@ class BranchScheduler(SequentialMode):
                 self.seen, _, fiber = heapq.heappop(self._settled)
                 current.shown = self.seen
                 self._resume(fiber)
-            elif self._settled or self._working or self._writes or self._pauses or self._steps or self._is_holding:
+            elif self._settled or self._working or self._writes or self._pauses or self._steps or self._has_held_calls:
                 self._check_may_work()
                 self._steps.watch_arguments(True)
-                self._work()
+                self._do_next_work()
             else:
                 return
         raise WorkflowSuspended
 
     def _is_next(self, seen: int) -> bool:
+        """Return whether this outcome comes before every recorded outcome that the replay has not reached yet."""
         earliest = self.current.history.next_seen()
         return earliest is None or seen < (earliest.seen or 0)
 
     def _check_may_work(self) -> None:
+        """Stop the pass unless the whole history has been replayed and new work is allowed."""
         current = self.current
         unused = current.history.next_seen() or current.history.unused
         if unused and not (unused.kind == "undo" and current.run.cancelling):
@@ -160,41 +184,44 @@ class BranchScheduler(SequentialMode):
             current.stop(outcomes.HANDED_BACK)
         self.stop_if_cancelling()
 
-    def _work(self) -> None:
-        """One piece of new work."""
+    def _do_next_work(self) -> None:
+        """Do one piece of new work, or end the pass if there is none."""
         steps = self._steps
         self._working.extend(steps.finished())
         if self._working:
             self._resume(self._working.popleft())
         elif self._writes:
             self._flush()
-        # Signals that have come go before steps that have not begun, but they take turns, so that none starves.
-        elif not self._owes_steps and (fiber := self._pauses.first_to_wake(patient=bool(steps.running))):
-            self._owes_steps = bool(steps.queued)
+        # Signals that have arrived go before steps that have not begun, but the two alternate so that neither starves.
+        elif not self._steps_go_next and (fiber := self._pauses.first_to_wake(patient=bool(steps.running))):
+            self._steps_go_next = bool(steps.queued)
             self._unpause(fiber)
         elif steps:
-            self._owes_steps = False
+            self._steps_go_next = False
             self._working.extend(steps.start(others_wait=bool(self._pauses)))
             if not self._working:
-                steps.wait(self._pauses.seconds_to_next_look())
-        elif self._owes_steps:
-            self._owes_steps = False
-        elif self._is_holding:
+                steps.wait(self._pauses.seconds_to_next_poll())
+        elif self._steps_go_next:
+            self._steps_go_next = False
+        elif self._has_held_calls:
             self.current.stop(outcomes.CANCELLED if self.current.run.cancelling else outcomes.HANDED_BACK)
         else:
             self.current.stop(replace(self._pauses.suspension(), suspended_after=self.current.shown))
 
     def _flush(self) -> None:
-        writes, self._writes = self._writes, []
+        """Commit the pending checkpoints together, and resume their fibers."""
+        writes = self._writes
+        self._writes = []
         if not self._steps:
             self.current.runner.between_steps(self.current.claim, self.current.connections)
-        self.current.write([(self._stamped(entry), took) for _, entry, took in writes])
+        self.current.write([(self._assign_order(entry), took) for _, entry, took in writes])
         for fiber, _, _ in writes:
             self._resume(fiber)
 
-    def _stamped(self, entry: Entry) -> Entry:
+    def _assign_order(self, entry: Entry) -> Entry:
+        """Give the checkpoint its position, and its `seen` if it has an outcome. Return the checkpoint."""
         self.current.history.place(entry)
-        # On the way out nothing more is shown to the workflow, so the next pass decides on the order.
+        # A pass that is ending delivers nothing more, so it leaves the order to the next pass.
         is_leaving = self.current.outcome or (self.current.runner.dispatch_id and entry.status != "cancelled")
         if entry.status not in OPEN and not is_leaving:
             since = 0 if self._origin is None else self.current.clock.estimate() - self._origin
@@ -202,34 +229,35 @@ class BranchScheduler(SequentialMode):
         return entry
 
     def _unpause(self, fiber: Fiber) -> None:
+        """Move a paused fiber to the calls that have work to do."""
         self._pauses.remove(fiber)
         fiber.on_cancel = None
         self._working.append(fiber)
 
     def _wind_down(self) -> None:
-        """Record the steps that are under way, then raise WorkflowSuspended in every call that is open."""
+        """Wait for the running steps and record them. Then raise WorkflowSuspended in every open call."""
         steps = self._steps
-        landed = deque(each for each in self._working if each in steps.unrecorded)
+        ended = deque(each for each in self._working if each in steps.unrecorded)
         self._working.clear()
         self.ready.clear()
-        while not self._is_unwinding and (landed or steps.running or self._writes):
+        while not self._is_unwinding and (ended or steps.running or self._writes):
             steps.close()
-            landed.extend(steps.finished())
+            ended.extend(steps.finished())
             with suppress(WorkflowSuspended):
-                if landed:
-                    self._resume(landed.popleft())
+                if ended:
+                    self._resume(ended.popleft())
                 elif self._writes:
                     self._flush()
                 else:
                     steps.wait(1)
         self._is_unwinding = True
         self.unwinding_calls += 10 * (len(self._blocked) + self.open_branches)
-        # The innermost first, as an exception would find them.
+        # Unwind the innermost fibers first, as an exception would.
         for fiber in reversed(list(self._blocked)):
             self._resume(fiber)
         self.ready.clear()
 
-    # The mode, which is called in a fiber.
+    # The methods of the mode, which durable calls use from within a fiber.
 
     @property
     def is_behind(self) -> bool:
@@ -237,7 +265,10 @@ class BranchScheduler(SequentialMode):
 
     @property
     def has_been_past(self) -> bool:
-        """A recorded outcome is no proof: a crash may have come between its commit and the code that follows it."""
+        """Whether an earlier pass is known to have been past this point.
+
+        A recorded outcome is no proof, since a crash may have come between its commit and the code that follows it.
+        """
         current = self.current
         if not current.run.has_format_3_rules:
             return self.is_behind
@@ -250,7 +281,8 @@ class BranchScheduler(SequentialMode):
         return not self.current.history.is_spent or (self._is_replayed and bool(self._settled))
 
     def begin_call(self, kind: str = "") -> None:
-        if not (fiber := self.fiber):
+        fiber = self.fiber
+        if not fiber:
             return
         if _get_running_loop() is not self.outer_loop:
             raise ConfigError("A durable call was made inside asyncio.run(). Make the workflow async, and await it.")
@@ -263,11 +295,12 @@ class BranchScheduler(SequentialMode):
             raise BranchCancelled
 
     def enter(self, entry: Entry) -> None:
-        current, fiber = self.current, self._own()
+        current = self.current
+        fiber = self._current_fiber()
         if entry.seen:
-            self._show(entry, is_replayed=True)
+            self._wait_for_delivery(entry, is_replayed=True)
             return
-        # It is from before the workflow became async, when there was only one order.
+        # This checkpoint is from before the workflow became async, when outcomes had only one possible order.
         if entry.seen is None and entry.status in SETTLED:
             return
         run = current.run
@@ -275,15 +308,16 @@ class BranchScheduler(SequentialMode):
         if entry.status == NEW:
             entry.began_after = current.shown
         self._is_replayed |= entry.status != NEW
-        # A cancel has closed it, or this is a cluster that was sent another step.
-        if (run.cancelling and entry.status not in SETTLED) or current.runner.dispatch_id not in (None, entry.token):
-            self._is_holding = True
+        is_closed_by_cancel = run.cancelling and entry.status not in SETTLED
+        is_cluster_for_other_step = current.runner.dispatch_id not in (None, entry.token)
+        if is_closed_by_cancel or is_cluster_for_other_step:
+            self._has_held_calls = True
             self.block()
         was_due = entry.status == NEW or (entry.status == "retrying" and (entry.wake_at or 0) <= run.now)
         fiber.owes_attempt = (
-            entry.kind == "step" and was_due and run.crashes + run.failed_passes > 0 and not self._has_news
+            entry.kind == "step" and was_due and run.crashes + run.failed_passes > 0 and not self._has_new_outcome
         )
-        self._await_turn()
+        self._wait_to_work()
         if entry.status in SETTLED:
             self.deliver(entry)
         elif fiber.gives_up:
@@ -291,34 +325,38 @@ class BranchScheduler(SequentialMode):
         else:
             current.check_limits()
 
-    def _await_turn(self) -> None:
-        self._working.append(self._own())
+    def _wait_to_work(self) -> None:
+        """Block the caller's fiber until the scheduler lets it do new work."""
+        self._working.append(self._current_fiber())
         self.block()
 
     def stop_if_cancelling(self) -> None:
-        # The next pass shows the workflow what its steps have come to meanwhile, and so finds all the undo steps.
+        # Hand the run back. The next pass delivers the outcomes of the steps that ended meanwhile, and so finds all the
+        # undo steps.
         if self.current.journal.cancelling and not self.current.run.cancelling:
             self.current.stop(outcomes.HANDED_BACK)
 
     def write(self, entry: Entry, took: int) -> None:
         if self.current.journal.is_locked:
-            self.current.write([(self._stamped(entry), took)])
+            self.current.write([(self._assign_order(entry), took)])
         else:
-            self._writes.append((self._own(), entry, took))
+            self._writes.append((self._current_fiber(), entry, took))
             self.block()
 
     def deliver(self, entry: Entry) -> None:
-        # An atomic step has committed on its own, and a pass on its way out gives no order.
+        # An atomic step committed its checkpoint without a `seen`, so write it again, unless the pass is ending.
         if not (entry.seen or self.current.outcome):
             self.write(entry, 0)
-        self._show(entry, is_replayed=False)
+        self._wait_for_delivery(entry, is_replayed=False)
 
-    def _show(self, entry: Entry, *, is_replayed: bool) -> None:
-        fiber = self._own()
+    def _wait_for_delivery(self, entry: Entry, *, is_replayed: bool) -> None:
+        """Block until this outcome is the next to be delivered. Raise BranchCancelled if the call was cancelled."""
+        fiber = self._current_fiber()
         heapq.heappush(self._settled, (entry.seen or 0, entry.position, fiber))
         self.block()
         fiber.owes_attempt = False
-        self._is_replayed, self._has_news = is_replayed, self._has_news or not is_replayed
+        self._is_replayed = is_replayed
+        self._has_new_outcome = self._has_new_outcome or not is_replayed
         if entry.status == "cancelled":
             self.begin_call()
             self.current.stop(self.current.mismatch(entry, "does not cancel it, as it did then."))
@@ -327,7 +365,8 @@ class BranchScheduler(SequentialMode):
         return False
 
     def pause(self, entry: Entry, note: str, after_commit: Callable[[], None] | None = None) -> None:
-        fiber = self._own()
+        """Block the caller's fiber until its wake time, signal or admission has come, or the fiber is cancelled."""
+        fiber = self._current_fiber()
         if not fiber.gives_up:
             self._pauses.add(fiber, Pause(entry, note, after_commit))
             self.block(partial(self._unpause, fiber))
@@ -335,7 +374,9 @@ class BranchScheduler(SequentialMode):
             self.give_up(entry)
 
     def perform(self, entry: Entry, work: StepAttempt) -> None:
-        fiber, steps = self._own(), self._steps
+        """Queue the attempt for a slot, and return once it has run, in another thread or in this one."""
+        fiber = self._current_fiber()
+        steps = self._steps
 
         def withdraw() -> None:
             del steps.queued[fiber]
@@ -343,7 +384,8 @@ class BranchScheduler(SequentialMode):
 
         steps.queued[fiber] = work, contextvars.copy_context()
         self.block(withdraw)
-        gives_up, fiber.owes_attempt = fiber.gives_up, False
+        gives_up = fiber.gives_up
+        fiber.owes_attempt = False
         if fiber in steps.unrecorded:
             steps.unrecorded.remove(fiber)
         elif gives_up:
@@ -354,7 +396,7 @@ class BranchScheduler(SequentialMode):
     @contextmanager
     def listening(self, tokens: Sequence[str]) -> Iterator[None]:
         self.begin_call()
-        fiber = self._own()
+        fiber = self._current_fiber()
         for token in filter(self.listens_on, tokens):
             raise ConfigError(
                 f"Two branches wait on {token!r} at once, and a signal reaches only one. "
@@ -371,12 +413,12 @@ class BranchScheduler(SequentialMode):
     def listens_on(self, token: str) -> bool:
         return token in self._listeners and not self._listeners[token].is_cancelled
 
-    def must_look(self, entry: Entry, tokens: int) -> bool:
+    def must_poll(self, entry: Entry, tokens: int) -> bool:
         return entry.status == NEW or self._pauses.parked[entry.position] < tokens
 
     def give_up(self, entry: Entry) -> NoReturn:
         current = self.current
-        if not self._own().is_cancelled:
+        if not self._current_fiber().is_cancelled:
             super().give_up(entry)
         if entry.status == "waiting":
             with current.transaction(entry):

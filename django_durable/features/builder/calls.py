@@ -1,4 +1,4 @@
-"""A workflow written as a chain of named entries. It runs on the same engine as any other."""
+"""Builds a workflow from a chain of named entries. The result runs on the same engine as any other workflow."""
 
 import copy
 import sys
@@ -18,6 +18,7 @@ from django_durable.engine.steps import calls as engine_calls
 from django_durable.errors import ConfigError, SignalTimeoutError
 from django_durable.names import check_name, check_token
 
+# The default of `on_timeout`: let SignalTimeoutError propagate.
 _FAIL: Any = object()
 
 
@@ -49,27 +50,32 @@ class _Chain(Definition):
         state = State(input, ctx.run_id)
         for name, entry in self.entries.items():
             # Each entry gets its own copy: a step does not run on replay, so its changes must not be kept.
-            state.prev = state.steps[name] = entry(ctx, copy.deepcopy(state))
+            state.prev = entry(ctx, copy.deepcopy(state))
+            state.steps[name] = state.prev
         return state.prev
 
 
 class WorkflowBuilder(Workflow[Any]):
+    """A workflow to which entries are added. Each method returns the builder, so that calls can be chained."""
+
     def __init__(self, chain: _Chain) -> None:
         super().__init__(chain)
         self._entries = chain.entries
 
     def step(self, name: str, fn: Callable[[State], Any]) -> Self:
+        """Add an entry that calls `fn(state)` as a step. Its output is the step's result."""
         if not callable(fn):
             raise ConfigError(f"Entry {name!r} needs a function of the state, such as `lambda s: s.prev`.")
 
         def entry(ctx: CoreContext, state: State) -> Any:
-            # Its name says which call it is, and its state is a copy.
+            # The argument checks are not needed: the entry's name identifies the call, and its state is a copy.
             plan = engine_calls.plan_for(fn)._replace(name=name, is_checked=False)
             return engine_calls.run_step(pass_of(ctx), "step", plan, fn, (state,), {})
 
         return self._add(name, entry)
 
     def sleep(self, name: str, duration: Duration | Callable[[State], Duration]) -> Self:
+        """Add an entry that sleeps. Its output is the previous entry's output."""
         if not callable(duration):
             parse_duration(duration)
 
@@ -88,6 +94,7 @@ class WorkflowBuilder(Workflow[Any]):
         schema: Any = None,
         on_timeout: Any = _FAIL,
     ) -> Self:
+        """Add an entry that waits for a signal. Its output is the payload, or `on_timeout` if the wait times out."""
         if not callable(token):
             check_token(token)
         if timeout is not None and not callable(timeout):
@@ -99,12 +106,13 @@ class WorkflowBuilder(Workflow[Any]):
             except SignalTimeoutError:
                 if on_timeout is _FAIL:
                     raise
-                # A copy, so that a step which changes it does not change it for other runs.
+                # Copy a constant, so that a step which changes it does not change it for other runs.
                 return _value(on_timeout, state) if callable(on_timeout) else copy.deepcopy(on_timeout)
 
         return self._add(name, entry)
 
     def _add(self, name: str, entry: Callable[[CoreContext, State], Any]) -> Self:
+        """Append an entry. Raise ConfigError if its name is taken."""
         if self._entries.setdefault(check_name(name, "entry name"), entry) is not entry:
             raise ConfigError(f"Workflow {self.name!r} has two entries named {name!r}. Rename one.")
         return self
@@ -112,6 +120,7 @@ class WorkflowBuilder(Workflow[Any]):
 
 @guard.runs_workflow_code
 def _value(given: Any, state: State) -> Any:
+    """Resolve an option that is either a constant or a function of the state."""
     return given(state) if callable(given) else given
 
 
@@ -139,6 +148,6 @@ def create_workflow(
         limit=limit,
         overlap=overlap,
     )
-    # The error about a repeated name points there.
+    # Record the caller's module, which the error about a duplicate workflow name points to.
     chain.module = sys._getframe(1).f_globals.get("__name__", __name__)
     return WorkflowBuilder(chain)
