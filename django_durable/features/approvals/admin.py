@@ -29,7 +29,8 @@ def _withdraw(request: HttpRequest, approval: Approval) -> Done:
     return Done(_("Withdrew “%(title)s”.") % {"title": approval.title})
 
 
-def _not_open(approval: Approval) -> str:
+def _why_not_open(approval: Approval) -> str:
+    """Return why the approval cannot be withdrawn, or "" if it is open."""
     return "" if approval.status_at(db.now()) == "open" else _("This approval is no longer open.")
 
 
@@ -38,11 +39,13 @@ _WITHDRAW = Action(
     "change_run",
     _withdraw,
     explanation=gettext_lazy("Nobody will be able to decide it. Its run goes on, and gets ApprovalClosedError."),
-    obstacle=_not_open,
+    obstacle=_why_not_open,
 )
 
 
 class ApprovalAdmin(InboxAdmin):
+    """Adds to the inbox the pages that decide and withdraw one approval."""
+
     def get_urls(self) -> list[URLPattern]:
         return [self.route("<str:object_id>/withdraw/", self.withdraw_view, "withdraw"), *super().get_urls()]
 
@@ -52,10 +55,11 @@ class ApprovalAdmin(InboxAdmin):
         return ActionView(self, request, "withdraw", _WITHDRAW, approval, self.url("change", approval.pk)).respond()
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        """Show the approval, and record the vote that a POST carries."""
         try:
             approval = self.find(request, object_id)
         except Http404:
-            return self._not_yours(request)
+            return self._not_found(request)
         posted = request.POST if request.method == "POST" else None
         ballot = Ballot(approval, request.user, posted)
         if posted is not None and self._submit(request, ballot):
@@ -72,14 +76,15 @@ class ApprovalAdmin(InboxAdmin):
         }
         return self.render(request, "approval", ballot.form, **context)
 
-    def _not_yours(self, request: HttpRequest) -> HttpResponse:
+    def _not_found(self, request: HttpRequest) -> HttpResponse:
+        """Return the 404 page for an approval that does not exist, or that this user may not see."""
         notice = wording.not_yours(request.user)
         response = self.render(request, "approval_not_found", title=_("Approval not found"), notice=notice)
         response.status_code = 404
         return response
 
     def _submit(self, request: HttpRequest, ballot: Ballot) -> bool:
-        """False if the forms have errors."""
+        """Record and log the posted vote, and tell the user the result. Return False if the forms have errors."""
         try:
             with db.transaction():
                 if not ballot.submit():
@@ -87,32 +92,37 @@ class ApprovalAdmin(InboxAdmin):
                 if not ballot.is_repeat:
                     self.log_change(request, ballot.approval, _("Approved.") if ballot.approves else _("Rejected."))
         except TooLate as late:
-            self._say_once(request, str(late), messages.ERROR)
+            self._message_once(request, str(late), messages.ERROR)
         else:
             done = _("You approved “%(title)s”.") if ballot.approves else _("You rejected “%(title)s”.")
-            self._say_once(request, done % {"title": ballot.approval.title}, messages.SUCCESS)
+            self._message_once(request, done % {"title": ballot.approval.title}, messages.SUCCESS)
         return True
 
-    def _say_once(self, request: HttpRequest, text: str, level: int) -> None:
-        """After a double click, the first click's message has not been shown yet."""
-        waiting: Any = messages.get_messages(request)
-        if not any(each.message == text for each in waiting):
+    def _message_once(self, request: HttpRequest, text: str, level: int) -> None:
+        """Add a message unless it is queued already, as the first click's message is after a double click."""
+        queued: Any = messages.get_messages(request)
+        if not any(each.message == text for each in queued):
             self.message_user(request, text, level)
-        waiting.used = False
+        queued.used = False
 
     def _links(self, request: HttpRequest, ballot: Ballot) -> dict[str, str]:
-        links, search = {}, request.GET.get("_changelist_filters", "")
-        if may(request, _WITHDRAW.permission) and not _not_open(ballot.approval):
+        """Return the URLs that apply: to withdraw, and, if the user cannot vote, to the inbox and its next approval."""
+        links = {}
+        filters = request.GET.get("_changelist_filters", "")
+        if may(request, _WITHDRAW.permission) and not _why_not_open(ballot.approval):
             links["withdraw_url"] = f"{self.url('withdraw', ballot.approval.pk)}?key={action_view.new_key()}"
         if ballot.form is None:
-            links["inbox_url"] = f"{self.url('changelist')}?{search}".removesuffix("?")
-            if following := self.next_in_inbox(request):
-                query = f"?{urlencode({'_changelist_filters': search})}" if search else ""
-                links["next_url"] = self.url("change", following.pk) + query
+            links["inbox_url"] = f"{self.url('changelist')}?{filters}".removesuffix("?")
+            next_approval = self.next_in_inbox(request)
+            if next_approval:
+                query = f"?{urlencode({'_changelist_filters': filters})}" if filters else ""
+                links["next_url"] = self.url("change", next_approval.pk) + query
         return links
 
     def _facts(self, request: HttpRequest, approval: Approval, now: int) -> list[tuple[str, str]]:
-        status, sees_all = approval.status_at(now), may(request, "view_approval")
+        """Return the label and value of each fact about the approval that this user may see."""
+        status = approval.status_at(now)
+        sees_all = may(request, "view_approval")
         deadline = display.when(approval.expires_at, now)
         facts = [
             (_("Requested"), display.when(approval.created_at, now)),
@@ -127,9 +137,10 @@ class ApprovalAdmin(InboxAdmin):
 
 
 def _vote_rows(vote: Any, now: int) -> list[tuple[str, str]]:
-    said = [
+    """Return the labels and values that show one vote."""
+    rows = [
         (_("Approved by") if vote.approved else _("Rejected by"), vote.username),
         (_("Decided"), display.when(vote.decided_at, now)),
         (_("Comment"), vote.comment),
     ]
-    return [*(each for each in said if each[1]), *wording.rows(vote.data, _("Data"))]
+    return [*(each for each in rows if each[1]), *wording.rows(vote.data, _("Data"))]

@@ -28,7 +28,7 @@ def decide(
     comment: str = "",
     data: Mapping[str, Any] | None = None,
 ) -> Decision:
-    """Record `user`'s vote, and return it. The run hears of it once the approval is decided."""
+    """Record `user`'s vote, and return it. The run is signalled once the approval is decided."""
     if not isinstance(approved, bool):
         raise ConfigError(f"approved={approved!r} is not a boolean. Pass True or False.")
     if user is not None and not hasattr(user, "is_authenticated"):
@@ -37,7 +37,7 @@ def decide(
     if not Approval.objects.filter(pk=approval.pk).addressed_to(user).exists():
         raise PermissionDenied(_("You may not decide this approval."))
     _require_open(approval, user, db.now())
-    cleaned = _cleaned(approval, data, approved)
+    cleaned = _clean_data(approval, data, approved)
     vote = Vote(
         user_key=str(user.pk),
         approved=approved,
@@ -55,7 +55,7 @@ def decide(
 
 @db.needs_tables
 def withdraw(approval_id: str | uuid.UUID) -> bool:
-    """Close the approval at once. False if it was decided first; otherwise nobody can decide it any more."""
+    """Close the approval at once, so that nobody can decide it. Return False if it was decided first."""
     with db.transaction():
         approval, now = _lock(_find(approval_id))
         store.withdraw_from_outside(approval, now)
@@ -63,12 +63,16 @@ def withdraw(approval_id: str | uuid.UUID) -> bool:
 
 
 def _lock(approval: Approval) -> tuple[Approval, int]:
-    """The approval and the time, under its run's lock. That orders votes, withdrawals, the deadline and repairs."""
+    """Lock the approval's run, and return the approval, read again, and the time.
+
+    The run's lock orders votes, withdrawals, the deadline and repairs.
+    """
     list(Run.objects.filter(pk=approval.run_id).locked().values_list("pk"))
     return _find(approval.pk), db.now()
 
 
 def _find(approval_id: str | uuid.UUID) -> Approval:
+    """Return the approval with this id, or raise ApprovalNotFoundError."""
     try:
         return Approval.objects.get(pk=approval_id)
     except (Approval.DoesNotExist, ValidationError):
@@ -76,7 +80,7 @@ def _find(approval_id: str | uuid.UUID) -> Approval:
 
 
 def closed_reason(approval: Approval, now: int) -> str | None:
-    """Why nobody can decide it any more, in words for the person who tried."""
+    """Return why nobody can decide the approval any more, in words for a voter. Return None if it is open."""
     if approval.status == "approved":
         names = get_text_list([each.username for each in approval.votes.all()], _("and"))
         return _("This was already approved by %(name)s.") % {"name": names}
@@ -90,6 +94,7 @@ def closed_reason(approval: Approval, now: int) -> str | None:
 
 
 def _require_open(approval: Approval, user: Any, now: int) -> None:
+    """Raise AlreadyVotedError if the user has voted, or ApprovalClosedError if the approval is not open."""
     reason = closed_reason(approval, now)
     if approval.vote_of(user):
         raise AlreadyVotedError(reason or _("You have already approved this. It is waiting for others."))
@@ -97,7 +102,8 @@ def _require_open(approval: Approval, user: Any, now: int) -> None:
         raise ApprovalClosedError(reason)
 
 
-def _cleaned(approval: Approval, data: Mapping[str, Any] | None, approved: bool) -> Any:
+def _clean_data(approval: Approval, data: Mapping[str, Any] | None, approved: bool) -> Any:
+    """Validate `data` with the approval's form, and return the cleaned data to store."""
     if data is not None and not isinstance(data, Mapping):
         raise ValidationError(_("The data must be a dict of the form's fields."))
     if approval.form_class is None:
@@ -113,10 +119,11 @@ def _cleaned(approval: Approval, data: Mapping[str, Any] | None, approved: bool)
         errors = {name: found for name, found in errors.items() if name in form.fields and found[0].code != "required"}
     if errors:
         raise ValidationError(errors)
-    return {name: _keys(value) for name, value in form.cleaned_data.items()}
+    return {name: _to_primary_keys(value) for name, value in form.cleaned_data.items()}
 
 
-def _keys(value: Any) -> Any:
+def _to_primary_keys(value: Any) -> Any:
+    """Replace a model instance with its primary key, and a queryset with a list of primary keys."""
     if isinstance(value, QuerySet):
         return [each.pk for each in value]
     return value.pk if isinstance(value, Model) else value

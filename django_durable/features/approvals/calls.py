@@ -1,4 +1,4 @@
-"""Approvals. The row is the record of a decision; a signal carries it to the run."""
+"""A workflow's side of an approval. The approval's row records the decision, and a signal carries it to the run."""
 
 import uuid
 from collections.abc import Iterable
@@ -26,8 +26,12 @@ from django_durable.payloads import UNTYPED, Codec, dumps, stored, to_plain_json
 from django_durable.payloads.stored import Notes
 
 
+# Stored values name this class by its dotted path (see `payloads/writer.py`), as when a step returns a Decision.
+# If the class is moved or renamed, keep the old path as an alias.
 @dataclass(frozen=True)
 class Decision:
+    """The result of an approval, or one person's vote. It is true if it approves."""
+
     approved: bool
     user_id: Any
     username: str
@@ -35,7 +39,8 @@ class Decision:
     # The form's cleaned data. A chosen model instance is its primary key.
     data: dict[str, Any]
     decided_at: datetime
-    # Each person's own decision, in order. The fields above are those of the last, and so a lone vote equals the whole.
+    # Each person's own decision, in order. The fields above are those of the last vote, so a lone vote equals the whole
+    # decision.
     votes: "tuple[Decision, ...]" = field(default=(), compare=False)
 
     def __bool__(self) -> bool:
@@ -43,29 +48,35 @@ class Decision:
 
 
 class _EarlierDecision(Decision):
-    """One that a release before 0.3 recorded. A rejection was true then, and its run may have acted on that."""
+    """A decision that a release before 0.3 recorded.
+
+    It is always true, because a rejection was true in those releases and the run may have acted on that.
+    """
 
     def __bool__(self) -> bool:
         return True
 
 
 def decision_from(report: str, codec: Codec) -> Decision:
-    """Read the payload that `store/approvals.py` sends. `codec` reads the forms' data."""
+    """Build a Decision from the payload that `store._report` wrote. `codec` decodes the forms' data."""
     last = stored.loads(report)
-    said = [*last.get("earlier", ()), last]
+    stored_votes = [*last.get("earlier", ()), last]
     notes = stored.notes_of(report).get("votes")
-    votes = tuple(_vote_from(each, notes[index] if notes else None, codec) for index, each in enumerate(said))
+    votes = tuple(_vote_from(each, notes[index] if notes else None, codec) for index, each in enumerate(stored_votes))
     return replace(votes[-1], votes=votes)
 
 
-def _vote_from(said: dict[str, Any], notes: Notes | None, codec: Codec) -> Decision:
-    data = codec.decode(stored.with_notes(dumps(said["data"]), **notes or {}), "The decision's data")
-    when = instants.to_datetime(said["decided_at"])
+def _vote_from(vote: dict[str, Any], notes: Notes | None, codec: Codec) -> Decision:
+    """Build the Decision of one vote. `notes` has the types of its data, and is None in a payload from before 0.3."""
+    data = codec.decode(stored.with_notes(dumps(vote["data"]), **notes or {}), "The decision's data")
+    when = instants.to_datetime(vote["decided_at"])
     kind = _EarlierDecision if notes is None else Decision
-    return kind(said["approved"], said["user_id"], said["username"], said["comment"], data, when)
+    return kind(vote["approved"], vote["user_id"], vote["username"], vote["comment"], data, when)
 
 
-class _Verdict(waits.Source):
+class _DecisionSource(waits.Source):
+    """The source that a run waits on for the end of an approval: a decision, expiry or withdrawal."""
+
     single = True
     # decide() and the deadline are both judged under the run's lock, so a decision that was accepted is in time.
     beats_deadline = True
@@ -87,39 +98,43 @@ class _Verdict(waits.Source):
 
 
 class ApprovalRequest(waits.Handle):
-    """What `ctx.request_approval()` returns."""
+    """A handle on an approval. `ctx.request_approval()` returns it."""
 
     def __init__(self, current: Pass, approval_id: str, expires_at: int | None) -> None:
-        super().__init__(current, _Verdict(approval_id, expires_at))
+        super().__init__(current, _DecisionSource(approval_id, expires_at))
         self.id = approval_id
 
     @property
     def url(self) -> str:
-        """The absolute URL of its page in the admin."""
+        """The absolute URL of the approval's page in the admin."""
         return approval_url(self.id)
 
     @property
     def site_url(self) -> str:
-        """The absolute URL of its page outside the admin, for approvers who are not staff."""
+        """The absolute URL of the approval's page outside the admin, for approvers who are not staff."""
         return approval_site_url(self.id)
 
     def escalate(self, *, users: Iterable[Any] = (), groups: Iterable[str] = ()) -> None:
-        """Add approvers. The others, their votes, the quorum, the exclusions and the deadline stay."""
+        """Add approvers. The earlier approvers, their votes, the quorum, the exclusions and the deadline stay."""
         current = self._pass.check_call()
-        added = _named(_few(users, "users"), _few(groups, "groups"))
+        added = _approver_pairs(_bounded_list(users, "users"), _bounded_list(groups, "groups"))
         if not added:
             raise ConfigError("escalate() was given nobody. Pass users= or groups=.")
         current.once("escalation", "approval", lambda entry, now: store.escalate(self.id, added))
 
     def wait(self, timeout: Duration | None = None) -> Decision:
-        """Raises SignalTimeoutError at this wait's `timeout`, and ApprovalClosedError once none can decide."""
+        """Wait for the decision, and return it.
+
+        Raise SignalTimeoutError at this wait's `timeout`, and ApprovalClosedError once nobody can decide.
+        """
         self._pass.check_call()
         decision: Decision = waits.wait_for(self._pass, "decision", "approval", self._source, timeout_span(timeout))
         return decision
 
     def close(self) -> Decision | None:
-        """Withdraw the request. Returns the decision if one came first."""
-        current, source = self._pass.check_call(), self._source
+        """Withdraw the request. Return the decision if one came first."""
+        current = self._pass.check_call()
+        source = self._source
 
         def withdraw(entry: Entry, now: int) -> str:
             entry.token = source.token
@@ -127,7 +142,9 @@ class ApprovalRequest(waits.Handle):
 
         if source.known is None:
             source.known = current.once_encoded("withdrawal", "approval", withdraw)
-        return None if "closed" in stored.loads(source.known) else decision_from(source.known, current.codec(UNTYPED))
+        if "closed" in stored.loads(source.known):
+            return None
+        return decision_from(source.known, current.codec(UNTYPED))
 
 
 def request(
@@ -140,11 +157,12 @@ def request(
     quorum: int,
     exclude: Any,
 ) -> ApprovalRequest:
+    """Check the arguments, store the approval exactly once, and return its handle."""
     if not isinstance(title, str | Promise) or not title.strip():
         raise ConfigError(f"An approval's title must be some text, not {title!r}. Say what is to be decided.")
     if isinstance(quorum, bool) or not isinstance(quorum, int) or not 1 <= quorum <= bounds.QUORUM:
         raise ConfigError(f"quorum={quorum!r} is not a number of people. Give one from 1 to {bounds.QUORUM}.")
-    excluded = {_user_key(each, "exclude") for each in _few(exclude, "exclude")}
+    excluded = {_user_key(each, "exclude") for each in _bounded_list(exclude, "exclude")}
     approval = Approval(
         run_id=current.run.run_id,
         title=clipped(printable(str(title)), 1000),
@@ -164,7 +182,8 @@ def request(
 
 
 def approvers_from(users: Any, groups: Any, permission: str | None) -> list[tuple[str, str]]:
-    named = _named(_several(users), _several(groups))
+    """Return the approvers as sorted (kind, name) pairs. The default is whoever has `decide_approval`."""
+    named = _approver_pairs(_as_list(users), _as_list(groups))
     if permission is not None:
         if "." not in check_name(permission, "permission"):
             raise ConfigError(f'The permission {permission!r} has no app label. Use the form "shop.{permission}".')
@@ -172,22 +191,27 @@ def approvers_from(users: Any, groups: Any, permission: str | None) -> list[tupl
     return sorted(named) or [("permission", "django_durable.decide_approval")]
 
 
-def _named(users: list[Any], groups: list[Any]) -> list[tuple[str, str]]:
+def _approver_pairs(users: list[Any], groups: list[Any]) -> list[tuple[str, str]]:
+    """Return the users and groups as sorted (kind, name) pairs, without repeats."""
     named = {("user", _user_key(each, "users")) for each in users}
     return sorted(named | {("group", check_name(each, "group's name")) for each in groups})
 
 
-def _few(given: Any, argument: str) -> list[Any]:
-    if len(listed := _several(given)) > bounds.APPROVERS:
+def _bounded_list(given: Any, argument: str) -> list[Any]:
+    """Return `given` as a list. Raise ConfigError if it has more entries than `bounds.APPROVERS`."""
+    listed = _as_list(given)
+    if len(listed) > bounds.APPROVERS:
         raise ConfigError(f"{argument}= has {len(listed):,} entries; the limit is {bounds.APPROVERS:,}. Name fewer.")
     return listed
 
 
-def _several(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
+    """Return the items of an iterable, or a list of the one value given. A string counts as one value."""
     return guard.first_of(given, None) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _user_key(user: Any, argument: str) -> str:
+    """Return the primary key, as text, of a user who is given as an instance or as a key."""
     key = user.pk if isinstance(user, Model) else user
     if isinstance(key, int | str | uuid.UUID) and not isinstance(key, bool):
         with suppress(ValidationError):
@@ -196,6 +220,7 @@ def _user_key(user: Any, argument: str) -> str:
 
 
 def _form_path(form: type[BaseForm] | None) -> str:
+    """Return the form's dotted path, or "" for no form. Raise ConfigError if an approval cannot use the form."""
     if form is None:
         return ""
     if not (isinstance(form, type) and issubclass(form, BaseForm)) or issubclass(form, BaseModelForm):

@@ -37,9 +37,12 @@ class ApprovalContext(CoreContext):
 
 
 class AsyncApprovalRequest(waits.Handle):
+    """The async version of `ApprovalRequest`."""
+
     def __init__(self, loop: Loop, approval: ApprovalRequest) -> None:
         self._stand_for(approval)
-        self._loop, self._approval = loop, approval
+        self._loop = loop
+        self._approval = approval
         self.id = approval.id
 
     @property
@@ -78,6 +81,6 @@ class AsyncApprovalContext(AsyncCoreContext):
         quorum: int = 1,
         exclude: Iterable[Any] = (),
     ) -> Awaited[AsyncApprovalRequest]:
-        who = {"users": users, "groups": groups, "permission": permission, "quorum": quorum, "exclude": exclude}
+        voters = {"users": users, "groups": groups, "permission": permission, "quorum": quorum, "exclude": exclude}
         request = self._ctx.request_approval
-        return self._handle(AsyncApprovalRequest, request, title, details=details, form=form, timeout=timeout, **who)
+        return self._handle(AsyncApprovalRequest, request, title, details=details, form=form, timeout=timeout, **voters)

@@ -9,7 +9,7 @@ from django.utils.translation import gettext_lazy as _
 
 
 class InboxFilter(admin.SimpleListFilter):
-    """Unlike other filters, this one applies until another choice is made."""
+    """Shows only the approvals that wait for the user. Unlike other filters, it applies until "All" is chosen."""
 
     title = _("status")
     parameter_name = "show"

@@ -22,6 +22,8 @@ from django_durable.signals.token_prefixes import TokenPrefix
 
 
 class ApprovalHooks(RunHooks):
+    """Closes, withdraws and reopens a run's approvals along with the run."""
+
     run_columns = ("durable_approvals.run_id",)
 
     def on_close(self, run_ids: Sequence[str]) -> None:
@@ -31,18 +33,20 @@ class ApprovalHooks(RunHooks):
         Approval.objects.filter(run=run.run_id, status="open").update(status="withdrawn")
 
     def on_reopen(self, run_ids: Sequence[str]) -> None:
-        # A run that is blocked on its way to being cancelled stays on that way, so its approvals stay closed.
+        # A run that was blocked while it was being cancelled goes on cancelling, so its approvals stay closed.
         resumed = Run.objects.filter(pk__in=run_ids).exclude(cancelling=True, ended_at=None)
         Approval.objects.filter(run__in=resumed.values("pk"), status="closed").update(status="open")
 
     def on_truncate(self, truncation: Truncation, now: int) -> None:
-        withdrawn = set(_close_approvals(truncation))
+        withdrawn = set(_withdraw_approvals(truncation))
         reopened = _reopen_approvals(truncation, now)
-        _take_back_escalations(truncation, withdrawn)
+        _undo_escalations(truncation, withdrawn)
         truncation.closed_tokens |= withdrawn | reopened
 
 
 class ApprovalTokens(TokenPrefix):
+    """Each approval has a token, on which its run is told how the approval ended."""
+
     prefixes = (APPROVAL_PREFIX,)
     is_sent_once = True
 
@@ -65,34 +69,42 @@ class ApprovalPages(PageHooks):
         return [Approval.objects.filter(run__in=run_ids)]
 
 
-def _close_approvals(cut: Truncation) -> Iterator[str]:
-    for ids in batches([result[0] for result in cut.results(cut.removed, "approval").values()]):
-        # Not "closed", which a retry would open again.
+def _withdraw_approvals(truncation: Truncation) -> Iterator[str]:
+    """Withdraw the approvals whose requests are removed, and yield their tokens."""
+    for ids in batches([result[0] for result in truncation.results(truncation.removed, "approval").values()]):
+        # The status is not "closed", because a retry reopens closed approvals.
         Approval.objects.filter(pk__in=ids, status__in=["open", "closed"]).update(status="withdrawn")
         yield from map(approval_token, ids)
 
 
-def _reopen_approvals(cut: Truncation, now: int) -> set[str]:
-    """Those that were requested before the cut and ended after it are to be decided afresh. Returns their tokens."""
-    ended = {each.token for each in cut.removed} - {each.token for each in cut.kept}
-    # Format 1 did not record which approval a withdrawal was of.
-    before, after = (any(c.kind == "withdrawal" and not c.token for c in part) for part in (cut.kept, cut.removed))
+def _reopen_approvals(truncation: Truncation, now: int) -> set[str]:
+    """Reopen the approvals whose request is kept and whose ending is removed. Return their tokens."""
+    ended = {each.token for each in truncation.removed} - {each.token for each in truncation.kept}
+    # Format 1 did not record which approval a withdrawal belonged to, so its checkpoint has no token.
+    keeps_old_withdrawal = any(each.kind == "withdrawal" and not each.token for each in truncation.kept)
+    removes_old_withdrawal = any(each.kind == "withdrawal" and not each.token for each in truncation.removed)
+    may_undo_withdrawal = removes_old_withdrawal and not keeps_old_withdrawal
     reopened = set()
-    for position, (approval_id, _expires_at) in cut.results(cut.kept, "approval").items():
-        row, token = Approval.objects.filter(pk=approval_id), approval_token(approval_id)
-        if token in ended or (after and not before and row.filter(status="withdrawn").exists()):
-            expires_at = store.open_afresh(approval_id, now)
-            Checkpoint.objects.filter(run=cut.run.pk, position=position).update(result=[approval_id, expires_at])
+    for position, (approval_id, _expires_at) in truncation.results(truncation.kept, "approval").items():
+        row = Approval.objects.filter(pk=approval_id)
+        token = approval_token(approval_id)
+        if token in ended or (may_undo_withdrawal and row.filter(status="withdrawn").exists()):
+            expires_at = store.reopen(approval_id, now)
+            Checkpoint.objects.filter(run=truncation.run.pk, position=position).update(result=[approval_id, expires_at])
             reopened.add(token)
     return reopened
 
 
-def _take_back_escalations(cut: Truncation, closed: set[str]) -> None:
-    """With the votes that they allowed, unless that approval is over."""
-    over = closed | {each.token for each in cut.kept}
-    escalations = cut.results(cut.removed, "escalation").values()
-    for approval_id in {each for added in escalations for each in store.take_back_escalation(added)}:
-        if approval_token(approval_id) not in over:
+def _undo_escalations(truncation: Truncation, closed: set[str]) -> None:
+    """Remove the approvers that the removed escalations added.
+
+    Their votes are removed too, unless the approval's token is in `closed` or the kept history has seen it end.
+    """
+    ended_tokens = closed | {each.token for each in truncation.kept}
+    escalations = truncation.results(truncation.removed, "escalation").values()
+    approval_ids = {each for added in escalations for each in store.undo_escalation(added)}
+    for approval_id in approval_ids:
+        if approval_token(approval_id) not in ended_tokens:
             store.recount(approval_id)
 
 

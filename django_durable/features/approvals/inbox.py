@@ -1,4 +1,4 @@
-"""The list of approvals: what is most urgent comes first."""
+"""The admin's list of approvals, with the most urgent first."""
 
 import json
 from contextlib import suppress
@@ -28,12 +28,15 @@ from django_durable.presentation.admin.base import ReadOnlyAdmin, may
 from django_durable.presentation.admin.display import badge
 from django_durable.presentation.masking import masker
 
-_URGENT = 24 * 3600 * instants.SECOND
-# Of a search. SQLite refuses a query with hundreds.
-_WORDS = 20
+# An approval is marked as urgent once its deadline is this near.
+_URGENT_WITHIN = 24 * 3600 * instants.SECOND
+# How many words of a search are used. SQLite refuses a query with hundreds.
+_MAX_SEARCH_WORDS = 20
 
 
 class InboxAdmin(ReadOnlyAdmin):
+    """Lists the approvals that wait for the user, or all that the user may see."""
+
     list_display = ("title_", "status_", "requested", "outcome")
     sortable_by = list_display  # type: ignore[assignment]
     list_filter = (InboxFilter,)
@@ -45,7 +48,7 @@ class InboxAdmin(ReadOnlyAdmin):
     class Media:
         css = {"all": ["django_durable/approvals.css"]}
 
-    # Anyone on the staff has an inbox. What is in it is a matter for get_queryset().
+    # Anyone on the staff has an inbox. get_queryset() decides which approvals are in it.
     def has_module_permission(self, request: HttpRequest) -> bool:
         return self.has_view_permission(request)
 
@@ -60,15 +63,15 @@ class InboxAdmin(ReadOnlyAdmin):
         return ["-created_at", "-id"] if request.GET.get("show") else ["deadline", "created_at", "id"]
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
-        listing: Any = super().get_changelist_instance(request)
-        # The table's head does not ask get_ordering(), and would mark the column of the model's own order.
+        changelist: Any = super().get_changelist_instance(request)
+        # The table's header does not call get_ordering(), and would mark the column of the model's own ordering.
         if ORDER_VAR not in request.GET:
             column, direction = ("requested", "desc") if request.GET.get("show") else ("outcome", "asc")
-            listing.get_ordering_field_columns = lambda: {self.list_display.index(column): direction}
-        return listing
+            changelist.get_ordering_field_columns = lambda: {self.list_display.index(column): direction}
+        return changelist
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
-        for word in [each.strip("\"'") for each in smart_split(search_term)][:_WORDS]:
+        for word in [each.strip("\"'") for each in smart_split(search_term)][:_MAX_SEARCH_WORDS]:
             queryset = queryset.mentioning(word) if could_be_stored(word) else queryset.none()
         return queryset, False
 
@@ -77,27 +80,29 @@ class InboxAdmin(ReadOnlyAdmin):
         return super().changelist_view(request, {"title": title, **(extra_context or {})})
 
     def next_in_inbox(self, request: HttpRequest) -> Approval | None:
-        """The first that waits for this user, under the search and the order of the list that they came from."""
-        listing = copy(request)
+        """Return the first approval that waits for the user, under the search and order of the list they came from."""
+        list_request = copy(request)
         query = QueryDict(request.GET.get("_changelist_filters", ""), mutable=True)
         for name in query.keys() - {"q", "o"}:
             del query[name]
-        listing.GET = query  # type: ignore[assignment]
+        list_request.GET = query  # type: ignore[assignment]
         with suppress(IncorrectLookupParameters):
-            return next(iter(self.get_changelist_instance(listing).result_list), None)
+            return next(iter(self.get_changelist_instance(list_request).result_list), None)
         return None
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
+        """Give each row the time, and `about`: a summary of its details, or else its run's subject."""
         now = db.now()
         prefetch_related_objects([each for each in rows if each.quorum > 1 and each.decided_at], "votes")
         listed = Approval.objects.filter(pk__in=[each.pk for each in rows])
         facts = listed.values_list("pk", display.start_of("details"), "run__subject_type", "run__subject_id")
         about = {pk: (details, subject) for pk, details, *subject in facts}
-        # Before the details are cut short, which could leave a part of a secret.
+        # Mask secrets before the summary shortens the details, which could leave a part of a secret.
         mask = masker(" ".join(details or "" for details, _subject in about.values()))
         for approval in rows:
             details, subject = about.get(approval.pk, (None, (None, None)))
-            approval.now, approval.about = now, _summary(mask(details or "null")) or _subject(*subject)
+            approval.now = now
+            approval.about = _summary(mask(details or "null")) or _subject(*subject)
 
     @admin.display(description=gettext_lazy("title"), ordering="title")
     def title_(self, approval: Any) -> str:
@@ -114,18 +119,20 @@ class InboxAdmin(ReadOnlyAdmin):
 
     @admin.display(description=gettext_lazy("deadline or decision"), ordering="deadline")
     def outcome(self, approval: Any) -> str:
+        """Show the deadline of an open approval, or how any other ended."""
         status = approval.status_at(approval.now)
         if status != "open":
             return wording.verdict(approval) or str(Approval.Status(status).label)
         if approval.expires_at is None:
             return _("No deadline")
-        if instants.from_datetime(approval.expires_at) - approval.now > _URGENT:
+        if instants.from_datetime(approval.expires_at) - approval.now > _URGENT_WITHIN:
             return display.when(approval.expires_at, approval.now)
         due = _("Due %(when)s") % {"when": formatting.relative(approval.expires_at, approval.now)}
         return format_html("{} {}", display.badge("urgent", due), display.moment(approval.expires_at))
 
 
 def _summary(start: str) -> str:
+    """Summarise the start of the details' JSON. If it was cut short and does not parse, treat it as text."""
     try:
         return wording.summary(json.loads(start))
     except ValueError:
@@ -133,12 +140,16 @@ def _summary(start: str) -> str:
 
 
 def _subject(label: str | None, key: str | None) -> str:
-    """By its kind and key alone: the workflow did not choose to show approvers the object."""
+    """Name a run's subject by its model and key alone.
+
+    The workflow did not choose to show the object itself to approvers.
+    """
     with suppress(LookupError):
         return f"{capfirst(apps.get_model(label)._meta.verbose_name)} {key}" if label else ""
     return ""
 
 
 def approval_badge(approval: Approval, now: int) -> SafeString:
+    """Return the badge that shows the approval's status at `now`."""
     status = approval.status_at(now)
     return badge(status, Approval.Status(status).label)

@@ -21,8 +21,9 @@ from django_durable.payloads import dumps
 from django_durable.runs.addresses import absolute_url, path_to
 
 # The columns that a decided approval shares with its last vote.
-SAID = ("user_id", "username", "comment", "data", "decided_at")
-# The inbox's order. Those with no deadline come last, on either database. A parameter would not match the index.
+VOTE_COLUMNS = ("user_id", "username", "comment", "data", "decided_at")
+# The inbox's order. Approvals with no deadline come last, on either database. The number is written into the SQL,
+# because a query parameter would not match the index.
 DEADLINE = Func("expires_at", template=f"COALESCE(%(expressions)s, {2**63 - 1})", output_field=models.BigIntegerField())
 # PostgreSQL refuses a regular expression that is very long.
 _LONGEST_WORD = 500
@@ -32,6 +33,7 @@ _SECRET = f"[0-9a-f]{{{SECRET_DIGITS}}}"
 APPROVAL_PREFIX = f"{ENGINE_PREFIX}approval:"
 
 
+# Selects each permission that any approval names as an approver.
 named_permissions = distinct_values("durable_approvers", "name", "kind = 'permission'")
 
 
@@ -40,28 +42,31 @@ def approval_token(approval_id: object) -> str:
 
 
 def approval_url(approval_id: object) -> str:
+    """Return the absolute URL of the approval's page in the admin."""
     error = "An approval's page is in the admin. Add admin.site.urls to urlpatterns."
     return absolute_url(path_to("admin:django_durable_approval_change", approval_id, if_missing=error))
 
 
 def approval_site_url(approval_id: object) -> str:
+    """Return the absolute URL of the approval's page outside the admin."""
     error = 'An approval\'s site_url needs its route. Add path("durable/", include("django_durable.urls")).'
     return absolute_url(path_to("django_durable:approval", approval_id, if_missing=error))
 
 
 class ApprovalQuerySet(PinnedQuerySet["Approval"]):
     def open(self) -> Self:
+        """Return the approvals that are open and not past their deadline."""
         return self.filter(Q(expires_at=None) | Q(expires_at__gt=db.now()), status="open")
 
     def addressed_to(self, user: Any) -> Self:
-        """Those that `user` may decide, or could have."""
+        """Return the approvals that `user` may decide, or could have decided while they were open."""
         if not (user and user.is_authenticated and user.is_active):
             return self.none()
         allowed = self.filter(~Exists(Exclusion.objects.filter(approval=OuterRef("pk"), user_key=str(user.pk))))
         if getattr(user, "is_superuser", False):
             return allowed
         groups = list(user.groups.values_list("name", flat=True)) if hasattr(user, "groups") else []
-        # One by one through has_perm(), since a backend need not be able to list a user's permissions.
+        # Check each permission with has_perm(), since a backend need not be able to list a user's permissions.
         held = [name for (name,) in named_permissions() if hasattr(user, "has_perm") and user.has_perm(name)]
         approvers = Approver.objects.filter(
             Q(kind="user", name=str(user.pk)) | Q(kind="group", name__in=groups) | Q(kind="permission", name__in=held)
@@ -69,22 +74,25 @@ class ApprovalQuerySet(PinnedQuerySet["Approval"]):
         return allowed.filter(Exists(approvers.filter(approval=OuterRef("pk"))))
 
     def open_for(self, user: Any) -> Self:
-        """The user's inbox."""
+        """Return the user's inbox: the open approvals that they may decide and have not voted on."""
         voted = Vote.objects.filter(approval=OuterRef("pk"), user_key=str(getattr(user, "pk", "")))
         return self.open().addressed_to(user).filter(~Exists(voted))
 
     def mentioning(self, word: str) -> Self:
-        """In the title or the details, in any case."""
+        """Return the approvals whose title or details contain `word`, ignoring case."""
         # Details are ASCII JSON, in which the database cannot tell that "\u00c9" is the capital of "\u00e9".
         spellings = {word, word.lower(), word.upper(), word.title()}
         found = Q()
         for each in spellings:
-            found |= _holds("title", each) | _holds("details_text", dumps(each)[1:-1])
+            found |= _contains("title", each) | _contains("details_text", dumps(each)[1:-1])
         return self.alias(details_text=Cast("details", models.TextField())).filter(found)
 
 
-def _holds(column: str, word: str) -> Q:
-    """A part of a webhook's secret finds nothing, or an approver could spell out a masked one, digit by digit."""
+def _contains(column: str, word: str) -> Q:
+    """Return the condition that `column` contains `word` outside any webhook secret.
+
+    If a search matched a part of a secret, an approver could work out a masked secret digit by digit.
+    """
     is_safe = ~Q(**{f"{column}__regex": _SECRET})
     if len(word) <= _LONGEST_WORD:
         is_safe |= Q(**{f"{column}__iregex": _outside_secrets(word)})
@@ -92,17 +100,18 @@ def _holds(column: str, word: str) -> Q:
 
 
 def _outside_secrets(word: str) -> str:
-    """A pattern for `word` where neither of its ends is a part of as many hexadecimal digits as a secret has."""
+    """Return a regex for `word` where neither of its ends is in a run of hexadecimal digits as long as a secret."""
     rest = word.lstrip(string.hexdigits)
     middle = rest.rstrip(string.hexdigits)
-    first, last = word.removesuffix(rest), rest.removeprefix(middle)
-    before = f"(?<![0-9a-f])(?!{_SECRET})[0-9a-f]*" if 0 < len(first) < SECRET_DIGITS else ""
-    between = f"(?!{_SECRET})" if 0 < len(last) < SECRET_DIGITS else ""
-    return f"{before}{first}{re.escape(middle)}{between}{last}"
+    leading_hex = word.removesuffix(rest)
+    trailing_hex = rest.removeprefix(middle)
+    before = f"(?<![0-9a-f])(?!{_SECRET})[0-9a-f]*" if 0 < len(leading_hex) < SECRET_DIGITS else ""
+    between = f"(?!{_SECRET})" if 0 < len(trailing_hex) < SECRET_DIGITS else ""
+    return f"{before}{leading_hex}{re.escape(middle)}{between}{trailing_hex}"
 
 
 class Approval(PinnedModel):
-    """A run's request for a decision. Once it is decided, it repeats the vote that decided it."""
+    """A run's request for a decision. Once it is decided, it has a copy of the vote that decided it."""
 
     class Status(models.TextChoices):
         OPEN = "open", _("Open")
@@ -110,7 +119,7 @@ class Approval(PinnedModel):
         REJECTED = "rejected", _("Rejected")
         EXPIRED = "expired", _("Expired")
         WITHDRAWN = "withdrawn", _("Withdrawn")
-        # Its run has ended. It opens again if the run is retried.
+        # The approval's run has ended. The approval reopens if the run is retried.
         CLOSED = "closed", _("Closed")
 
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
@@ -120,7 +129,7 @@ class Approval(PinnedModel):
     # The dotted path of the form for extra fields.
     form = models.TextField(blank=True)
     quorum = models.SmallIntegerField(_("quorum"), db_default=1)
-    # How many have approved. Every vote writes this row, so under REPEATABLE READ no two can overlook each other.
+    # How many have approved. Every vote writes this row, so under REPEATABLE READ no two votes can miss each other.
     in_favour = models.SmallIntegerField(db_default=0)
     status = models.CharField(_("status"), max_length=16, choices=Status, default=Status.OPEN)
     created_at = InstantField(_("requested"))
@@ -172,11 +181,12 @@ class Approval(PinnedModel):
         return found  # type: ignore[no-any-return]
 
     def status_at(self, now: int) -> str:
-        """An approval expires on time, whether or not a worker has looked."""
+        """Return the status at `now`. An approval expires on time, whether or not a worker has recorded the expiry."""
         expired = self.expires_at is not None and instants.from_datetime(self.expires_at) <= now
         return "expired" if expired and self.status == "open" else self.status
 
     def vote_of(self, user: Any) -> "Vote | None":
+        """Return the user's vote on this approval, or None."""
         return self.votes.filter(user_key=str(user.pk)).first()
 
 

@@ -1,4 +1,4 @@
-"""An approval's changes of state. The caller holds its run's row, which orders them against each other."""
+"""An approval's changes of state. The caller holds the run's row, which orders the changes against each other."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from django.db.models.functions import Cast
 
 from django_durable import instants
 from django_durable.features.approvals.models import (
-    SAID,
+    VOTE_COLUMNS,
     Approval,
     Approver,
     Exclusion,
@@ -28,6 +28,7 @@ _UNDECIDED = {"status": "open", "decided_at": None, "user_id": None, "username":
 def request(
     approval: Approval, approvers: Iterable[tuple[str, str]], excluded: Collection[str], now: int, span: int | None
 ) -> None:
+    """Insert the approval, its approvers and its exclusions. It expires `span` after `now`, or never."""
     approval.created_at = now
     approval.expires_at = None if span is None else now + span
     approval.save(force_insert=True)
@@ -36,35 +37,46 @@ def request(
 
 
 def escalate(approval_id: str, approvers: Iterable[tuple[str, str]]) -> list[int]:
-    """Returns the keys of the rows that it added."""
+    """Add the approvers that the approval does not have yet, and return the primary keys of the new rows."""
     present = set(Approver.objects.filter(approval__pk=approval_id).values_list("kind", "name"))
-    added = [Approver(approval_id=approval_id, kind=kind, name=name) for kind, name in approvers]
-    return [each.pk for each in Approver.objects.bulk_create(a for a in added if (a.kind, a.name) not in present)]
+    added = [
+        Approver(approval_id=approval_id, kind=kind, name=name)
+        for kind, name in approvers
+        if (kind, name) not in present
+    ]
+    return [each.pk for each in Approver.objects.bulk_create(added)]
 
 
-def take_back_escalation(added: Sequence[int]) -> set[UUID]:
-    """Returns the approval that it was of, if it added anyone."""
-    narrowed = set(Approver.objects.filter(pk__in=added[:1]).values_list("approval", flat=True))
+def undo_escalation(added: Sequence[int]) -> set[UUID]:
+    """Delete the approvers that one escalation added. Return a set of their approval's id, empty if it added nobody."""
+    approval_ids = set(Approver.objects.filter(pk__in=added[:1]).values_list("approval", flat=True))
     for keys in batches(added):
         Approver.objects.filter(pk__in=keys).delete()
-    return narrowed
+    return approval_ids
 
 
 def recount(approval_id: UUID) -> None:
-    """Drop the votes of those who may no longer decide it, and a decision that rests on them and is still unread."""
-    row, votes = Approval.objects.filter(pk=approval_id), Vote.objects.filter(approval=approval_id)
+    """Delete the votes of users who may no longer decide the approval.
+
+    A decision that rested on those votes, and that the run has not read, is undone too.
+    """
+    row = Approval.objects.filter(pk=approval_id)
+    votes = Vote.objects.filter(approval=approval_id)
     users = get_user_model()._base_manager
-    void = [each.pk for each in votes if not row.addressed_to(users.filter(pk=each.user_key).first()).exists()]
-    if not void:
+    invalid = [each.pk for each in votes if not row.addressed_to(users.filter(pk=each.user_key).first()).exists()]
+    if not invalid:
         return
-    votes.filter(pk__in=void).delete()
+    votes.filter(pk__in=invalid).delete()
     row.update(in_favour=votes.filter(approved=True).count())
-    if not votes.filter(approved=False).exists() and row.exclude(decided_at=None).update(**_UNDECIDED):
+    if votes.filter(approved=False).exists():
+        return
+    was_decided = row.exclude(decided_at=None).update(**_UNDECIDED)
+    if was_decided:
         BufferedSignal.objects.filter(token=approval_token(approval_id)).delete()
 
 
-def open_afresh(approval_id: str, now: int) -> int | None:
-    """With no votes and its whole timeout. Returns the new deadline."""
+def reopen(approval_id: str, now: int) -> int | None:
+    """Reopen the approval with no votes and its whole timeout. Return the new deadline."""
     row = Approval.objects.filter(pk=approval_id)
     began, expiry = row.values_list("created_at", "expires_at").get()
     expires_at = None if expiry is None else now + instants.from_datetime(expiry) - instants.from_datetime(began)
@@ -75,20 +87,28 @@ def open_afresh(approval_id: str, now: int) -> int | None:
 
 
 def cast(approval: Approval, vote: Vote, now: int) -> None:
-    """`approval` was read under the lock, and is open. Only the vote that decides it wakes the run."""
-    vote.approval_id, vote.decided_at = approval.pk, now
+    """Store a vote. Only the vote that decides the approval wakes the run.
+
+    `approval` must be open, and must have been read under the run's lock.
+    """
+    vote.approval_id = approval.pk
+    vote.decided_at = now
     vote.save(force_insert=True)
-    row, in_favour = Approval.objects.filter(pk=approval.pk), approval.in_favour + vote.approved
+    row = Approval.objects.filter(pk=approval.pk)
+    in_favour = approval.in_favour + vote.approved
     if vote.approved and in_favour < approval.quorum:
         row.update(in_favour=in_favour)
         return
-    said = {name: getattr(vote, name) for name in SAID}
-    row.update(status="approved" if vote.approved else "rejected", in_favour=in_favour, **said)
+    columns = {name: getattr(vote, name) for name in VOTE_COLUMNS}
+    row.update(status="approved" if vote.approved else "rejected", in_favour=in_favour, **columns)
     _tell_run(row.get())
 
 
 def withdraw_from_outside(approval: Approval, now: int) -> None:
-    """One that closed with its run is withdrawn too, or a retry would open it again."""
+    """Withdraw the approval for the public `withdraw()`, and signal its run.
+
+    An approval that closed with its run is withdrawn too, or a retry would reopen it.
+    """
     if approval.status_at(now) in ("open", "closed"):
         approval.status = "withdrawn"
         approval.save(update_fields=["status"])
@@ -96,7 +116,11 @@ def withdraw_from_outside(approval: Approval, now: int) -> None:
 
 
 def withdraw(approval_id: str, now: int, *, is_awaited: bool) -> str:
-    """A decision that came first stands, and is returned here instead of as a signal. Another branch may await it."""
+    """Withdraw the approval for its own workflow, and return the report of how it ended.
+
+    A decision that came first stands, and is returned here instead of as a signal. With `is_awaited`, another branch is
+    waiting for the approval, so the report is buffered as a signal too.
+    """
     approval = Approval.objects.get(pk=approval_id)
     if approval.status == "open":
         approval.status = "withdrawn" if approval.status_at(now) == "open" else "expired"
@@ -108,6 +132,7 @@ def withdraw(approval_id: str, now: int, *, is_awaited: bool) -> str:
 
 
 def expire(approval_id: str) -> str:
+    """Mark the approval as expired if it is still open, and return the report of how it ended."""
     Approval.objects.filter(pk=approval_id, status="open").update(status="expired")
     return _report(Approval.objects.get(pk=approval_id))
 
@@ -117,7 +142,10 @@ def _tell_run(approval: Approval) -> None:
 
 
 def _report(approval: Approval) -> str:
-    """The payload that tells a run how its approval ended. Its note "votes" has the notes of each vote's data."""
+    """Return the payload that tells a run how its approval ended.
+
+    The payload's note "votes" has the type notes of each vote's data.
+    """
     if approval.decided_at is None:
         return dumps({"closed": approval.status})
     *earlier, last = map(_report_of, approval.votes.all())
@@ -127,5 +155,6 @@ def _report(approval: Approval) -> str:
 
 
 def _report_of(vote: Vote) -> dict[str, Any]:
-    said = {name: getattr(vote, name) for name in SAID}
-    return {"approved": vote.approved, **said, "decided_at": instants.from_datetime(vote.decided_at)}
+    """Return one vote's part of the report."""
+    columns = {name: getattr(vote, name) for name in VOTE_COLUMNS}
+    return {"approved": vote.approved, **columns, "decided_at": instants.from_datetime(vote.decided_at)}

@@ -27,18 +27,22 @@ from django_durable.presentation.masking import masked
 @login_required
 @csrf_protect
 def page(request: HttpRequest, approval_id: uuid.UUID) -> HttpResponse:
+    """Show an approval to one of its approvers, and record the vote that a POST carries."""
     found = Approval.objects.addressed_to(request.user).filter(pk=approval_id)
-    if (approval := found.first()) is None:
+    approval = found.first()
+    if approval is None:
         login_url = f"{resolve_url(settings.LOGIN_URL)}?{urlencode({'next': request.path})}"
         context = {"notice": wording.not_yours(request.user), "login_url": login_url}
         return render(request, "django_durable/approval_not_found.html", context, status=404)
     posted = request.POST if request.method == "POST" else None
-    ballot, refusal = Ballot(approval, request.user, posted), ""
+    ballot = Ballot(approval, request.user, posted)
+    refusal = ""
     try:
         if posted is not None and ballot.submit():
             return redirect(request.path)
     except TooLate as late:
-        ballot, refusal = Ballot(found.first() or approval, request.user), str(late)
+        ballot = Ballot(found.first() or approval, request.user)
+        refusal = str(late)
     return render(request, "django_durable/approval.html", {**_context(ballot), "refusal": refusal})
 
 
@@ -46,14 +50,15 @@ without_atomic_requests(page)
 
 
 def _context(ballot: Ballot) -> dict[str, Any]:
+    """Return the template context of the approval's page."""
     approval = ballot.approval
     return {
         "approval": approval,
         "title": masked(approval.title),
-        "details": _rows(approval.details, _("Details")),
+        "details": _masked_rows(approval.details, _("Details")),
         "deadline": approval.expires_at if approval.status_at(ballot.now) == "open" else None,
         "tally": wording.tally(approval),
-        "votes": [(each, _rows(each.data, _("Data"))) for each in approval.votes.all()],
+        "votes": [(each, _masked_rows(each.data, _("Data"))) for each in approval.votes.all()],
         "own_vote": ballot.vote,
         "notice": wording.verdict(approval) or ballot.notice,
         "form": ballot.form,
@@ -61,5 +66,6 @@ def _context(ballot: Ballot) -> dict[str, Any]:
     }
 
 
-def _rows(value: Any, label: str) -> list[tuple[str, str]]:
+def _masked_rows(value: Any, label: str) -> list[tuple[str, str]]:
+    """Return `wording.rows()`, with secrets masked in the values."""
     return [(name, masked(text)) for name, text in wording.rows(value, label)]

@@ -1,4 +1,4 @@
-"""What an approval's page offers one person, and what comes of their answer. The admin and the site share it."""
+"""The forms on an approval's page, and the handling of a posted vote. The admin and the site's page share them."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from django_durable.features.approvals.models import Approval
 
 
 class CommentForm(forms.Form):
-    # Keeps the field apart from those of an approval's own form.
+    # The prefix keeps the comment apart from the fields of an approval's own form.
     prefix = "decision"
     comment = forms.CharField(
         label=gettext_lazy("Comment"),
@@ -26,46 +26,56 @@ class CommentForm(forms.Form):
 
 
 class TooLate(Exception):
-    """An answer was not recorded, and sending it again will not help."""
+    """A vote was not recorded, and sending it again will not help."""
 
     def __str__(self) -> str:
         return _("Your decision was not recorded. %(reason)s") % {"reason": self.args[0]}
 
 
 class Ballot:
-    """`form` is None if the user cannot vote now, and `notice` then says why."""
+    """One user's forms for voting on one approval.
+
+    `form` is None if the user cannot vote now, and `notice` then says why.
+    """
 
     def __init__(self, approval: Approval, user: Any, posted: QueryDict | None = None) -> None:
-        self.approval, self._user, self._posted = approval, user, posted or QueryDict()
+        self.approval = approval
+        self._user = user
+        self._posted = posted or QueryDict()
         self.now = db.now()
         self.is_addressed = Approval.objects.filter(pk=approval.pk).addressed_to(user).exists()
         self.vote = approval.vote_of(user)
         self.approves = "_approve" in self._posted
         self.form: forms.BaseForm | None = None
         self.comment_form = CommentForm(posted)
-        self.notice = closed_reason(approval, self.now) or self._obstacle()
+        self.notice = closed_reason(approval, self.now) or self._why_user_cannot_vote()
         if not self.notice:
             try:
                 self.form = (approval.form_class or forms.Form)(posted)
             except DurableError as error:
                 self.notice = str(error)
 
-    def _obstacle(self) -> str:
+    def _why_user_cannot_vote(self) -> str:
+        """Return why this user cannot vote on the open approval, or "" if they can."""
         if self.vote:
             return _("You have approved this. It is waiting for others.")
         return "" if self.is_addressed else _("You may see this, but not decide it.")
 
     @property
     def is_repeat(self) -> bool:
-        """The same answer was recorded before, as after a double click."""
+        """Whether the same vote was recorded before, as after a double click."""
         return self.vote is not None and self._has_chosen and self.vote.approved == self.approves
 
     @property
     def _has_chosen(self) -> bool:
+        """Whether exactly one of Approve and Reject was posted."""
         return self.approves != ("_reject" in self._posted)
 
     def submit(self) -> bool:
-        """Whether the posted answer is on record. If not, the forms have the errors. Raises TooLate."""
+        """Record the posted vote, and return whether it is on record. If it is not, the forms have the errors.
+
+        Raise TooLate if the user can no longer vote, and PermissionDenied if they are not an approver.
+        """
         if not self.is_addressed:
             raise PermissionDenied
         if self.is_repeat:
@@ -78,11 +88,13 @@ class Ballot:
         return self.comment_form.is_valid() and self._decide(self.form)
 
     def _decide(self, form: forms.BaseForm) -> bool:
-        comment, data = self.comment_form.cleaned_data["comment"], self._posted if self.approval.form_class else None
+        """Call `decide()`. Return False if it refuses the vote, with the reason among the form's errors."""
+        comment = self.comment_form.cleaned_data["comment"]
+        data = self._posted if self.approval.form_class else None
         try:
             decide(self.approval.pk, self._user, approved=self.approves, comment=comment, data=data)
         except ApprovalClosedError as closed:
-            # Two clicks at once both find no vote at first.
+            # Two simultaneous clicks both find no vote at first, so look for the user's vote again.
             self.vote = self.approval.vote_of(self._user) if isinstance(closed, AlreadyVotedError) else None
             if not self.is_repeat:
                 raise TooLate(closed) from None
