@@ -39,6 +39,8 @@ _SEND = Action(
 
 
 class SubscriberAdmin(ListenerAdmin):
+    """Lists the subscriptions of unfinished runs, each with a link to broadcast to its topic."""
+
     list_display = fields = readonly_fields = ("topic", "run_", "since")
     search_fields = ("topic", "run__id")
     search_help_text = _("A topic, or a run's id.")
@@ -64,6 +66,8 @@ class SubscriberAdmin(ListenerAdmin):
 
 
 class BroadcastAdmin(MessageAdmin):
+    """Lists the broadcasts in the topics' logs."""
+
     list_display = ("topic", "payload_start", "sent")
     fields = readonly_fields = ("topic", "payload_", "sent")
     search_fields = ("topic",)

@@ -10,6 +10,9 @@ from django_durable.signals.api import encode_message
 
 @db.needs_tables
 def broadcast(topic: str, payload: Any = None, *, idempotency_key: str | None = None) -> bool:
-    """Give `payload` to every run that has subscribed to `topic`. False if the key had been used on that topic."""
+    """Send `payload` to every run that has subscribed to `topic`.
+
+    Return False if `idempotency_key` had already been used on the topic.
+    """
     topic = check_name(topic, "topic")
     return store.send(topic, *encode_message(topic, payload, idempotency_key))

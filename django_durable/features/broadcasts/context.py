@@ -16,14 +16,17 @@ class BroadcastContext(CoreContext):
     """`ctx.subscribe()`."""
 
     def subscribe(self, topic: str) -> Subscription:
-        """Hear every `broadcast()` on `topic` from now on."""
+        """Receive every `broadcast()` on `topic` from now on."""
         return calls.subscribe(self._pass.check_call(), check_name(topic, "topic"))
 
 
 class AsyncSubscription(waits.Handle):
+    """The async version of `Subscription`."""
+
     def __init__(self, loop: Loop, subscription: Subscription) -> None:
         self._stand_for(subscription)
-        self._loop, self._subscription = loop, subscription
+        self._loop = loop
+        self._subscription = subscription
         self.topic = subscription.topic
 
     def wait(self, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]:

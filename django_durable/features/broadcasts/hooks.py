@@ -23,7 +23,7 @@ class BroadcastHooks(RunHooks):
 
 
 class TopicTokens(TokenPrefix):
-    """The router's work: new broadcasts, and reminders that some subscribers are behind."""
+    """The tokens that give the router work: new broadcasts, and reminders that some subscribers are behind."""
 
     prefixes = (TOPIC_PREFIX, FEED_PREFIX)
     is_relayed = True

@@ -12,19 +12,20 @@ from django_durable.db.fields import InstantField, ValueField
 
 class BroadcastQuerySet(PinnedQuerySet["Broadcast"]):
     def newest_of(self, topic: str) -> int:
-        """Its id, or 0."""
+        """Return the id of the topic's newest broadcast, or 0 if it has none."""
         return self.filter(topic=topic).order_by("-id").values_list("id", flat=True).first() or 0
 
     def handed_out(self) -> Self:
+        """Return the broadcasts that the router need not copy to any more subscribers."""
         return self.filter(~Exists(Subscriber.objects.behind(OuterRef("topic"), OuterRef("id"))))
 
 
 class Broadcast(PinnedModel):
-    """A message in its topic's log. Those of one topic are committed in the order of their ids."""
+    """A message in its topic's log. The broadcasts of one topic are committed in the order of their ids."""
 
     topic = models.CharField(_("topic"), max_length=255)
     payload = ValueField(_("payload"), null=True)
-    # The id that it had as a buffered signal, which orders it among those.
+    # The id that the broadcast had as a buffered signal. It orders the broadcast among other signals.
     place = models.BigIntegerField()
     sent_at = InstantField(_("sent"))
 
@@ -43,7 +44,7 @@ class Broadcast(PinnedModel):
 
 class SubscriberQuerySet(PinnedQuerySet["Subscriber"]):
     def behind(self, topic: str | OuterRef, broadcast_id: int | OuterRef) -> Self:
-        """Those that the router has yet to hand that broadcast to."""
+        """Return the topic's subscribers, other than dormant ones, to which this broadcast has not been copied yet."""
         return self.filter(topic=topic, heard__lt=broadcast_id, dormant_since=None)
 
 
@@ -55,9 +56,10 @@ class Subscriber(PinnedModel):
         "Run", models.CASCADE, verbose_name=_("run"), related_name="+", db_constraint=False, db_index=False
     )
     topic = models.CharField(_("topic"), max_length=255)
-    # The id of the last broadcast that it was handed, or that came before it.
+    # The id of the last broadcast that was copied to this subscriber, or that was logged before it subscribed.
     heard = models.BigIntegerField()
-    # The router found that its run had ended, and passes it by. If a repair revives the run, its next wait catches up.
+    # When the router found that the run had ended. The router skips a dormant subscriber. If a repair reopens the run,
+    # the run's next wait catches up.
     dormant_since = InstantField(null=True)
     created_at = InstantField(_("since"))
 

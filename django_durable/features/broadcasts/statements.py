@@ -6,7 +6,10 @@ from django_durable.names import digest
 
 
 def lock_topic(topic: str, *, wait: bool) -> bool:
-    """For the rest of the transaction. SQLite has one writer at a time."""
+    """Lock the topic for the rest of the transaction. Without `wait`, return False if it is locked already.
+
+    SQLite has one writer at a time, and needs no lock.
+    """
     if not is_postgres():
         return True
     function = "pg_advisory_xact_lock" if wait else "pg_try_advisory_xact_lock"
@@ -17,6 +20,7 @@ def lock_topic(topic: str, *, wait: bool) -> bool:
 
 @Statement
 def copy_broadcasts(sql: Dialect) -> str:
+    """Buffer on each subscriber's token the broadcasts that it has not had yet, up to the id `until`."""
     return f"""
         INSERT INTO durable_buffered_signals (token, payload, run_id, sent_at, routed, place)
         SELECT own.token, log.payload, own.run_id, log.sent_at, %(routed)s, log.place

@@ -1,7 +1,8 @@
-"""Topics. A sender buffers one signal. That is moved to the topic's log, and from there copied to each subscriber.
+"""How a broadcast reaches its subscribers.
 
-The router does both, in batches. A run that subscribes or waits does its own share first, so that what it hears
-never depends on how far the router has come.
+A sender buffers one signal. The router moves the signal to the topic's log, and copies it from there to each
+subscriber, in batches. A run that subscribes or waits first does the part of this work that concerns it, so that what
+the run receives never depends on the router's progress.
 """
 
 from collections.abc import Collection, Sequence
@@ -20,14 +21,19 @@ from django_durable.runs.run_model import Run
 from django_durable.signals import signal_sql
 from django_durable.signals.models import BufferedSignal
 
-# What the router does for one topic at a time: messages that it logs or reads, and copies that it makes.
-_MESSAGES, _COPIES, _COPIED_BYTES = 50, 500, 8 * 1024 * 1024
-# Counted in copies: the work after which it goes back to claiming, and that of a few statements.
-_WORK, _COST_OF_A_ROUND = 500, 20
+# The bounds of one round of the router on one topic: the messages that it logs or reads, the copies that it makes, and
+# the total size of the copies.
+_MESSAGES = 50
+_COPIES = 500
+_COPIED_BYTES = 8 * 1024 * 1024
+# The router goes back to claiming after this much work, counted in copies.
+_WORK = 500
+# The work that a few statements count as, also in copies.
+_COST_OF_A_ROUND = 20
 
 
 def send(topic: str, payload: str, key: str | None) -> bool:
-    """False if the key had been used on this topic."""
+    """Buffer a broadcast for the router. Return False if the idempotency key had been used on this topic."""
     sent = signal_sql.buffer(topic_token(TOPIC_PREFIX, topic), payload, key, topic=topic)
     if sent:
         db.notify()
@@ -35,12 +41,15 @@ def send(topic: str, payload: str, key: str | None) -> bool:
 
 
 def subscribe(run_id: str, topic: str, now: int) -> str:
-    """Returns the subscription's token. One that exists is left as it is. The caller holds the run's row."""
+    """Subscribe the run to the topic, unless it is subscribed already, and return the subscription's token.
+
+    The caller holds the run's row.
+    """
     token = topic_token(SUBSCRIBER_PREFIX, topic, run_id)
     if not Subscriber.objects.filter(token=token).exists():
         if _unlogged(topic).exists():
             _log_all(topic)
-        # Copies for an earlier run of this id, made just as that was deleted.
+        # Delete any copies that were made for an earlier run with this id just as that run was deleted.
         BufferedSignal.objects.filter(token=token).delete()
         heard = Broadcast.objects.newest_of(topic)
         Subscriber.objects.create(token=token, run_id=run_id, topic=topic, heard=heard, created_at=now)
@@ -48,41 +57,52 @@ def subscribe(run_id: str, topic: str, now: int) -> str:
 
 
 def catch_up(tokens: Collection[str]) -> None:
-    """Buffer on these subscriptions' tokens all that has been broadcast. The caller holds their run's row."""
-    own = Subscriber.objects.filter(token__in=tokens)
-    # In one order, so that two runs that wait on the same topics cannot deadlock.
-    for topic, token, heard, dormant_since in sorted(own.values_list("topic", "token", "heard", "dormant_since")):
+    """Buffer on these subscriptions' tokens all that has been broadcast. The caller holds the subscribing run's row."""
+    subscribers = Subscriber.objects.filter(token__in=tokens)
+    # Lock the topics in one order, so that two runs that wait on the same topics cannot deadlock.
+    for topic, token, heard, dormant_since in sorted(
+        subscribers.values_list("topic", "token", "heard", "dormant_since")
+    ):
         if dormant_since or _unlogged(topic).exists() or heard < Broadcast.objects.newest_of(topic):
-            # Until this commits, the router would take it for dormant and pass it by. So nothing is logged till then.
+            # Until this transaction commits, the router could still see the subscriber as dormant and skip it.
+            # `_log_all` takes the topic's lock, so nothing else is logged until then.
             _log_all(topic)
-            own.filter(token=token).update(dormant_since=None)
+            subscribers.filter(token=token).update(dormant_since=None)
             _copy([token], Broadcast.objects.newest_of(topic), routed=True)
 
 
 def route(signals: Sequence[int]) -> bool:
-    """The router's share, given the unrouted signals on topics' tokens that it holds. True if it got anywhere."""
+    """Log new broadcasts, and copy logged ones to subscribers. Return whether any work was done.
+
+    `signals` has the ids of the unrouted signals on topics' tokens that the router has locked.
+    """
     held: dict[tuple[str, bool], list[int]] = {}
     for pk, token, topic in BufferedSignal.objects.filter(pk__in=signals).values_list("pk", "token", "topic"):
         held.setdefault((str(topic), token.startswith(FEED_PREFIX)), []).append(pk)
     done = 0
     for (topic, are_reminders), pks in held.items():
-        done += _feed(topic, pks) if are_reminders else _log_some(topic, pks)
+        done += _copy_to_subscribers(topic, pks) if are_reminders else _log_some(topic, pks)
         if done >= _WORK:
             break
     return done > 0
 
 
 def _unlogged(topic: str) -> "QuerySet[BufferedSignal, int]":
+    """Return the ids of the topic's broadcasts that are still buffered signals."""
     return BufferedSignal.objects.filter(token=topic_token(TOPIC_PREFIX, topic)).values_list("pk", flat=True)
 
 
 def _log_all(topic: str) -> None:
+    """Wait for the topic's lock, and move all of the topic's buffered broadcasts to its log."""
     statements.lock_topic(topic, wait=True)
     _log(topic, list(_unlogged(topic)))
 
 
 def _log_some(topic: str, held: Sequence[int]) -> int:
-    """The router waits for no lock. It stops at a message that is not in its batch, and comes back."""
+    """Log the topic's next broadcasts for the router, and return the work done.
+
+    The router waits for no lock. It stops at the first message that is not in `held`, and comes back later.
+    """
     if not statements.lock_topic(topic, wait=False):
         return 0
     signals = list(takewhile(set(held).__contains__, _unlogged(topic)[:_MESSAGES]))
@@ -91,7 +111,10 @@ def _log_some(topic: str, held: Sequence[int]) -> int:
 
 
 def _log(topic: str, signals: Sequence[int]) -> None:
-    """The caller holds the topic's lock, so that its log's ids are committed in order."""
+    """Move these buffered signals to the topic's log, and drop any whose idempotency key has been used.
+
+    The caller holds the topic's lock, so that the log's ids are committed in order.
+    """
     newest = 0
     for place in signals:
         for token, payload, key, sent_at, _ in signal_sql.take(id=place):
@@ -104,37 +127,45 @@ def _log(topic: str, signals: Sequence[int]) -> None:
 
 
 def _remind_router(topic: str) -> None:
+    """Buffer a reminder, which tells the router that some of the topic's subscribers are behind."""
     signal_sql.buffer(topic_token(FEED_PREFIX, topic), "null", topic=topic)
     db.notify()
 
 
-def _feed(topic: str, reminders: Sequence[int]) -> int:
-    """Hand some subscribers their next messages, and return the work done. A reminder stays while any is behind."""
+def _copy_to_subscribers(topic: str, reminders: Sequence[int]) -> int:
+    """Copy the next broadcasts to a batch of the subscribers that are behind, and return the work done.
+
+    A reminder stays in the buffer while any subscriber is behind.
+    """
     newest = Broadcast.objects.newest_of(topic)
     behind = Subscriber.objects.behind(topic, newest)
-    free = behind.select_for_update(skip_locked=True).order_by("heard")
-    least = free.values_list("heard", flat=True).first()
-    if least is None:
+    unlocked = behind.select_for_update(skip_locked=True).order_by("heard")
+    lowest_heard = unlocked.values_list("heard", flat=True).first()
+    if lowest_heard is None:
         if behind.exists():
             return 0
         BufferedSignal.objects.filter(pk__in=reminders).delete()
         return _COST_OF_A_ROUND
-    log = Broadcast.objects.filter(topic=topic, id__gt=least).order_by("id")
+    log = Broadcast.objects.filter(topic=topic, id__gt=lowest_heard).order_by("id")
     sizes = dict(log.values_list("id", Length(Cast("payload", TextField())))[:_MESSAGES])
-    until, room = max(sizes), min(_COPIES // len(sizes), _COPIED_BYTES // sum(sizes.values()))
-    batch = dict(free.filter(heard__lt=until).values_list("token", "run")[: max(room, 1)])
-    # Read once their rows are held, so that a run which was revived and has caught up is seen as unfinished.
+    until = max(sizes)
+    max_subscribers = min(_COPIES // len(sizes), _COPIED_BYTES // sum(sizes.values()))
+    batch = dict(unlocked.filter(heard__lt=until).values_list("token", "run")[: max(max_subscribers, 1)])
+    # Read the runs after the subscribers' rows are locked, so that a run which was reopened and has caught up is seen
+    # as unfinished.
     unfinished = set(Run.objects.filter(pk__in=batch.values()).unfinished().values_list("pk", flat=True))
-    if ended := [token for token, run_id in batch.items() if run_id not in unfinished]:
+    ended = [token for token, run_id in batch.items() if run_id not in unfinished]
+    if ended:
         Subscriber.objects.filter(token__in=ended).update(dormant_since=db.now())
     _copy([token for token, run_id in batch.items() if run_id in unfinished], until, routed=False)
-    # A new one comes after these copies, and after whatever others have sent meanwhile.
+    # Replace the reminders, so that the new one is routed after these copies, and after other signals sent meanwhile.
     BufferedSignal.objects.filter(pk__in=reminders).delete()
     if behind.exists():
         _remind_router(topic)
-    return _COST_OF_A_ROUND + _WORK * len(batch) // max(room, 1)
+    return _COST_OF_A_ROUND + _WORK * len(batch) // max(max_subscribers, 1)
 
 
 def _copy(tokens: Sequence[str], until: int, *, routed: bool) -> None:
+    """Copy the broadcasts up to the id `until` to these subscribers, and record how far they have got."""
     statements.copy_broadcasts(tokens=to_json(tokens), until=until, routed=routed)
     Subscriber.objects.filter(token__in=tokens, heard__lt=until).update(heard=until)
