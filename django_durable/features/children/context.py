@@ -29,7 +29,7 @@ class ChildContext(CoreContext):
     @overload
     def start_child(self, workflow: str, *args: Any, **kwargs: Any) -> Child[Any]: ...
     def start_child(self, workflow: Any, *args: Any, **kwargs: Any) -> Child[Any]:  # type: ignore[misc]
-        """Start another run with these arguments, exactly once. Cancelling this run cancels it."""
+        """Start another run with these arguments, exactly once. Cancelling this run cancels the child."""
         return calls.start_child(self._pass.check_call(), resolve(workflow), args, kwargs)
 
     @overload
@@ -99,9 +99,12 @@ class ChildContext(CoreContext):
 
 
 class AsyncChild(waits.Handle, Generic[R_co]):
+    """The async version of `Child`."""
+
     def __init__(self, loop: Loop, child: Child[R_co]) -> None:
         self._stand_for(child)
-        self._loop, self._child = loop, child
+        self._loop = loop
+        self._child = child
         self.run_id = child.run_id
 
     def wait(self, timeout: Duration | None = None) -> Awaited[R_co]:

@@ -30,7 +30,7 @@ from django_durable.signals.token_prefixes import TokenPrefix
 
 
 class ChildHooks(RunHooks):
-    """What a run owes to its parent."""
+    """Tells a parent that its child has ended."""
 
     def on_end(self, run: Snapshot, status: str) -> None:
         if run.parent_id:
@@ -43,7 +43,7 @@ class ChildHooks(RunHooks):
 
 
 class ParentHooks(RunHooks):
-    """What happens to a run's children."""
+    """Cancels or detaches a run's children when the run is cancelled, continued as new or truncated."""
 
     run_columns = ("durable_runs.parent_id",)
 
@@ -52,7 +52,7 @@ class ParentHooks(RunHooks):
 
     def on_continue_as_new(self, run: Snapshot) -> None:
         children = Run.objects.filter(parent=run.run_id)
-        # A map in another branch will release no more of its children.
+        # A map in another branch will release no more of its children, so make the held children due now.
         children.filter(status="pending", due_at=None).update(due_at=db.now())
         children.update(parent=None, parent_token=None)
 
@@ -61,11 +61,13 @@ class ParentHooks(RunHooks):
 
 
 class MapPassHooks(PassHooks):
+    """Advances a map without a replay, and cancels the children of a map whose branch is cancelled."""
+
     def before_replay(self, current: Pass) -> None:
         last = current.run.last
         only_waits_for_map = last is not None and (last.kind, last.status, last.seen) == ("map", "waiting", None)
         if last and only_waits_for_map and not (current.replay_only or current.run.cancelling):
-            _collect(current, last.position)
+            _collect_without_replay(current, last.position)
 
     def on_wait_cancelled(self, entry: Entry) -> None:
         if entry.kind == "map":
@@ -73,18 +75,20 @@ class MapPassHooks(PassHooks):
 
 
 class ChildTokens(TokenPrefix):
+    """Each child of `ctx.start_child()` has a token, on which it reports its end."""
+
     prefixes = (CHILD_PREFIX,)
     is_sent_once = True
     acts_on_take = True
 
     def on_take(self, token: str, payload: str) -> None:
-        # The report comes first in the payload, and the child's result may be large.
+        # Parse only the report, which comes first in the payload. The child's result may be large.
         report = json.JSONDecoder().raw_decode(payload, 1)[0]
         if report["status"] == "failed":
             store.mark_passed_on([report["run_id"]])
 
     def may_redeliver(self, token: str) -> bool:
-        """A child that has been retried since it reported sends a new report."""
+        """Return False for a child that has been retried since it reported, because that child sends a new report."""
         is_running_again = Run.objects.filter(pk=token.removeprefix(CHILD_PREFIX)).unfinished().exists()
         return not (is_running_again or BufferedSignal.objects.filter(token=token).exists())
 
@@ -99,27 +103,31 @@ class MapPages(PageHooks):
         return _("its “%(name)s” children, %(done)s of %(total)s done") % {**checkpoint.detail, "name": checkpoint.name}
 
 
-def _collect(current: Pass, position: int) -> None:
-    """While a fan-out is all that the run is doing, the pass suspends here and spares itself the replay."""
+def _collect_without_replay(current: Pass, position: int) -> None:
+    """Count the ended children of a map that is all the run waits for.
+
+    If the map is still waiting, suspend the run here, which saves a replay.
+    """
     current.acquire_slot()
     with current.journal.fenced() as now:
         if current.journal.cancelling:
             return
         current.history = history.History([])
-        fanout = map_calls.update_checkpoint(current, Entry(current.run.run_id, position, "map", ""), now)
-    if fanout.status == "waiting":
-        current.stop(outcomes.suspended(fanout.note, None))
+        state = map_calls.update_checkpoint(current, Entry(current.run.run_id, position, "map", ""), now)
+    if state.status == "waiting":
+        current.stop(outcomes.suspended(state.note, None))
 
 
-def _close_children(cut: Truncation) -> Iterator[str]:
+def _close_children(truncation: Truncation) -> Iterator[str]:
     """Cancel the children whose starts are removed, and yield the tokens on which they would report."""
     groups = []
-    for ids in batches(list(cut.results(cut.removed, "child").values())):
-        groups.append(Run.objects.filter(pk__in=ids))
-        groups[-1].update(parent_token=Concat(Value(DISOWNED_PREFIX), F("pk")))
+    for ids in batches(list(truncation.results(truncation.removed, "child").values())):
+        children = Run.objects.filter(pk__in=ids)
+        groups.append(children)
+        children.update(parent_token=Concat(Value(DISOWNED_PREFIX), F("pk")))
         yield from (CHILD_PREFIX + each for each in ids)
-    for progress in (each.detail for each in cut.removed if each.kind == "map" and each.detail):
-        groups.append(maps.members_of(cut.run.pk, progress))
+    for progress in (each.detail for each in truncation.removed if each.kind == "map" and each.detail):
+        groups.append(maps.members_of(truncation.run.pk, progress))
         yield MAP_PREFIX + progress["prefix"]
     for group in groups:
         unfinished = [pk for pk, is_unfinished in lock_with_descendants(group).items() if is_unfinished]

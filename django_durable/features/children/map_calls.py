@@ -20,26 +20,32 @@ from django_durable.runs.checkpoint_model import SETTLED
 def run_map(
     current: Pass, workflow: Definition, given: Iterable[Any], concurrency: int | None, return_exceptions: bool
 ) -> list[Any]:
+    """Start a child for each input, wait for the children, and return their results in input order."""
     groups.check_concurrency(concurrency)
     if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
         raise ConfigError(f"ctx.map() needs its inputs in a stable order, not a {type(given).__name__}. Pass a list.")
     inputs = guard.first_of(given, bounds.MAP_INPUTS + 1)
     if len(inputs) > bounds.MAP_INPUTS:
         raise ConfigError(f"ctx.map() takes at most {bounds.MAP_INPUTS:,} inputs. Give each child several.")
-    # Among branches each child's end replays this call, which must not cost as much as all the inputs every time.
-    begun = (known := current.peek()) and known.kind == "map" and json.loads(known.detail or "{}").get("total")
-    texts = [] if begun == len(inputs) else list(map(calls.parameters_of(current, workflow).encode_input, inputs))
-    lines = calls.limit_queues_for(current, "map", workflow, texts)
-    is_waiting = known is not None and known.status == "waiting"
+    # Among branches, each child's end replays this call. So the inputs are not encoded again once the map has begun.
+    recorded = current.peek()
+    recorded_total = recorded and recorded.kind == "map" and json.loads(recorded.detail or "{}").get("total")
+    texts = (
+        [] if recorded_total == len(inputs) else list(map(calls.parameters_of(current, workflow).encode_input, inputs))
+    )
+    queues = calls.limit_queues_for(current, "map", workflow, texts)
+    is_waiting = recorded is not None and recorded.status == "waiting"
     entry = current.advance("map", workflow.name, None if is_waiting else (inputs,))
     was_open = entry.status not in SETTLED
     if entry.status == NEW:
         with current.transaction(entry):
             prefix = calls.child_id(current, entry, workflow)
-            members, width = list(zip(texts, lines, strict=True)), concurrency or len(texts)
-            fanout = maps.start(current.run, entry.position, workflow, prefix, members, width, bool(return_exceptions))
-            entry.detail, entry.result = dumps(fanout.progress), fanout.result
-            current.record(entry, fanout.status)
+            members = list(zip(texts, queues, strict=True))
+            width = concurrency or len(texts)
+            state = maps.start(current.run, entry.position, workflow, prefix, members, width, bool(return_exceptions))
+            entry.detail = dumps(state.progress)
+            entry.result = state.result
+            current.record(entry, state.status)
     if was_open:
         while entry.status == "waiting":
             current.mode.pause(entry, MapState(entry.name, json.loads(entry.detail or "")).note)
@@ -49,20 +55,22 @@ def run_map(
             current.check_arguments(entry, (inputs,))
         current.mode.deliver(entry)
     results = _results(current, entry, workflow, inputs)
-    # A map that was begun with the option may be replayed by code without it.
-    for each in () if return_exceptions else results:
-        if isinstance(each, ChildError):
-            raise each
+    # A map that was begun with `return_exceptions` may be replayed by code without it.
+    if not return_exceptions:
+        for each in results:
+            if isinstance(each, ChildError):
+                raise each
     return results
 
 
 def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any]) -> list[Any]:
+    """Return the results of a completed map, with a ChildError for each collected failure. Raise if the map failed."""
     progress = json.loads(entry.detail or "")
     if progress["total"] != len(inputs):
         current.stop(current.mismatch(entry, f"maps {len(inputs)} inputs where there were {progress['total']}."))
     if entry.status == "completed":
         return [
-            calls.restore(current, workflow, result)
+            calls.decode_result(current, workflow, result)
             if failure is None
             else _error(failure, workflow, inputs, is_raised=False)
             for failure, result in maps.outcomes_in(progress, entry.result or "")
@@ -73,6 +81,7 @@ def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any
 
 
 def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any], *, is_raised: bool) -> ChildError:
+    """Build the ChildError for one of a map's children, with the child's index and input."""
     index = int(report["run_id"].rpartition("-")[2])
     shown = stored.json_of(workflow.parameters.json_only.encode_input(inputs[index]))
     about = f", for input {index} ({clipped(shown, 200)}),"
@@ -80,9 +89,11 @@ def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any], *, i
 
 
 def update_checkpoint(current: Pass, entry: Entry, now: int) -> MapState:
-    """The caller holds the run's row."""
-    fanout = maps.collect(entry.run_id, entry.position, now)
-    entry.name, entry.detail = fanout.name, dumps(fanout.progress)
-    entry.result, entry.error = fanout.result, fanout.error
-    current.record(entry, fanout.status)
-    return fanout
+    """Collect the children's reports, and record the map's new state. The caller holds the run's row."""
+    state = maps.collect(entry.run_id, entry.position, now)
+    entry.name = state.name
+    entry.detail = dumps(state.progress)
+    entry.result = state.result
+    entry.error = state.error
+    current.record(entry, state.status)
+    return state

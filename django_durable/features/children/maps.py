@@ -1,7 +1,8 @@
-"""The children of one ctx.map(). The caller holds their parent's row.
+"""The children of one `ctx.map()`. The caller holds their parent's row.
 
-All are created at once; those beyond the map's width are held. Each child's end wakes the parent, which counts it
-and releases the next without replaying, so the whole costs in proportion to the number of inputs.
+All the children are created at once. Those beyond the map's width, which is its `concurrency`, are held: they are not
+due yet. Each child's end wakes the parent, which counts the child and releases the next without a replay. So the cost
+of a map is proportional to the number of inputs.
 """
 
 import json
@@ -32,10 +33,11 @@ _BATCH_BYTES = 8 * 2**20
 
 @dataclass
 class MapState:
-    """The columns of its checkpoint."""
+    """The columns of a map's checkpoint."""
 
     name: str
-    # "prefix", "total", "width", "released", "done", "collects" if failures do not end it, and perhaps "failure".
+    # The checkpoint's detail. "prefix" begins each child's id. "total", "width", "released" and "done" count children.
+    # "collects" is true if a child's failure does not end the map. A failed map also has "failure".
     progress: dict[str, Any]
     status: str = "waiting"
     result: str | None = None
@@ -46,8 +48,10 @@ class MapState:
         return f"waits for its children, {self.progress['done']} of {self.progress['total']} done"
 
     def fail(self, report: dict[str, Any] | None, message: str) -> None:
+        """Mark the map as failed. `report` is that of the child that caused the failure, if one did."""
         self.progress["failure"] = report
-        self.status, self.error = "failed", dumps({"message": message, "traceback": "", "types": []})
+        self.status = "failed"
+        self.error = dumps({"message": message, "traceback": "", "types": []})
 
 
 def start(
@@ -59,25 +63,29 @@ def start(
     width: int,
     collects: bool,
 ) -> MapState:
-    token, total = MAP_PREFIX + prefix, len(inputs)
+    """Create the children, make the parent wait for their reports, and return the map's first state."""
+    token = MAP_PREFIX + prefix
+    total = len(inputs)
     counts = {"total": total, "width": width, "released": min(width, total), "done": 0}
-    fanout = MapState(workflow.name, {"prefix": prefix, **counts, "collects": collects})
+    state = MapState(workflow.name, {"prefix": prefix, **counts, "collects": collects})
     if not inputs:
-        fanout.status, fanout.result = "completed", "[]"
-        return fanout
-    children = [NewRun(f"{prefix}-{index}", text, index >= width, line) for index, (text, line) in enumerate(inputs)]
+        state.status = "completed"
+        state.result = "[]"
+        return state
+    children = [NewRun(f"{prefix}-{index}", text, index >= width, queue) for index, (text, queue) in enumerate(inputs)]
     size = min(_BATCH, _BATCH_BYTES // max(len(text) for text, _ in inputs))
     for batch in batches(children, size):
         store.create_children(run, token, workflow, batch)
-    # Its reports are collected, and never delivered.
+    # `collect` reads the children's reports from the buffer. `in_branch` keeps them from being delivered directly.
     waiters.park(run.run_id, position, [token], None, in_branch=True)
-    return fanout
+    return state
 
 
 def collect(run_id: str, position: int, now: int) -> MapState:
-    """Count the children that have ended, and release as many, or end the fan-out."""
-    fanout = MapState(*Checkpoint.objects.filter(run=run_id, position=position).values_list("name", "detail").get())
-    progress, token = fanout.progress, MAP_PREFIX + fanout.progress["prefix"]
+    """Count the children that have ended and release as many held ones, or end the map. Return its new state."""
+    state = MapState(*Checkpoint.objects.filter(run=run_id, position=position).values_list("name", "detail").get())
+    progress = state.progress
+    token = MAP_PREFIX + state.progress["prefix"]
     reports = dict(BufferedSignal.objects.filter(token=token).values_list("pk", "payload")[:_BATCH])
     BufferedSignal.objects.filter(pk__in=reports).delete()
     failures = [report for report in reports.values() if report["status"] != "completed"]
@@ -87,15 +95,17 @@ def collect(run_id: str, position: int, now: int) -> MapState:
     members = members_of(run_id, progress)
     if failures and not progress.get("collects"):
         store.cancel_families(members.lock_unfinished(), compensate=False)
-        fanout.fail(failures[0], f"Child run {failures[0]['run_id']!r} {failures[0]['status']}.")
+        state.fail(failures[0], f"Child run {failures[0]['run_id']!r} {failures[0]['status']}.")
     elif progress["done"] == progress["total"]:
-        _gather(fanout, members)
-    elif indexes := range(progress["released"], min(progress["done"] + width, progress["total"])):
-        store.release([f"{progress['prefix']}-{index}" for index in indexes], now)
-        progress["released"] = indexes.stop
-    if fanout.status != "waiting":
+        _gather(state, members)
+    else:
+        indexes = range(progress["released"], min(progress["done"] + width, progress["total"]))
+        if indexes:
+            store.release([f"{progress['prefix']}-{index}" for index in indexes], now)
+            progress["released"] = indexes.stop
+    if state.status != "waiting":
         waiters.unpark(run_id, position)
-    return fanout
+    return state
 
 
 def abandon(run_id: str, progress: str | None) -> None:
@@ -104,25 +114,36 @@ def abandon(run_id: str, progress: str | None) -> None:
 
 
 def members_of(run_id: str, progress: dict[str, Any]) -> RunQuerySet:
+    """Return the children of the map that has this progress."""
     return Run.objects.filter(parent=run_id, parent_token=MAP_PREFIX + progress["prefix"])
 
 
 def _width(progress: dict[str, Any]) -> int:
-    """Format 1 stored no width, but kept that many children ahead of those it has counted."""
+    """Return the map's width, and add it to `progress` if it is missing.
+
+    Format 1 stored no width, but kept "released" that far ahead of "done".
+    """
     return int(progress.setdefault("width", max(progress["released"] - progress["done"], 1)))
 
 
 def reopen(checkpoint: Checkpoint) -> None:
-    """Wait again, for the children that have just been made due. The caller holds all of their rows too."""
-    run_id, progress = checkpoint.run_id, checkpoint.detail
-    members, token, total = members_of(run_id, progress), MAP_PREFIX + progress["prefix"], progress["total"]
-    width, done = _width(progress), members.count() - members.unfinished().count()
+    """Make an ended map wait again, for the children that a repair has just made due.
+
+    The caller holds all the children's rows too.
+    """
+    run_id = checkpoint.run_id
+    progress = checkpoint.detail
+    members = members_of(run_id, progress)
+    token = MAP_PREFIX + progress["prefix"]
+    total = progress["total"]
+    width = _width(progress)
+    done = members.count() - members.unfinished().count()
     released = max(progress["released"], min(done + width, total))
     for held in batches([f"{progress['prefix']}-{index}" for index in range(released, total)]):
         Run.objects.filter(pk__in=held, status="pending").update(due_at=None)
     BufferedSignal.objects.filter(token=token).delete()
     if done == total:
-        # Only a report makes it look at its children.
+        # Only a report makes the map check its children, so have the first child report again.
         done -= 1
         store.tell_parent(f"{progress['prefix']}-0")
     progress.pop("failure", None)
@@ -135,38 +156,50 @@ def reopen(checkpoint: Checkpoint) -> None:
 
 
 def uncount(child: Run) -> None:
-    """An ended child is to go on. If its map still waits, it must not count the child twice."""
-    if not (child.has_ended and child.parent_id and (child.parent_token or "").startswith(MAP_PREFIX)):
+    """Take an ended child out of its map's count before the child is reopened, so that it is not counted twice.
+
+    This applies only while the map waits. A report that is still buffered is deleted instead.
+    """
+    is_ended_map_child = child.has_ended and child.parent_id and (child.parent_token or "").startswith(MAP_PREFIX)
+    if not is_ended_map_child:
         return
     for waiter in SignalWaiter.objects.filter(token=child.parent_token, run=child.parent_id):
         reports = BufferedSignal.objects.filter(token=waiter.token)
-        if not reports.filter(pk__in=[each.pk for each in reports if each.payload["run_id"] == child.pk]).delete()[0]:
+        uncounted = [each.pk for each in reports if each.payload["run_id"] == child.pk]
+        deleted, _ = reports.filter(pk__in=uncounted).delete()
+        if not deleted:
             row = Checkpoint.objects.filter(run=waiter.run_id, position=waiter.position)
             progress = row.values_list("detail", flat=True).get()
             row.update(detail={**progress, "width": _width(progress), "done": progress["done"] - 1})
 
 
-def _gather(fanout: MapState, members: QuerySet[Run]) -> None:
-    """If it collects failures, each child has a pair: null or the report of its failure, and its result."""
-    results, size = ["null"] * fanout.progress["total"], 0
+def _gather(state: MapState, members: QuerySet[Run]) -> None:
+    """Complete the map with its children's results in input order, or fail it if they are too large together.
+
+    If the map collects failures, each child has a pair: the report of its failure or null, and its result.
+    """
+    results = ["null"] * state.progress["total"]
+    size = 0
     rows = members.values_list("pk", "status", "error", Cast("result", TextField()))
     for run_id, status, error, result in rows.iterator(100):
         text = result or "null"
-        if fanout.progress.get("collects"):
+        if state.progress.get("collects"):
             text = stored.join(["null" if status == "completed" else store.report_of(run_id, status, error), text])
         results[int(run_id.rpartition("-")[2])] = text
-        if (size := size + len(text)) > bounds.MAP_RESULT_BYTES:
+        size += len(text)
+        if size > bounds.MAP_RESULT_BYTES:
             message = (
                 f"The results of ctx.map() are over {bounds.MAP_RESULT_BYTES // 2**20} MiB together. "
                 "Have each child save its result and return a reference."
             )
-            fanout.fail(None, message)
+            state.fail(None, message)
             return
-    fanout.status, fanout.result = "completed", stored.join(results)
+    state.status = "completed"
+    state.result = stored.join(results)
 
 
 def outcomes_in(progress: dict[str, Any], text: str) -> Iterator[tuple[dict[str, Any] | None, str]]:
-    """Read what `_gather` stored: for each child, the report of its failure or None, and its stored result."""
+    """Read what `_gather` stored. Yield for each child the report of its failure or None, and its stored result."""
     for member in stored.split(text):
         report, result = stored.split(member) if progress.get("collects") else ("null", member)
         yield stored.loads(report), result

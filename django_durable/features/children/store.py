@@ -19,7 +19,10 @@ from django_durable.signals import sending
 
 
 def create_children(parent: Snapshot, token: str, workflow: Definition, runs: Sequence[NewRun]) -> None:
-    """The parent hears of their ends on `token`. They have its priority, if it has one, and its rules."""
+    """Insert child runs that report their ends on `token`.
+
+    They inherit the parent's priority, if it has one, its captured context and the rules of its format.
+    """
     inherited = {"priority": parent.priority or None, "captured": parent.captured, "format": max(parent.format, 2)}
     create(workflow, runs, parent=(parent.run_id, token), **inherited)
 
@@ -31,21 +34,23 @@ def release(run_ids: Sequence[str], now: int) -> None:
 
 
 def report_of(run_id: str, status: str, error: str) -> str:
+    """Return the JSON that tells a parent how its child ended."""
     return dumps({"run_id": run_id, "status": status, "error": first_line(error)})
 
 
 def tell_parent(run_id: str) -> None:
+    """Signal the run's parent, if it has one, that the run has ended."""
     text = Cast("result", TextField())
     ended = Run.objects.filter(pk=run_id, parent__isnull=False)
     for parent, token, status, error, result in ended.values_list("parent", "parent_token", "status", "error", text):
         report = report_of(run_id, status, error)
         if token.startswith(MAP_PREFIX):
-            # One of many reports: the parent collects them, and none ends its wait.
+            # A map collects many reports from the buffer, and no single report ends its wait.
             sending.buffer(token, report, owner=parent)
-        elif (
-            sending.send(token, stored.join([report, result or "null"]), owner=parent).delivered and status == "failed"
-        ):
-            mark_passed_on([run_id])
+        else:
+            sent = sending.send(token, stored.join([report, result or "null"]), owner=parent)
+            if sent.delivered and status == "failed":
+                mark_passed_on([run_id])
 
 
 def cancel_families(run_ids: Sequence[str], *, compensate: bool) -> None:
@@ -56,7 +61,7 @@ def cancel_families(run_ids: Sequence[str], *, compensate: bool) -> None:
 
 
 def cancel_descendants(parents: Sequence[str], *, compensate: bool) -> None:
-    """Cancel the unfinished descendants of locked runs, one generation at a time."""
+    """Cancel the unfinished descendants of locked runs, one level of the tree at a time."""
     while parents:
         children = [Run.objects.filter(parent__in=batch) for batch in batches(parents)]
         unfinished = [pk for each in children for pk in each.lock_unfinished()]
@@ -65,13 +70,16 @@ def cancel_descendants(parents: Sequence[str], *, compensate: bool) -> None:
         for batch in batches(unfinished):
             endings.cancel_locked(batch, compensate=compensate)
             if not compensate:
-                # A parent that has failed can be retried, and would then wait for ever.
+                # Tell a failed parent too. It can be retried, and would otherwise wait for ever.
                 for orphan in Run.objects.filter(pk__in=batch, parent__status="failed").values_list("pk", flat=True):
                     tell_parent(orphan)
 
 
 def lock_with_descendants(runs: RunQuerySet) -> dict[str, bool]:
-    """For each, whether it is unfinished. One that has ended may have left children running."""
+    """Lock the runs and all their descendants. Return, by id, whether each is unfinished.
+
+    The descendants of ended runs are included, since a run that has ended may have left children running.
+    """
     found: dict[str, bool] = {}
     level = [runs]
     while rows := [row for each in level for row in each.locked().values_list("pk", "ended_at")]:
@@ -81,9 +89,12 @@ def lock_with_descendants(runs: RunQuerySet) -> dict[str, bool]:
 
 
 def mark_passed_on(run_ids: Sequence[str]) -> None:
-    """Their parent has been told. It either handles their failure, or fails and needs attention itself."""
+    """Acknowledge the failures of these children, because their parent has been told.
+
+    The parent either handles the failure, or fails and needs attention itself.
+    """
     if run_ids:
-        # A child that someone has locked is being retried or deleted, and its parent's pass must not wait for that.
-        free = Run.objects.filter(pk__in=run_ids).locked(skip=True).values_list("pk", "status", "acknowledged")
-        failed = [pk for pk, status, acknowledged in free if status == "failed" and not acknowledged]
+        # Skip locked children. They are being retried or deleted, and the parent's pass must not wait for that.
+        unlocked = Run.objects.filter(pk__in=run_ids).locked(skip=True).values_list("pk", "status", "acknowledged")
+        failed = [pk for pk, status, acknowledged in unlocked if status == "failed" and not acknowledged]
         Run.objects.filter(pk__in=failed).update(acknowledged=Run.PASSED_ON)

@@ -5,5 +5,6 @@ from django_durable.names import ENGINE_PREFIX
 CHILD_PREFIX = f"{ENGINE_PREFIX}child:"
 MAP_PREFIX = f"{ENGINE_PREFIX}map:"
 
-# The `parent_token` of a child whose start was set aside. Nothing waits on it, and no repair resumes that child.
+# The prefix of the `parent_token` of a child whose start a repair removed from the history. Nothing waits on such a
+# token, and no repair resumes the child.
 DISOWNED_PREFIX = f"{ENGINE_PREFIX}disowned:"
