@@ -1,7 +1,8 @@
-"""Who goes next in a limit's line. Slots are counted from the turns themselves, so none can be freed twice.
+"""Deciding which tickets in a limit's queue go next.
 
-Whoever joins a line or leaves it only marks their own turn for a look, and a worker then admits for many lines at once.
-So no transaction of a user's ever holds a line.
+Slots are counted from the tickets themselves, so no slot can be freed twice. Whoever joins or leaves a queue only sets
+`look_at` on their own ticket, and a worker then admits for many queues at once. So a user's transaction never holds a
+queue's lock.
 """
 
 import json
@@ -18,17 +19,20 @@ from django_durable.features.limits import admission_sql
 from django_durable.features.limits.models import WHOLE_RUN, LimitTicket
 from django_durable.signals import signal_sql
 
-# A newcomer waits for the batch under way and then for its own, so a large one lets a flood delay other keys.
+# How many due tickets are handled at once. A new ticket waits for the batch under way and then for its own, so a large
+# batch would let a flood on one key delay other keys.
 _BATCH = 50
-# Of one line, at once.
-_HEADS = 100
-# How soon to come back to a line whose head is locked.
-_SOON = instants.SECOND // 10
+# How many tickets of one queue are admitted at once.
+_MAX_ADMITTED = 100
+# How soon to try a queue again when a ticket at its front, or that ticket's run, is locked.
+_RETRY_LOCKED = instants.SECOND // 10
 
 
-class _Due(NamedTuple):
+class _DueTicket(NamedTuple):
+    """A ticket whose `look_at` has come: one row of `admission_sql.due`."""
+
     id: int
-    line: int
+    queue_id: int
     name: str
     key: str
     concurrency: int | None
@@ -39,107 +43,138 @@ class _Due(NamedTuple):
     lease: str | None
     expires_at: int | None
     counts_until: int | None
-    # When the run's lease expires if it is this turn's, or else 0. None if the run is over.
+    # When the run's lease expires, if the ticket has the same lease, or else 0. None if the run has ended or is gone.
     run_expires_at: int | None
     now: int
-    has_line: bool
+    # Whether this transaction got the queue's lock.
+    has_queue_lock: bool
 
 
 def admit_due(*, take_over: bool = True) -> bool:
-    """Look at one batch of the turns that ask for it. False if none could be. Leases expire only with `take_over`."""
+    """Update one batch of the tickets whose `look_at` has come, and admit the next tickets in their queues.
+
+    Return False if no ticket could be handled. Tickets' leases expire only with `take_over`.
+    """
     with locking.engine_transaction():
-        due = [each for each in map(_Due._make, admission_sql.due(limit=_BATCH)) if each.has_line]
+        due = [each for each in map(_DueTicket._make, admission_sql.due(limit=_BATCH)) if each.has_queue_lock]
         revised = [_revised(each, take_over) for each in due]
-        if gone := [each for each in revised if _is_gone(each)]:
+        gone = [each for each in revised if _can_delete(each)]
+        if gone:
             admission_sql.delete(rows=to_json(gone))
-        if kept := [each for each in revised if not _is_gone(each)]:
+        kept = [each for each in revised if not _can_delete(each)]
+        if kept:
             admission_sql.revise(rows=to_json(kept))
-        _admit({each.line: _line_of(each) for each in due}, awake=())
+        _admit({each.queue_id: _queue_of(each) for each in due}, awake=())
     return bool(due)
 
 
-def _is_gone(turn: dict[str, object]) -> bool:
-    return turn["state"] in ("spent", "pause") and turn["look_at"] is None
+def _can_delete(ticket: dict[str, object]) -> bool:
+    """Return whether a revised ticket has no more effect on its queue, and can be deleted."""
+    return ticket["state"] in ("spent", "pause") and ticket["look_at"] is None
 
 
-def _line_of(turn: _Due) -> LimitQueue:
-    return LimitQueue(
-        turn.name, turn.key, limit.defined.get(turn.name) or LimitConfig(turn.concurrency, turn.rate, turn.period)
-    )
+def _queue_of(ticket: _DueTicket) -> LimitQueue:
+    """Return the ticket's queue. The limit's config comes from the code, or else from the ticket's own copy."""
+    config = limit.defined.get(ticket.name) or LimitConfig(ticket.concurrency, ticket.rate, ticket.period)
+    return LimitQueue(ticket.name, ticket.key, config)
 
 
-def _revised(turn: _Due, take_over: bool) -> dict[str, object]:
-    now, state = turn.now, turn.state
-    # Until its run is taken over, a pass that was held up can go on. It needs its lease here to free the slot.
-    may_go_on = not take_over or (turn.call == WHOLE_RUN and turn.run_expires_at)
-    expires_at = turn.expires_at or now + instants.span(conf.get().lease)
-    expiry = max(expires_at, turn.run_expires_at or 0, now + instants.SECOND if may_go_on else 0)
-    lease = turn.lease if expiry > now else None
-    is_over = turn.run_expires_at is None or (state == "taken" and turn.call != WHOLE_RUN)
-    counts_until = turn.counts_until if (turn.counts_until or 0) > now else None
+def _revised(ticket: _DueTicket, take_over: bool) -> dict[str, object]:
+    """Return the ticket's new column values, after expiring its lease and its count against the rate as due.
+
+    A ticket that is finished and has no lease becomes "spent". `look_at` is the next time that something expires.
+    """
+    now = ticket.now
+    state = ticket.state
+    # A stalled pass can go on until its run is taken over. The ticket keeps the lease, which the pass needs to free the
+    # slot.
+    may_go_on = not take_over or (ticket.call == WHOLE_RUN and ticket.run_expires_at)
+    expires_at = ticket.expires_at or now + instants.span(conf.get().lease)
+    expiry = max(expires_at, ticket.run_expires_at or 0, now + instants.SECOND if may_go_on else 0)
+    lease = ticket.lease if expiry > now else None
+    is_over = ticket.run_expires_at is None or (state == "taken" and ticket.call != WHOLE_RUN)
+    counts_until = ticket.counts_until if (ticket.counts_until or 0) > now else None
     if is_over and not lease and state != "pause":
-        state, counts_until = "spent", None if state == "admitted" else counts_until
-    moments = (lease and expiry, state != "admitted" and counts_until)
-    look_at = min(filter(None, moments), default=None)
+        if state == "admitted":
+            # The ticket was never taken, so it does not count against the rate.
+            counts_until = None
+        state = "spent"
+    expiries = (lease and expiry, state != "admitted" and counts_until)
+    look_at = min(filter(None, expiries), default=None)
     times = {"expires_at": expires_at, "counts_until": counts_until, "look_at": look_at}
-    return {"id": turn.id, "state": state, "lease": lease, **times}
+    return {"id": ticket.id, "state": state, "lease": lease, **times}
 
 
-def admit_now(lines: Iterable[LimitQueue], awake: Container[tuple[str, str]]) -> None:
-    """In the caller's transaction, for those that no one else is looking at. The `awake` calls' runs are not woken."""
-    by_id = {line.id: line for line in lines}
-    locks = admission_sql.lock_lines(rows=to_json([{"line": each} for each in by_id]))
+def admit_now(queues: Iterable[LimitQueue], awake: Container[tuple[str, str]]) -> None:
+    """Admit tickets in the caller's transaction, for those of the queues that nobody else has locked.
+
+    `awake` has the (run id, call) pairs whose runs are in a pass already, and are not to be woken.
+    """
+    by_id = {queue.id: queue for queue in queues}
+    locks = admission_sql.lock_queues(rows=to_json([{"line": each} for each in by_id]))
     _admit({each: by_id[each] for each, is_held in locks if is_held}, awake)
 
 
-def _admit(lines: dict[int, LimitQueue], awake: Container[tuple[str, str]]) -> None:
-    if not lines:
+def _admit(queues: dict[int, LimitQueue], awake: Container[tuple[str, str]]) -> None:
+    """Admit as many waiting tickets as each locked queue has room for, and wake their runs.
+
+    A queue that may have more to admit, or whose chosen tickets were locked, is marked to be checked again.
+    """
+    if not queues:
         return
-    asked = [{"line": each, "concurrency": line.terms.concurrency} for each, line in lines.items()]
-    most = min(max(_room(line.terms, 0, 0) for line in lines.values()), _HEADS)
-    chosen, unfinished = [], {}
-    for each, held, counted, paused_until, lowest, heads in admission_sql.survey(rows=to_json(asked), limit=most):
-        room = 0 if paused_until else _room(lines[each].terms, held, counted)
-        waiting = sorted(json.loads(heads or "[]"))
-        if lowest is not None and not paused_until:
-            room += _outrank(each, lowest, [-rank for rank, *_ in waiting[room:]])
-        chosen += [(each, turn, run_id, call) for _, turn, run_id, call in waiting[:room]]
-        if len(waiting) == most < room:
-            unfinished[each] = 0
+    survey_rows = [{"line": queue_id, "concurrency": queue.terms.concurrency} for queue_id, queue in queues.items()]
+    max_tickets = min(max(_room(queue.terms, 0, 0) for queue in queues.values()), _MAX_ADMITTED)
+    chosen = []
+    recheck_in = {}
+    for queue_id, held, counted, paused_until, lowest_admitted, waiting_json in admission_sql.survey(
+        rows=to_json(survey_rows), limit=max_tickets
+    ):
+        room = 0 if paused_until else _room(queues[queue_id].terms, held, counted)
+        waiting = sorted(json.loads(waiting_json or "[]"))
+        if lowest_admitted is not None and not paused_until:
+            # A ticket's rank is its priority negated.
+            room += _revoke_lower_priority(queue_id, lowest_admitted, [-rank for rank, *_ in waiting[room:]])
+        chosen += [(queue_id, ticket_id, run_id, call) for _, ticket_id, run_id, call in waiting[:room]]
+        if len(waiting) == max_tickets < room:
+            recheck_in[queue_id] = 0
     if not chosen:
         return
-    rows = [{"id": turn, "period": lines[each].terms.period} for each, turn, _, _ in chosen]
-    granted = {turn for (turn,) in admission_sql.grant(rows=to_json(rows))}
-    if asleep := [run_id for _, turn, run_id, call in chosen if turn in granted and (run_id, call) not in awake]:
+    rows = [{"id": ticket_id, "period": queues[queue_id].terms.period} for queue_id, ticket_id, _, _ in chosen]
+    granted = {ticket_id for (ticket_id,) in admission_sql.grant(rows=to_json(rows))}
+    asleep = [run_id for _, ticket_id, run_id, call in chosen if ticket_id in granted and (run_id, call) not in awake]
+    if asleep:
         signal_sql.wake(run_ids=to_json(asleep))
         db.notify()
-    unfinished |= {each: _SOON for each, turn, _, _ in chosen if turn not in granted}
-    for each, span in unfinished.items():
-        mark(lines[each], "spent", db.now() + span)
+    recheck_in |= {queue_id: _RETRY_LOCKED for queue_id, ticket_id, _, _ in chosen if ticket_id not in granted}
+    for queue_id, delay in recheck_in.items():
+        add_marker(queues[queue_id], "spent", db.now() + delay)
 
 
-def _outrank(line: int, lowest: int, priorities: list[int]) -> int:
-    """For how many of those who wait it has made room, by sending back others that are less urgent and have not begun.
+def _revoke_lower_priority(queue_id: int, lowest_admitted: int, priorities: list[int]) -> int:
+    """Send admitted tickets back to waiting, to make room for waiting ones with these higher priorities.
 
-    Those may be behind a long backlog for a worker, and would keep an urgent run waiting for all of it.
+    Return how many were sent back. An admitted ticket has not begun, and its run may be behind a long backlog for a
+    worker. It would keep an urgent run waiting for that whole backlog.
     """
-    made = 0
-    for priority, alike in groupby(each for each in priorities if each > lowest):
-        made += len(admission_sql.revoke(line=line, priority=priority, limit=len(list(alike))))
-    return made
+    revoked = 0
+    for priority, same_priority in groupby(each for each in priorities if each > lowest_admitted):
+        revoked += len(admission_sql.revoke(line=queue_id, priority=priority, limit=len(list(same_priority))))
+    return revoked
 
 
-def _room(terms: LimitConfig, held: int, counted: int) -> int:
-    rooms = [most - used for most, used in ((terms.concurrency, held), (terms.rate, counted)) if most]
+def _room(config: LimitConfig, held: int, counted: int) -> int:
+    """Return how many more tickets the limit can admit, given the slots `held` and the starts `counted` in its rate."""
+    rooms = [allowed - used for allowed, used in ((config.concurrency, held), (config.rate, counted)) if allowed]
     return max(min(rooms), 0)
 
 
-def mark(line: LimitQueue, state: str, moment: int) -> None:
-    """Have the line looked at then. A "pause" also stops it until then."""
+def add_marker(queue: LimitQueue, state: str, moment: int) -> None:
+    """Insert a ticket of no run, which has the queue checked at `moment`. A "pause" also stops the queue until then."""
     LimitTicket.objects.create(
-        **columns_of(line), priority=0, state=state, look_at=moment, counts_until=moment if state == "pause" else None
+        **columns_of(queue), priority=0, state=state, look_at=moment, counts_until=moment if state == "pause" else None
     )
 
 
-def columns_of(line: LimitQueue) -> dict[str, object]:
-    return {"line": line.id, "name": line.name, "key": line.key, **line.terms._asdict()}
+def columns_of(queue: LimitQueue) -> dict[str, object]:
+    """Return the columns that a ticket copies from its queue."""
+    return {"line": queue.id, "name": queue.name, "key": queue.key, **queue.terms._asdict()}

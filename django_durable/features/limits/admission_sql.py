@@ -1,45 +1,53 @@
-"""The statements that decide who in a limit's line goes next. None of them waits for a lock.
+"""The statements that decide which tickets in a limit's queue go next. None of them waits for a lock.
 
-On PostgreSQL a line's lock is an advisory one, held until the commit. So a key needs no row of its own.
+On PostgreSQL a queue's lock is an advisory lock, held until the commit, so a key needs no row of its own. In the SQL, a
+`turn` is a ticket and `line` is a queue's id.
 """
 
 from django_durable.db.dialects import Dialect, Statement, unindexed
 
-# More than any time: a turn counts against the rate from its admission, however late it is taken.
+# Later than any real time. A ticket counts against the rate from its admission, however late it is taken.
 _UNTIL_TAKEN = 2**62
-# Of those who are ahead of a run, for people to read.
+# The most tickets that are counted as ahead of a run. The count is only shown to people.
 MOST_COUNTED = 1000
 
 
-def _locks(sql: Dialect, line: str) -> str:
-    return f"pg_try_advisory_xact_lock({line})" if sql.postgres else "true"
+def _try_lock(sql: Dialect, queue_id: str) -> str:
+    """Return an expression that tries to lock a queue, and is true if it got the lock."""
+    return f"pg_try_advisory_xact_lock({queue_id})" if sql.postgres else "true"
 
 
 @Statement
-def lock_lines(sql: Dialect) -> str:
-    return f"SELECT line, {_locks(sql, 'line')} FROM ({sql.rows(line='bigint')}) given"
+def lock_queues(sql: Dialect) -> str:
+    """Try to lock each queue, and select its id and whether the lock was got."""
+    return f"SELECT line, {_try_lock(sql, 'line')} FROM ({sql.rows(line='bigint')}) given"
 
 
 @Statement
 def due(sql: Dialect) -> str:
-    """The latest first, so that a newcomer is not behind the many that have joined another line."""
+    """Lock and select the tickets whose `look_at` has come, and try to lock their queues.
+
+    The latest come first, so that a new ticket is not behind the many that have joined another queue.
+    """
     latest = f"SELECT * FROM durable_turns turn WHERE look_at <= {sql.now} ORDER BY look_at DESC"
     return f"""
         SELECT id, line, name, key, concurrency, rate, period, call, state, lease, expires_at, counts_until,
             (SELECT CASE WHEN run.lease = turn.lease THEN due_at ELSE 0 END FROM durable_runs run
              WHERE run.id = turn.run_id AND {unindexed("status")} NOT IN ('completed', 'failed', 'cancelled')),
-            {sql.now}, {_locks(sql, "line")}
+            {sql.now}, {_try_lock(sql, "line")}
         FROM ({sql.limit(f"{latest} {sql.lock('turn', skip=True)}")}) turn"""
 
 
 @Statement
 def delete(sql: Dialect) -> str:
+    """Delete the tickets with the given ids."""
     ids = f"SELECT id FROM ({sql.rows(id='bigint')}) given"
     return f"DELETE FROM durable_turns WHERE id {sql.among(ids)} RETURNING id"
 
 
 @Statement
 def revise(sql: Dialect) -> str:
+    """Store the tickets' new column values."""
     given = sql.rows(
         id="bigint", state="text", lease="text", expires_at="bigint", counts_until="bigint", look_at="bigint"
     )
@@ -50,26 +58,31 @@ def revise(sql: Dialect) -> str:
         FROM ({given}) given WHERE durable_turns.id = given.id RETURNING durable_turns.id"""
 
 
-def slots_in_use(line: str) -> str:
-    """Each state is counted apart. Given a list of them, PostgreSQL reads all of a line that it takes to be short."""
-    count = f"SELECT count(*) FROM durable_turns other WHERE other.line = {line} AND other.state"
+def slots_in_use(queue_id: str) -> str:
+    """Return an expression that counts a queue's admitted and taken tickets.
+
+    Each state is counted separately. Given a list of states, PostgreSQL reads all of a queue that it estimates to be
+    short.
+    """
+    count = f"SELECT count(*) FROM durable_turns other WHERE other.line = {queue_id} AND other.state"
     return f"({count} = 'admitted') + ({count} = 'taken')"
 
 
-def _usage(sql: Dialect, line: str, concurrency: str) -> str:
-    """Three columns: the slots in use, the starts that count against the rate, and the end of a pause."""
-    of_line = f"FROM durable_turns other WHERE other.line = {line}"
-    # As a sum, so that pauses are found by their state and not among all the starts.
+def _usage(sql: Dialect, queue_id: str, concurrency: str) -> str:
+    """Return three columns: the slots in use, the starts that count against the rate, and the end of a pause."""
+    of_queue = f"FROM durable_turns other WHERE other.line = {queue_id}"
+    # Adding 0 keeps the index on `counts_until` out of the plan, so that pauses are found by their state and not among
+    # all the starts.
     until = "other.counts_until + 0"
     return f"""
-        CASE WHEN {concurrency} IS NOT NULL THEN {slots_in_use(line)} ELSE 0 END,
-        (SELECT count(*) {of_line} AND other.counts_until > {sql.now} AND {unindexed("other.state")} <> 'pause'),
-        (SELECT max({until}) {of_line} AND other.state = 'pause' AND {until} > {sql.now})"""
+        CASE WHEN {concurrency} IS NOT NULL THEN {slots_in_use(queue_id)} ELSE 0 END,
+        (SELECT count(*) {of_queue} AND other.counts_until > {sql.now} AND {unindexed("other.state")} <> 'pause'),
+        (SELECT max({until}) {of_queue} AND other.state = 'pause' AND {until} > {sql.now})"""
 
 
 @Statement
 def survey(sql: Dialect) -> str:
-    """Each line's usage, the lowest priority that it has admitted, and the first of those who wait in it."""
+    """Select each queue's usage, the lowest priority among its admitted tickets, and its first waiting tickets."""
     waiting = "FROM durable_turns WHERE line = given.line AND state = 'waiting' ORDER BY priority DESC, id"
     first = sql.limit(f"SELECT id, priority, run_id, call {waiting}")
     return f"""
@@ -81,7 +94,7 @@ def survey(sql: Dialect) -> str:
 
 @Statement
 def revoke(sql: Dialect) -> str:
-    """The last of those who are admitted below a priority go back to their places."""
+    """Send back to waiting the last of a queue's admitted tickets that are below a priority. They keep their places."""
     last = f"""
         SELECT id FROM durable_turns turn WHERE line = %(line)s AND state = 'admitted' AND priority < %(priority)s
         ORDER BY priority, id DESC {sql.lock("turn", skip=True)}"""
@@ -92,7 +105,11 @@ def revoke(sql: Dialect) -> str:
 
 @Statement
 def grant(sql: Dialect) -> str:
-    """Only where the run's row is free, so that it can be woken. The turn of a run that is over is looked at again."""
+    """Admit the given waiting tickets, and return the ids of those that were admitted.
+
+    A ticket is skipped if it is locked, or if its run's row is locked, since the run could not be woken. The ticket of
+    a run that has ended is admitted, and marked to be checked again.
+    """
     run = "SELECT 1 FROM durable_runs run WHERE run.id = {}.run_id AND ended_at IS NULL"
     return f"""
         WITH free AS MATERIALIZED (
@@ -109,8 +126,8 @@ def grant(sql: Dialect) -> str:
 
 
 @Statement
-def standing(sql: Dialect) -> str:
-    """For the first waiting turn of each run: its line, that line's usage, and how many are ahead."""
+def queue_positions(sql: Dialect) -> str:
+    """Select, for each run's first waiting ticket, its queue, the queue's usage, and how many tickets are ahead."""
     first = f"""
         SELECT min(id + 0) FROM durable_turns
         WHERE run_id {sql.among(sql.texts("ids"))} AND {unindexed("state")} = 'waiting' GROUP BY run_id"""
@@ -124,7 +141,7 @@ def standing(sql: Dialect) -> str:
         FROM durable_turns turn WHERE id {sql.among(first)}"""
 
 
-# When a ticket next asks for its queue to be looked at.
+# The earliest time at which a ticket needs its queue to be checked.
 NEXT_LOOK = "(SELECT look_at FROM durable_turns WHERE look_at IS NOT NULL ORDER BY look_at LIMIT 1)"
 
 

@@ -24,25 +24,28 @@ from django_durable.runs.leases import Lease
 from django_durable.runs.periodic_jobs import PeriodicJob, WorkerState
 from django_durable.runs.run_model import Run
 
-# How soon to try again a queue that needs a look, and that another worker has locked.
+# How soon to try again a queue that is due to be checked, and that another worker has locked.
 _RETRY_LOCKED = instants.SECOND // 20
 
 
 class LimitHooks(RunHooks):
+    """Keeps a run's tickets in step with its start, cancellation, repair and lease."""
+
     run_columns = ("durable_turns.run_id",)
 
     def claim_columns(self, sql: Dialect) -> Mapping[str, str]:
         return {TICKETS: ticket_sql.of_claimed_run(sql)}
 
     def on_limited_start(self, queues: Mapping[str, LimitQueue], priority: int) -> None:
-        tickets.join_new(queues, priority)
+        tickets.enqueue_new_runs(queues, priority)
 
     def on_cancel(self, run_ids: Sequence[str], now: int) -> None:
-        tickets.note_endings(run_ids, now)
+        tickets.mark_cancelled(run_ids, now)
 
     def on_reopen(self, run_ids: Sequence[str]) -> None:
-        tickets.part_from_passes(run_ids)
-        # An ended run whose slot no worker has freed yet would otherwise go before the runs that wait.
+        tickets.detach_from_passes(run_ids)
+        # Drop the tickets of ended runs. One whose slot no worker has freed yet would otherwise go before the runs that
+        # wait.
         ended = Run.objects.filter(pk__in=run_ids, ended_at__isnull=False)
         tickets.drop(ended.values_list("pk", flat=True), [WHOLE_RUN])
 
@@ -53,9 +56,11 @@ class LimitHooks(RunHooks):
 
 
 class Gates(LimitGates):
+    """Makes limited runs and steps wait until they are admitted."""
+
     def applies_to_pass(self, current: Pass, workflow: Definition) -> bool:
         # A run may hold a ticket for a limit that has been taken out of the code since.
-        return bool(workflow.limit) or (has_tickets(current) and WHOLE_RUN in tickets_of(current).found)
+        return bool(workflow.limit) or (has_tickets(current) and WHOLE_RUN in tickets_of(current).states_at_claim)
 
     def enter_pass(self, current: Pass, workflow: Definition, input: str) -> None:
         run_gate.enter(current, workflow, input)
@@ -72,7 +77,7 @@ class LimitPassHooks(PassHooks):
     """Makes sure that a pass leaves no ticket behind, however it ends."""
 
     def before_undo(self, current: Pass) -> None:
-        run_gate.turn_back(current)
+        run_gate.release_step_tickets(current)
 
     def may_cache(self, current: Pass) -> bool:
         return not has_tickets(current)

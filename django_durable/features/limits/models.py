@@ -7,39 +7,44 @@ from django.db.models import Q
 
 from django_durable.db.base_models import PinnedModel, PinnedQuerySet
 
-# The `call` of the turn that a run takes as a whole.
+# The `call` of the ticket that a run takes as a whole, and not for one step.
 WHOLE_RUN = ""
-# What that becomes when its pass loses the run to a repair or a deletion. It lasts as long as that pass's step.
+# The `call` of a whole-run ticket whose pass has lost the run to a repair or a deletion. The ticket lasts as long as
+# that pass's step.
 OUTLIVED = "outlived"
 
 
-def leave_for_admission(collector: Any, field: Any, turns: Any, using: str) -> None:
-    """When a run is deleted. If its turns went with it, nothing would admit the next in their lines."""
-    own, named = list(turns), LimitTicket._meta.get_field
-    collector.add_field_update(named("look_at"), 0, own)
-    collector.add_field_update(named("expires_at"), None, own)
-    # A pass renews the turns that it is using by its run's id. A new run with that id must not take them for its own.
-    collector.add_field_update(named("call"), OUTLIVED, [each for each in own if each.call == WHOLE_RUN])
-    collector.add_field_update(field, None, [each for each in own if not each.lease])
+def leave_for_admission(collector: Any, field: Any, tickets: Any, using: str) -> None:
+    """Keep a deleted run's tickets, and mark them to be checked. This is the `on_delete` of `LimitTicket.run`.
+
+    If the tickets were deleted with the run, nothing would admit the next tickets in their queues.
+    """
+    rows = list(tickets)
+    get_field = LimitTicket._meta.get_field
+    collector.add_field_update(get_field("look_at"), 0, rows)
+    collector.add_field_update(get_field("expires_at"), None, rows)
+    # A pass renews its tickets by its run's id. A new run with the same id must not mistake them for its own.
+    collector.add_field_update(get_field("call"), OUTLIVED, [each for each in rows if each.call == WHOLE_RUN])
+    collector.add_field_update(field, None, [each for each in rows if not each.lease])
 
 
 class LimitTicket(PinnedModel):
-    """A place in the line for one key of a limit, then a slot, and last a start that counts against the rate."""
+    """A place in the queue for one key of a limit. It then becomes a slot, and last a start that counts in the rate."""
 
     class State(models.TextChoices):
         WAITING = "waiting"
-        # It has a slot and a share of the rate, and its run has been woken.
+        # The ticket has a slot and a share of the rate, and its run has been woken.
         ADMITTED = "admitted"
         TAKEN = "taken"
         SPENT = "spent"
-        # Nobody's turn: the line stands still until `counts_until`.
+        # Not a run's ticket: the queue admits nothing until `counts_until`.
         PAUSE = "pause"
 
-    # A digest of the limit's name and the key.
+    # The queue's id: a digest of the limit's name and the key.
     line = models.BigIntegerField()
     name = models.CharField(max_length=255)
     key = models.CharField(max_length=255)
-    # The limit's terms, for a worker that does not have its code.
+    # The limit's config, for a worker that does not have the limit's code.
     concurrency = models.IntegerField(null=True)
     rate = models.IntegerField(null=True)
     period = models.BigIntegerField(null=True)
@@ -47,17 +52,18 @@ class LimitTicket(PinnedModel):
     run = models.ForeignKey(
         "Run", leave_for_admission, null=True, related_name="+", db_constraint=False, db_index=False
     )
-    # Which of the run's steps it is for.
+    # Which of the run's steps the ticket is for, or WHOLE_RUN or OUTLIVED.
     call = models.TextField()
     priority = models.SmallIntegerField()
     state = models.CharField(max_length=16, choices=State)
-    # The pass that is using it. A cancel ends the run's lease but not its step, so this one has an expiry of its own.
+    # The lease of the pass that is using the ticket. A cancel ends the run's lease but not its step, so the ticket has
+    # an expiry of its own.
     lease = models.CharField(max_length=32, null=True)
-    # These are microseconds since the epoch. A user's transaction that holds the row keeps the lease from being
-    # renewed, so it clears `expires_at`, and the time begins again at the next look.
+    # These times are microseconds since the epoch. A user's transaction that locks the row keeps the lease from being
+    # renewed. So such a transaction clears `expires_at`, and the lease's time starts again at the next check.
     expires_at = models.BigIntegerField(null=True)
     counts_until = models.BigIntegerField(null=True)
-    # When a worker should next look at it, and so at its line. NULL if never.
+    # When a worker should next check the ticket, and so its queue. NULL if never.
     look_at = models.BigIntegerField(null=True)
 
     objects = PinnedQuerySet.as_manager()

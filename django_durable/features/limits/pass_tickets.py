@@ -1,4 +1,4 @@
-"""The turns at limits that one pass takes. None is left behind, however the pass ends."""
+"""The limit tickets that one pass takes. None is left behind, however the pass ends."""
 
 import json
 import time
@@ -24,15 +24,19 @@ TICKETS = "limit_tickets"
 
 
 class PassTickets:
-    """Each is known by its call."""
+    """Tracks the tickets of one pass. Each ticket is identified by its `call`."""
 
     def __init__(self, claim: Claim, runner: Runner) -> None:
-        self._run, self._lease, self._runner = claim.run, claim.lease, runner
-        self.found: dict[str, str] = dict(json.loads(claim.run.feature_columns[TICKETS] or "[]"))
-        # Those that may be in a line, and those that the workflow's open steps stand there for.
-        self.unused = {call for call, state in self.found.items() if state != "taken"}
+        self._run = claim.run
+        self._lease = claim.lease
+        self._runner = runner
+        self.states_at_claim: dict[str, str] = dict(json.loads(claim.run.feature_columns[TICKETS] or "[]"))
+        # The tickets that may be waiting or admitted, and have not been taken.
+        self.unused = {call for call, state in self.states_at_claim.items() if state != "taken"}
+        # The tickets that the workflow's open steps still need.
         self.wanted: set[str] = set()
-        # Those in use. For each that this pass began, when that was on the monotonic clock.
+        # The tickets in use, each with the time on the monotonic clock when this pass took it. The time is None if an
+        # earlier pass took it first.
         self._taken: dict[str, float | None] = {}
 
     @property
@@ -40,20 +44,30 @@ class PassTickets:
         return set(self._taken)
 
     def take(self, write: FencedWrite, row: Row) -> bool:
-        """From any thread. False if it has to wait, or the write could not be made now."""
-        call, self._lease.has_limit_tickets = row["call"], True
+        """Take a ticket by submitting `write`, from any thread.
+
+        Return False if the ticket has to wait, or if the write could not be made now.
+        """
+        call = row["call"]
+        self._lease.has_limit_tickets = True
         self.unused.add(call)
-        if is_made := self._submit(write, [row]):
-            is_first = call != WHOLE_RUN or self.found.get(call) != "taken"
+        is_made = self._submit(write, [row])
+        if is_made:
+            is_first = call != WHOLE_RUN or self.states_at_claim.get(call) != "taken"
             self._taken[call] = time.monotonic() if is_first else None
             self.unused.discard(call)
         return is_made
 
-    def leave(self, *calls: str, of: LimitQueue | None = None) -> Error | None:
-        """Those of them that are in use. It returns any fault of the database: they expire once the pass has ended."""
-        # The next may be another of its branches. Left to the claimer, that would cost a replay for each step.
-        write = tickets.leave_and_admit if of and self.unused - {WHOLE_RUN} else tickets.leave
-        rows = [{**self._leaving(call), "of": of} for call in calls if call in self._taken]
+    def leave(self, *calls: str, queue: LimitQueue | None = None) -> Error | None:
+        """Release the tickets of those `calls` that are in use. With `queue`, the next tickets may be admitted at once.
+
+        A database error is returned, and not raised. The tickets then expire once the pass has ended.
+        """
+        # The next ticket may belong to another branch of this run. Leaving its admission to the claimer would cost a
+        # replay for each step.
+        should_admit = queue and self.unused - {WHOLE_RUN}
+        write = tickets.leave_and_admit if should_admit else tickets.leave
+        rows = [{**self._release_row(call), "of": queue} for call in calls if call in self._taken]
         if rows and not self._submit(write, rows):
             try:
                 with sessions.for_engine(db.connection()):
@@ -63,12 +77,23 @@ class PassTickets:
                 return error
         return None
 
-    def _leaving(self, call: str) -> Row:
+    def _release_row(self, call: str) -> Row:
+        """Stop tracking a ticket as in use, and return the row that releases it.
+
+        The row's "ago" is how long ago the start began to count against the rate, or None to leave the count as it is.
+        """
         began = self._taken.pop(call)
-        ago = began and (0 if clock.override else round((time.monotonic() - began) * instants.SECOND) - tickets.MARGIN)
-        return {**self._lease.fence(), "call": call, "ago": ago and max(ago, 0)}
+        if not began:
+            ago = began
+        elif clock.override:
+            ago = 0
+        else:
+            elapsed = round((time.monotonic() - began) * instants.SECOND)
+            ago = max(elapsed - tickets.MARGIN, 0)
+        return {**self._lease.fence(), "call": call, "ago": ago}
 
     def _submit(self, write: FencedWrite, rows: list[Row]) -> bool:
+        """Submit the write through the runner, and return whether it was made for every row."""
         try:
             with sessions.for_engine(db.connection()):
                 self._runner.submit(self._lease, write, rows)
@@ -77,22 +102,24 @@ class PassTickets:
         return all(row.pop("made", False) for row in rows)
 
     def orphans(self, state: NextState) -> set[str]:
-        """Those that the run would never use, and that would hold up their lines."""
+        """Return the calls whose tickets the run would never use in its next state. They would hold up their queues."""
         if state.continuation:
-            return self.unused | ({WHOLE_RUN} & {*self._taken, *self.found})
+            return self.unused | ({WHOLE_RUN} & {*self._taken, *self.states_at_claim})
         if state.status in ENDED:
-            return self.unused | ({WHOLE_RUN} & (self.found.keys() - self._taken.keys()))
+            return self.unused | ({WHOLE_RUN} & (self.states_at_claim.keys() - self._taken.keys()))
         if state.status == "pending":
             return set()
         if state.status == "suspended":
             return self.unused - {WHOLE_RUN} - self.wanted
-        # Blocked before it began, it keeps its slot. But a share of a rate would be lost to the line for as long.
+        # A run that is blocked before it began keeps its concurrency slot. Under a limit with only a rate it gives up
+        # the ticket, or the queue would lose that share of the rate for as long as the run is blocked.
         rule = registry.workflows[self._run.workflow, self._run.version].limit
         return self.unused - ({WHOLE_RUN} if rule and rule.terms.concurrency else set())
 
     def close(self) -> None:
+        """Release every ticket that is still in use, at the end of the pass."""
         self.leave(*self._taken)
-        # So that this worker admits the next at once, whether or not it is notified.
+        # Make this worker admit the next ticket at once, whether or not it is notified.
         self._lease.due_again_at = 0
 
 

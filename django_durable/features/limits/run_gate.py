@@ -1,4 +1,4 @@
-"""A limited workflow's passes begin here. However a run has become due, it does no work without its turn."""
+"""The gate at the start of a limited workflow's pass. However a run became due, it does no work without a ticket."""
 
 from collections.abc import Collection, Sequence
 
@@ -14,69 +14,85 @@ from django_durable.features.limits.pass_tickets import has_tickets, tickets_of
 from django_durable.runs.run_sql import Row
 
 
-def row_for(current: Pass, call: str, line: LimitQueue | None = None) -> Row:
-    """What asks for a call's turn. Without its `line` it can only take one that it has."""
-    asked = tickets.request(line, current.run.priority) if line else {}
-    return {**asked, **current.claim.lease.fence(), "call": call, "aware": current.journal.cancelling}
+def row_for(current: Pass, call: str, queue: LimitQueue | None = None) -> Row:
+    """Return the row that requests a call's ticket. Without `queue`, the row can only take an existing ticket."""
+    request = tickets.request(queue, current.run.priority) if queue else {}
+    return {**request, **current.claim.lease.fence(), "call": call, "aware": current.journal.cancelling}
 
 
 def enter(current: Pass, workflow: Definition, input: str) -> None:
-    """Returns once the run has its turn. It raises ConfigError if the limit's key function does, or it never could."""
-    run, found = current.run, tickets_of(current).found
+    """Return once the run has taken its ticket, or else end the pass.
+
+    Raise ConfigError if the limit's key function raises, or if the run could never be admitted.
+    """
+    run = current.run
+    states = tickets_of(current).states_at_claim
     if current.replay_only:
         return
-    if run.cancelling and not run.last and found.get(WHOLE_RUN) != "taken":
-        # It has not begun, so there is nothing to undo.
+    if run.cancelling and not run.last and states.get(WHOLE_RUN) != "taken":
+        # The run has not begun, so there is nothing to undo.
         current.stop(CANCELLED)
     if workflow.limit and workflow.limit.terms.rate:
-        # Or runs that had each begun in their turn could come to their first steps all at once.
+        # Get a step slot before taking the ticket. Otherwise runs that each began within the rate could reach their
+        # first steps all at once.
         current.acquire_slot()
-    if WHOLE_RUN in found and tickets_of(current).take(tickets.start, row_for(current, WHOLE_RUN)):
+    if WHOLE_RUN in states and tickets_of(current).take(tickets.start, row_for(current, WHOLE_RUN)):
         return
-    if (line := workflow.line_for(input)) is None:
+    queue = workflow.line_for(input)
+    if queue is None:
         # The limit has been taken out of the code.
-        give_up(current, [WHOLE_RUN])
+        drop_tickets(current, [WHOLE_RUN])
         return
-    if run.parent_id and WHOLE_RUN not in found:
-        # Its key was checked when it was started, but `continue_as_new` can give it another.
-        refuse_held(current, [line], f"The child run {run.run_id!r}", run.parent_id)
+    if run.parent_id and WHOLE_RUN not in states:
+        # A child's key was checked when it was started, but `continue_as_new` can give the child another key.
+        refuse_held(current, [queue], f"The child run {run.run_id!r}", run.parent_id)
     with current.engine_queries(), current.journal.fenced():
-        may_go = tickets.stand_in_line(row := row_for(current, WHOLE_RUN, line))
-    if not may_go:
-        current.stop(Outcome(f"waits for {line}", status="pending"))
+        row = row_for(current, WHOLE_RUN, queue)
+        is_admitted = tickets.enqueue(row)
+    if not is_admitted:
+        current.stop(Outcome(f"waits for {queue}", status="pending"))
     if not tickets_of(current).take(tickets.start, row):
-        current.stop(Outcome(f"is about to have its turn at {line}", status="pending", due_in=tickets.MARGIN))
+        current.stop(Outcome(f"is about to have its turn at {queue}", status="pending", due_in=tickets.MARGIN))
 
 
-def give_up(current: Pass, calls: Collection[str]) -> None:
-    """Turns that no step is using."""
+def drop_tickets(current: Pass, calls: Collection[str]) -> None:
+    """Drop the tickets of these calls, which no step is using."""
     if calls:
         with current.engine_queries(), current.journal.fenced():
             tickets.drop([current.run.run_id], calls)
         tickets_of(current).unused.difference_update(calls)
 
 
-def turn_back(current: Pass) -> None:
-    """Before the undo steps. The other steps' turns would hold up their lines meanwhile, and perhaps those too."""
+def release_step_tickets(current: Pass) -> None:
+    """Release the steps' tickets before compensating.
+
+    Otherwise the tickets would hold up their queues meanwhile, and an undo step could queue behind its own run.
+    """
     if not has_tickets(current) or current.replay_only:
         return
-    own = tickets_of(current)
-    own.wanted.clear()
-    own.leave(*(own.in_use - {WHOLE_RUN}))
-    give_up(current, {call for call in own.unused - {WHOLE_RUN} if not call.startswith("undo ")})
+    pass_tickets = tickets_of(current)
+    pass_tickets.wanted.clear()
+    pass_tickets.leave(*(pass_tickets.in_use - {WHOLE_RUN}))
+    drop_tickets(current, {call for call in pass_tickets.unused - {WHOLE_RUN} if not call.startswith("undo ")})
 
 
-def refuse_held(current: Pass, lines: Sequence[LimitQueue], who: str, within: str | None = None) -> None:
-    """`who` would wait for a slot that is freed only once it has ended. It is `within` this run, or the one given."""
-    if not (lines and lines[0].terms.concurrency and (current.run.parent_id or has_tickets(current))):
+def refuse_held(current: Pass, queues: Sequence[LimitQueue], who: str, within: str | None = None) -> None:
+    """Raise ConfigError if `who` would wait for a slot that is freed only after `who` has ended.
+
+    That is so if a run or one of its ancestors has a whole-run ticket in one of the queues. The run is the one with the
+    id `within`, or else the current one.
+    """
+    may_deadlock = queues and queues[0].terms.concurrency and (current.run.parent_id or has_tickets(current))
+    if not may_deadlock:
         return
-    if not any(each.limit and each.limit.name == lines[0].name for each in registry.workflows.values()):
+    limits_a_workflow = any(each.limit and each.limit.name == queues[0].name for each in registry.workflows.values())
+    if not limits_a_workflow:
         return
     with current.engine_queries():
-        held = tickets.lines_held_by_family(within or current.run.run_id)
-    for line in lines:
-        if line.id in held:
+        held = tickets.queues_held_with_ancestors(within or current.run.run_id)
+    for queue in queues:
+        if queue.id in held:
             raise ConfigError(
-                f"{who} is under {line}, which run {held[line.id]!r} holds until it ends, so it could wait for ever. "
+                f"{who} is under {queue}, which run {held[queue.id]!r} holds until it ends, so it could wait for ever. "
                 "Give it a limit or a key of its own."
             )

@@ -1,4 +1,4 @@
-"""Steps and children under a limit."""
+"""The gate before each attempt of a limited step."""
 
 from django_durable.definition.limit import LimitQueue
 from django_durable.engine.history import Entry
@@ -6,18 +6,20 @@ from django_durable.engine.outcomes import BranchCancelled
 from django_durable.engine.passes import Pass
 from django_durable.features.limits import admission, tickets
 from django_durable.features.limits.pass_tickets import tickets_of
-from django_durable.features.limits.run_gate import give_up, row_for
+from django_durable.features.limits.run_gate import drop_tickets, row_for
 from django_durable.payloads import dumps
 
 
 class StepLimitGate:
-    """Around all the attempts of one call."""
+    """Implements `StepGate` with a ticket. It is entered once, around all the attempts of one call."""
 
-    def __init__(self, current: Pass, entry: Entry, line: LimitQueue) -> None:
-        self._pass, self._entry, self._line = current, entry, line
-        # With its line, so that a step whose limit has changed does not use the old one's turn.
-        self._call = f"{entry.kind} {entry.path or entry.position} {line.id}"
-        self._detail = dumps({"limit": line.name, "key": line.key, "turn": self._call})
+    def __init__(self, current: Pass, entry: Entry, queue: LimitQueue) -> None:
+        self._pass = current
+        self._entry = entry
+        self._queue = queue
+        # The call includes the queue's id, so that a step whose limit has changed does not use the old limit's ticket.
+        self._call = f"{entry.kind} {entry.path or entry.position} {queue.id}"
+        self._detail = dumps({"limit": queue.name, "key": queue.key, "turn": self._call})
 
     def __enter__(self) -> "StepLimitGate":
         tickets_of(self._pass).wanted.add(self._call)
@@ -28,35 +30,47 @@ class StepLimitGate:
         if error is None or isinstance(error, BranchCancelled):
             tickets_of(current).wanted.discard(self._call)
             tickets_of(current).leave(self._call)
-            give_up(current, tickets_of(current).unused & {self._call})
+            drop_tickets(current, tickets_of(current).unused & {self._call})
 
     def resume(self) -> None:
-        """Among branches, one query tells for them all whose turn has come."""
-        current, entry = self._pass, self._entry
+        """Go on waiting, if an earlier pass left this branch's step in the queue.
+
+        One query then finds the admitted steps of all the branches.
+        """
+        current = self._pass
+        entry = self._entry
         if current.mode.in_branches and entry.detail == self._detail and self._call in tickets_of(current).unused:
-            current.mode.pause(entry, f"waits for {self._line}")
+            current.mode.pause(entry, f"waits for {self._queue}")
 
     def take(self) -> bool:
-        """In the attempt's own thread, just before it begins, since a rate is about when steps really start."""
-        return tickets_of(self._pass).take(tickets.join_and_start, row_for(self._pass, self._call, self._line))
+        """Try to take a ticket, and return whether the attempt may begin.
+
+        This runs in the attempt's own thread, just before the attempt, since a rate is about when steps really start.
+        """
+        return tickets_of(self._pass).take(tickets.join_and_start, row_for(self._pass, self._call, self._queue))
 
     def wait(self) -> bool:
-        """Stand in line until it is admitted. False if it had been already."""
-        current, entry = self._pass, self._entry
+        """Join the queue, and wait until the step is admitted. Return False if it did not have to wait."""
+        current = self._pass
+        entry = self._entry
         tickets_of(current).unused.add(self._call)
         with current.transaction(entry):
-            if tickets.stand_in_line(row_for(current, self._call, self._line)):
+            if tickets.enqueue(row_for(current, self._call, self._queue)):
                 return False
-            entry.detail, entry.token, entry.wake_at = self._detail, None, None
+            entry.detail = self._detail
+            entry.token = None
+            entry.wake_at = None
             current.record(entry, "waiting")
-        current.mode.pause(entry, f"waits for {self._line}")
+        current.mode.pause(entry, f"waits for {self._queue}")
         return True
 
     def leave(self, pause_until: int | None) -> None:
-        """After an attempt. The pause comes first, or the next in line would start."""
+        """Release the ticket after an attempt. Any pause is stored first, or the next step in the queue would start."""
         if pause_until:
             with self._pass.engine_queries():
-                admission.mark(self._line, "pause", pause_until)
-        # This pass would keep the slot alive, and its next attempt would start on the same turn.
-        if fault := tickets_of(self._pass).leave(self._call, of=self._line):
+                admission.add_marker(self._queue, "pause", pause_until)
+        # If the release fails, drop the pass. It would keep the slot alive, and its next attempt would reuse the
+        # ticket.
+        fault = tickets_of(self._pass).leave(self._call, queue=self._queue)
+        if fault:
             self._pass.stop(self._pass.dropped(fault))
