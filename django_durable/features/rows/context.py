@@ -16,7 +16,7 @@ class RowContext(CoreContext):
     def wait_until(
         self, model: type[Model], pk: Any, condition: Q, *, timeout: Duration | None = None, recheck: Duration = "1h"
     ) -> None:
-        """Return once that row matches. Raises SignalTimeoutError at the deadline, or DoesNotExist if it is gone."""
+        """Return once the row matches. Raise SignalTimeoutError at the deadline, or DoesNotExist if the row is gone."""
         calls.wait_until(self._pass.check_call(), model, pk, condition, timeout, recheck)
 
 

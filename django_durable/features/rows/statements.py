@@ -8,7 +8,8 @@ from django_durable.db.dialects import Dialect, Statement
 
 @Statement
 def _report_save(sql: Dialect) -> str:
-    # The row is inserted whether or not a run watches, since one may begin to before this transaction commits.
+    """Buffer a signal about a saved row. On PostgreSQL, also notify the workers if a run watches the row."""
+    # The signal is inserted whether or not a run watches, since a run may start watching before this commits.
     insert = f"""
         INSERT INTO durable_buffered_signals (token, payload, sent_at, routed)
         VALUES (%(token)s, 'null', {sql.now}, false)"""
@@ -18,7 +19,11 @@ def _report_save(sql: Dialect) -> str:
 
 
 def report_save(token: str) -> None:
-    """Exactly one statement, where calling a `Statement` would begin a transaction on SQLite, and notifying add one."""
+    """Report a save to the router, in exactly one statement.
+
+    The SQL is run directly, since calling a `Statement` would begin a transaction on SQLite. It includes the
+    notification, which would otherwise be a second statement.
+    """
     current = connection()
     parameters = {"token": token, "now": clock.local_reading(current), "notify": conf.get().notify}
     with current.cursor() as cursor:
@@ -27,7 +32,10 @@ def report_save(token: str) -> None:
 
 @Statement
 def signal_watchers(sql: Dialect) -> str:
-    """One signal is enough for a wait_until, however often its row is saved before it looks."""
+    """Buffer a signal for each wait that watches one of these rows, unless the wait has one already.
+
+    One signal is enough, however often the row is saved before the run reads it.
+    """
     return f"""
         INSERT INTO durable_buffered_signals (token, payload, run_id, sent_at, routed)
         SELECT token, 'null', run_id, {sql.now}, false FROM durable_signal_waiters waiter

@@ -1,7 +1,7 @@
 """How a save reaches the runs that wait for its row.
 
-A save buffers one signal, for the router. That looks for watchers after the save's commit, and a watcher looks at
-the row after its own, so one of the two sees the other.
+A save buffers one signal, for the router. The router looks for watchers after the save has committed, and a run reads
+the row after its watcher has committed. So either the router sees the watcher, or the run sees the save.
 """
 
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ _senders: list[type[Model]] = []
 
 
 def watched() -> list[type[Model]]:
-    """The models of DURABLE["WATCH"], with the proxies and subclasses through which their rows can be saved."""
+    """Return the models of DURABLE["WATCH"], with the proxies and subclasses through which their rows can be saved."""
     named = []
     for label in conf.get().watch:
         try:
@@ -45,7 +45,10 @@ def watched() -> list[type[Model]]:
 
 @receiver(setting_changed)
 def listen(setting: str = "DURABLE", **kwargs: Any) -> None:
-    """Only to the watched models, so that the others pay nothing. A system check reports a bad setting."""
+    """Connect to the saves and deletions of the watched models only, so that other models pay nothing.
+
+    A bad setting is ignored here. A system check reports it.
+    """
     if setting != "DURABLE":
         return
     while _senders:
@@ -59,11 +62,13 @@ def listen(setting: str = "DURABLE", **kwargs: Any) -> None:
 
 
 def _report(sender: type[Model], instance: Model, using: str, created: bool = False, **kwargs: Any) -> None:
+    """Report that a watched row was saved or deleted."""
     # No run waits for a row that does not exist.
     if created:
         return
     report = partial(statements.report_save, saved_token(sender, instance.pk))
-    # From another database the news must not come before the commit, which under the test kit never comes.
+    # A save in another database must not be reported before it commits. Under the test kit that commit never comes, so
+    # the save is reported at once.
     if using == db.alias() or clock.override:
         report()
     else:
@@ -71,7 +76,10 @@ def _report(sender: type[Model], instance: Model, using: str, created: bool = Fa
 
 
 def saved_token(model: type[Model], pk: Any) -> str:
-    """The same however the key is spelt, and through whichever proxy or subclass the row is reached."""
+    """Return the token on which a row's saves are reported.
+
+    The token is the same however the key is spelt, and through whichever proxy or subclass the row is reached.
+    """
     options: Any = model._meta.concrete_model._meta  # type: ignore[union-attr]
     while options.pk.remote_field and options.pk.remote_field.parent_link:
         options = options.pk.related_model._meta.concrete_model._meta
@@ -80,19 +88,26 @@ def saved_token(model: type[Model], pk: Any) -> str:
 
 
 def route(saves: Mapping[int, str]) -> bool:
-    """Given the tokens of saves by their signals' ids, signal whoever watches those rows. True if anyone does."""
+    """Signal the runs that watch the saved rows, and return whether any signal was added.
+
+    `saves` has the tokens of the saves, by their signals' ids.
+    """
     BufferedSignal.objects.filter(pk__in=saves).delete()
     return bool(statements.signal_watchers(tokens=to_json(list(set(saves.values())))))
 
 
 def watch(run_id: str, position: int, token: str, row: str, deadline: int | None) -> None:
-    """Be signalled on `token` of each save from now on. The caller holds the run's row."""
+    """Have each later save of a row signalled on `token`.
+
+    `row` is its `saved_token`. The caller holds the run's row.
+    """
     if not waiters.tokens_held(run_id, position):
-        waiters.park(run_id, position, [token], deadline, True)
+        waiters.park(run_id, position, [token], deadline, in_branch=True)
         SignalWaiter.objects.filter(token=token).update(watches=row)
     BufferedSignal.objects.filter(token=token).delete()
 
 
 def stop_watching(run_id: str, position: int, token: str) -> None:
+    """Delete the wait's waiter, and any signal that is buffered for it."""
     waiters.unpark(run_id, position)
     BufferedSignal.objects.filter(token=token).delete()
