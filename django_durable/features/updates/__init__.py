@@ -1,1 +1,1 @@
-"""Talking to one run: updates go in, and events come out."""
+"""Updates, which are validated messages to one run, and events, which are values that a run publishes."""

@@ -16,8 +16,10 @@ from django_durable.runs.run_model import Run
 
 
 def unknown_update(run: Run, name: str, **given: Any) -> str:
+    """Return a warning if the run has neither a validator nor a wait for an update of this name, or else ""."""
     workflow = registry.workflows.get((run.workflow, run.version))
-    if (workflow and name in workflow.validators) or run.checkpoints.filter(kind="update", name=name).exists():
+    has_validator = workflow and name in workflow.validators
+    if has_validator or run.checkpoints.filter(kind="update", name=name).exists():
         return ""
     text = _(
         "Nothing in this run waits for an update named “%(name)s”, or ever has. Check the name. "

@@ -1,4 +1,4 @@
-"""Talking to one run: updates go in, events come out."""
+"""The public functions that send an update to a run and read the run's events."""
 
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from django_durable.signals.sending import send
 
 
 class UpdateResult(NamedTuple):
+    """Whether an update was accepted, and if not, why. It is true if the update was accepted."""
+
     accepted: bool
     reason: str | None
 
@@ -25,7 +27,7 @@ class UpdateResult(NamedTuple):
 
 @db.needs_tables
 def update(run_id: str, name: str, payload: Any = None, *, idempotency_key: str | None = None) -> UpdateResult:
-    """Run the workflow's validator here and now, and send the payload to the run only if it passes."""
+    """Run the workflow's validator in this process, and send the payload to the run only if it passes."""
     name = check_name(name, "update name")
     key = None if idempotency_key is None else check_name(idempotency_key, "idempotency key")
     text = UNTYPED.encode(payload, f"The payload for {name!r}")
@@ -39,7 +41,8 @@ def update(run_id: str, name: str, payload: Any = None, *, idempotency_key: str 
             "validate the update. Keep a version until its runs have ended."
         )
     try:
-        if (validator := workflow.validators.get(name)) and validator(run, stored.loads(text)) is False:
+        validator = workflow.validators.get(name)
+        if validator and validator(run, stored.loads(text)) is False:
             return UpdateResult(False, "The validator refused it.")
     except ValidationError as rejection:
         return UpdateResult(False, _reason(rejection))
@@ -48,6 +51,7 @@ def update(run_id: str, name: str, payload: Any = None, *, idempotency_key: str 
 
 
 def _reason(rejection: ValidationError) -> str:
+    """Join a validator's messages into one string, with a field's name before each of that field's messages."""
     by_field = getattr(rejection, "message_dict", {NON_FIELD_ERRORS: rejection.messages})
     return " ".join(
         message if field == NON_FIELD_ERRORS else f"{field}: {message}"
@@ -58,8 +62,9 @@ def _reason(rejection: ValidationError) -> str:
 
 @db.needs_tables
 def get_event(run_id: str, key: str, default: Any = None) -> Any:
-    """The latest value that the run has set under `key`, in its JSON form."""
+    """Return the latest value that the run has set under `key`, in its JSON form, or else `default`."""
     for event in Event.objects.filter(run=check_name(run_id, "run id"), key=check_name(key, "event key")):
         return event.value
+    # Raise if the run does not exist.
     Run.objects.only("pk").named(run_id)
     return default

@@ -21,8 +21,9 @@ class UpdateContext(CoreContext):
     @overload
     def on_update(self, name: str, *, timeout: Duration | None = None, schema: Any = None) -> Any: ...
     def on_update(self, name: str, *, timeout: Duration | None = None, schema: Any = None) -> Any:
-        """The payload of the next accepted `update()` of this run under `name`."""
-        current, name = self._pass.check_call(), check_name(name, "update name")
+        """Wait for the next accepted `update()` of this run under `name`, and return its payload."""
+        current = self._pass.check_call()
+        name = check_name(name, "update name")
         source = waits.Source(update_token(self.run_id, name))
         return waits.wait_for(current, "update", name, source, timeout_span(timeout), waits.schema_codec(schema))
 

@@ -22,6 +22,8 @@ class EventHooks(RunHooks):
 
 
 class UpdateTokens(TokenPrefix):
+    """A run has a token for each name of an update."""
+
     prefixes = (UPDATE_PREFIX,)
     is_users_message = True
 
