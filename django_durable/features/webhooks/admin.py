@@ -25,6 +25,7 @@ from django_durable.runs.run_model import Run
 
 
 def _revoke(request: HttpRequest, hook: Webhook) -> Done:
+    """Revoke the webhook, and report the run that this affects, if there is one."""
     if not revoke_webhook(hook.token):
         raise ValidationError(_already_revoked())
     affected = hook.run or action_view.waiter_on(hook.signal_token) or Run.objects.filter(pk=hook.minted_from).first()
@@ -48,7 +49,7 @@ _REVOKE = Action(
 
 
 def describe(request: HttpRequest, site: admin.AdminSite, hook: Webhook, now: int) -> dict[str, Any]:
-    """The one place where a webhook's secret can reach a page."""
+    """Return what a page shows of a webhook. This is the only place where a webhook's secret can reach a page."""
     status = hook.status_at(now)
     labels = {"open": _("Open"), "revoked": _("Revoked"), "expired": _("Expired"), "ended": _("Run ended")}
     shown = {
@@ -64,6 +65,8 @@ def describe(request: HttpRequest, site: admin.AdminSite, hook: Webhook, now: in
 
 
 class WebhookAdmin(ReadOnlyAdmin):
+    """Lists webhooks, and has the pages that show, mint and revoke one."""
+
     list_display = ("token_", "status", "run_", "verifier", "minted")
     search_fields = ("signal_token", "run__id", "minted_from", "token__exact")
     ordering = ("-id",)
@@ -103,7 +106,8 @@ class WebhookAdmin(ReadOnlyAdmin):
         return [self.route("<str:object_id>/revoke/", self.revoke_view, "revoke"), *super().get_urls()]
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
-        hook, now = self.find(request, object_id), db.now()
+        hook = self.find(request, object_id)
+        now = db.now()
         if request.method not in ("GET", "HEAD"):
             return HttpResponseNotAllowed(["GET"])
         facts = [
@@ -113,8 +117,9 @@ class WebhookAdmin(ReadOnlyAdmin):
             (_("Expires"), display.when(hook.expires_at, now)),
             (_("Revoked"), display.when(hook.revoked_at, now)),
         ]
+        facts = [(label, value) for label, value in facts if value]
         shown = describe(request, self.admin_site, hook, now)
-        return self.render(request, "webhook", title=_("Webhook"), hooks=[shown], facts=[x for x in facts if x[1]])
+        return self.render(request, "webhook", title=_("Webhook"), hooks=[shown], facts=facts)
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         def mint(request: HttpRequest, target: None, **given: Any) -> Done:
@@ -126,8 +131,10 @@ class WebhookAdmin(ReadOnlyAdmin):
 
     def revoke_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         action_view.require(request, _REVOKE)
-        hook, action = self.find(request, object_id), _REVOKE
-        if waiter := action_view.waiter_on(hook.signal_token):
+        hook = self.find(request, object_id)
+        action = _REVOKE
+        waiter = action_view.waiter_on(hook.signal_token)
+        if waiter:
             text = _("%(explanation)s Run “%(run)s” waits on it, and will need attention if it has no other webhook.")
             action = action._replace(explanation=text % {"explanation": action.explanation, "run": waiter})
         return ActionView(self, request, "revoke", action, hook, self.url("change", hook.pk)).respond()
@@ -136,10 +143,15 @@ class WebhookAdmin(ReadOnlyAdmin):
 def mint_for(
     request: HttpRequest, run: Run | None, token: str, expires: Any, verifier: str, raw: bool
 ) -> tuple[Webhook, Done]:
-    Webhook().url_for(request)  # Without the route, this refuses before anything is stored.
+    """Mint a webhook for `token`, and return it with the action's result.
+
+    The webhook is listed on the page of `run`, or else of the run that waits on the token.
+    """
+    Webhook().url_for(request)  # If the route is missing, this raises before anything is stored.
     hook = api.mint_webhook(token, expires=expires, verifier=verifier or None, raw=raw)
     affected = waiter_on(token) or run
-    if shown_on := run or affected:
+    shown_on = run or affected
+    if shown_on:
         list_with(hook, shown_on.pk)
     text = _("Minted a webhook for “%(token)s”. Its URL is under Webhooks.") % {"token": token}
     return hook, Done(text, affected or hook)

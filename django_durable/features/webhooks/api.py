@@ -1,4 +1,4 @@
-"""Webhooks on ordinary tokens, and the callbacks of all webhooks."""
+"""Minting and revoking webhooks on ordinary tokens, and receiving the callbacks of any webhook."""
 
 from typing import Any, Literal
 
@@ -20,7 +20,8 @@ def mint_webhook(
         conf.verifier(verifier)
     check_flags(dedupe=dedupe, raw=raw)
     hook = Webhook(verifier=verifier or "", dedupe=dedupe, raw=raw)
-    span, token = timeout_span(expires), check_token(token)
+    span = timeout_span(expires)
+    token = check_token(token)
     with db.transaction():
         store.mint(hook, token, db.now(), span)
     return hook
@@ -28,12 +29,12 @@ def mint_webhook(
 
 @db.needs_tables
 def revoke_webhook(token: str) -> bool:
-    """Make the URL with this secret `hook.token` answer 410. False if it is unknown or was revoked already."""
+    """Make the URL with this secret `hook.token` answer 410. Return False if it is unknown or was revoked already."""
     return store.revoke(check_name(token, "webhook's token"))
 
 
 def receive(hook: Webhook, payload: Any, delivery_id: str | None, query: str) -> Literal["accepted", "repeat", "gone"]:
-    """Send a verified callback on as a signal."""
+    """Send a verified callback as a signal, unless it is a repeat or the webhook is no longer open."""
     text = to_plain_json(payload, "The callback's body")
     key = f"webhook:{digest(hook.token, delivery_id)}" if delivery_id else None
     return store.receive(hook, text, key, query)

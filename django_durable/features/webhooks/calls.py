@@ -13,7 +13,7 @@ from django_durable.features.webhooks.models import WEBHOOK_PREFIX, Webhook
 
 
 class Hook(waits.Handle):
-    """What `ctx.webhook()` returns. Whoever has its `url` or `token` can call back."""
+    """A handle on a run's own webhook, from `ctx.webhook()`. Whoever has its `url` or `token` can call back."""
 
     def __init__(self, current: Pass, signal_token: str, token: str, url: str) -> None:
         super().__init__(current, waits.Source(signal_token))
@@ -21,19 +21,24 @@ class Hook(waits.Handle):
         self.url = url
 
     def wait(self, timeout: Duration | None = None, schema: Any = None) -> Any:
-        """The next callback's body: JSON or a form as data, anything else as text. If raw, a Callback."""
+        """Wait for the next callback, and return its body: JSON or a form as data, and anything else as text.
+
+        A raw webhook returns a Callback instead.
+        """
         self._pass.check_call()
         codec = waits.schema_codec(schema)
         return waits.wait_for(self._pass, "callback", "webhook", self._source, timeout_span(timeout), codec)
 
 
 def check_flags(**flags: object) -> None:
+    """Raise ConfigError unless every value is a boolean."""
     for name, value in flags.items():
         if not isinstance(value, bool):
             raise ConfigError(f"{name}={value!r} is not a boolean. Use True or False.")
 
 
 def mint(current: Pass, verifier: str | None, dedupe: bool, raw: bool) -> Hook:
+    """Store a webhook for the run exactly once, and return its handle."""
     check_flags(raw=raw)
     if verifier is not None:
         conf.verifier(verifier)

@@ -20,10 +20,14 @@ class WebhookContext(CoreContext):
 
 
 class AsyncHook(waits.Handle):
+    """The async version of `Hook`."""
+
     def __init__(self, loop: Loop, hook: Hook) -> None:
         self._stand_for(hook)
-        self._loop, self._hook = loop, hook
-        self.token, self.url = hook.token, hook.url
+        self._loop = loop
+        self._hook = hook
+        self.token = hook.token
+        self.url = hook.url
 
     def wait(self, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]:
         return awaitable(self._loop, self._hook.wait, timeout, schema)

@@ -1,4 +1,4 @@
-"""What minted hooks and endpoints share: who sent a request, which delivery it is, and the answer."""
+"""What minted webhooks and endpoints share: verifying a request, reading its delivery id, and the response."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,18 +17,18 @@ _ID_HEADERS = ("Webhook-Id", "Svix-Id", "X-GitHub-Delivery", "Idempotency-Key")
 
 
 def verify(name: str, request: HttpRequest) -> IdReader | None:
-    """Refuse the request unless that verifier accepts it. Returns its way to read a delivery's id, if it has one."""
+    """Raise Refusal unless the named verifier accepts the request. Return the verifier's id reader, if it has one."""
     try:
         verifier = conf.verifier(name)
     except ConfigError as error:
-        # This site's fault, so the provider should try again.
+        # The fault is in this site's settings, so the provider should try again.
         logger.error("A callback was turned away: %s", error)
         raise Refusal(503, "unavailable", "The callback cannot be verified now. Send it again later.") from None
     try:
         verdict = verifier(request)
     except Exception as error:
         verdict = error
-    # Only True: an error response or a coroutine is truthy too.
+    # Only True accepts, because an error response or a coroutine is truthy too.
     if verdict is not True:
         reason = verifiers.reason_for(verifier, request)
         how = reason if verdict is False else f"It gave {type(verdict).__name__}, and only True accepts."
@@ -38,20 +38,23 @@ def verify(name: str, request: HttpRequest) -> IdReader | None:
 
 
 def id_of(reader: IdReader | None, request: HttpRequest, event: Any) -> str | None:
+    """Return the delivery id that `reader` finds, or None if there is no usable id."""
     try:
         found = reader(request, event) if reader else None
     except (AttributeError, LookupError, TypeError):
         logger.warning("A callback's delivery id could not be read.", exc_info=True)
         return None
-    # The text of None, or of any object, would be one id for every delivery, or a new one for every copy.
+    # As text, None or an arbitrary object would give all deliveries one id, or each copy of a delivery a new id.
     if isinstance(found, bool) or not isinstance(found, str | int | UUID):
         return None
     return str(found).strip() or None
 
 
 def id_in_headers(request: HttpRequest) -> str | None:
+    """Return the delivery id from the first of the well-known headers that has one."""
     return next(filter(None, map(request.headers.get, _ID_HEADERS)), None)
 
 
 def answer(*, is_repeat: bool) -> JsonResponse:
+    """Return the response to a callback: 202 for a new delivery, and 200 for a repeat."""
     return JsonResponse({"duplicate": is_repeat}, status=200 if is_repeat else 202)

@@ -33,15 +33,18 @@ def webhook_endpoint(
             raise ConfigError("@webhook_endpoint goes on a function of (request, event), which does not yield.")
 
         def receive(request: HttpRequest, /, *args: Any, **kwargs: Any) -> JsonResponse:
+            # Refuse a body that is too large or incomplete before verifying it.
             bodies.raw(request)
-            known_id = deliveries.verify(verifier, request)
+            verifiers_reader = deliveries.verify(verifier, request)
             event = bodies.callback_value(request, as_it_came=raw)
             if not raw:
-                # What no signal could carry is the sender's fault, and must not become an error of `fn`.
+                # A body that no signal could carry is the sender's fault. Refuse it here, so that it does not become an
+                # error in `fn`.
                 to_plain_json(event, "The callback's body")
-            if not (found := deliveries.id_of(delivery_id or known_id, request, event)):
+            found_id = deliveries.id_of(delivery_id or verifiers_reader, request, event)
+            if not found_id:
                 raise Refusal(400, "no_delivery_id", "The callback has no delivery id. Send the provider's own.")
-            key = digest(_name(fn, request), verifier, *map(str, args), *map(str, kwargs.values()), found)
+            key = digest(_endpoint_name(fn, request), verifier, *map(str, args), *map(str, kwargs.values()), found_id)
             is_new = store.deliver_once(key, lambda: _call(fn, request, event, *args, **kwargs))
             return deliveries.answer(is_repeat=not is_new)
 
@@ -51,6 +54,7 @@ def webhook_endpoint(
 
 
 def _check_id_reader(verifier: str, given: object) -> None:
+    """Raise ConfigError if there is no way to read a delivery id, or if `given` is not a sync function."""
     if not hasattr(conf.verifier(verifier), "delivery_id") and given is None:
         raise ConfigError(
             f"The verifier {verifier!r} knows no delivery id, so a repeat could not be told. "
@@ -60,21 +64,28 @@ def _check_id_reader(verifier: str, given: object) -> None:
         raise ConfigError(f"delivery_id={given!r} is not a sync function. Pass one of (request, event).")
 
 
-def _name(fn: Callable[..., object], request: HttpRequest) -> str:
+def _endpoint_name(fn: Callable[..., object], request: HttpRequest) -> str:
+    """Return the name that keeps this endpoint's delivery ids apart from those of other endpoints."""
     name = getattr(fn, "__qualname__", "<object>")
     # Lambdas, and the functions that one factory makes, share a name, and would drop each other's deliveries.
     return request.path_info if "<" in name or inspect.ismethod(fn) else f"{fn.__module__}.{name}"
 
 
 def _call(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    """Call the endpoint's function, sync or async, and wrap any error in SiteError.
+
+    The call is also inside a transaction on each other database that has ATOMIC_REQUESTS.
+    """
     try:
         with ExitStack() as stack:
-            # They commit before the id does, so a failure between the two repeats a delivery and loses none.
+            # The other databases commit before the delivery id does, so a failure between the commits repeats a
+            # delivery and loses none.
             for alias, database in settings.DATABASES.items():
                 if database.get("ATOMIC_REQUESTS") and alias != db.alias():
                     stack.enter_context(transaction.atomic(alias))
-            if inspect.isawaitable(result := fn(*args, **kwargs)):
-                # Its queries come back to this thread, and so into this transaction.
+            result = fn(*args, **kwargs)
+            if inspect.isawaitable(result):
+                # The coroutine's queries come back to this thread, and so run in this transaction.
                 async_to_sync(_finish)(result)
     except Exception as error:
         raise SiteError(error) from None

@@ -21,6 +21,8 @@ from django_durable.signals.token_prefixes import TokenPrefix
 
 
 class WebhookHooks(RunHooks):
+    """Revokes and deletes webhooks along with their runs and histories."""
+
     run_columns = ("durable_webhooks.run_id",)
 
     def on_continue_as_new(self, run: Snapshot) -> None:
@@ -45,6 +47,8 @@ class WebhookHooks(RunHooks):
 
 
 class WebhookTokens(TokenPrefix):
+    """Each `ctx.webhook()` has a token, on which its run receives the callbacks."""
+
     prefixes = (WEBHOOK_PREFIX,)
 
     def describe(self, token: str, name: str, title: str | None) -> str:

@@ -9,7 +9,7 @@ from django.urls import NoReverseMatch, reverse
 from django_durable.features.webhooks.models import SECRET_DIGITS, Webhook
 
 MASK = "[secret]"
-# A shorter piece of a secret, as a preview may end in, leaves too much to guess.
+# A secret, or a piece of one, such as a preview may end in. A shorter piece leaves too much to guess.
 _PIECE = re.compile("[0-9a-f]{16,}")
 # A slash, as it is and in a query string or in JSON.
 _SLASH = r"(?:\\*/|%(?:25)*2[Ff])"
@@ -17,8 +17,12 @@ _BATCH = 10_000
 
 
 def masker(text: str) -> Callable[[str], str]:
-    """What masks the parts of `text`: every URL of our route, and any stored secret that stands alone."""
-    # From the end, since an escape before a secret, such as %2f or \u00e9, may end in digits of its own.
+    """Return a function that masks `text` or any part of it.
+
+    The function hides the secret in every URL of the webhook route, and any stored secret that stands alone.
+    """
+    # Take the last digits of each match, since an escape before a secret, such as %2f or \u00e9, may end in hexadecimal
+    # digits of its own.
     found = list({each[-SECRET_DIGITS:] for each in _PIECE.findall(text) if len(each) >= SECRET_DIGITS})
     batches = (found[start : start + _BATCH] for start in range(0, len(found), _BATCH))
     secrets = [token for each in batches for token in Webhook.objects.filter(token__in=each).values_list("token")]
@@ -26,6 +30,7 @@ def masker(text: str) -> Callable[[str], str]:
 
 
 def _url_pattern() -> re.Pattern[str] | None:
+    """Return a regex for a webhook's path, whose group is the part before the secret. Return None without the route."""
     try:
         route = reverse("django_durable:webhook", args=["-"]).rpartition("-")[0]
     except NoReverseMatch:
@@ -34,10 +39,14 @@ def _url_pattern() -> re.Pattern[str] | None:
 
 
 def _mask(url: re.Pattern[str] | None, secrets: str, text: str) -> str:
+    """Mask the secret in each URL that `url` matches, and each of the space-separated `secrets`."""
     if url:
         text = url.sub(rf"\1{MASK}", text)
     if not secrets:
         return text
-    return _PIECE.sub(
-        lambda piece: piece[0][:-SECRET_DIGITS] + MASK if piece[0][-SECRET_DIGITS:] in secrets else piece[0], text
-    )
+
+    def mask_piece(match: re.Match[str]) -> str:
+        digits = match[0]
+        return digits[:-SECRET_DIGITS] + MASK if digits[-SECRET_DIGITS:] in secrets else digits
+
+    return _PIECE.sub(mask_piece, text)

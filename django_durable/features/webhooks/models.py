@@ -16,7 +16,7 @@ from django_durable.runs.addresses import absolute_url, path_to
 from django_durable.signals.models import SignalWaiter
 
 SECRET_DIGITS = 64
-# Of the token on which a run hears the callbacks of its own `ctx.webhook()`.
+# The prefix of the token on which a run receives the callbacks of its own `ctx.webhook()`.
 WEBHOOK_PREFIX = f"{ENGINE_PREFIX}webhook:"
 
 
@@ -26,28 +26,35 @@ def new_token() -> str:
 
 class WebhookQuerySet(PinnedQuerySet["Webhook"]):
     def with_run(self) -> Self:
+        """Fetch each webhook's run too, without the run's input and result."""
         return self.select_related("run").defer("run__input", "run__result")
 
     def waiters_cut_off(self, now: int) -> models.QuerySet[SignalWaiter]:
-        """Those whose last open hook was revoked. An ordinary token's earlier hooks are nothing to a later wait."""
-        revoked, same = self.filter(revoked_at__isnull=False), Q(signal_token=OuterRef("token"))
-        its_own = revoked.filter(same, Q(run__isnull=False) | Q(revoked_at__gte=OuterRef("created_at")))
-        still_open = self.filter(same, revoked_at=None).exclude(expires_at__lte=now)
+        """Return the waiters whose last open webhook was revoked.
+
+        On an ordinary token, a webhook that was revoked before the wait began does not count.
+        """
+        revoked = self.filter(revoked_at__isnull=False)
+        same_token = Q(signal_token=OuterRef("token"))
+        revoked_for_waiter = revoked.filter(
+            same_token, Q(run__isnull=False) | Q(revoked_at__gte=OuterRef("created_at"))
+        )
+        still_open = self.filter(same_token, revoked_at=None).exclude(expires_at__lte=now)
         # The first condition adds nothing, but lets the search start from the few hooks that are revoked.
         return SignalWaiter.objects.filter(
-            Q(token__in=revoked.values("signal_token")), Exists(its_own), ~Exists(still_open)
+            Q(token__in=revoked.values("signal_token")), Exists(revoked_for_waiter), ~Exists(still_open)
         )
 
 
 class Webhook(PinnedModel):
     """A secret URL whose callbacks become signals on `signal_token`."""
 
-    # Not the primary key, which the admin puts in its URLs and its log.
+    # The secret. It is not the primary key, because the admin puts primary keys in its URLs and its log.
     token = models.CharField(max_length=64, unique=True, default=new_token)
     signal_token = models.CharField(_("token"), max_length=255)
     # Set for ctx.webhook(), and not for mint_webhook().
     run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), null=True, related_name="webhooks")
-    # The run on whose page an operator minted it. Unlike `run`, it does not close the hook by ending.
+    # The run on whose page an operator minted the webhook. Unlike with `run`, that run's end does not close it.
     minted_from = models.CharField(max_length=255, null=True)
     verifier = models.CharField(_("verifier"), max_length=255, blank=True)
     dedupe = models.BooleanField(_("ignores a repeated body"), default=True)
@@ -80,12 +87,12 @@ class Webhook(PinnedModel):
         return self.url_for(None)
 
     def url_for(self, request: HttpRequest | None) -> str:
-        """Without DURABLE["BASE_URL"], a request tells the site's address."""
+        """Return the absolute URL. Without DURABLE["BASE_URL"], the site's address is taken from `request`."""
         error = 'A webhook needs its route. Add path("durable/", include("django_durable.urls")) to urlpatterns.'
         return absolute_url(path_to("django_durable:webhook", self.token, if_missing=error), request)
 
     def status_at(self, now: int) -> str:
-        """One of "open", "revoked", "expired" and "ended", which is its run's doing."""
+        """Return "open", "revoked", "expired", or "ended" if the webhook's run has ended or is being cancelled."""
         if self.revoked_at:
             return "revoked"
         if self.expires_at is not None and instants.from_datetime(self.expires_at) <= now:

@@ -12,6 +12,7 @@ from django_durable.presentation.http.routing import Refusal
 
 
 def mint(request: HttpRequest) -> JsonResponse:
+    """Mint a webhook from the request's JSON, and respond with its secret and URL."""
     access.require(request, "add_webhook")
     given = bodies.json_object(bodies.json_value(request), "The body", "token", "expires", "verifier", "dedupe", "raw")
     hook = api.mint_webhook(**given)
@@ -20,18 +21,22 @@ def mint(request: HttpRequest) -> JsonResponse:
 
 
 def revoke(request: HttpRequest, token: str) -> JsonResponse:
+    """Revoke the webhook with this secret, and respond with whether this request revoked it."""
     access.require(request, "add_webhook")
     return JsonResponse({"revoked": api.revoke_webhook(_find(token).token)})
 
 
 def call(request: HttpRequest, token: str) -> JsonResponse:
+    """Verify a callback to a webhook's URL, and turn it into a signal."""
     hook = _find(token)
+    # Refuse a body that is too large or incomplete before verifying it.
     bodies.raw(request)
-    known_id = deliveries.verify(hook.verifier, request) if hook.verifier else None
+    id_reader = deliveries.verify(hook.verifier, request) if hook.verifier else None
     outcome = "gone"
+    # A webhook whose run has ended still acknowledges a repeat.
     if hook.status_at(db.now()) in ("open", "ended"):
         value = bodies.callback_value(request, as_it_came=bool(hook.raw))
-        delivery_id = deliveries.id_of(known_id, request, value) or deliveries.id_in_headers(request)
+        delivery_id = deliveries.id_of(id_reader, request, value) or deliveries.id_in_headers(request)
         outcome = api.receive(hook, value, delivery_id, bodies.query_string(request))
     if outcome == "gone":
         raise Refusal(410, "gone", "This webhook has expired or was revoked, or its run has ended. Stop calling it.")
@@ -39,6 +44,7 @@ def call(request: HttpRequest, token: str) -> JsonResponse:
 
 
 def _find(token: str) -> Webhook:
+    """Return the webhook with this secret, or refuse the request with a 404."""
     hook = Webhook.objects.with_run().filter(token=token).first() if could_be_stored(token) else None
     if hook is None:
         raise Refusal(404, "webhook_not_found", "There is no such webhook. Check the URL.")
