@@ -1,4 +1,4 @@
-"""What an operator does to all runs at once: count and check them."""
+"""The public function `stats()`, which reports on runs, queues, workers and limits."""
 
 from typing import Any
 
@@ -19,30 +19,34 @@ from django_durable.worker.models import Worker
 
 @db.needs_tables
 def stats(*, exact: bool = False) -> dict[str, Any]:
-    """The Overview's facts, as JSON. "approximate" names those that are not exact; `exact` reads all that it takes."""
+    """Return the figures that the admin's Overview shows, as JSON.
+
+    To stay fast, some figures are estimates or lower bounds, and the key "approximate" lists them. With `exact`, more
+    rows are read in order to get exact figures.
+    """
     now = db.now()
-    counts = {name: counting.count(rows, along, exact=exact) for name, (rows, along) in _counted(now).items()}
+    counts = {name: counting.count(rows, column, exact=exact) for name, (rows, column) in _rows_to_count(now).items()}
     counts["open_failures"] = failure_groups.count(exact=exact)
     workers = list(Worker.objects.live(now))
     lanes = monitoring_stats.due_lanes(now, counts["due"])
-    known = {each.queue for each in registry.workflows.values()}
+    known_queues = {each.queue for each in registry.workflows.values()}
     groups = failure_groups.groups(exact=exact)
     busy, saw_all_limits = monitoring_stats.busy_limits(exact=exact)
     lists = {
-        "queues": monitoring_stats.queues(lanes, workers, known, counts["due"].number, now),
+        "queues": monitoring_stats.queues(lanes, workers, known_queues, counts["due"].number, now),
         "unserved": monitoring_stats.unserved(lanes, workers, now),
         "limits": busy,
         "endings": monitoring_stats.endings(now, exact=exact),
         "failures": [monitoring_stats.failure_group(each, now) for each in groups],
     }
-    # A signal that no worker has routed is work that is due, although its run does not say so yet.
+    # A signal that no worker has routed is work that is due, although its run is not marked as due yet.
     unrouted = BufferedSignal.objects.filter(routed=False).values_list("sent_at", flat=True)[:1]
-    moments = [*(each.head for each in lanes), *unrouted]
+    due_times = [*(each.oldest_due_at for each in lanes), *unrouted]
     return {
         "runs": {status: counts[f"runs.{status}"].number for status in Run.Status.values},
         **{name: each.number for name, each in counts.items() if "." not in name},
-        "oldest_due_seconds": max((monitoring_stats.seconds_since(each, now) for each in moments), default=None),
-        "stranded_waits": _stranded(now),
+        "oldest_due_seconds": max((monitoring_stats.seconds_since(each, now) for each in due_times), default=None),
+        "stranded_waits": _count_stranded_waits(now),
         "workers": [monitoring_stats.worker(each, now) for each in workers],
         **lists,
         "approximate": [
@@ -53,12 +57,14 @@ def stats(*, exact: bool = False) -> dict[str, Any]:
     }
 
 
-def _stranded(now: int) -> int:
+def _count_stranded_waits(now: int) -> int:
+    """Count the waits that may never end: steps that no cluster takes, and waits on revoked webhooks."""
     untaken = Checkpoint.objects.untaken(now - instants.span(OVERDUE))
     return untaken.count() + Webhook.objects.waiters_cut_off(now).count()
 
 
-def _counted(now: int) -> dict[str, tuple[QuerySet[Any], str]]:
+def _rows_to_count(now: int) -> dict[str, tuple[QuerySet[Any], str]]:
+    """Return the rows behind each count, by the count's name, with the indexed column to read them in order of."""
     return {
         **{f"runs.{status}": (Run.objects.filter(status=status), "created_at") for status in Run.Status.values},
         "due": (Run.objects.due(now), "due_at"),

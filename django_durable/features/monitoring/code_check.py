@@ -10,7 +10,7 @@ from django_durable.runs.leases import Snapshot
 
 
 def check() -> Iterator[tuple[Snapshot, str | None]]:
-    """Each unfinished run, with why the code in this process could not continue it, if it could not."""
+    """Yield each unfinished run, with the reason why this process's code cannot continue it, or None."""
     for run in claims.unfinished():
         if (run.workflow, run.version) not in registry.workflows:
             claims.finds_code_for([run.workflow])
@@ -18,6 +18,7 @@ def check() -> Iterator[tuple[Snapshot, str | None]]:
 
 
 def _problem(run: Snapshot) -> str | None:
+    """Replay the run, and return a description of what is wrong, or None."""
     if (run.workflow, run.version) not in registry.workflows:
         return f"There is no code for version {run.version} of this workflow. Keep it until its runs have ended."
     broken_rules: list[str] = []

@@ -9,60 +9,72 @@ from django.db.models.expressions import RawSQL
 from django_durable import bounds
 from django_durable.db.connections import connection, is_postgres
 
-_SAMPLE = 200
-# Its multiples spread evenly, and fall in step with no pattern in the rows.
-_GOLDEN = 0.6180339887498949
+# How many row ids an estimate on SQLite samples.
+_SAMPLE_SIZE = 200
+# Multiples of this number, modulo 1, spread evenly and do not line up with any periodic pattern in the rows.
+_GOLDEN_RATIO = 0.6180339887498949
 
 
 class Counted(NamedTuple):
+    """A number of rows, and whether it is exact or an estimate."""
+
     number: int
     exact: bool
 
 
-def count(rows: QuerySet[Any], along: str, *, exact: bool = False) -> Counted:
-    """`along` is the column in whose order an index has these rows. Unordered, PostgreSQL may scan the table."""
+def count(rows: QuerySet[Any], indexed_column: str, *, exact: bool = False) -> Counted:
+    """Count the rows up to `bounds.COUNTED`, and estimate beyond that. With `exact`, count them all.
+
+    `indexed_column` is the column by which an index orders these rows. Without that order, PostgreSQL may scan the
+    table.
+    """
     if exact:
         return Counted(rows.count(), True)
-    query, parameters = _sql(rows.order_by(along).values(along))
-    # Not knowing the limit, PostgreSQL follows the index, even if it thinks that a table which has just grown is small.
-    found = _row(f"SELECT count(*) FROM ({query} LIMIT (SELECT {bounds.COUNTED + 1})) counted", parameters)[0]
-    return settle(found, rows)
+    query, parameters = _compile(rows.order_by(indexed_column).values(indexed_column))
+    # The subquery hides the limit from PostgreSQL's planner. It then uses the index even if its statistics say that
+    # a table which has just grown is small.
+    found = _fetch_one(f"SELECT count(*) FROM ({query} LIMIT (SELECT {bounds.COUNTED + 1})) counted", parameters)[0]
+    return exact_or_estimated(found, rows)
 
 
-def settle(found: int, rows: QuerySet[Any]) -> Counted:
-    """`found` is how many there were when counting stopped, just past the limit."""
+def exact_or_estimated(found: int, rows: QuerySet[Any]) -> Counted:
+    """Return `found` as an exact count, or an estimate of `rows` if counting stopped just past `bounds.COUNTED`."""
     return Counted(found, True) if found <= bounds.COUNTED else Counted(estimate(rows, least=bounds.COUNTED), False)
 
 
 def estimate(rows: QuerySet[Any], *, least: int) -> int:
-    """To two significant figures."""
-    guess = _planned(rows) if is_postgres() else _sampled(rows)
+    """Estimate the number of rows to two significant figures, and return no less than `least`."""
+    guess = _estimate_from_plan(rows) if is_postgres() else _estimate_from_sample(rows)
     return max(int(float(f"{guess:.2g}")), least)
 
 
-def _planned(rows: QuerySet[Any]) -> float:
+def _estimate_from_plan(rows: QuerySet[Any]) -> float:
+    """Return the number of rows that PostgreSQL's planner expects."""
     return float(json.loads(rows.order_by().values("pk").explain(format="json"))[0]["Plan"]["Plan Rows"])
 
 
-def _sampled(rows: QuerySet[Any]) -> float:
-    """SQLite keeps no statistics unless it is told to, but it numbers its rows."""
+def _estimate_from_sample(rows: QuerySet[Any]) -> float:
+    """Estimate the number of rows on SQLite, by testing a sample of row ids.
+
+    SQLite keeps no statistics unless it is told to, but every row has a rowid.
+    """
     table = rows.model._meta.db_table
-    first, last = _row(f"SELECT (SELECT min(rowid) FROM {table}), (SELECT max(rowid) FROM {table})")
+    first, last = _fetch_one(f"SELECT (SELECT min(rowid) FROM {table}), (SELECT max(rowid) FROM {table})")
     span = (last or 0) - (first or 0) + 1
-    picked = {(first or 0) + int(index * _GOLDEN % 1 * span) for index in range(_SAMPLE)}
+    picked = {(first or 0) + int(index * _GOLDEN_RATIO % 1 * span) for index in range(_SAMPLE_SIZE)}
     is_picked = RawSQL("rowid IN (SELECT value FROM json_each(%s))", [json.dumps(list(picked))], BooleanField())
-    query, parameters = _sql(rows.filter(is_picked).order_by().values("pk"))
-    # Or it would follow the index that has all of these rows.
+    query, parameters = _compile(rows.filter(is_picked).order_by().values("pk"))
+    # Without NOT INDEXED, SQLite would read every matching row through an index, instead of only the sample.
     query = query.replace(f'FROM "{table}"', f'FROM "{table}" NOT INDEXED', 1)
-    return float(span * _row(f"SELECT count(*) FROM ({query})", parameters)[0] / len(picked))
+    return float(span * _fetch_one(f"SELECT count(*) FROM ({query})", parameters)[0] / len(picked))
 
 
-def _sql(rows: QuerySet[Any, Any]) -> tuple[str, Any]:
+def _compile(rows: QuerySet[Any, Any]) -> tuple[str, Any]:
     query, parameters = rows.query.get_compiler(rows.db).as_sql()
     return query, parameters
 
 
-def _row(query: str, parameters: Any = ()) -> Any:
+def _fetch_one(query: str, parameters: Any = ()) -> Any:
     with connection().cursor() as cursor:
         cursor.execute(query, parameters)
         return cursor.fetchone()

@@ -19,7 +19,7 @@ class Overview(Worker):
 class HourlyCount(PinnedModel):
     """How many runs ended in one hour. Workers count them afterwards, so that no ending waits for this row."""
 
-    # Since the epoch.
+    # In hours since the epoch.
     hour = models.BigIntegerField(primary_key=True)
     # The instant up to which endings have been counted.
     counted_until = models.BigIntegerField(default=0)

@@ -1,4 +1,4 @@
-"""The parts of `stats()`, as JSON. None reads more than a bounded number of runs unless it is to be `exact`."""
+"""Builds the parts of `stats()` as JSON. Each part reads a bounded number of runs, unless `exact` is asked for."""
 
 import json
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from django_durable import bounds, instants
 from django_durable.features.monitoring import counting, hourly_counts, statements
-from django_durable.features.monitoring.failure_groups import ALL, FailureGroup
+from django_durable.features.monitoring.failure_groups import NO_LIMIT, FailureGroup
 from django_durable.features.monitoring.models import HourlyCount
 from django_durable.features.monitoring.statements import HOUR
 from django_durable.runs.run_model import ENDED, Run
@@ -18,11 +18,14 @@ Document = dict[str, Any]
 
 
 class Lane(NamedTuple):
+    """The due runs that share a queue, a workflow, a version and a format."""
+
     queue: str
     workflow: str
     version: int
     format: int
-    head: int
+    oldest_due_at: int
+    # How many runs are due. It is a lower bound unless `exact`.
     due: int
     exact: bool
 
@@ -33,11 +36,13 @@ def seconds_since(moment: int | datetime, now: int) -> float:
 
 
 def worker(row: Worker, now: int) -> Document:
+    """Describe a live worker."""
     beat_at = instants.from_datetime(row.beat_at)
     return {
         **{name: getattr(row, name) for name in ("id", "host", "pid", "queues", "concurrency", "busy", "running")},
         "stopping": row.stopping,
-        # It beats three times in a lease, and is listed for two.
+        # A worker sends three heartbeats in each lease period, and its row expires two periods after the last.
+        # So it is late after half a period without one.
         "late": 4 * (now - beat_at) > instants.from_datetime(row.expires_at) - beat_at,
         "up_seconds": seconds_since(row.started_at, now),
         "last_beat_seconds": seconds_since(row.beat_at, now),
@@ -45,6 +50,7 @@ def worker(row: Worker, now: int) -> Document:
 
 
 def due_lanes(now: int, due: counting.Counted) -> list[Lane]:
+    """Return the lanes that have due runs. `due` is the count of due runs in all lanes."""
     # A short backlog is counted in full, however it is spread over the lanes.
     limit = bounds.COUNTED_IN_LANE + (due.number if due.exact else 0)
     rows = statements.due_lanes(moment=now, limit=limit + 1)
@@ -52,15 +58,19 @@ def due_lanes(now: int, due: counting.Counted) -> list[Lane]:
 
 
 def _backlog(lanes: Sequence[Lane], now: int) -> Document:
+    """Describe the due runs of several lanes together."""
     return {
         "due": sum(each.due for each in lanes),
-        "oldest_due_seconds": max((seconds_since(each.head, now) for each in lanes), default=None),
+        "oldest_due_seconds": max((seconds_since(each.oldest_due_at, now) for each in lanes), default=None),
         "exact": all(each.exact for each in lanes),
     }
 
 
 def queues(lanes: Sequence[Lane], workers: Sequence[Worker], known: set[str], due: int, now: int) -> list[Document]:
-    """Those that have runs due, that a worker names, or that are `known`. `due` is the figure for all together."""
+    """Describe each queue that has due runs, is named by a worker, or is `known`.
+
+    `due` is the number of due runs in all queues together.
+    """
     names = known | {each.queue for each in lanes} | {name for each in workers for name in each.queues}
     found = [
         {
@@ -70,62 +80,69 @@ def queues(lanes: Sequence[Lane], workers: Sequence[Worker], known: set[str], du
         }
         for name in sorted(names)
     ]
-    long = [each for each in found if not each["exact"]]
-    for each in long:
-        if long[1:]:
+    inexact = [each for each in found if not each["exact"]]
+    for each in inexact:
+        if len(inexact) > 1:
             each["due"] = counting.estimate(Run.objects.due(now).filter(queue=each["name"]), least=each["due"])
         else:
+            # Every other queue was counted exactly, so this one has the rest of the total.
             each["due"] = max(each["due"], due - sum(other["due"] for other in found if other["exact"]))
     return found
 
 
 def unserved(lanes: Sequence[Lane], workers: Sequence[Worker], now: int) -> list[Document]:
-    """The due runs that no live worker can take."""
-    alike = defaultdict(list)
+    """Describe the due runs that no live worker can take, and what the workers lack."""
+    grouped = defaultdict(list)
     for each in lanes:
-        if lack := lacking(workers, each):
-            alike[each.queue, each.workflow, each.version, lack].append(each)
+        lack = lacking(workers, each)
+        if lack:
+            grouped[each.queue, each.workflow, each.version, lack].append(each)
     return [
         {**dict(zip(("queue", "workflow", "version", "lacks"), key, strict=True)), **_backlog(members, now)}
-        for key, members in alike.items()
+        for key, members in grouped.items()
     ]
 
 
 def endings(now: int, *, exact: bool) -> list[Document]:
-    """For each of the last day's hours: what the workers have tallied, and the runs that have ended since."""
+    """Count the runs that ended in each of the last 24 hours, by status.
+
+    The result adds the runs that have ended since the workers last counted to the stored hourly counts.
+    """
     first = hourly_counts.first_hour(now)
     hours = {hour: dict.fromkeys(ENDED, 0) for hour in range(first, first + hourly_counts.HOURS)}
     since = first * HOUR - 1
-    for hour, until, *counts in HourlyCount.objects.filter(hour__range=(first, now // HOUR)).values_list(
-        "hour", "counted_until", *ENDED
-    ):
-        hours[hour], since = dict(zip(ENDED, counts, strict=True)), max(since, until)
-    limit = ALL if exact else bounds.CHARTED
+    stored = HourlyCount.objects.filter(hour__range=(first, now // HOUR))
+    for hour, until, *counts in stored.values_list("hour", "counted_until", *ENDED):
+        hours[hour] = dict(zip(ENDED, counts, strict=True))
+        since = max(since, until)
+    limit = NO_LIMIT if exact else bounds.CHARTED
     rows = statements.endings(since=since, until=now, limit=limit + 1)
     for hour, status, count in rows:
         hours[hour][status] += count
-    was_cut = sum(row[2] for row in rows) > limit
-    unread = range((since + 1) // HOUR, min(row[0] for row in rows) + 1) if was_cut else range(0)
+    hit_limit = sum(row[2] for row in rows) > limit
+    incomplete_hours = range((since + 1) // HOUR, min(row[0] for row in rows) + 1) if hit_limit else range(0)
     return [
-        {"hour": instants.to_utc(hour * HOUR).isoformat(), **counts, "exact": hour not in unread}
+        {"hour": instants.to_utc(hour * HOUR).isoformat(), **counts, "exact": hour not in incomplete_hours}
         for hour, counts in hours.items()
     ]
 
 
 def busy_limits(*, exact: bool) -> tuple[list[Document], bool]:
-    """The keys of limits at which runs wait, the longest line first, and whether every key was looked at."""
-    most, limit = (ALL, ALL) if exact else (bounds.LINES_READ, bounds.COUNTED_IN_LINE)
-    rows = statements.lines(lines=most + 1, limit=limit + 1)
+    """Return the limit keys that have waiting tickets, the longest queue first, and whether all keys were read."""
+    max_queues = NO_LIMIT if exact else bounds.LINES_READ
+    limit = NO_LIMIT if exact else bounds.COUNTED_IN_LINE
+    rows = statements.lines(lines=max_queues + 1, limit=limit + 1)
     found = [
-        dict(zip(("name", "key", "concurrency"), json.loads(terms), strict=True))
+        dict(zip(("name", "key", "concurrency"), json.loads(config), strict=True))
         | {"in_use": in_use, "waiting": min(waiting, limit), "exact": waiting <= limit}
-        for terms, in_use, waiting in rows[:most]
-        if terms
+        for config, in_use, waiting in rows[:max_queues]
+        if config
     ]
-    return sorted(found, key=lambda each: (-each["waiting"], each["name"], each["key"])), len(rows) <= most
+    return sorted(found, key=lambda each: (-each["waiting"], each["name"], each["key"])), len(rows) <= max_queues
 
 
 def failure_group(group: FailureGroup, now: int) -> Document:
+    """Describe a group of failures, using its newest run as the example."""
     return {
         "status": group.status,
         "workflow": group.workflow,

@@ -1,4 +1,4 @@
-"""What is wrong, the gravest first, each with what to do about it."""
+"""Turns `stats()` into the problems that the Overview lists, each with what to do about it."""
 
 import shlex
 from collections.abc import Iterator
@@ -12,119 +12,141 @@ from django_durable.features.monitoring.admin import words
 from django_durable.runs.run_model import OVERDUE
 
 Stats = dict[str, Any]
-_MOST_UNSERVED = 5
+_MAX_UNSERVED = 5
 
 
 class Finding(NamedTuple):
+    """One problem, with advice and perhaps a command to run or a link to follow."""
+
     # "bad" or "warning".
     tone: str
-    what: str
-    remedy: str
+    problem: str
+    advice: str
     command: str = ""
     link: str = ""
     url: str = ""
 
 
 def find(stats: Stats, site: AdminSite) -> list[Finding]:
+    """Return the problems that the stats show, with the "bad" ones before the warnings."""
     has_worker = not all(each["stopping"] for each in stats["workers"])
-    work = [*_unserved(stats, site), *_behind(stats)] if has_worker else [_no_worker(stats, site)]
+    work = [*_unserved(stats, site), *_overdue(stats)] if has_worker else [_no_worker(stats, site)]
     found = [*work, *_late_workers(stats), *_failures(stats), *_replaced(stats, site), *_stranded(stats, site)]
-    found += _unread(stats, site)
+    found += _unread_signals(stats, site)
     return sorted(found, key=lambda each: each.tone != "bad")
 
 
 def _no_worker(stats: Stats, site: AdminSite) -> Finding:
-    what, due = _("No worker is running."), stats["due"]
-    remedy = _("Nothing starts or wakes until one is. Start it with")
+    """Report that no worker is running. It is only a warning if no work is waiting."""
+    problem = _("No worker is running.")
+    due = stats["due"]
+    advice = _("Nothing starts or wakes until one is. Start it with")
     if not due:
-        return Finding("bad" if stats["oldest_due_seconds"] else "warning", what, remedy, "manage.py durable_worker")
+        return Finding("bad" if stats["oldest_due_seconds"] else "warning", problem, advice, "manage.py durable_worker")
     waiting = ngettext("%(count)s run is due, for %(age)s.", "%(count)s runs are due, the oldest for %(age)s.", due) % {
         "count": words.figure(stats, "due"),
-        "age": words.length(stats["oldest_due_seconds"]),
+        "age": words.duration(stats["oldest_due_seconds"]),
     }
     url = words.runs_url(site, due="now")
-    return Finding("bad", f"{what} {waiting}", remedy, "manage.py durable_worker", _("Show runs"), url)
+    return Finding("bad", f"{problem} {waiting}", advice, "manage.py durable_worker", _("Show runs"), url)
 
 
 def _unserved(stats: Stats, site: AdminSite) -> Iterator[Finding]:
-    longest = sorted(stats["unserved"], key=lambda each: -each["oldest_due_seconds"])
-    for each in longest[:_MOST_UNSERVED]:
-        facts = {**each, "count": words.number(each["due"], each["exact"])}
-        what = ngettext(
+    """Report the due runs that no worker can take: the oldest groups one by one, and the rest as a total."""
+    oldest_first = sorted(stats["unserved"], key=lambda each: -each["oldest_due_seconds"])
+    for each in oldest_first[:_MAX_UNSERVED]:
+        values = {**each, "count": words.number(each["due"], each["exact"])}
+        problem = ngettext(
             "No worker can take %(count)s due run of “%(workflow)s”.",
             "No worker can take %(count)s due runs of “%(workflow)s”.",
             each["due"],
         )
         if each["lacks"] == "queue":
-            remedy = _("None serves the queue “%(queue)s”. Start one with")
+            advice = _("None serves the queue “%(queue)s”. Start one with")
         else:
-            remedy = _("None that serves “%(queue)s” has the code of version %(version)s. Deploy it, and restart them.")
+            advice = _("None that serves “%(queue)s” has the code of version %(version)s. Deploy it, and restart them.")
         command = f"manage.py durable_worker --queue {shlex.quote(each['queue'])}" if each["lacks"] == "queue" else ""
         url = words.runs_url(site, due="now", queue=each["queue"], workflow=each["workflow"])
-        yield Finding("bad", what % facts, remedy % facts, command, _("Show runs"), url)
-    if rest := longest[_MOST_UNSERVED:]:
+        yield Finding("bad", problem % values, advice % values, command, _("Show runs"), url)
+    rest = oldest_first[_MAX_UNSERVED:]
+    if rest:
         count = words.number(sum(each["due"] for each in rest), all(each["exact"] for each in rest))
-        what = _("Other due runs that no worker can take: %(count)s.") % {"count": count}
-        yield Finding("bad", what, _("List them with"), "manage.py durable stats")
+        problem = _("Other due runs that no worker can take: %(count)s.") % {"count": count}
+        yield Finding("bad", problem, _("List them with"), "manage.py durable stats")
 
 
-def _behind(stats: Stats) -> Iterator[Finding]:
-    patience = OVERDUE.total_seconds()
+def _overdue(stats: Stats) -> Iterator[Finding]:
+    """Report overdue queues, unless unserved runs explain the delay, and a signal that is overdue for routing."""
+    threshold = OVERDUE.total_seconds()
     for queue in stats["queues"]:
-        explained = [each["oldest_due_seconds"] for each in stats["unserved"] if each["queue"] == queue["name"]]
-        if (age := queue["oldest_due_seconds"] or 0) > max([patience, *explained]):
-            what = _("The queue “%(name)s” is %(age)s behind.") % {**queue, "age": words.length(age)}
-            remedy = _("Look for a step that hangs. If there is none, add workers or raise their concurrency.")
-            yield Finding("warning", what, remedy, link=_("Show workers"), url="#workers")
+        unserved_ages = [each["oldest_due_seconds"] for each in stats["unserved"] if each["queue"] == queue["name"]]
+        age = queue["oldest_due_seconds"] or 0
+        if age > max([threshold, *unserved_ages]):
+            problem = _("The queue “%(name)s” is %(age)s behind.") % {**queue, "age": words.duration(age)}
+            advice = _("Look for a step that hangs. If there is none, add workers or raise their concurrency.")
+            yield Finding("warning", problem, advice, link=_("Show workers"), url="#workers")
     ages = [each["oldest_due_seconds"] or 0 for each in stats["queues"]]
-    if (age := stats["oldest_due_seconds"] or 0) > max([patience, *ages]):
-        what = _("A signal has waited %(age)s for a worker.") % {"age": words.length(age)}
-        yield Finding("warning", what, _("Look for an open transaction that holds its run."))
+    # The overall age also covers unrouted signals. If it exceeds every queue's age, it is a signal's.
+    age = stats["oldest_due_seconds"] or 0
+    if age > max([threshold, *ages]):
+        problem = _("A signal has waited %(age)s for a worker.") % {"age": words.duration(age)}
+        yield Finding("warning", problem, _("Look for an open transaction that holds its run."))
 
 
 def _late_workers(stats: Stats) -> Iterator[Finding]:
-    if count := sum(each["late"] for each in stats["workers"]):
-        what = ngettext("%(count)s worker has gone silent.", "%(count)s workers have gone silent.", count)
-        remedy = _("It may have died or frozen. Any other worker takes over its runs.")
-        yield Finding("warning", what % {"count": count}, remedy, link=_("Show workers"), url="#workers")
+    """Report the workers whose heartbeat is late."""
+    count = sum(each["late"] for each in stats["workers"])
+    if count:
+        problem = ngettext("%(count)s worker has gone silent.", "%(count)s workers have gone silent.", count)
+        advice = _("It may have died or frozen. Any other worker takes over its runs.")
+        yield Finding("warning", problem % {"count": count}, advice, link=_("Show workers"), url="#workers")
 
 
 def _failures(stats: Stats) -> Iterator[Finding]:
+    """Report the failed runs that need attention, and the blocked runs."""
     for name, count in (("open_failures", stats["open_failures"]), ("runs.blocked", stats["runs"]["blocked"])):
         if not count:
             continue
         if name == "open_failures":
-            what = ngettext("%(count)s run has failed.", "%(count)s runs have failed.", count)
-            remedy = _("Fix the cause and retry, or dismiss what needs nothing more.")
+            problem = ngettext("%(count)s run has failed.", "%(count)s runs have failed.", count)
+            advice = _("Fix the cause and retry, or dismiss what needs nothing more.")
         else:
-            what = ngettext("%(count)s run is blocked.", "%(count)s runs are blocked.", count)
-            remedy = _("Nothing is lost. Fix what the error says, and retry.")
-        what %= {"count": words.figure(stats, name)}
-        yield Finding("bad", what, remedy, link=_("Show causes"), url="#failures")
+            problem = ngettext("%(count)s run is blocked.", "%(count)s runs are blocked.", count)
+            advice = _("Nothing is lost. Fix what the error says, and retry.")
+        problem %= {"count": words.figure(stats, name)}
+        yield Finding("bad", problem, advice, link=_("Show causes"), url="#failures")
 
 
 def _replaced(stats: Stats, site: AdminSite) -> Iterator[Finding]:
-    if count := stats["replaced_waits"]:
-        what = ngettext(
+    """Report the waits whose tokens other runs have taken over."""
+    count = stats["replaced_waits"]
+    if count:
+        problem = ngettext(
             "%(count)s wait has lost its token to another run.",
             "%(count)s waits have lost their tokens to other runs.",
             count,
         ) % {"count": words.figure(stats, "replaced_waits")}
-        remedy = _("Give each run its own token. A retry makes a run wait again.")
-        yield Finding("warning", what, remedy, link=_("Show runs"), url=words.runs_url(site, attention="needed"))
+        advice = _("Give each run its own token. A retry makes a run wait again.")
+        yield Finding("warning", problem, advice, link=_("Show runs"), url=words.runs_url(site, attention="needed"))
 
 
 def _stranded(stats: Stats, site: AdminSite) -> Iterator[Finding]:
-    if count := stats["stranded_waits"]:
-        what = ngettext("%(count)s wait may never end.", "%(count)s waits may never end.", count)
-        remedy = _("A webhook was revoked, or a cluster is not taking steps. Each run says which.")
+    """Report the waits that may never end."""
+    count = stats["stranded_waits"]
+    if count:
+        problem = ngettext("%(count)s wait may never end.", "%(count)s waits may never end.", count)
+        advice = _("A webhook was revoked, or a cluster is not taking steps. Each run says which.")
         url = words.runs_url(site, attention="needed")
-        yield Finding("warning", what % {"count": words.number(count)}, remedy, link=_("Show runs"), url=url)
+        yield Finding("warning", problem % {"count": words.number(count)}, advice, link=_("Show runs"), url=url)
 
 
-def _unread(stats: Stats, site: AdminSite) -> Iterator[Finding]:
-    if count := stats["left_signals_unread"]:
-        what = ngettext("%(count)s run ended with a signal unread.", "%(count)s runs ended with signals unread.", count)
-        what %= {"count": words.figure(stats, "left_signals_unread")}
-        remedy = _("Restart or retry the run, or delete the buffered signal.")
-        yield Finding("warning", what, remedy, link=_("Show runs"), url=words.runs_url(site, attention="needed"))
+def _unread_signals(stats: Stats, site: AdminSite) -> Iterator[Finding]:
+    """Report the runs that ended without reading a signal."""
+    count = stats["left_signals_unread"]
+    if count:
+        problem = ngettext(
+            "%(count)s run ended with a signal unread.", "%(count)s runs ended with signals unread.", count
+        )
+        problem %= {"count": words.figure(stats, "left_signals_unread")}
+        advice = _("Restart or retry the run, or delete the buffered signal.")
+        yield Finding("warning", problem, advice, link=_("Show runs"), url=words.runs_url(site, attention="needed"))

@@ -1,4 +1,4 @@
-"""What the Overview shows."""
+"""Builds the Overview's template context from `stats()`."""
 
 from typing import Any
 from urllib.parse import urlencode
@@ -15,6 +15,7 @@ from django_durable.runs.run_model import OVERDUE, Run
 
 
 def context(site: AdminSite, *, exact: bool) -> dict[str, Any]:
+    """Return the context of `overview/index.html`."""
     stats = api.stats(exact=exact)
     found = findings.find(stats, site)
     return {
@@ -34,14 +35,17 @@ def context(site: AdminSite, *, exact: bool) -> dict[str, Any]:
 
 
 def _tiles(stats: dict[str, Any], site: AdminSite) -> list[dict[str, Any]]:
-    def runs(status: str) -> dict[str, str]:
+    """Return the four headline figures: workers, due runs, running runs and suspended runs."""
+
+    def status_tile(status: str) -> dict[str, str]:
         return {
             "label": str(Run.Status(status).label),
             "figure": words.figure(stats, f"runs.{status}"),
             "url": words.runs_url(site, status__exact=status),
         }
 
-    workers, age = stats["workers"], words.length(stats["oldest_due_seconds"])
+    workers = stats["workers"]
+    age = words.duration(stats["oldest_due_seconds"])
     slots = {"busy": sum(each["busy"] for each in workers), "all": sum(each["concurrency"] for each in workers)}
     return [
         {
@@ -56,38 +60,41 @@ def _tiles(stats: dict[str, Any], site: AdminSite) -> list[dict[str, Any]]:
             "note": _("the oldest for %(age)s") % {"age": age} if stats["due"] else _("no run waits for a worker"),
             "url": words.runs_url(site, due="now"),
         },
-        {**runs("running"), "note": _("taken by a worker")},
-        {**runs("suspended"), "note": _("asleep or waiting")},
+        {**status_tile("running"), "note": _("taken by a worker")},
+        {**status_tile("suspended"), "note": _("asleep or waiting")},
     ]
 
 
 def _group(group: dict[str, Any], site: AdminSite) -> dict[str, Any]:
+    """Add display text and links to a failure group of `stats()`."""
     return {
         **group,
         "count": words.number(group["count"], group["exact"]),
         "error": words.error(group["error"]),
-        "age": words.length(group["last_failed_seconds"]),
+        "age": words.duration(group["last_failed_seconds"]),
         "query": urlencode({name: group[name] for name in ("status", "workflow", "cause")}),
         "run_url": admin_url(site, Run, "change", group["run_id"]),
     }
 
 
 def _worker(worker: dict[str, Any], site: AdminSite) -> dict[str, Any]:
+    """Add display text and links to a worker of `stats()`."""
     running = [{**each, "url": admin_url(site, Run, "change", each["id"])} for each in worker["running"]]
     return {
         **worker,
         "name": f"{worker['host']}:{worker['pid']}",
-        "up": words.length(worker["up_seconds"]),
-        "last_beat": words.length(worker["last_beat_seconds"]),
+        "up": words.duration(worker["up_seconds"]),
+        "last_beat": words.duration(worker["last_beat_seconds"]),
         "running": running,
         "unlisted": max(worker["busy"] - len(running), 0),
     }
 
 
 def _queue(queue: dict[str, Any]) -> dict[str, Any]:
+    """Add display text to a queue of `stats()`."""
     return {
         **queue,
         "figure": words.estimated(queue["due"], queue["exact"]),
-        "age": words.length(queue["oldest_due_seconds"]),
+        "age": words.duration(queue["oldest_due_seconds"]),
         "is_late": (queue["oldest_due_seconds"] or 0) > OVERDUE.total_seconds(),
     }

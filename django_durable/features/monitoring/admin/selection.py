@@ -16,24 +16,27 @@ from django_durable.runs.run_model import Run, RunQuerySet
 
 
 class FailureSelection(NamedTuple):
-    """The failures that have one cause."""
+    """The runs of one workflow that have the same status and cause. It implements `bulk_progress.Selection`."""
 
     status: str
     workflow: str
     cause: str
 
     def members(self) -> Iterator[FailedRun]:
+        """Yield the group's runs, oldest first. This reads the workflow's runs with other causes too."""
         return (each for each in failure_groups.walk(self.status, self.workflow) if each.cause == self.cause)
 
     def failed(self, limit: int) -> RunQuerySet:
+        """Return the oldest `limit` runs, or none if the group is of blocked runs."""
         ids = [each.run_id for each in islice(self.members(), limit)] if self.status == "failed" else []
         return Run.objects.filter(pk__in=ids)
 
     def batches(self, after: Cursor) -> Batches:
+        """Yield the group's runs after the cursor, a batch at a time, each with the cursor at its end."""
         remaining = failure_groups.walk(self.status, self.workflow, after)
         while batch := list(islice(remaining, bulk_progress.BATCH)):
             runs = Run.objects.filter(
                 pk__in=[each.run_id for each in batch if each.cause == self.cause], acknowledged=None
             )
-            # Given the status as it is, SQLite would go through every failed run.
+            # Lower() keeps SQLite off the index on status, through which it would read every failed run.
             yield runs.filter(Exact(Lower("status"), self.status)), (batch[-1].created_at, batch[-1].run_id)

@@ -1,4 +1,4 @@
-"""The Overview, the page of one group of failures, and the two things that can be done to a group."""
+"""The Overview, the page of one group of failures, and the pages that retry or dismiss a group."""
 
 from collections import deque
 from typing import Any
@@ -22,10 +22,13 @@ from django_durable.presentation.admin import display
 from django_durable.presentation.admin.base import ReadOnlyAdmin, may
 from django_durable.runs.run_model import Run
 
+# How many of a group's runs its page lists.
 _LISTED = 20
 
 
 class OverviewAdmin(ReadOnlyAdmin):
+    """Serves the Overview in place of a model's change list."""
+
     class Media:
         css = {"all": ["django_durable/overview.css"]}
 
@@ -36,7 +39,7 @@ class OverviewAdmin(ReadOnlyAdmin):
         return [
             self.route("", self.changelist_view, "changelist"),
             self.route("failures/", self.group_view, "group"),
-            self.route("failures/<slug:name>/", bulk_views.unatomic(self.sweep_view), "do"),
+            self.route("failures/<slug:name>/", bulk_views.unatomic(self.bulk_action_view), "do"),
         ]
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
@@ -45,23 +48,30 @@ class OverviewAdmin(ReadOnlyAdmin):
         return self._render(request, "index", **page.context(self.admin_site, exact="exact" in request.GET))
 
     def group_view(self, request: HttpRequest) -> HttpResponse:
+        """Show one group of failures, with its newest runs."""
         selection = self._selection(request)
-        if (group := self._group(selection)) is None:
+        group = self._group(selection)
+        if group is None:
             return self._nothing_left(request)
         return self._render(request, "group", title=_title(selection.status, group["count"]), **group)
 
-    def sweep_view(self, request: HttpRequest, name: str) -> HttpResponse:
+    def bulk_action_view(self, request: HttpRequest, name: str) -> HttpResponse:
+        """Retry or dismiss a whole group: ask for confirmation, then carry out the bulk action."""
         selection = self._selection(request)
-        if name != "retry" and (name, selection.status) != ("dismiss", "failed"):
+        is_available = name == "retry" or (name == "dismiss" and selection.status == "failed")
+        if not is_available:
             raise Http404
-        visit = BulkView(self, request, name, selection, self.url("changelist"))
-        if response := visit.go_on():
+        view = BulkView(self, request, name, selection, self.url("changelist"))
+        response = view.proceed()
+        if response:
             return response
-        if (group := self._group(selection)) is None:
+        group = self._group(selection)
+        if group is None:
             return self._nothing_left(request)
-        return visit.ask("overview/group", **group)
+        return view.ask("overview/group", **group)
 
     def _selection(self, request: HttpRequest) -> FailureSelection:
+        """Check the permission, and return the group that the query string names."""
         if not self.has_view_permission(request):
             raise PermissionDenied
         selection = FailureSelection(*(request.GET.get(name, "") for name in FailureSelection._fields))
@@ -70,7 +80,10 @@ class OverviewAdmin(ReadOnlyAdmin):
         return selection
 
     def _group(self, selection: FailureSelection) -> dict[str, Any] | None:
-        """It reads all of the workflow's failures, since what is agreed to must be the true count."""
+        """Return the template context for a group, or None if the group is empty.
+
+        This reads all of the workflow's failures, because the count that the user confirms must be exact.
+        """
         newest = deque[tuple[int, FailedRun]](enumerate(selection.members(), 1), _LISTED)
         if not newest:
             return None
@@ -88,6 +101,7 @@ class OverviewAdmin(ReadOnlyAdmin):
         }
 
     def _nothing_left(self, request: HttpRequest) -> HttpResponse:
+        """Redirect to the Overview, with a message that the group is empty."""
         self.message_user(request, _("None of those runs needs attention any more. Nothing was changed."))
         return redirect(self.url("changelist"))
 
@@ -95,8 +109,8 @@ class OverviewAdmin(ReadOnlyAdmin):
         return self.render(request, f"overview/{template}", may_act=may(request, "change_run"), **context)
 
 
-def _title(kind: str, count: int) -> str:
+def _title(status: str, count: int) -> str:
     return {
         "failed": ngettext("%(count)s failed run", "%(count)s failed runs", count),
         "blocked": ngettext("%(count)s blocked run", "%(count)s blocked runs", count),
-    }[kind] % {"count": words.number(count)}
+    }[status] % {"count": words.number(count)}

@@ -1,4 +1,4 @@
-"""The figures of `stats()`, as people read them."""
+"""Formats the figures of `stats()` for display."""
 
 import re
 from typing import Any
@@ -16,30 +16,34 @@ _STEP_ERROR = re.compile(r'StepError: Step "(.*?)" failed with ')
 
 
 def number(count: int, exact: bool = True) -> str:
-    """One that is not exact is the least that it can be."""
+    """Format a count. One that is not exact is a lower bound, and gets a "+"."""
     return f"{formatting.number(count)}{'' if exact else '+'}"
 
 
 def estimated(count: int, exact: bool) -> str:
+    """Format a count like `number`, but as "about ..." if it is large enough to be an estimate."""
     if exact or count <= bounds.COUNTED:
         return number(count, exact)
     return _("about %(count)s") % {"count": number(count)}
 
 
 def figure(stats: dict[str, Any], name: str) -> str:
-    """A count of `stats()`, by its name in "approximate", such as "due" or "runs.blocked"."""
+    """Format a count of `stats()`, given its name as "approximate" lists it, such as "due" or "runs.blocked"."""
     group, _dot, key = name.partition(".")
     return estimated(stats[group][key] if key else stats[name], name not in stats["approximate"])
 
 
-def length(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
+    """Format a number of seconds as a duration of at least one second, or return "" for None."""
     return "" if seconds is None else formatting.length_of(max(round(seconds), 1) * instants.SECOND)
 
 
 def error(line: str) -> str:
-    """The step is named beside it."""
-    return line[wrapping.end() :] if (wrapping := _STEP_ERROR.match(line)) else line
+    """Strip StepError's prefix from an error, since the page names the step beside it."""
+    prefix = _STEP_ERROR.match(line)
+    return line[prefix.end() :] if prefix else line
 
 
 def runs_url(site: AdminSite, **filters: str) -> str:
+    """Return the URL of the admin's list of runs, with these filters."""
     return f"{admin_url(site, Run, 'changelist')}?{urlencode(filters)}"
