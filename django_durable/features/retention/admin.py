@@ -1,4 +1,4 @@
-"""Forgetting a run's subject, in the admin's log too."""
+"""The admin action that forgets a run's subject, and blanks what the admin's log says about it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,10 +24,11 @@ from django_durable.runs.run_model import Run
 
 
 def _subject(run: Run) -> Model:
-    return forgetting.stand_in(run.subject_type or "", run.subject_id or "")
+    return forgetting.unsaved_subject(run.subject_type or "", run.subject_id or "")
 
 
-def obstacle(run: Run) -> str:
+def _forget_precondition(run: Run) -> str:
+    """Return why the run's subject cannot be forgotten, or ""."""
     if run.subject_type is None:
         return _("The run has no subject.")
     try:
@@ -38,7 +39,7 @@ def obstacle(run: Run) -> str:
 
 
 def _runs_to_delete(subject: Model) -> list[str]:
-    """The ids of its runs and of their descendants."""
+    """Return the ids of the subject's runs and of their descendants."""
     found: dict[str, None] = {}
     level = [Run.objects.for_subject(subject)]
     while ids := [pk for runs in level for pk in runs.values_list("pk", flat=True) if pk not in found]:
@@ -48,52 +49,59 @@ def _runs_to_delete(subject: Model) -> list[str]:
 
 
 def warning(run: Run) -> str:
+    """Return the text that says how many runs and schedules will be deleted."""
     subject = _subject(run)
-    count, schedules = len(_runs_to_delete(subject)), Schedule.objects.for_subject(subject).count()
+    count = len(_runs_to_delete(subject))
+    schedules = Schedule.objects.for_subject(subject).count()
     text = ngettext(
         "This deletes %(count)s run for good: all there is about %(name)s %(key)s.",
         "This deletes %(count)s runs for good: all those about %(name)s %(key)s, with their descendants.",
         count,
     ) % {"count": number(count), "name": subject._meta.verbose_name, "key": run.subject_id}
-    also = ngettext("%(count)s schedule goes too.", "%(count)s schedules go too.", schedules)
-    return f"{text} {also % {'count': number(schedules)}}" if schedules else text
+    schedules_text = ngettext("%(count)s schedule goes too.", "%(count)s schedules go too.", schedules)
+    return f"{text} {schedules_text % {'count': number(schedules)}}" if schedules else text
 
 
 def page(run: Run, form: Form) -> dict[str, Any]:
-    return {} if obstacle(run) else {"warning": warning(run)}
+    """Return the extra context for the confirmation page."""
+    return {} if _forget_precondition(run) else {"warning": warning(run)}
 
 
 def forget(request: HttpRequest, run: Run) -> Done:
-    """Neither the subject's key nor a run's id is logged, since either may name a person."""
+    """Blank the admin's log entries about the run's subject, forget the subject, and log that this was done.
+
+    The new entry has neither the subject's key nor a run's id, since either may name a person.
+    """
     subject = _subject(run)
     for ids in batches(_runs_to_delete(subject)):
-        _blank(Run, list(ids))
+        _blank_log_entries(Run, list(ids))
         for each in hooks.of(PageHooks):
-            _blank_rows(each.logged_rows_of_runs(ids))
+            _blank_log_entries_of(each.logged_rows_of_runs(ids))
     for each in hooks.of(PageHooks):
-        _blank_rows(each.logged_rows_of_subject(subject))
+        _blank_log_entries_of(each.logged_rows_of_subject(subject))
     count = forgetting.forget(subject)
     text = ngettext(
         "Forgot one %(name)s, and deleted %(count)s run.", "Forgot one %(name)s, and deleted %(count)s runs.", count
     ) % {"name": subject._meta.verbose_name, "count": number(count)}
     user: Any = request.user
-    kind = get_content_type_for_model(run)
+    content_type = get_content_type_for_model(run)
     LogEntry.objects.create(
-        user_id=user.pk, content_type=kind, object_repr=text[:200], action_flag=DELETION, change_message=text
+        user_id=user.pk, content_type=content_type, object_repr=text[:200], action_flag=DELETION, change_message=text
     )
     site = request.resolver_match.namespace if request.resolver_match else "admin"
     return Done(text, url=reverse(f"{site}:django_durable_run_changelist"), is_logged=True)
 
 
-def _blank_rows(querysets: Sequence[QuerySet[Any]]) -> None:
+def _blank_log_entries_of(querysets: Sequence[QuerySet[Any]]) -> None:
+    """Blank the admin's log entries about the rows of these querysets."""
     for rows in querysets:
-        _blank(rows.model, [str(pk) for pk in rows.values_list("pk", flat=True)])
+        _blank_log_entries(rows.model, [str(pk) for pk in rows.values_list("pk", flat=True)])
 
 
-def _blank(model: type[Model], keys: list[str]) -> None:
-    """Who acted, and when, stays."""
-    for some in batches(keys):
-        entries = LogEntry.objects.filter(content_type=get_content_type_for_model(model()), object_id__in=some)
+def _blank_log_entries(model: type[Model], keys: list[str]) -> None:
+    """Remove the object and the message from the admin's log entries about these rows. Who acted, and when, stays."""
+    for batch in batches(keys):
+        entries = LogEntry.objects.filter(content_type=get_content_type_for_model(model()), object_id__in=batch)
         entries.update(object_id=None, object_repr=_("(forgotten)"), change_message="")
 
 
@@ -105,7 +113,7 @@ FORGET = Action(
         "Runs that have not ended are cancelled, and no undo step runs. Their checkpoints, approvals, webhooks and "
         "events are deleted, and their lines in the admin's log are blanked. The object itself is not deleted."
     ),
-    obstacle=obstacle,
+    obstacle=_forget_precondition,
     warns=warning,
     page=page,
 )

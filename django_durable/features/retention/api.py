@@ -8,5 +8,5 @@ from django_durable.features.retention import forgetting
 
 @db.needs_tables
 def forget(subject: Model) -> int:
-    """Cancel and delete every run and schedule about `subject`. Returns how many runs, descendants included."""
+    """Cancel and delete every run and schedule about `subject`. Return the number of runs, descendants included."""
     return forgetting.forget(subject)

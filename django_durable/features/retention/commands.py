@@ -12,6 +12,7 @@ from django_durable.runs.run_model import Run
 
 
 def add_actions(action: Callable[..., ArgumentParser]) -> None:
+    """Add the `forget` subcommand. `action` creates a subcommand's parser."""
     sub = action("forget", "Cancel and delete every run about an object. Asks first.")
     sub.add_argument("model", help="Such as shop.Order.")
     sub.add_argument("pk", help="The object's primary key. The object may be gone.")
@@ -20,8 +21,10 @@ def add_actions(action: Callable[..., ArgumentParser]) -> None:
 
 
 def forget(stderr: OutputWrapper, options: dict[str, Any]) -> Report:
-    label, pk = options["model"], options["pk"]
-    subject = forgetting.stand_in(label, pk)
+    """Forget the object that the options name, after asking. With --dry-run, only count its runs."""
+    label = options["model"]
+    pk = options["pk"]
+    subject = forgetting.unsaved_subject(label, pk)
     count = Run.objects.for_subject(subject).count()
     found = f"{count_runs(count)} about {label} {pk}"
     if options["dry_run"]:

@@ -19,8 +19,8 @@ from django_durable.runs.run_model import Run, subject_key
 from django_durable.signals.models import BufferedSignal, SignalReceipt
 
 
-def stand_in(label: str, pk: str) -> Model:
-    """An unsaved instance with that key, for an object that may be gone."""
+def unsaved_subject(label: str, pk: str) -> Model:
+    """Return an unsaved instance of the model `label` with this primary key, since the real object may be gone."""
     try:
         model = apps.get_model(label)
     except (LookupError, ValueError):
@@ -33,14 +33,14 @@ def stand_in(label: str, pk: str) -> Model:
 
 
 def forget(subject: Model) -> int:
-    """Returns how many runs were deleted, descendants included."""
+    """Cancel and delete the subject's runs and their descendants, in one transaction. Return how many were deleted."""
     with db.transaction():
-        # First, so that a run which a schedule is starting is found too.
+        # Schedules are deleted first, so that a run which one of them is starting right now is found below.
         for each in hooks.of(RunHooks):
             each.on_forget_subject(subject)
         runs = lock_with_descendants(Run.objects.for_subject(subject))
         children_store.cancel_families([pk for pk, is_unfinished in runs.items() if is_unfinished], compensate=False)
-        # Children first, or each batch would rewrite the next one's rows.
+        # Delete children before parents. Otherwise each batch would update the `parent` of the next batch's rows.
         for ids in batches(list(reversed(runs))):
             for each in hooks.of(RunHooks):
                 each.on_forget(ids)
@@ -53,10 +53,13 @@ def forget(subject: Model) -> int:
 
 
 def _forget_restarts(subject: Model) -> None:
-    """The signals that would start a run about it, under an id whose present run is about something else."""
+    """Delete the signals that would restart a run with this subject.
+
+    The run that has the id now may be about something else, and then these signals were not deleted with it.
+    """
     key = subject_key(subject)
-    likely = BufferedSignal.objects.filter(restarts__isnull=False, restart_with__contains=json.dumps(key[1]))
-    for pk, run_id, text in likely.values_list("pk", "restarts", "restart_with"):
-        terms = Start.loads(str(run_id), str(text)).terms
-        if (terms["subject_type"], terms["subject_id"]) == key:
+    candidates = BufferedSignal.objects.filter(restarts__isnull=False, restart_with__contains=json.dumps(key[1]))
+    for pk, run_id, text in candidates.values_list("pk", "restarts", "restart_with"):
+        config = Start.loads(str(run_id), str(text)).terms
+        if (config["subject_type"], config["subject_id"]) == key:
             BufferedSignal.objects.filter(pk=pk).delete()
