@@ -1,4 +1,4 @@
-"""Listing, pausing, running and retiming schedules."""
+"""The admin's pages that list schedules, pause and resume them, run them now and change their timing."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,9 +30,11 @@ from django_durable.runs.run_model import Run
 
 
 class _Action(NamedTuple):
+    """A button on a schedule."""
+
     label: Any
     permission: str
-    # Returns whether it changed anything, and what to say.
+    # Returns whether it changed anything, and the message for the user.
     perform: Callable[[HttpRequest, Schedule], tuple[bool, str]]
 
 
@@ -42,7 +44,7 @@ def _pause(paused: bool, request: HttpRequest, schedule: Schedule) -> tuple[bool
 
 
 def _run(request: HttpRequest, schedule: Schedule) -> tuple[bool, str]:
-    # The button's own key, so that a second click finds the first one's run.
+    # Each rendered button has its own key, so a second click finds the first click's run and starts no other.
     run_id, is_new = firing.run_now(schedule, request.POST.get("key") or new_key())
     return is_new, _("Started run “%(run)s”.") % {"run": run_id}
 
@@ -61,6 +63,8 @@ _ACTIONS = {
 
 
 class ScheduleAdmin(ReadOnlyAdmin):
+    """Shows the schedules that are declared in code together with those that were made at run time."""
+
     list_display = ("name", "workflow_", "timing", "next_", "last_run", "buttons")
     list_display_links = None
     search_fields = ("id", "workflow")
@@ -75,14 +79,15 @@ class ScheduleAdmin(ReadOnlyAdmin):
         return Schedule.objects.made_at_run_time().defer("input")
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
-        made = super().get_object(request, object_id, from_field)
-        return made or next((each for each in store.in_code() if each.pk == object_id), None)
+        """Find a schedule among the run-time rows, or else among the schedules in code."""
+        stored = super().get_object(request, object_id, from_field)
+        return stored or next((each for each in store.in_code() if each.pk == object_id), None)
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
-        """Those in code may have no row, so they are put at the head of the first page."""
+        """Put the schedules in code at the top of the first page. They may have no row, so the queryset omits them."""
         page: Any = super().get_changelist_instance(request)
-        terms = page.query.lower().split()
-        declared = [each for each in store.in_code() if all(term in each.name.lower() for term in terms)]
+        search_words = page.query.lower().split()
+        declared = [each for each in store.in_code() if all(term in each.name.lower() for term in search_words)]
         if page.result_count != page.paginator.cap:
             page.result_count += len(declared)
         if page.page_num == 1 or not page.multi_page:
@@ -91,9 +96,12 @@ class ScheduleAdmin(ReadOnlyAdmin):
         return page
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
-        now, runs = db.now(), wording.last_runs(rows)
+        """Attach to each schedule what its columns show: its last run, the time now, and the user's buttons."""
+        now = db.now()
+        runs = wording.last_runs(rows)
         for row in rows:
-            row.run, row.now = runs.get(row.last_run_id), now
+            row.run = runs.get(row.last_run_id)
+            row.now = now
             row.buttons = [
                 {"label": _ACTIONS[name].label, "url": self.url("do", row.pk, name), "key": new_key()}
                 for name in ("resume" if row.paused else "pause", "run")
@@ -133,7 +141,7 @@ class ScheduleAdmin(ReadOnlyAdmin):
             '<span data-label="{}">{}</span><div class="quiet">{}</div>',
             _("Last run"),
             shown or "-",
-            wording.trouble(row),
+            wording.problem_note(row),
         )
 
     @admin.display(description="")
@@ -144,7 +152,9 @@ class ScheduleAdmin(ReadOnlyAdmin):
         return [self.route("<str:object_id>/do/<slug:name>/", self.action_view, "do"), *super().get_urls()]
 
     def action_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
-        if (action := _ACTIONS.get(name)) is None:
+        """Handle a click on Pause, Resume or Run now, and redirect to the page that had the button."""
+        action = _ACTIONS.get(name)
+        if action is None:
             raise Http404
         if not may(request, action.permission):
             raise PermissionDenied
@@ -156,6 +166,7 @@ class ScheduleAdmin(ReadOnlyAdmin):
         return redirect(f"{self.url('changelist')}?{request.GET.urlencode()}".rstrip("?"))
 
     def _perform(self, request: HttpRequest, schedule: Schedule, perform: Callable[..., tuple[bool, str]]) -> None:
+        """Perform an action and log any change in one transaction, then show its message or its error."""
         try:
             with db.transaction():
                 changed, text = perform(request, schedule)
@@ -167,7 +178,9 @@ class ScheduleAdmin(ReadOnlyAdmin):
             self.message_user(request, text, messages.SUCCESS)
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
-        schedule, posted = self.find(request, object_id), request.method == "POST"
+        """Show a schedule. For a run-time schedule, also show and handle the form that changes its timing."""
+        schedule = self.find(request, object_id)
+        posted = request.method == "POST"
         if not posted and request.method not in ("GET", "HEAD"):
             return HttpResponseNotAllowed(["GET", "POST"])
         form = None
@@ -183,6 +196,7 @@ class ScheduleAdmin(ReadOnlyAdmin):
         return self.render(request, "schedule", form, title=schedule.name, **context)
 
     def _facts(self, row: Any) -> list[tuple[str, Any]]:
+        """Return the (label, value) rows of a schedule's page, without the empty ones."""
         stored = Schedule.objects.made_at_run_time().with_encoded_input().filter(pk=row.pk).first()
         overlap = _("Skipped while the last run has not ended") if row.overlap == "skip" else _("Allowed")
         facts = [

@@ -21,7 +21,7 @@ from django_durable.payloads import Encoded
 from django_durable.runs import captures
 from django_durable.runs.run_model import subject_key
 
-_PAGE = 200
+_PAGE_SIZE = 200
 
 
 @db.needs_tables
@@ -37,15 +37,18 @@ def schedule(
     paused: bool = False,
     subject: Model | None = None,
 ) -> Schedule:
-    """Create or replace a schedule. If its timing is as before, so is its next time."""
-    id, timing = check_name(id, "schedule id"), Timing.checked(cron, every, timezone)
-    _check_free(id)
+    """Create or replace a schedule. If its timing has not changed, it keeps its next time."""
+    id = check_name(id, "schedule id")
+    timing = Timing.checked(cron, every, timezone)
+    _check_id_is_available(id)
     if not isinstance(paused, bool):
         raise ConfigError(f"paused={reprlib.repr(paused)} is not a bool. Pass True or False.")
     name = resolve(workflow).name
     subject_type, subject_id = (None, None) if subject is None else subject_key(subject)
-    others = {"overlap": check_overlap(overlap), "subject_type": subject_type, "subject_id": subject_id}
-    return store.put(id, _encoded(name, input), timing, paused, workflow=name, captured=captures.capture(), **others)
+    fields = {"overlap": check_overlap(overlap), "subject_type": subject_type, "subject_id": subject_id}
+    return store.put(
+        id, _encode_input(name, input), timing, paused, workflow=name, captured=captures.capture(), **fields
+    )
 
 
 @db.needs_tables
@@ -54,7 +57,8 @@ def unschedule(id: str) -> bool:
     return store.remove(check_name(id, "schedule id"))
 
 
-def _check_free(id: str) -> None:
+def _check_id_is_available(id: str) -> None:
+    """Raise ConfigError if the id has the reserved prefix, or is the name of a workflow that has `cron=`."""
     if id.startswith(ENGINE_PREFIX):
         raise ConfigError(f"The schedule id {id!r} starts with {ENGINE_PREFIX!r}, which is reserved. Rename it.")
     if any(workflow.name == id for workflow, _ in registry.scheduled()):
@@ -63,9 +67,11 @@ def _check_free(id: str) -> None:
         )
 
 
-def _encoded(name: str, input: Any) -> Encoded:
+def _encode_input(name: str, input: Any) -> Encoded:
+    """Check and encode a schedule's input for the workflow `name`. No input is stored as "null"."""
     workflow = registry.newest(name)
     if input is None:
+        # This raises if the workflow cannot be started without an input.
         firing.default_input(workflow, db.now())
         return Encoded("null")
     text = workflow.encode_input(input)
@@ -78,17 +84,22 @@ def _encoded(name: str, input: Any) -> Encoded:
 
 
 def problems() -> Iterator[tuple[Schedule, str]]:
-    """Each run-time schedule that the code in this process could not serve, and why."""
-    rows, after, now = Schedule.objects.made_at_run_time().with_encoded_input().order_by("pk"), "", db.now()
-    while page := list(rows.filter(pk__gt=after)[:_PAGE]):
+    """Yield each run-time schedule that the code in this process could not start, with the reason."""
+    rows = Schedule.objects.made_at_run_time().with_encoded_input().order_by("pk")
+    after = ""
+    now = db.now()
+    while page := list(rows.filter(pk__gt=after)[:_PAGE_SIZE]):
         after = page[-1].pk
-        yield from ((row, why) for row in page if (why := problem(row, now)))
+        for row in page:
+            reason = problem(row, now)
+            if reason:
+                yield row, reason
 
 
 def problem(row: Any, now: int) -> str:
-    """Of a row that was read `with_encoded_input`."""
+    """Return why this process's code could not start the schedule, or "". Read the row `with_encoded_input`."""
     try:
-        _check_free(row.pk)
+        _check_id_is_available(row.pk)
         workflow = registry.newest(row.workflow)
         Timing.checked(row.cron or None, row.every, row.timezone or None)
         if row.encoded_input == "null":

@@ -20,7 +20,7 @@ _LIMIT = 50
 
 
 def add_arguments(parser: ArgumentParser, add_shared: Callable[[ArgumentParser], None]) -> None:
-    """`add_shared` gives a verb the options that every action takes."""
+    """Add the verbs of `durable schedules`. `add_shared` gives a verb the options that every action takes."""
     verbs = parser.add_subparsers(metavar="VERB", help="Without one, it lists them.")
     parser.set_defaults(perform=_list, workflow=None, limit=_LIMIT)
 
@@ -50,24 +50,31 @@ def add_arguments(parser: ArgumentParser, add_shared: Callable[[ArgumentParser],
 
 
 def _list(workflow: str | None, limit: int, **options: Any) -> Report:
+    """List the schedules in code, and then the run-time schedules by id."""
     check_limit(limit)
-    made = Schedule.objects.made_at_run_time().defer("input").order_by("pk")
-    made = made.filter(workflow=check_name(workflow, "workflow name")) if workflow else made
+    stored = Schedule.objects.made_at_run_time().defer("input").order_by("pk")
+    stored = stored.filter(workflow=check_name(workflow, "workflow name")) if workflow else stored
     found = [
         *(each for each in store.in_code() if each.workflow == (workflow or each.workflow)),
-        *made[: limit + 1],
+        *stored[: limit + 1],
     ]
     more = [f"These are the first {limit}. Use --limit to see more."] if len(found) > limit else []
     del found[limit:]
-    now, runs = db.now(), wording.last_runs(found)
+    now = db.now()
+    runs = wording.last_runs(found)
+
+    def last_run(row: Schedule) -> str | None:
+        run = runs.get(row.last_run_id)
+        return f"{run.id} {run.status}" if run else None
+
     rows = [
         {
             "id": each.name,
             "workflow": each.workflow,
             "timing": wording.timing(each) + (" (in code)" if each.in_code else ""),
             "next": "paused" if each.paused else when(each.next_at, now),
-            "last run": (run := runs.get(each.last_run_id)) and f"{run.id} {run.status}",
-            "detail": clipped(wording.trouble(each), 400),
+            "last run": last_run(each),
+            "detail": clipped(wording.problem_note(each), 400),
         }
         for each in found
     ]
@@ -77,7 +84,7 @@ def _list(workflow: str | None, limit: int, **options: Any) -> Report:
 
 def _set(id: str, workflow: str, input: str, **options: Any) -> Report:
     given = {name: options[name] for name in ("cron", "every", "timezone", "overlap", "paused")}
-    return _state(schedule(id, workflow, read_json(input, "The input"), **given))
+    return _state_report(schedule(id, workflow, read_json(input, "The input"), **given))
 
 
 def _remove(id: str, **options: Any) -> Report:
@@ -88,30 +95,32 @@ def _remove(id: str, **options: Any) -> Report:
 
 
 def _pause(paused: bool, id: str, **options: Any) -> Report:
-    store.set_paused(_named(id), paused)
-    return _state(_named(id))
+    store.set_paused(_find(id), paused)
+    return _state_report(_find(id))
 
 
 def _run(id: str, **options: Any) -> Report:
-    run_id, _ = firing.run_now(_named(id), uuid.uuid4().hex)
+    run_id, _ = firing.run_now(_find(id), uuid.uuid4().hex)
     return {"id": id, "run": run_id}, [f"Started run {run_id}."]
 
 
 def check() -> Report:
-    """What `durable check` adds to its report, which is nothing if all is well."""
+    """Return the problems with schedules that `durable check` adds to its report. It is empty if there are none."""
     found = [{"id": row.pk, "workflow": row.workflow, "problem": problem} for row, problem in problems()]
     lines = [f"Schedule {each['id']} ({each['workflow']}): {first_line(each['problem'])}" for each in found]
     return {"schedules": found} if found else {}, lines
 
 
-def _state(found: Schedule) -> Report:
+def _state_report(found: Schedule) -> Report:
+    """Return the report that says whether a schedule is paused, or when it next fires."""
     state = "is paused" if found.paused else f"next fires at {when(found.next_at, db.now())}"
     return wording.document(found), [f"Schedule {found.name} {state}."]
 
 
-def _named(id: str) -> Schedule:
-    made = Schedule.objects.made_at_run_time().filter(pk=check_name(id, "schedule id"))
-    for each in [*made, *store.in_code()]:
+def _find(id: str) -> Schedule:
+    """Return the schedule with this name, whether made at run time or declared in code, or raise CommandError."""
+    stored = Schedule.objects.made_at_run_time().filter(pk=check_name(id, "schedule id"))
+    for each in [*stored, *store.in_code()]:
         if each.name == id:
             return each
     raise CommandError(f"There is no schedule {id!r}. Check the id; `manage.py durable schedules` lists them.")

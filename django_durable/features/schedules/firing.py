@@ -1,4 +1,4 @@
-"""Starts the runs of schedules. An occurrence's run is made in the transaction that moves its schedule on."""
+"""Starts the runs of schedules. An occurrence's run is created in the transaction that advances its schedule."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,80 +26,91 @@ from django_durable.runs.run_model import Run
 from django_durable.runs.store import NewRun
 
 # A timing that cannot be read, such as a zone that this host lacks, is tried again after this long.
-_UNREADABLE = 60 * instants.SECOND
+_UNREADABLE_RETRY_DELAY = 60 * instants.SECOND
 
+# A schedule, and a time at which it fires.
 Occurrence = tuple[Schedule, int]
 
 
 def fire(now: int) -> None:
-    """Start each schedule's latest occurrence, unless it has been."""
+    """Start the latest occurrence of each schedule, unless it has already been started."""
     fire_in_code(now)
     while fire_batch(now):
         pass
 
 
 def upcoming(now: int) -> int | None:
+    """Return when a schedule of either kind next fires after `now`, or None."""
     return min(filter(None, [upcoming_in_code(now), *_next_of_each(now).values()]), default=None)
 
 
 def upcoming_in_code(now: int) -> int | None:
+    """Return when a `@workflow(cron=)` next fires after `now`, or None."""
     return min((cron.after(now) for _, cron in registry.scheduled()), default=None)
 
 
 def _next_of_each(after: int) -> dict[str, int]:
+    """Return, for each known workflow, the first time after `after` at which a run-time schedule fires."""
     names = claims.known_names()
     return {name: at for name, at in statements.next_of_each(workflow_names=names, schedules_after=after) if at}
 
 
 def fire_batch(now: int) -> int:
-    """Serve some of the run-time schedules that are due and that no one holds. Returns how many."""
-    due, count = [name for name, moment in _next_of_each(0).items() if moment <= now], 0
+    """Fire a batch of the run-time schedules that are due and not locked. Return how many were handled."""
+    due = [name for name, moment in _next_of_each(0).items() if moment <= now]
+    count = 0
     for name in due:
-        # Each has its share, so that one workflow's backlog does not delay another's schedule.
+        # Each workflow gets a share of the batch, so that one workflow's backlog does not delay another's schedule.
         share = max(bounds.SCHEDULE_BATCH // len(due), 1)
         with locking.engine_transaction():
             rows = list(
                 Schedule.objects.due(name, now).with_encoded_input().select_for_update(skip_locked=True)[:share]
             )
-            _start(registry.newest(name), [(row, moment) for row in rows if (moment := _advance(row, now))])
+            workflow = registry.newest(name)
+            occurrences = [(row, moment) for row in rows if (moment := _advance(row, now))]
+            _start(workflow, occurrences)
             _save(rows)
         count += len(rows)
     return count
 
 
 def _advance(row: Schedule, now: int) -> int | None:
-    """Give the row its next time, and return the occurrence that is due."""
+    """Set the row's next time, without saving it. Return the due occurrence, or None if the timing is unreadable."""
     try:
         occurrence, following = store.timing_of(row).around(now, instants.from_datetime(row.next_at))
     except (ConfigError, StopIteration) as error:
-        _fail(row, error)
-        row.next_at = now + _UNREADABLE
+        _record_error(row, error)
+        row.next_at = now + _UNREADABLE_RETRY_DELAY
         return None
     row.next_at = following
     return occurrence
 
 
 def fire_in_code(now: int) -> bool:
-    """False if someone held one of them, which is then still due."""
-    served = [_serve(workflow, cron, now) for workflow, cron in registry.scheduled()]
+    """Fire each `@workflow(cron=)` that is due. Return False if one was locked, and so is still due."""
+    served = [_fire_cron(workflow, cron, now) for workflow, cron in registry.scheduled()]
     return all(served)
 
 
-def _serve(workflow: Definition, cron: Cron, now: int) -> bool:
-    """Start the latest occurrence, unless it has been started. The worker that moves ServedCron on does so."""
+def _fire_cron(workflow: Definition, cron: Cron, now: int) -> bool:
+    """Start the workflow's latest occurrence, unless it has been started. Return False if its row is locked.
+
+    Of several workers, the one whose update advances ServedCron starts the run.
+    """
     key = {"workflow": workflow.name, "cron": str(cron)}
     occurrence = cron.latest(now)
     served = ServedCron.objects.filter(**key).values_list("served_until", flat=True).first()
     if served is not None and instants.from_datetime(served) >= occurrence:
         return True
     with locking.engine_transaction():
-        mine = Schedule.objects.filter(pk=store.make_row_for(workflow.name)).with_encoded_input()
-        if (row := mine.select_for_update(skip_locked=True).first()) is None:
+        schedule_rows = Schedule.objects.filter(pk=store.make_row_for(workflow.name)).with_encoded_input()
+        row = schedule_rows.select_for_update(skip_locked=True).first()
+        if row is None:
             return False
-        # A new schedule has missed nothing.
+        # A new schedule counts as served until now, so it does not start an occurrence from before it existed.
         ServedCron.objects.bulk_create([ServedCron(**key, served_until=now)], ignore_conflicts=True)
-        won = ServedCron.objects.filter(**key, served_until__lt=occurrence).update(served_until=occurrence)
-        if won and not row.paused:
+        advanced = ServedCron.objects.filter(**key, served_until__lt=occurrence).update(served_until=occurrence)
+        if advanced and not row.paused:
             row.overlap = workflow.overlap
             _start(workflow, [(row, occurrence)])
             _save([row])
@@ -107,54 +118,69 @@ def _serve(workflow: Definition, cron: Cron, now: int) -> bool:
 
 
 def _start(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
-    going = _unfinished([row.last_run_id for row, _ in occurrences if row.overlap == "skip"])
+    """Create the runs of these occurrences, except where `overlap="skip"` and the last run has not ended.
+
+    The rows are changed in memory, and the caller saves them.
+    """
+    unfinished = _unfinished([row.last_run_id for row, _ in occurrences if row.overlap == "skip"])
     by_origin: dict[Any, list[Occurrence]] = defaultdict(list)
     for row, moment in occurrences:
-        if row.overlap == "skip" and row.last_run_id in going:
+        if row.overlap == "skip" and row.last_run_id in unfinished:
             row.skipped += 1
             logger.info("Schedule %r was skipped: run %r has not ended.", row.name, row.last_run_id)
         else:
             by_origin[row.subject_type, row.subject_id, row.captured].append((row, moment))
-    for alike in by_origin.values():
-        _create(workflow, alike)
+    for group in by_origin.values():
+        _create(workflow, group)
 
 
 def _create(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
-    """All in one statement or, if one of them is at fault, each by itself."""
+    """Create the runs of occurrences that have the same subject and captured context, in one statement.
+
+    If an occurrence makes that fail, create each run separately, and record the error on the schedule at fault.
+    """
     try:
         with db.transaction():
             new = [_new_run(workflow, _run_id(row, at), row, at) for row, at in occurrences]
-            made = {each["id"] for each in run_store.create(workflow, new, **_origin(occurrences[0][0]))}
+            created = {each["id"] for each in run_store.create(workflow, new, **_origin(occurrences[0][0]))}
     except (InterfaceError, InternalError, OperationalError):
-        # The database's fault, so the occurrence stays due.
+        # A database failure rolls the transaction back, so the occurrence stays due.
         raise
     except FAILURES as error:
         if len(occurrences) == 1:
-            return _fail(occurrences[0][0], error)
+            return _record_error(occurrences[0][0], error)
         for each in occurrences:
             _create(workflow, [each])
         return None
     for (row, _), run in zip(occurrences, new, strict=True):
-        if run.run_id in made:
-            row.last_run_id, row.skipped, row.error = run.run_id, 0, ""
+        if run.run_id in created:
+            row.last_run_id = run.run_id
+            row.skipped = 0
+            row.error = ""
         else:
-            _fail(row, ConfigError(f"Another run has the id {run.run_id!r}. Give the schedule another id."))
+            _record_error(row, ConfigError(f"Another run has the id {run.run_id!r}. Give the schedule another id."))
     return None
 
 
 def _origin(row: Schedule) -> dict[str, Any]:
-    """What its runs are about, and what middleware gives them. One in code had no caller to capture from."""
+    """Return the subject and the middleware's captured context for a schedule's runs.
+
+    A schedule in code had no call of `schedule()` to capture from, so its context is captured now, or postponed.
+    """
     captured = captures.capture_or_postpone() if row.in_code else row.captured
     return {"subject": (row.subject_type, row.subject_id), "captured": captured}
 
 
-def _fail(row: Schedule, error: BaseException) -> None:
-    before, row.error = row.error, printable(first_line(message_of(error))) or type(error).__name__
+def _record_error(row: Schedule, error: BaseException) -> None:
+    """Set the row's error, without saving it, and log the error if it is new."""
+    before = row.error
+    row.error = printable(first_line(message_of(error))) or type(error).__name__
     if row.error != before:
         logger.error("%r was not started on its schedule: %s", row.name, row.error)
 
 
 def _save(rows: Sequence[Schedule]) -> None:
+    """Store the next time, last run, skip count and error of all the rows in one statement."""
     changes = [
         {
             "id": row.pk,
@@ -166,7 +192,7 @@ def _save(rows: Sequence[Schedule]) -> None:
         for row in rows
     ]
     if changes:
-        statements.move_on(rows=to_json(changes))
+        statements.advance(rows=to_json(changes))
 
 
 def _unfinished(run_ids: Sequence[str | None]) -> set[str]:
@@ -174,13 +200,15 @@ def _unfinished(run_ids: Sequence[str | None]) -> set[str]:
 
 
 def run_now(schedule: Schedule, key: str) -> tuple[str, bool]:
-    """Start a run between occurrences, once for each `key`. Returns its id, and whether it is new."""
-    workflow, run_id = registry.newest(schedule.workflow), f"{_stem(schedule)}@manual-{digest(key)[:12]}"
+    """Start a run between occurrences, once for each `key`. Return the run's id, and whether it is new."""
+    workflow = registry.newest(schedule.workflow)
+    run_id = f"{_run_id_prefix(schedule)}@manual-{digest(key)[:12]}"
     with db.transaction():
         row = store.lock(schedule)
         if Run.objects.filter(pk=run_id).exists():
             return run_id, False
-        if (workflow.overlap if row.in_code else row.overlap) == "skip" and _unfinished([row.last_run_id]):
+        overlap = workflow.overlap if row.in_code else row.overlap
+        if overlap == "skip" and _unfinished([row.last_run_id]):
             raise ConfigError(
                 f"Run {row.last_run_id!r} has not ended, and this schedule's runs must not overlap. "
                 "Wait for it, or cancel it."
@@ -191,37 +219,52 @@ def run_now(schedule: Schedule, key: str) -> tuple[str, bool]:
 
 
 def _new_run(workflow: Definition, run_id: str, row: Schedule, occurrence: int) -> NewRun:
-    """A key function is users' code, which must not hold up the claimer. With one, it joins in its first pass."""
-    rule = workflow.limit
-    line = rule.line("") if rule and rule.key is None else None
-    return NewRun(run_id, _input(workflow, row, occurrence), line=line)
+    """Describe the run to create for an occurrence.
+
+    If the workflow's limit has a key function, the run joins the limit's queue in its first pass instead of now. A key
+    function is user code, which must not hold up the claimer.
+    """
+    limit = workflow.limit
+    limit_queue = limit.line("") if limit and limit.key is None else None
+    return NewRun(run_id, _input(workflow, row, occurrence), line=limit_queue)
 
 
 def _run_id(row: Schedule, occurrence: int) -> str:
-    is_rapid = row.every is not None and row.every < timedelta(seconds=1)
+    """Return the id of an occurrence's run: the schedule's name and the time in UTC."""
+    is_subsecond = row.every is not None and row.every < timedelta(seconds=1)
     moment = instants.to_utc(occurrence).replace(tzinfo=None)
-    return f"{_stem(row)}@{moment.isoformat(timespec='milliseconds' if is_rapid else 'seconds')}Z"
+    return f"{_run_id_prefix(row)}@{moment.isoformat(timespec='milliseconds' if is_subsecond else 'seconds')}Z"
 
 
-def _stem(row: Schedule) -> str:
-    """Leaves room for the time. Long ids that begin alike must not share their runs."""
+def _run_id_prefix(row: Schedule) -> str:
+    """Return the schedule's name, shortened to leave room for the time in a run id.
+
+    A long run-time id ends in a digest, so that two ids which begin alike do not share their runs.
+    """
     return row.name[:200] if row.in_code or len(row.name) <= 200 else f"{row.name[:190]}~{digest(row.name)}"
 
 
 def _input(workflow: Definition, row: Any, occurrence: int) -> str:
-    """Stored input is not checked here. If it no longer fits, its run says so, and can go on once the code does."""
+    """Return the encoded input for an occurrence's run.
+
+    Stored input is not checked here. If it no longer fits the workflow, the run reports that, and can continue once the
+    code accepts it.
+    """
     if row.in_code:
         return input_for(workflow, occurrence)
     return default_input(workflow, occurrence) if row.encoded_input == "null" else str(row.encoded_input)
 
 
 def input_for(workflow: Definition, occurrence: int) -> Encoded:
-    """A scheduled workflow that needs an input is given the time of its occurrence."""
+    """Return the time of the occurrence as the encoded input if the workflow needs an input, and otherwise None."""
     return workflow.encode_input(instants.to_datetime(occurrence) if workflow.parameters.needs_input else None)
 
 
 def default_input(workflow: Definition, occurrence: int) -> Encoded:
-    """For a run-time schedule that was given none, where None may be what was meant."""
+    """Return the input for a run-time schedule that was given none.
+
+    This is `input_for`, unless the workflow does not accept a time. Then None may be the input that was meant.
+    """
     with suppress(PayloadError):
         return input_for(workflow, occurrence)
     return workflow.encode_input(None)

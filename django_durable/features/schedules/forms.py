@@ -20,12 +20,15 @@ def _field(label: Any, help: Any) -> forms.CharField:
 
 
 class TimingForm(forms.Form):
+    """A cron expression with a time zone, or an interval. The cleaned data has the result under "timing"."""
+
     cron = _field(_("Cron"), _('Minute, hour, day, month and weekday, such as "0 9 * * 1-5".'))
     timezone = _field(_("Time zone"), _('For cron, such as "Europe/Paris". Leave it empty for the site\'s.'))
     every = _field(_("Every"), _('In place of cron: an interval such as "15m", counted from when you change it.'))
 
     @classmethod
     def of(cls, schedule: Schedule, data: QueryDict | None) -> Self:
+        """Return the form with the schedule's current timing as its initial data."""
         every = schedule.every and interval(schedule.every)
         return cls(data, initial={"cron": schedule.cron, "timezone": schedule.timezone, "every": every})
 

@@ -1,4 +1,4 @@
-"""How schedules join the kernel."""
+"""The hooks through which the kernel calls schedules."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +14,15 @@ from django_durable.runs.hooks import RunHooks
 
 
 class ScheduleHooks(RunHooks):
+    """Deletes the schedules of a subject that is being forgotten."""
+
     def on_forget_subject(self, subject: Model) -> None:
         store.forget(subject)
 
 
 class SchedulePages(PageHooks):
+    """Adds schedules to the admin."""
+
     def register(self, site: AdminSite) -> None:
         from django_durable.features.schedules.admin import ScheduleAdmin
 

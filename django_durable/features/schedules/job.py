@@ -18,7 +18,8 @@ class ScheduleJob(PeriodicJob):
     def __init__(self) -> None:
         # When a `@workflow(cron=)` is next due.
         self._in_code_at: int | None = 0
-        # The poll looks past this time. Else a locked schedule would hide those behind it, and make the worker spin.
+        # The poll ignores schedules that are due up to this time. Otherwise a locked schedule would hide the later
+        # ones, and make the worker spin.
         self._after = 0
 
     def next_time_sql(self, sql: Dialect) -> str:

@@ -24,13 +24,17 @@ class ScheduleQuerySet(PinnedQuerySet["Schedule"]):
         return self.filter(workflow=workflow, next_at__lte=now).order_by("next_at")
 
     def with_encoded_input(self) -> Self:
-        """As `encoded_input`, in place of `input`."""
+        """Load the input's stored text as `encoded_input`, instead of decoding `input`."""
         text = Coalesce(Cast("input", models.TextField()), models.Value("null"), output_field=models.TextField())
         return self.defer("input").annotate(encoded_input=text)
 
 
 class Schedule(PinnedModel):
-    """What `schedule()` made. For a `@workflow(cron=)`, which is `in_code`, it keeps the pause and the last run."""
+    """A schedule that `schedule()` made.
+
+    A `@workflow(cron=)` may have a row too, marked `in_code`, which keeps only its state, such as its pause and its
+    last run.
+    """
 
     id = models.CharField(_("id"), primary_key=True, max_length=255)
     in_code = models.BooleanField(default=False)
@@ -48,7 +52,7 @@ class Schedule(PinnedModel):
     next_at = InstantField(_("next"), null=True)
     # No foreign key: pruning a run must not wait for a schedule's row.
     last_run_id = models.CharField(_("last run"), max_length=255, null=True)
-    # Occurrences that were skipped because that run had not ended.
+    # Occurrences that were skipped because the last run had not ended.
     skipped = models.BigIntegerField(default=0)
     # Why the latest occurrence could not be started.
     error = models.TextField(_("error"), blank=True)
@@ -91,7 +95,10 @@ class Schedule(PinnedModel):
 
 
 class ServedCron(PinnedModel):
-    """How far a `@workflow(cron=)` has been served. A changed expression or time zone gets a row of its own."""
+    """The time up to which a `@workflow(cron=)` has been fired.
+
+    A changed expression or time zone gets a row of its own.
+    """
 
     workflow = models.CharField(max_length=255)
     cron = models.TextField()

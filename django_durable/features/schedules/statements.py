@@ -1,12 +1,12 @@
-"""The statements that find the schedules which come next, and move them on."""
+"""The SQL that finds when run-time schedules next fire, and advances them."""
 
 from django_durable.db.dialects import Dialect, Statement
 
 
 def _next_of_each(sql: Dialect) -> str:
-    """The first time after `schedules_after`, for each of the `workflow_names` that has schedules.
+    """Select the first firing time after `schedules_after`, for each of the `workflow_names` that has schedules.
 
-    It hops along the index from one workflow to the next, so the number of schedules does not matter.
+    The recursion skips along the index from one workflow to the next, so the number of schedules does not matter.
     """
     timed = "FROM durable_timetable WHERE next_at IS NOT NULL"
     after = sql.opaque("schedules_after", "bigint")
@@ -22,7 +22,7 @@ def _next_of_each(sql: Dialect) -> str:
 
 
 def next_time(sql: Dialect) -> str:
-    """An expression, for a worker's poll."""
+    """Return an SQL expression for the earliest of the workflows' next firing times, for a worker's poll."""
     return f"(SELECT min(moment) FROM ({_next_of_each(sql)}) coming)"
 
 
@@ -32,7 +32,8 @@ def next_of_each(sql: Dialect) -> str:
 
 
 @Statement
-def move_on(sql: Dialect) -> str:
+def advance(sql: Dialect) -> str:
+    """Store each schedule's next time, last run, skip count and error, from `rows`."""
     given = sql.rows(id="text", next_at="bigint", run_id="text", skipped="bigint", error="text")
     return f"""
         UPDATE durable_timetable

@@ -1,4 +1,4 @@
-"""Making, changing and deleting schedules. Each change holds the schedule's row, and no other."""
+"""Creates, changes and deletes schedules. Each change locks the schedule's row, and no other."""
 
 from typing import Any
 
@@ -17,18 +17,19 @@ def timing_of(schedule: Schedule) -> Timing:
     return Timing(schedule.cron, schedule.every, schedule.timezone)
 
 
-def put(id: str, input: Encoded, timing: Timing, paused: bool, **others: Any) -> Schedule:
-    """Create or replace one. It keeps its next time unless its timing changes, or it is paused or resumed."""
-    wanted = {**timing._asdict(), "paused": paused, **others}
+def put(id: str, input: Encoded, timing: Timing, paused: bool, **fields: Any) -> Schedule:
+    """Create or replace a schedule. It keeps its next time unless its timing changes, or it is paused or resumed."""
+    wanted = {**timing._asdict(), "paused": paused, **fields}
     rows = Schedule.objects.filter(pk=id).with_encoded_input()
-    # Repeating what is there takes no lock, and so waits for no one.
+    # If nothing would change, take no lock, so that a repeated call never waits.
     row = rows.filter(Q(encoded_input=str(input)), **wanted).first()
     if row is None:
         with db.transaction():
             while (row := rows.select_for_update().first()) is None:
-                fresh = Schedule(id=id, **wanted, next_at=_first(timing, paused))
+                fresh = Schedule(id=id, **wanted, next_at=_first_time(timing, paused))
                 Schedule.objects.bulk_create([fresh], ignore_conflicts=True)
-            next_at = row.next_at if (timing_of(row), row.paused) == (timing, paused) else _first(timing, paused)
+            keeps_next_time = timing_of(row) == timing and row.paused == paused
+            next_at = row.next_at if keeps_next_time else _first_time(timing, paused)
             rows.update(input=input, next_at=next_at, error="", **wanted)
             row = rows.get()
             db.notify()
@@ -37,6 +38,7 @@ def put(id: str, input: Encoded, timing: Timing, paused: bool, **others: Any) ->
 
 
 def remove(id: str) -> bool:
+    """Delete a run-time schedule, and return whether it existed."""
     return bool(Schedule.objects.made_at_run_time().filter(pk=id).delete()[0])
 
 
@@ -46,12 +48,13 @@ def forget(subject: Model) -> int:
 
 
 def set_paused(schedule: Schedule, paused: bool) -> bool:
-    """False if it already was. What falls within a pause is never started."""
+    """Pause or resume a schedule, and return whether that changed it. Occurrences during a pause never start."""
     with db.transaction():
         row = lock(schedule)
         if row.paused == paused:
             return False
-        row.paused, row.next_at = paused, None if row.in_code else _first(timing_of(row), paused)
+        row.paused = paused
+        row.next_at = None if row.in_code else _first_time(timing_of(row), paused)
         row.save(update_fields=["paused", "next_at"])
         if row.in_code and not paused:
             now = db.now()
@@ -61,21 +64,22 @@ def set_paused(schedule: Schedule, paused: bool) -> bool:
 
 
 def retime(schedule: Schedule, timing: Timing) -> bool:
-    """Of one that was made at run time. False if it had that timing."""
+    """Change the timing of a run-time schedule. Return False if it already had that timing."""
     with db.transaction():
         row = lock(schedule)
         if timing_of(row) == timing:
             return False
-        Schedule.objects.filter(pk=row.pk).update(**timing._asdict(), next_at=_first(timing, row.paused), error="")
+        Schedule.objects.filter(pk=row.pk).update(**timing._asdict(), next_at=_first_time(timing, row.paused), error="")
         db.notify()
     return True
 
 
-def _first(timing: Timing, paused: bool) -> int | None:
+def _first_time(timing: Timing, paused: bool) -> int | None:
     return None if paused else timing.first(db.now())
 
 
 def lock(schedule: Schedule) -> Schedule:
+    """Lock and return the schedule's row, creating it for a schedule in code. Raise ConfigError if it is gone."""
     if schedule.in_code:
         make_row_for(schedule.workflow)
     row = Schedule.objects.filter(pk=schedule.pk).with_encoded_input().select_for_update().first()
@@ -85,25 +89,30 @@ def lock(schedule: Schedule) -> Schedule:
 
 
 def make_row_for(workflow: str) -> str:
-    """Give a schedule in code its row, if it has none. Returns the row's id."""
-    row = _blank(workflow)
-    # The insert alone would wait for a transaction that has written to the row.
+    """Create the row of a schedule in code, if it has none, and return the row's id."""
+    row = _unsaved_row(workflow)
+    # Check first, because the insert would wait for a transaction that has written to the row.
     if not Schedule.objects.filter(pk=row.pk).exists():
         Schedule.objects.bulk_create([row], ignore_conflicts=True)
     return row.pk
 
 
-def _blank(workflow: str) -> Schedule:
+def _unsaved_row(workflow: str) -> Schedule:
+    """Return the unsaved, initial row of a workflow's schedule in code."""
     return Schedule(id=f"{ENGINE_PREFIX}{digest(workflow)}", in_code=True, workflow=workflow)
 
 
 def in_code() -> list[Schedule]:
-    """The schedules in this process's code, with their timing filled in. For reading: they are not to be saved."""
-    now, declared = db.now(), [(_blank(workflow.name), workflow, cron) for workflow, cron in registry.scheduled()]
-    stored = Schedule.objects.in_bulk([blank.pk for blank, _, _ in declared])
+    """Return the schedules in this process's code, with their timing filled in. Do not save these instances."""
+    now = db.now()
+    declared = [(_unsaved_row(workflow.name), workflow, cron) for workflow, cron in registry.scheduled()]
+    stored = Schedule.objects.in_bulk([unsaved.pk for unsaved, _, _ in declared])
     rows = []
-    for blank, workflow, cron in declared:
-        rows.append(row := stored.get(blank.pk, blank))
-        row.cron, row.timezone, row.overlap = cron.expression, str(cron.zone), workflow.overlap
+    for unsaved, workflow, cron in declared:
+        row = stored.get(unsaved.pk, unsaved)
+        row.cron = cron.expression
+        row.timezone = str(cron.zone)
+        row.overlap = workflow.overlap
         row.next_at = None if row.paused else instants.to_datetime(cron.after(now))
+        rows.append(row)
     return rows

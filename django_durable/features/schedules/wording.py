@@ -15,7 +15,7 @@ from django_durable.runs.run_model import Run
 
 
 def interval(every: timedelta) -> str:
-    """Exact, so that a form which shows it reads back the same."""
+    """Format an interval without rounding, so that a form which shows it reads back the same value."""
     seconds, microseconds = divmod(instants.span(every), instants.SECOND)
     parts = {}
     for unit, size in UNITS.items():
@@ -24,12 +24,14 @@ def interval(every: timedelta) -> str:
 
 
 def timing(schedule: Schedule) -> str:
+    """Describe when a schedule fires: its interval, or its cron expression and time zone."""
     if schedule.every:
         return _("every %(length)s") % {"length": interval(schedule.every)}
     return f"{schedule.cron} {schedule.timezone}".strip()
 
 
-def trouble(schedule: Schedule) -> str:
+def problem_note(schedule: Schedule) -> str:
+    """Describe the schedule's latest error or its skipped occurrences, or return ""."""
     if schedule.error:
         return _("The latest occurrence did not start: %(error)s") % {"error": schedule.error}
     words = ngettext(
@@ -41,12 +43,13 @@ def trouble(schedule: Schedule) -> str:
 
 
 def last_runs(schedules: Sequence[Schedule]) -> dict[str | None, Run]:
-    """By their ids, apart from those that have been pruned."""
+    """Return the schedules' last runs by run id. A run that has been pruned is missing."""
     found = Run.objects.filter(pk__in=[each.last_run_id for each in schedules]).only("status", "created_at")
     return {run.pk: run for run in found}
 
 
 def document(schedule: Schedule) -> dict[str, Any]:
+    """Return a schedule as JSON."""
     return {
         "id": schedule.name,
         "in_code": schedule.in_code,
