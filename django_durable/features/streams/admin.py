@@ -8,20 +8,24 @@ from django_durable.features.streams import store
 from django_durable.features.streams.models import ChunkBatch
 from django_durable.runs.run_model import Run
 
-# Of the newest batches, and of their bytes.
-_BATCHES, _BYTES = 1000, 64 * 1024
+# The page shows at most this many of the newest batches, and about this many bytes.
+_MAX_BATCHES = 1000
+_MAX_BYTES = 64 * 1024
 
 
 class Tail(NamedTuple):
+    """The newest part of a stream. `is_partial` says that older batches were left out."""
+
     # Each step's name and what it emitted: text as it is, and any other value as a line of JSON.
     steps: list[tuple[str, str]]
     is_partial: bool
 
 
 def tail(run: Run) -> Tail:
+    """Return the end of the run's stream, grouped by step, without the chunks that a reset has withdrawn."""
     batches = ChunkBatch.objects.of(run.pk)
-    newest = list(batches.reverse().values_list("id", "total")[: _BATCHES + 1])
-    shown = [pk for pk, total in newest[:_BATCHES] if total > newest[0][1] - _BYTES]
+    newest = list(batches.reverse().values_list("id", "total")[: _MAX_BATCHES + 1])
+    shown = [pk for pk, total in newest[:_MAX_BATCHES] if total > newest[0][1] - _MAX_BYTES]
     if not shown:
         return Tail([], False)
     rows = batches.filter(id__gte=shown[-1]).values_list("id", "step", "name", "kind", "data")

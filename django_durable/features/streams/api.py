@@ -10,10 +10,11 @@ from django_durable.runs.run_model import Run
 
 @db.needs_tables
 def read_stream(run_id: str, after: int | None = None) -> list[Chunk]:
-    """The chunks that are stored now, oldest first. With `after`, those that follow the chunk with that id."""
+    """Return the chunks that are stored now, oldest first. With `after`, only those after the chunk with that id."""
     if after is not None and (type(after) is not int or not 0 <= after < 2**63):
         raise ConfigError(f"after= must be the id of a chunk, which is a whole number, not {after!r}. Pass chunk.id.")
     chunks = store.read(check_name(run_id, "run id"), after or 0)
     if not chunks:
+        # Raise RunNotFoundError if there is no such run.
         Run.objects.only("pk").named(run_id)
     return chunks

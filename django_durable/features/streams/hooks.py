@@ -1,4 +1,4 @@
-"""How streams join the kernel."""
+"""The hooks through which the kernel calls streams."""
 
 from collections.abc import Mapping
 
@@ -15,6 +15,8 @@ from django_durable.runs.truncation import Truncation
 
 
 class StreamHooks(RunHooks):
+    """Loads a stream's size with each claim, and updates the stream when the run's history is replaced or truncated."""
+
     run_columns = ("durable_chunks.run_id",)
 
     def claim_columns(self, sql: Dialect) -> Mapping[str, str]:
@@ -28,13 +30,15 @@ class StreamHooks(RunHooks):
 
 
 class Streams(StepStreams):
+    """Gives each attempt of a step its ChunkWriter."""
+
     def may_have_stream(self, current: Pass) -> bool:
         run = current.run
-        # After a crash or a rewind, the last holder may have written a chunk that the claim did not see.
+        # After a crash or a rewind, the previous pass may have written a chunk that the claim did not see.
         return run.feature_columns[STREAMED] is not None or bool(run.crashes or run.rewind_state)
 
     def open(self, current: Pass, entry: Entry, idempotency_key: str, *, in_transaction: bool) -> StreamWriter:
-        # Readers see the step's id, so it must not give the key away.
+        # Readers see the step's id, so it is a digest that does not reveal the idempotency key.
         return ChunkWriter(current, entry, digest("stream", idempotency_key), in_transaction=in_transaction)
 
 

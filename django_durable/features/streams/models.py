@@ -11,6 +11,7 @@ from django_durable.runs.run_model import Run
 
 class ChunkBatchQuerySet(PinnedQuerySet["ChunkBatch"]):
     def of(self, run_id: str) -> Self:
+        """Return the run's batches in order, without any that an earlier run with the same id left behind."""
         return self.filter(run=run_id, run_began=F("run__created_at")).order_by("id")
 
 
@@ -20,23 +21,24 @@ class ChunkBatch(PinnedModel):
     A batch is inserted under its run's row lock, so the ids of one run are committed in order.
     """
 
-    DATA, RESET = "data", "reset"
+    DATA = "data"
+    RESET = "reset"
 
     run = models.ForeignKey(Run, models.CASCADE, related_name="+", db_constraint=False, db_index=False)
     # The run's `created_at`, so that a later run with the same id never shows what this one left behind.
     run_began = models.BigIntegerField()
     step = models.CharField(max_length=32)
     name = models.CharField(max_length=255)
-    # Of the step's call, as in its checkpoint.
+    # The path of the step's call, as in its checkpoint.
     path = models.TextField()
-    # Which of the step's batches it is, over all attempts. A write that is sent twice is stored once.
+    # The batch's number within its step, over all attempts. With it, a write that is sent twice is stored once.
     number = models.IntegerField()
     kind = models.CharField(max_length=8)
     # A JSON list.
     data = models.TextField()
-    # How many bytes the run had emitted, with these.
+    # How many bytes the run had emitted, including this batch.
     total = models.BigIntegerField()
-    # It was the last before a continue_as_new, after which paths begin again.
+    # This batch was the last before a continue_as_new, after which paths begin again.
     ends_history = models.BooleanField(default=False)
 
     objects = ChunkBatchQuerySet.as_manager()

@@ -1,4 +1,4 @@
-"""The one thread, and so the one connection, that looks at the database for all of an ASGI process's readers."""
+"""Polls the database for all the readers of an ASGI process, on one thread and so on one connection."""
 
 import asyncio
 import contextvars
@@ -13,11 +13,15 @@ from django.db import connections
 
 from django_durable import db
 from django_durable.errors import first_line, message_of
-from django_durable.features.streams.readers import Reader, look
+from django_durable.features.streams.readers import Reader, poll
 from django_durable.log import logger
 
-# Between two looks for chunks, between two at statuses, and after a fault.
-_PAUSE, _STATES, _FAULT = 0.025, 0.2, 1.0
+# Seconds between two polls for chunks.
+_POLL_INTERVAL = 0.025
+# Seconds between two reads of the runs' statuses.
+_STATE_INTERVAL = 0.2
+# Seconds to wait after a poll has failed.
+_FAULT = 1.0
 # With no reader for this long, the thread ends and closes its connection.
 _IDLE = 1.0
 
@@ -25,20 +29,27 @@ Answer = asyncio.Future[None]
 
 
 class Poller:
-    """It serves only readers who are asking. One who is slow to take an answer asks for no more, and costs nothing."""
+    """Polls for the readers that are waiting for news.
+
+    A reader that is slow to send its events does not ask for more meanwhile, and so costs nothing.
+    """
 
     def __init__(self) -> None:
         # How many responses are open.
         self.open = 0
-        self._asking: dict[Reader, Answer] = {}
+        self._waiting: dict[Reader, Answer] = {}
         self._lock = threading.Lock()
-        self._is_running = self._is_failing = False
+        self._is_running = False
+        self._is_failing = False
 
     def ask(self, reader: Reader) -> Answer:
-        """It is answered when the reader has news, or if its first look fails. Until then the reader is ours."""
+        """Return a future that completes when the reader has news, or if its first poll fails.
+
+        Until then the poller's thread owns the reader. The thread is started if it is not running.
+        """
         answer = asyncio.get_running_loop().create_future()
         with self._lock:
-            self._asking[reader] = answer
+            self._waiting[reader] = answer
             if not self._is_running:
                 serve = contextvars.Context().run
                 threading.Thread(target=serve, args=[self._serve], name="durable-poller", daemon=True).start()
@@ -46,29 +57,35 @@ class Poller:
         return answer
 
     def forget(self, reader: Reader) -> None:
+        """Stop polling for the reader."""
         with self._lock:
-            self._asking.pop(reader, None)
+            self._waiting.pop(reader, None)
 
     def _serve(self) -> None:
-        asked_at, states_at = time.monotonic(), 0.0
+        """Poll until no reader has been waiting for `_IDLE` seconds. This is the body of the thread."""
+        asked_at = time.monotonic()
+        states_due_at = 0.0
         while True:
             now = time.monotonic()
             with self._lock:
-                if readers := list(self._asking):
+                readers = list(self._waiting)
+                if readers:
                     asked_at = now
                 elif now - asked_at > _IDLE:
                     self._is_running = False
                     break
-            if at_states := now >= states_at:
-                states_at = now + _STATES
+            refresh_states = now >= states_due_at
+            if refresh_states:
+                states_due_at = now + _STATE_INTERVAL
             if readers:
-                self._look(readers, at_states)
-            time.sleep(_FAULT if self._is_failing else _PAUSE)
+                self._poll(readers, refresh_states)
+            time.sleep(_FAULT if self._is_failing else _POLL_INTERVAL)
         connections.close_all()
 
-    def _look(self, readers: list[Reader], at_states: bool) -> None:
+    def _poll(self, readers: list[Reader], refresh_states: bool) -> None:
+        """Poll once, and wake the readers that have news or whose first poll has failed."""
         try:
-            look(readers, at_states=at_states)
+            poll(readers, refresh_states=refresh_states)
             self._is_failing = False
         except Exception as error:
             if not self._is_failing:
@@ -79,14 +96,17 @@ class Poller:
         by_loop = defaultdict(list)
         with self._lock:
             for each in readers:
-                if (each.has_news or each.state is None) and (answer := self._asking.pop(each, None)):
-                    by_loop[answer.get_loop()].append(answer)
+                if each.has_news or each.state is None:
+                    answer = self._waiting.pop(each, None)
+                    if answer:
+                        by_loop[answer.get_loop()].append(answer)
         for loop, answers in by_loop.items():
             with suppress(RuntimeError):
-                loop.call_soon_threadsafe(_answer, answers)
+                loop.call_soon_threadsafe(_complete, answers)
 
 
-def _answer(answers: list[Answer]) -> None:
+def _complete(answers: list[Answer]) -> None:
+    """Complete the futures. This runs on their event loop."""
     for each in answers:
         if not each.done():
             each.set_result(None)
@@ -94,9 +114,10 @@ def _answer(answers: list[Answer]) -> None:
 
 @cache
 def _poller_of(pid: int) -> Poller:
-    """A forked child has none of its parent's threads."""
+    """Return the poller for a process id. A forked child needs its own, since it has none of its parent's threads."""
     return Poller()
 
 
 def shared() -> Poller:
+    """Return this process's poller."""
     return _poller_of(os.getpid())

@@ -7,19 +7,26 @@ from django_durable.runs.run_sql import FencedWrite, fenced
 
 
 class _StreamWrite(FencedWrite):
-    """It is also made for a run that is being cancelled with compensation, whose step in flight goes on."""
+    """A fenced write that is also made while the run is being cancelled with compensation.
+
+    The step that is in flight continues during such a cancel, and may still emit.
+    """
 
     def __init__(self, write: Callable[[Dialect], str], **columns: str) -> None:
         self.statement = Statement(lambda sql: f"{fenced(sql, 'true', **columns)} {write(sql)}")
 
 
-def _of(run_id: str) -> str:
-    """Keeps to the index of runs. Given `=` and a LIMIT, PostgreSQL may walk the primary key through every stream."""
+def _belongs_to_run(run_id: str) -> str:
+    """Return a condition that matches one run's batches, and keeps PostgreSQL on the index by run.
+
+    Given `=` and a LIMIT, PostgreSQL may instead walk the primary key through every run's stream.
+    """
     return f"run_id BETWEEN {run_id} AND {run_id}"
 
 
 def _append(sql: Dialect) -> str:
-    # The update changes nothing. It is there so that a batch which was stored before is reported as made.
+    """Insert a batch, unless its step already has one with that number."""
+    # The update changes nothing. It is there so that a batch which was stored before is reported as written.
     return """
         INSERT INTO durable_chunks (run_id, run_began, step, name, path, number, kind, data, total, ends_history)
         SELECT run_id, (SELECT created_at FROM durable_runs WHERE id = fenced.run_id),
@@ -34,7 +41,7 @@ def _trim(sql: Dialect) -> str:
         SELECT old.id FROM fenced CROSS JOIN durable_chunks old
         WHERE old.run_id = fenced.run_id AND old.id < (
             SELECT id FROM durable_chunks
-            WHERE {_of("fenced.run_id")} AND total > fenced.beyond ORDER BY run_id, id LIMIT 1)"""
+            WHERE {_belongs_to_run("fenced.run_id")} AND total > fenced.beyond ORDER BY run_id, id LIMIT 1)"""
     return f"DELETE FROM durable_chunks WHERE id {sql.among(removed)} RETURNING run_id, NULL"
 
 
@@ -47,16 +54,20 @@ trim = _StreamWrite(_trim, beyond="bigint")
 
 @Statement
 def last_of_step(sql: Dialect) -> str:
+    """Select the number and the kind of a step's latest batch."""
     return "SELECT number, kind FROM durable_chunks WHERE step = %(step)s ORDER BY number DESC LIMIT 1"
 
 
 def newest(column: str, run_id: str) -> str:
-    """Of a run's newest batch, as a subquery."""
-    return f"(SELECT {column} FROM durable_chunks WHERE {_of(run_id)} ORDER BY run_id DESC, id DESC LIMIT 1)"
+    """Return a subquery for one column of a run's newest batch."""
+    return (
+        f"(SELECT {column} FROM durable_chunks WHERE {_belongs_to_run(run_id)} ORDER BY run_id DESC, id DESC LIMIT 1)"
+    )
 
 
 @Statement
 def states(sql: Dialect) -> str:
+    """Select each run's first generation, creation time and status, and the progress of its latest map."""
     latest_map = """
         SELECT detail FROM durable_checkpoints
         WHERE run_id = run.id AND kind = 'map' AND detail IS NOT NULL ORDER BY position DESC LIMIT 1"""
@@ -67,9 +78,9 @@ def states(sql: Dialect) -> str:
 
 @Statement
 def pages(sql: Dialect) -> str:
-    """For each of `rows`, its run's batches from the id `first` on, until they pass `size` bytes."""
+    """Select, for each of `rows`, its run's batches from the id `first` on, until they pass `size` bytes."""
     if sql.postgres:
-        # As `_of`. SQLite would read the whole run for this, and needs no steering.
+        # This keeps to the index, as `_belongs_to_run` does. SQLite needs no hint, and would read the whole run.
         onward = "(run_id, id) >= (given.run, given.first) AND run_id <= given.run"
     else:
         onward = "run_id = given.run AND id >= given.first"

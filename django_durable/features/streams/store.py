@@ -1,4 +1,4 @@
-"""Reading streams, and what repairs do to them. An attempt writes its own chunks, through `db/stream_sql.py`."""
+"""Reads streams, and updates them for repairs and continue_as_new. An attempt writes its chunks in `writer.py`."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,15 +14,15 @@ from django_durable.features.streams.models import ChunkBatch
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.live_address import identity_of
 
-# A chunk's id is its batch's times this, plus its place in the batch. The last place is left free for `end_after`.
-_PLACES = 1000
-BATCH_CHUNKS = _PLACES - 1
-# About how much a live reader is given at a time.
+# A chunk's id is its batch's id times this, plus its index in the batch. The last index is reserved for `end_after`.
+_IDS_PER_BATCH = 1000
+BATCH_CHUNKS = _IDS_PER_BATCH - 1
+# About how many bytes a live reader is given at a time.
 _PAGE_BYTES = 128 * 1024
 
 
 class Chunk(NamedTuple):
-    """A value that a step emitted, or a reset: word to drop the earlier chunks that have the same `step`."""
+    """A value that a step emitted, or a reset, which tells the reader to drop earlier chunks with the same `step`."""
 
     id: int
     step: str
@@ -32,6 +32,8 @@ class Chunk(NamedTuple):
 
 
 class LiveState(NamedTuple):
+    """What a live reader needs to know about a run. `progress` is (done, total) for its latest map."""
+
     identity: str
     began: int
     status: str
@@ -39,36 +41,45 @@ class LiveState(NamedTuple):
 
 
 class StreamCursor(NamedTuple):
+    """A reader's position in a run's stream."""
+
     run_id: str
     began: int
-    # The lowest id of a batch, and the id of the last chunk that is not wanted.
-    first: int
+    # The lowest batch id to read.
+    first_batch: int
+    # Only chunks with a higher id than this are wanted.
     after: int
 
 
 def first_batch_after(chunk_id: int) -> int:
-    """The lowest id that a batch with a later chunk can have."""
-    return (chunk_id + 1) // _PLACES
+    """Return the lowest id that a batch can have if it holds a chunk after `chunk_id`."""
+    return (chunk_id + 1) // _IDS_PER_BATCH
 
 
 def end_after(chunk_id: int) -> int:
-    """An id for a stream's end, which no chunk has. It comes before any that a retry of the run may add."""
-    return chunk_id // _PLACES * _PLACES + BATCH_CHUNKS
+    """Return the id of the end event that follows this chunk.
+
+    No chunk has that id, and it is lower than the id of any chunk that a retry of the run may add.
+    """
+    return chunk_id // _IDS_PER_BATCH * _IDS_PER_BATCH + BATCH_CHUNKS
 
 
 def chunks_in(batches: Iterable[tuple[int, str, str, Any, str]], after: int) -> Iterator[Chunk]:
+    """Yield the chunks with ids above `after`, from rows of (id, step, name, kind, data)."""
     for batch_id, step, name, kind, data in batches:
-        for chunk_id, value in enumerate(json.loads(data), batch_id * _PLACES):
+        for chunk_id, value in enumerate(json.loads(data), batch_id * _IDS_PER_BATCH):
             if chunk_id > after:
                 yield Chunk(chunk_id, step, name, kind, value)
 
 
 def read(run_id: str, after: int) -> list[Chunk]:
+    """Return all of the run's chunks with ids above `after`."""
     batches = ChunkBatch.objects.of(run_id).filter(id__gte=first_batch_after(after))
     return list(chunks_in(batches.values_list("id", "step", "name", "kind", "data"), after))
 
 
 def states(run_ids: Collection[str]) -> dict[str, LiveState]:
+    """Return the state of each of the runs that exists, by run id."""
     found = {}
     rows = statements.states(run_ids=to_json(list(run_ids))) if run_ids else []
     for run_id, generation, began, status, detail in rows:
@@ -78,38 +89,45 @@ def states(run_ids: Collection[str]) -> dict[str, LiveState]:
 
 
 def pages(cursors: Sequence[StreamCursor]) -> dict[StreamCursor, tuple[list[Chunk], int]]:
-    """For each cursor that has batches ahead of it: their chunks, and the `first` of the next page."""
+    """Return, for each cursor that has batches ahead of it, a page of chunks and the next page's `first_batch`."""
     rows = [
         {"run": run, "began": began, "first": first, "place": n} for n, (run, began, first, _) in enumerate(cursors)
     ]
     found = {}
-    for place, group in groupby(statements.pages(rows=to_json(rows), size=_PAGE_BYTES) if rows else (), itemgetter(0)):
+    selected = statements.pages(rows=to_json(rows), size=_PAGE_BYTES) if rows else ()
+    for index, group in groupby(selected, itemgetter(0)):
+        cursor = cursors[index]
         batches = [each[1:] for each in group]
-        found[cursors[place]] = list(chunks_in(batches, cursors[place].after)), batches[-1][0] + 1
+        last_batch_id = batches[-1][0]
+        found[cursor] = (list(chunks_in(batches, cursor.after)), last_batch_id + 1)
     return found
 
 
 def end_history(run_id: str) -> None:
-    """At continue_as_new. The stream goes on, and no repair can reach what is in it so far."""
-    if newest := ChunkBatch.objects.of(run_id).values_list("id", flat=True).last():
+    """Mark the newest batch at continue_as_new. The stream continues, but no later repair resets what is in it."""
+    newest = ChunkBatch.objects.of(run_id).values_list("id", flat=True).last()
+    if newest:
         ChunkBatch.objects.filter(pk=newest).update(ends_history=True)
 
 
 def withdraw(run_id: str, kept: Collection[Checkpoint]) -> None:
-    """Reset the steps that a repair cuts out of the history, and any that was in flight. The caller holds the run."""
+    """Append a reset for each step that a repair removes from the history, and for any that was in flight.
+
+    The caller holds the run's row.
+    """
     batches = ChunkBatch.objects.of(run_id).order_by()
     since = batches.filter(ends_history=True).aggregate(at=Max("id"))["at"] or 0
-    lasts = batches.filter(id__gt=since).values("step").annotate(last=Max("id")).values("last")
-    paths = {each.path or str(each.position) for each in kept}
-    standing = list(ChunkBatch.objects.filter(id__in=lasts).defer("data").order_by("id"))
+    latest_ids = batches.filter(id__gt=since).values("step").annotate(last=Max("id")).values("last")
+    kept_paths = {each.path or str(each.position) for each in kept}
+    latest_batches = list(ChunkBatch.objects.filter(id__in=latest_ids).defer("data").order_by("id"))
     ChunkBatch.objects.bulk_create(
         ChunkBatch(
             **{name: getattr(each, name) for name in ("run_id", "run_began", "step", "name", "path")},
             number=each.number + 1,
             kind=ChunkBatch.RESET,
             data="[null]",
-            total=standing[-1].total,
+            total=latest_batches[-1].total,
         )
-        for each in standing
-        if each.kind == ChunkBatch.DATA and each.path not in paths
+        for each in latest_batches
+        if each.kind == ChunkBatch.DATA and each.path not in kept_paths
     )

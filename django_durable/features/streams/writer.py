@@ -1,4 +1,4 @@
-"""What one attempt of a step emits. It is buffered here, and a thread of its own writes it."""
+"""Buffers the chunks that one attempt of a step emits, and writes them from a background thread."""
 
 import threading
 import time
@@ -21,44 +21,51 @@ from django_durable.payloads import to_plain_json
 from django_durable.runs import claims
 from django_durable.runs.run_sql import FencedWrite, Row
 
-# Between two writes. With a reader's own pause, it keeps a chunk's way to the page under 100 ms.
-_PAUSE = 0.04
+# Seconds between two writes. With the poller's own interval, a chunk reaches the page in under 100 ms.
+_WRITE_INTERVAL = 0.04
 # A batch is closed at this size, so that no write keeps other runs' checkpoints waiting.
 _BATCH_BYTES = 128 * 1024
 # The claim's column that has how many bytes the run's steps have emitted, or None if it has no stream.
 # The pass's writers add to it.
 STREAMED = "streamed_bytes"
-# For that count, which the branches of a run share.
-_counting = threading.Lock()
+# Guards the STREAMED count, which the branches of a run share.
+_streamed_lock = threading.Lock()
 
 
 class ChunkWriter:
-    """Within a transaction, as in the test kit, no other thread could see the run. All is then written by `close`."""
+    """Stores the chunks of one attempt, in batches.
+
+    Inside a transaction, as in the test kit, no other thread could see the run. There is then no background thread, and
+    `close` writes everything.
+    """
 
     def __init__(self, current: Pass, entry: Entry, step: str, *, in_transaction: bool) -> None:
         self._pass = current
-        self._about = {"step": step, "name": entry.name, "path": str(entry.path or entry.position)}
+        self._step_columns = {"step": step, "name": entry.name, "path": str(entry.path or entry.position)}
         self._in_transaction = in_transaction
         self._lock = threading.Lock()
-        self._waiting: deque[str] = deque()
-        self._wakeup, self._closed = threading.Event(), threading.Event()
+        self._buffer: deque[str] = deque()
+        self._wakeup = threading.Event()
+        self._closed = threading.Event()
         self._thread: threading.Thread | None = None
-        self._number = self._bytes = 0
-        self._owes_reset = False
+        self._number = 0
+        self._bytes = 0
+        self._needs_reset = False
         self._failure: BaseException | None = None
 
     def take_over(self) -> None:
-        """Before the step's code runs: withdraw what an earlier attempt emitted."""
+        """Withdraw what an earlier attempt emitted, and continue its numbering. Called before the step's code runs."""
         with sessions.for_engine(db.connection()):
-            last = statements.last_of_step(step=self._about["step"])
+            last = statements.last_of_step(step=self._step_columns["step"])
         for number, kind in last:
-            self._number, self._owes_reset = number, kind == ChunkBatch.DATA
-        if self._owes_reset:
-            self._ring()
+            self._number = number
+            self._needs_reset = kind == ChunkBatch.DATA
+        if self._needs_reset:
+            self._wake_thread()
 
     def emit(self, chunk: Any) -> None:
-        """From any thread. It makes no query."""
-        name = self._about["name"]
+        """Add a chunk to the buffer. This makes no query, and can be called from any thread."""
+        name = self._step_columns["name"]
         text = to_plain_json(chunk, f'A chunk of step "{name}"')
         with self._lock:
             if self._closed.is_set() or self._failure:
@@ -69,24 +76,25 @@ class ChunkWriter:
                     "Emit less, or save the output elsewhere and emit a reference to it."
                 )
             self._bytes += len(text) + 1
-            self._waiting.append(text)
-            self._ring()
+            self._buffer.append(text)
+            self._wake_thread()
 
     def close(self) -> None:
-        """Returns once every chunk is stored. Later ones, as from a thread that overran its timeout, are dropped."""
+        """Return once every chunk is stored. Later chunks, as from a thread that overran its timeout, are dropped."""
         with self._lock:
             self._closed.set()
             self._wakeup.set()
         if self._thread:
             self._thread.join()
-        elif self._waiting or self._owes_reset:
+        elif self._buffer or self._needs_reset:
             with sessions.for_engine(db.connection()):
                 self._flush()
                 self._trim()
         if self._failure:
             raise self._failure
 
-    def _ring(self) -> None:
+    def _wake_thread(self) -> None:
+        """Wake the background thread, starting it first if it is needed."""
         if not (self._thread or self._in_transaction):
             thread = threading.Thread(target=self._serve, name="durable-stream", daemon=True)
             thread.start()
@@ -95,6 +103,7 @@ class ChunkWriter:
             self._wakeup.set()
 
     def _serve(self) -> None:
+        """Write the buffer until the writer is closed. This is the body of the thread; `close` raises its error."""
         try:
             while not self._closed.is_set():
                 self._wakeup.wait()
@@ -102,7 +111,7 @@ class ChunkWriter:
                     self._wakeup.clear()
                 self._flush()
                 self._keep_lease()
-                self._closed.wait(_PAUSE)
+                self._closed.wait(_WRITE_INTERVAL)
             self._flush()
             self._trim()
         except BaseException as error:
@@ -111,33 +120,42 @@ class ChunkWriter:
             connections.close_all()
 
     def _flush(self) -> None:
-        """Write what is waiting now. What comes meanwhile waits for the next time, or there would be no pause."""
-        if self._owes_reset:
+        """Write any pending reset, and the chunks that are buffered now.
+
+        Chunks that arrive meanwhile wait for the next flush. Otherwise a busy step would leave no pause between writes.
+        """
+        if self._needs_reset:
             self._append(ChunkBatch.RESET, ["null"])
-            self._owes_reset = False
-        left = len(self._waiting)
-        while left:
-            texts, size = list[str](), 0
-            while len(texts) < min(left, BATCH_CHUNKS) and size < _BATCH_BYTES:
-                texts.append(self._waiting.popleft())
+            self._needs_reset = False
+        remaining = len(self._buffer)
+        while remaining:
+            texts: list[str] = []
+            size = 0
+            while len(texts) < min(remaining, BATCH_CHUNKS) and size < _BATCH_BYTES:
+                texts.append(self._buffer.popleft())
                 size += len(texts[-1])
-            left -= len(texts)
+            remaining -= len(texts)
             self._append(ChunkBatch.DATA, texts)
 
     def _append(self, kind: str, texts: list[str]) -> None:
-        current, data = self._pass, f"[{','.join(texts)}]"
-        with _counting:
+        """Write one batch, and retry until it is stored. Raise LeaseLost if it cannot be."""
+        current = self._pass
+        data = f"[{','.join(texts)}]"
+        with _streamed_lock:
             total = (current.run.feature_columns[STREAMED] or 0) + len(data) - 1
             current.run.feature_columns[STREAMED] = total
         self._number += 1
-        row = {**self._about, "number": self._number, "kind": kind, "data": data, "total": total}
-        lease, since, failing_since = current.claim.lease, time.monotonic(), None
-        while not (made := self._write(statements.append, row)):
+        row = {**self._step_columns, "number": self._number, "kind": kind, "data": data, "total": total}
+        lease = current.claim.lease
+        since = time.monotonic()
+        failing_since = None
+        while not (written := self._write(statements.append, row)):
             now = time.monotonic()
-            # Someone's open transaction on the run is no fault, and only a stop is reason not to outwait it.
-            failing_since = (failing_since or now) if made is None or current.runner.stopping else None
-            is_hopeless = failing_since and not current.runner.keeps_trying(now - failing_since)
-            if is_hopeless or self._in_transaction or current.journal.is_cancelled(undoing=True):
+            # Another transaction's lock on the run is not a failure. Wait for it, unless the runner is stopping.
+            is_failing = written is None or current.runner.stopping
+            failing_since = (failing_since or now) if is_failing else None
+            gives_up = failing_since and not current.runner.keeps_trying(now - failing_since)
+            if gives_up or self._in_transaction or current.journal.is_cancelled(undoing=True):
                 # No checkpoint may follow text with a gap in it. The run is taken over, as after a crash.
                 raise LeaseLost
             if self._closed.is_set():
@@ -147,7 +165,7 @@ class ChunkWriter:
                 lease.stalled_since = None
 
     def _write(self, write: FencedWrite, row: Row) -> bool | None:
-        """None if the database failed."""
+        """Try a fenced write once. Return whether it was made, or None if the database failed."""
         lease = self._pass.claim.lease
         try:
             return self._pass.runner.submit(lease, write, [{**lease.fence(), **row}])
@@ -158,13 +176,21 @@ class ChunkWriter:
             return None
 
     def _keep_lease(self) -> None:
-        """The heartbeat of `tick()` passes a locked run by, and this thread locks it again and again."""
+        """Renew the lease if half of it has passed.
+
+        The heartbeat of `tick()` skips a locked run, and this thread locks the run again and again.
+        """
         lease = self._pass.claim.lease
         if time.monotonic() - lease.renewed_at > conf.get().lease.total_seconds() / 2:
             with suppress(Error):
                 claims.renew([lease])
 
     def _trim(self) -> None:
-        """If this write is not made, the next attempt that emits makes up for it."""
-        if (beyond := (self._pass.run.feature_columns[STREAMED] or 0) - bounds.STREAM_BYTES) > 0:
-            self._write(statements.trim, {"beyond": beyond})
+        """Delete the oldest batches if the stream is over its size limit.
+
+        If this write is not made, the next attempt that emits makes up for it.
+        """
+        streamed = self._pass.run.feature_columns[STREAMED] or 0
+        excess = streamed - bounds.STREAM_BYTES
+        if excess > 0:
+            self._write(statements.trim, {"beyond": excess})
