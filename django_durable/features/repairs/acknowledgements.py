@@ -7,9 +7,9 @@ from django_durable.runs.run_model import Run
 
 
 def dismiss(run_ids: Sequence[str]) -> list[str]:
-    """Returns those of them that had failed, and were not yet dismissed."""
+    """Mark the failed runs among these as dismissed, and return the ids of the runs that this changed."""
     with db.transaction():
-        failed = Run.objects.filter(pk__in=run_ids).locked().values_list("pk", "status", "acknowledged")
-        found = [pk for pk, status, acknowledged in failed if status == "failed" and acknowledged != Run.DISMISSED]
+        rows = Run.objects.filter(pk__in=run_ids).locked().values_list("pk", "status", "acknowledged")
+        found = [pk for pk, status, acknowledged in rows if status == "failed" and acknowledged != Run.DISMISSED]
         Run.objects.filter(pk__in=found).update(acknowledged=Run.DISMISSED)
     return found

@@ -1,4 +1,7 @@
-"""One repair for many runs, in short transactions beside live workers. What it has done stays done if it stops."""
+"""Applies one repair to many runs, in short transactions that do not hold up live workers.
+
+If it is interrupted, the runs that it has repaired stay repaired.
+"""
 
 import re
 import time
@@ -25,31 +28,39 @@ from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.rewind_state import RewindState
 from django_durable.runs.run_model import Run, RunQuerySet
 
-_BATCH = 100
+_BATCH_SIZE = 100
 ALREADY_REWOUND = gettext_lazy("This same repair has rewound it already.")
 CHANGED = gettext_lazy("It has changed since it was selected.")
 
 
 class RunResult(NamedTuple):
+    """What a bulk repair did to one run."""
+
     run_id: str
-    # Why it was left as it is. Empty if it was not.
+    # Why the run was skipped. Empty if it was repaired.
     refusal: str = ""
     # The names of the steps that were set aside.
     steps: Sequence[str] = ()
 
 
 class Progress(NamedTuple):
+    """How far a bulk repair has got."""
+
     done: int
     total: int
-    # Of the batch that has just been committed.
+    # The results of the batch that has just been committed.
     outcomes: Sequence[RunResult]
 
 
 class Callbacks(NamedTuple):
-    """Both are called in the transaction of the change, and are given the steps that it sets aside."""
+    """Lets the caller refuse and record repairs.
 
-    # Why a locked run that could be repaired is to be left as it is, or "".
+    Both callbacks are called in the repair's transaction, and are given the names of the steps that it sets aside.
+    """
+
+    # Called with a locked run that could be repaired. Returns a reason to skip the run, or "".
     objection: Callable[[Run, Sequence[str]], str] = lambda run, steps: ""
+    # Called with the ids of runs that have been repaired.
     record: Callable[[Sequence[str], Sequence[str]], None] = lambda run_ids, steps: None
 
 
@@ -64,7 +75,10 @@ def select(
     error: str | None = None,
     since: timedelta | None = None,
 ) -> RunQuerySet:
-    """`error` is a part of the run's error. `since` goes by a run's end, or by its start if it has not ended."""
+    """Return the runs that match all of the given filters.
+
+    `error` is a part of the run's error. `since` goes by a run's end, or by its start if it has not ended.
+    """
     runs = Run.objects.all()
     if workflow is not None:
         runs = runs.filter(workflow=check_name(workflow, "workflow name"))
@@ -88,30 +102,38 @@ def retry_all(
     force: bool = False,
     as_is: bool = False,
     dry_run: bool = False,
-    watch: Callbacks = _NO_CALLBACKS,
+    callbacks: Callbacks = _NO_CALLBACKS,
 ) -> Iterator[Progress]:
-    """A run that would meet its failure again is left alone, unless `force` reopens it or `as_is` replays it."""
+    """Retry the runs, and yield the progress.
+
+    A run that would meet its failure again is skipped, unless `force` reopens the failure or `as_is` replays it.
+    """
 
     def retry(run: Run) -> RunResult:
-        return _repair(run, Retry(force=force, as_is=as_is), dry_run, watch)
+        return _retry_or_rewind(run, Retry(force=force, as_is=as_is), dry_run, callbacks)
 
-    def at_once(some: RunQuerySet) -> list[str]:
-        # A watch may object on a parent's behalf.
-        return retries.retry_simple_ones(some if watch is _NO_CALLBACKS else some.filter(parent=None), dry_run=dry_run)
+    def repair_together(batch_runs: RunQuerySet) -> list[str]:
+        # A callback may object to a child's retry because of its parent, so children then go one at a time.
+        return retries.retry_simple_ones(
+            batch_runs if callbacks is _NO_CALLBACKS else batch_runs.filter(parent=None), dry_run=dry_run
+        )
 
-    def spared(some: RunQuerySet) -> dict[str, str]:
-        return {run.pk: retries.nothing_to_retry(run) for run in some.filter(status="completed").only("status")}
+    def early_refusals(batch_runs: RunQuerySet) -> dict[str, str]:
+        return {run.pk: retries.nothing_to_retry(run) for run in batch_runs.filter(status="completed").only("status")}
 
-    return _each(runs, retry, dry_run, watch, at_once, spared)
+    return _repair_in_batches(runs, retry, dry_run, callbacks, repair_together, early_refusals)
 
 
-def read_target(typed: str) -> int | str:
-    """A position, or else a name."""
+def parse_target(typed: str) -> int | str:
+    """Parse a rewind's target as an operator typed it: digits are a position, and anything else is a name."""
     return int(typed) if re.fullmatch(r"\s*[0-9]{1,18}\s*", typed) else typed
 
 
 def batch_name(to: int | str, redeliver: bool, label: str) -> str:
-    """Not of the selection, which whoever comes back to an interrupted repair may word differently."""
+    """Return the name that identifies a bulk rewind.
+
+    The name does not depend on the selection, which an operator who resumes an interrupted rewind may word differently.
+    """
     return digest(repr(to), str(redeliver), label)
 
 
@@ -122,101 +144,118 @@ def rewind_all(
     batch: str,
     redeliver: bool = True,
     dry_run: bool = False,
-    watch: Callbacks = _NO_CALLBACKS,
+    callbacks: Callbacks = _NO_CALLBACKS,
 ) -> Iterator[Progress]:
-    """`batch` names this repair. Given again, as after an interruption, it rewinds no run for a second time."""
+    """Rewind the runs, and yield the progress.
+
+    `batch` names this repair. A second call with the same name, as after an interruption, rewinds no run twice.
+    """
     rewinds.check_target(to)
 
     def rewind(run: Run) -> RunResult:
-        if _is_in(batch, run.rewind_state):
+        if _was_rewound_by(batch, run.rewind_state):
             return RunResult(run.pk, str(ALREADY_REWOUND))
-        if run.parent_id and _is_in(
-            batch, Run.objects.filter(pk=run.parent_id).values_list("rewind_state", flat=True).first()
-        ):
-            return RunResult(run.pk, _("This same repair has rewound its parent."))
-        return _repair(run, Rewind(to, redeliver, batch), dry_run, watch)
+        if run.parent_id:
+            parent_state = Run.objects.filter(pk=run.parent_id).values_list("rewind_state", flat=True).first()
+            if _was_rewound_by(batch, parent_state):
+                return RunResult(run.pk, _("This same repair has rewound its parent."))
+        return _retry_or_rewind(run, Rewind(to, redeliver, batch), dry_run, callbacks)
 
-    return _each(runs, rewind, dry_run, watch)
+    return _repair_in_batches(runs, rewind, dry_run, callbacks)
 
 
-def _repair(run: Run, repair: Retry | Rewind, dry_run: bool, watch: Callbacks) -> RunResult:
+def _retry_or_rewind(run: Run, repair: Retry | Rewind, dry_run: bool, callbacks: Callbacks) -> RunResult:
+    """Retry or rewind one run. With `dry_run`, only plan it."""
     if dry_run:
         plan = plans.plan(run, repair)
     else:
-        plan = plans.apply(run.pk, repair, lambda locked, planned: watch.objection(locked, planned.steps))
+        plan = plans.apply(run.pk, repair, lambda locked, planned: callbacks.objection(locked, planned.steps))
     return RunResult(run.pk, plan.refusal, () if plan.refusal else plan.steps)
 
 
-def _is_in(batch: str, rewind_state: dict[str, Any] | None) -> bool:
+def _was_rewound_by(batch: str, rewind_state: dict[str, Any] | None) -> bool:
+    """Return whether a run's `rewind_state` records the bulk rewind named `batch`."""
     return batch in RewindState(**rewind_state or {}).batches
 
 
 def cancel_all(
-    runs: RunQuerySet, *, compensate: bool = False, dry_run: bool = False, watch: Callbacks = _NO_CALLBACKS
+    runs: RunQuerySet, *, compensate: bool = False, dry_run: bool = False, callbacks: Callbacks = _NO_CALLBACKS
 ) -> Iterator[Progress]:
+    """Cancel the runs, and yield the progress."""
     ended = _("It has already ended.")
 
-    def spared(some: RunQuerySet) -> dict[str, str]:
-        return dict.fromkeys(some.exclude(ended_at=None).values_list("pk", flat=True), ended)
+    def early_refusals(batch_runs: RunQuerySet) -> dict[str, str]:
+        return dict.fromkeys(batch_runs.exclude(ended_at=None).values_list("pk", flat=True), ended)
 
     def cancel(run: Run) -> RunResult:
         if run.has_ended:
             return RunResult(run.pk, ended)
         if compensate and run.cancelling:
             return RunResult(run.pk, _("It is already being cancelled."))
-        if not ((objection := watch.objection(run, ())) or dry_run):
+        objection = callbacks.objection(run, ())
+        if not objection and not dry_run:
             endings.cancel(run.pk, compensate=compensate)
         return RunResult(run.pk, objection)
 
-    return _each(runs, cancel, dry_run, watch, spared=spared)
+    return _repair_in_batches(runs, cancel, dry_run, callbacks, early_refusals=early_refusals)
 
 
-def dismiss_all(runs: RunQuerySet, *, watch: Callbacks = _NO_CALLBACKS) -> Iterator[Progress]:
-    def at_once(some: RunQuerySet) -> list[str]:
-        return acknowledgements.dismiss(list(some.locked().values_list("pk", flat=True)))
+def dismiss_all(runs: RunQuerySet, *, callbacks: Callbacks = _NO_CALLBACKS) -> Iterator[Progress]:
+    """Dismiss the failures among the runs, and yield the progress."""
+
+    def repair_together(batch_runs: RunQuerySet) -> list[str]:
+        return acknowledgements.dismiss(list(batch_runs.locked().values_list("pk", flat=True)))
 
     refusal = _("It has not failed, or was already dismissed.")
-    return _each(runs, lambda run: RunResult(run.pk, refusal), False, watch, at_once)
+    return _repair_in_batches(runs, lambda run: RunResult(run.pk, refusal), False, callbacks, repair_together)
 
 
-def _each(
+def _repair_in_batches(
     runs: RunQuerySet,
     repair: Callable[[Run], RunResult],
     dry_run: bool,
-    watch: Callbacks,
-    at_once: Callable[[RunQuerySet], Sequence[str]] = lambda runs: (),
-    spared: Callable[[RunQuerySet], dict[str, str]] = lambda runs: {},
+    callbacks: Callbacks,
+    repair_together: Callable[[RunQuerySet], Sequence[str]] = lambda runs: (),
+    early_refusals: Callable[[RunQuerySet], dict[str, str]] = lambda runs: {},
 ) -> Iterator[Progress]:
-    """The first is yielded before any change.
+    """Repair the runs in batches. Yield the progress once before any change, and then after each batch.
 
-    `at_once` repairs those of a batch that it can, and returns them. `spared` gives the refusals that need no lock.
+    `repair_together` is the fast path: it repairs as many of a batch as it can, and returns their ids. `early_refusals`
+    returns, by run id, the refusals that need no lock. `repair` is called for each remaining run.
     """
-    # Listed once, so that a run which fails again is not met again. Parents first, as they see to their children.
+    # List the ids once, so that a run which fails again is not repaired again.
+    # Parents come first, because repairing a parent also repairs its children.
     ids = list(runs.order_by("created_at", F("parent_token").asc(nulls_first=True), "pk").values_list("pk", flat=True))
-    yield Progress(done := 0, len(ids), [])
-    for batch in batches(ids, _BATCH):
+    done = 0
+    yield Progress(done, len(ids), [])
+    for batch in batches(ids, _BATCH_SIZE):
         began = time.monotonic()
         with nullcontext() if dry_run else db.transaction():
-            if repaired := at_once(runs.filter(pk__in=batch)):
-                watch.record(repaired, ())
-        settled = {**spared(runs.filter(pk__in=batch)), **dict.fromkeys(repaired, "")}
-        # One at a time: a repair locks relatives too, and with several families that could deadlock.
+            repaired = repair_together(runs.filter(pk__in=batch))
+            if repaired:
+                callbacks.record(repaired, ())
+        settled = {**early_refusals(runs.filter(pk__in=batch)), **dict.fromkeys(repaired, "")}
+        # Each run gets its own transaction. A repair also locks relatives, and locking several families could deadlock.
         outcomes = [
-            RunResult(pk, settled[pk]) if pk in settled else _one(runs, pk, repair, dry_run, watch) for pk in batch
+            RunResult(pk, settled[pk]) if pk in settled else _repair_if_selected(runs, pk, repair, dry_run, callbacks)
+            for pk in batch
         ]
         if not (dry_run or is_postgres() or db.in_transaction()):
-            # SQLite has one writer and no queue for it, so workers get their turn only in a pause.
+            # SQLite allows one writer and does not queue the others, so workers can write only during a pause.
             time.sleep(min((time.monotonic() - began) / 2, 0.25))
-        yield Progress(done := done + len(batch), len(ids), outcomes)
+        done += len(batch)
+        yield Progress(done, len(ids), outcomes)
 
 
-def _one(
-    runs: RunQuerySet, run_id: str, repair: Callable[[Run], RunResult], dry_run: bool, watch: Callbacks
+def _repair_if_selected(
+    runs: RunQuerySet, run_id: str, repair: Callable[[Run], RunResult], dry_run: bool, callbacks: Callbacks
 ) -> RunResult:
+    """Lock and repair one run, unless it has been deleted or no longer matches `runs`. A dry run takes no lock."""
     with suppress(RunNotFoundError), nullcontext() if dry_run else db.transaction():
         run = Run.objects.without_values().named(run_id) if dry_run else lock_for_repair(run_id)
         if runs.filter(pk=run_id).exists():
-            if not (outcome := repair(run)).refusal:
-                watch.record([run_id], outcome.steps)
+            outcome = repair(run)
+            if not outcome.refusal:
+                callbacks.record([run_id], outcome.steps)
             return outcome
     return RunResult(run_id, str(CHANGED))

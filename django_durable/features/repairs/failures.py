@@ -9,6 +9,8 @@ from django_durable.runs.truncation import Truncation
 
 
 class FailurePoint(NamedTuple):
+    """Where a run failed, and what a retry has to set aside to get back there."""
+
     # None if the workflow's own code raised.
     checkpoint: Checkpoint | None
     # What has to be set aside before the checkpoint can be reopened. None if a plain retry reopens it.
@@ -16,13 +18,17 @@ class FailurePoint(NamedTuple):
 
 
 def is_blocked_over_arguments(run: Run) -> bool:
-    """Whether a call was given other arguments than its checkpoint's, or a step changed those that it was given."""
+    """Return whether the run is blocked because of a call's arguments.
+
+    Either the call was given other arguments than its checkpoint's, or a step changed the ones that it was given.
+    """
     if run.status != "blocked" or run.failed_position is None:
         return False
     return not Checkpoint.objects.filter(run=run.pk, position=run.failed_position, kind="undo").exists()
 
 
 def failure_of(run: Run) -> FailurePoint:
+    """Return the checkpoint that a retry would reopen, with the calls after it if the workflow went on."""
     checkpoints = Checkpoint.objects.filter(run=run.pk)
     if is_blocked_over_arguments(run):
         return FailurePoint(None)
@@ -39,8 +45,9 @@ def failure_of(run: Run) -> FailurePoint:
 
 
 def failed_child(checkpoint: Checkpoint) -> str | None:
-    """The id of the child whose failure a wait or a map recorded."""
+    """Return the id of the child whose failure a wait or a map recorded, or None."""
     if checkpoint.kind == "map":
-        return str(report["run_id"]) if (report := (checkpoint.detail or {}).get("failure")) else None
+        report = (checkpoint.detail or {}).get("failure")
+        return str(report["run_id"]) if report else None
     token = checkpoint.token or ""
     return token.removeprefix(CHILD_PREFIX) if token.startswith(CHILD_PREFIX) else None

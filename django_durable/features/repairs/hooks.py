@@ -1,4 +1,4 @@
-"""How repairs join the kernel."""
+"""The hooks through which the kernel calls repairs."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,11 @@ from django_durable.signals.models import SignalReceipt
 
 
 class RepairHooks(RunHooks):
+    """Cleans up after set-aside checkpoints, and supplies the signals that a rewind redelivers."""
+
     def on_continue_as_new(self, run: Snapshot) -> None:
         if run.rewind_state:
-            set_aside.outgrow(run.run_id, run.rewind_state)
+            set_aside.clear_for_new_history(run.run_id, run.rewind_state)
 
     def on_forget(self, run_ids: Sequence[str]) -> None:
         own_tokens = SetAside.objects.filter(run__in=run_ids, token__startswith=ENGINE_PREFIX).values("token")

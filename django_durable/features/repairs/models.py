@@ -15,9 +15,11 @@ COLUMNS = [field.attname for field in Record._meta.fields]
 
 class SetAsideQuerySet(PinnedQuerySet["SetAside"]):
     def of(self, run: Run) -> Self:
+        """Return the run's set-aside checkpoints. This needs no query if no repair has truncated its history."""
         return self.none() if run.rewind_state is None else self.filter(run=run.pk)
 
     def offered(self) -> Self:
+        """Return the checkpoints whose signals await redelivery, in the order of redelivery."""
         return self.filter(offer__isnull=False).order_by("offer")
 
 
@@ -29,11 +31,11 @@ class SetAside(Record):
         RETRY = "retry", _("Forced retry")
 
     run = models.ForeignKey(Run, models.CASCADE, related_name="+", db_constraint=False, db_index=False)
-    # Which of the run's repairs it was, from 1.
+    # Which of the run's repairs set the checkpoint aside, from 1.
     round = models.IntegerField()
     action = models.CharField(_("set aside by"), max_length=16, choices=Action)
     set_aside_at = InstantField(_("set aside"))
-    # While the signal that it had consumed is offered to the run again: its turn, lowest first.
+    # Set while the signal that the checkpoint consumed awaits redelivery. The lowest number is redelivered first.
     offer = models.BigIntegerField(null=True)
 
     objects = SetAsideQuerySet.as_manager()
@@ -48,5 +50,5 @@ class SetAside(Record):
 
     @property
     def checkpoint(self) -> Checkpoint:
-        """As it was, unsaved, for whatever describes checkpoints."""
+        """The checkpoint as it was, as an unsaved instance, for code that displays checkpoints."""
         return Checkpoint(run_id=self.run_id, **{name: getattr(self, name) for name in COLUMNS})

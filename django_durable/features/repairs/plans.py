@@ -31,6 +31,7 @@ def apply(run_id: str, repair: Retry | Rewind, objection: Callable[[Run, RepairP
 
 
 def _prepare(run: Run, repair: Retry | Rewind, *, lock_children: bool) -> PreparedRepair:
+    """Work out a retry or a rewind. If it is refused, return a plan that says why and changes nothing."""
     try:
         if isinstance(repair, Retry):
             return retries.prepare(run, repair, lock_children=lock_children)

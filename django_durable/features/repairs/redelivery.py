@@ -10,7 +10,7 @@ from django_durable.runs.redelivery import RedeliveredSignals
 
 
 class SetAsideSignals(RedeliveredSignals):
-    """The signals that a rewind has offered to one run again. They come before any in the buffer."""
+    """The signals that await redelivery to one run. A wait takes these before any in the buffer."""
 
     def __init__(self, run_id: str) -> None:
         rows = SetAside.objects.filter(run=run_id).offered().values_list("pk", "token")
@@ -23,11 +23,9 @@ class SetAsideSignals(RedeliveredSignals):
         return any(token in tokens for token in self._tokens.values())
 
     def first_among(self, positions: Mapping[str, int]) -> int | None:
-        """Given the position of the wait on each token, that of the wait which is next to be served."""
         return next((positions[token] for token in self._tokens.values() if token in positions), None)
 
     def take(self, tokens: Collection[str]) -> tuple[str, str]:
-        """The token and the payload of the first."""
         pk, token = next((pk, token) for pk, token in self._tokens.items() if token in tokens)
         del self._tokens[pk]
         row = SetAside.objects.filter(pk=pk)

@@ -1,6 +1,6 @@
-"""Making ended runs go on from their own histories, down through their children.
+"""Makes ended runs continue from their own histories, along with the children that they depend on.
 
-A `Reopening` first finds all that it would touch, so that a refusal comes before any change.
+A `Reopening` first finds everything that it would change, so that a refusal comes before any change.
 """
 
 from collections.abc import Sequence
@@ -21,65 +21,90 @@ from django_durable.runs.hooks import RunHooks
 from django_durable.runs.run_model import Run, RunQuerySet
 from django_durable.signals.models import BufferedSignal
 
-HAS_UNDONE = Exists(Checkpoint.objects.filter(run=OuterRef("pk"), kind="undo"))
+HAS_UNDO_STEPS = Exists(Checkpoint.objects.filter(run=OuterRef("pk"), kind="undo"))
 
 
 class Refused(Exception):
-    """With the reason, in words."""
+    """The repair cannot be made. The message tells the operator why."""
 
 
 class Reopening:
-    def __init__(self, *, force: bool, locks: bool) -> None:
-        self._force, self._locks = force, locks
+    """Collects the runs and checkpoints that a repair reopens. Nothing changes until `apply` is called.
+
+    With `force`, the calls that followed a failure are set aside. With `lock_children`, each child is locked as it is
+    found.
+    """
+
+    def __init__(self, *, force: bool, lock_children: bool) -> None:
+        self._force = force
+        self._lock_children = lock_children
         self.failures: list[tuple[Run, FailurePoint]] = []
         self._cancelled: list[str] = []
         self._maps: list[Checkpoint] = []
-        # The children whose endings their parents are to hear afresh.
+        # The children that have to report their endings to their parents again.
         self._awaited: list[str] = []
 
     def add_stopped(self, run: Run) -> None:
-        """One that has failed or is blocked, or whose wait was replaced."""
+        """Add a run that has failed, is blocked or has a replaced wait, and the children that its failure involves."""
         failure = failure_of(run)
         if failure.truncation and not self._force:
             failure = FailurePoint(None)
         self.failures.append((run, failure))
-        if (checkpoint := failure.checkpoint) is None:
+        checkpoint = failure.checkpoint
+        if checkpoint is None:
             return
         if checkpoint.kind == "map" and not _was_refused(checkpoint):
             self._add_map(checkpoint)
-        elif child_id := failed_child(checkpoint):
-            self._add_children(Run.objects.filter(pk=child_id), 1)
-            self._awaited.append(child_id)
+        else:
+            child_id = failed_child(checkpoint)
+            if child_id:
+                self._add_children(Run.objects.filter(pk=child_id), 1)
+                self._awaited.append(child_id)
+        # Maps that were in flight in other branches, and were cancelled after the failure, are reopened too.
         for each in _seen_after(checkpoint).filter(kind="map", status="cancelled", detail__isnull=False):
             if not each.follows(checkpoint):
                 self._add_map(each)
 
     def add_cancelled_with_parent(self, children: RunQuerySet) -> None:
-        """Those of them that the cancel of their parent reached, and not one of their own."""
-        token, same = OuterRef("parent_token"), {"run": OuterRef("parent")}
-        on_offer = Exists(SetAside.objects.filter(token=token, **same).offered())
-        heard = Exists(Checkpoint.objects.filter(token=token, **same)) | on_offer
-        # Only a cancel with compensation has each child tell its parent.
-        together = ~Exists(BufferedSignal.objects.filter(token=token)) | Q(cancelling=True, parent__cancelling=True)
-        found = children.filter(together, ~heard, status="cancelled", parent_token__startswith=CHILD_PREFIX)
+        """Add the children that were cancelled along with their parent, and not by a cancel of their own."""
+        token = OuterRef("parent_token")
+        parent = OuterRef("parent")
+        awaits_redelivery = Exists(SetAside.objects.filter(token=token, run=parent).offered())
+        parent_was_told = Exists(Checkpoint.objects.filter(token=token, run=parent)) | awaits_redelivery
+        # A child that is cancelled with its parent sends the parent a report only if the cancel has compensation.
+        cancelled_together = ~Exists(BufferedSignal.objects.filter(token=token)) | Q(
+            cancelling=True, parent__cancelling=True
+        )
+        found = children.filter(
+            cancelled_together, ~parent_was_told, status="cancelled", parent_token__startswith=CHILD_PREFIX
+        )
         for ids in batches(list(found.values_list("pk", flat=True))):
             self._add_children(Run.objects.filter(pk__in=ids), len(ids))
             self._awaited += ids
 
     def _add_map(self, checkpoint: Checkpoint) -> None:
+        """Add a map and its stopped children. If the map collects failures, its failed children stay failed."""
         progress = checkpoint.detail
         members = maps.members_of(checkpoint.run_id, progress)
-        self._add_children(members, progress["total"], failed_too=not progress.get("collects"))
+        self._add_children(members, progress["total"], include_failed=not progress.get("collects"))
         self._maps.append(checkpoint)
 
-    def _add_children(self, children: RunQuerySet, count: int, *, failed_too: bool = True) -> None:
-        statuses = dict((children.locked() if self._locks else children).values_list("pk", "status"))
-        if len(statuses) < count:
+    def _add_children(self, children: RunQuerySet, expected_count: int, *, include_failed: bool = True) -> None:
+        """Add the cancelled children and, with `include_failed`, the failed ones.
+
+        Raise Refused if fewer than `expected_count` children still exist, or if one that has to continue was
+        compensated.
+        """
+        statuses = dict((children.locked() if self._lock_children else children).values_list("pk", "status"))
+        if len(statuses) < expected_count:
             raise Refused(_("A child that it needs was deleted. Rewind to where that child was started."))
-        stopped = children.exclude(status__in=["completed"] if failed_too else ["completed", "failed"])
-        if undone := stopped.filter(HAS_UNDONE | Q(cancelling=True, ended_at=None)).values_list("pk", flat=True)[:1]:
+        stopped = children.exclude(status__in=["completed"] if include_failed else ["completed", "failed"])
+        compensated = stopped.filter(HAS_UNDO_STEPS | Q(cancelling=True, ended_at=None)).values_list("pk", flat=True)[
+            :1
+        ]
+        if compensated:
             reason = _("Its child %(id)r was compensated. Rewind to where that child was started.")
-            raise Refused(reason % {"id": undone[0]})
+            raise Refused(reason % {"id": compensated[0]})
         for run in stopped.filter(status="failed").without_values():
             self.add_stopped(run)
         for ids in batches([pk for pk, status in statuses.items() if status == "cancelled"]):
@@ -89,6 +114,7 @@ class Reopening:
             self.add_cancelled_with_parent(Run.objects.filter(parent__in=ids))
 
     def apply(self) -> None:
+        """Reopen all the checkpoints that were collected, and make their runs due."""
         for run, failure in self.failures:
             report_cancelled_children(run)
             if failure.truncation:
@@ -96,7 +122,7 @@ class Reopening:
             if failure.checkpoint:
                 _reopen_from(failure.checkpoint)
         for ids in batches(self._cancelled):
-            _take_up(Checkpoint.objects.filter(run__in=ids).cut_short())
+            _resume_cancelled(Checkpoint.objects.filter(run__in=ids).cut_short())
         for ids in batches([*(run.pk for run, _failure in self.failures), *self._cancelled]):
             make_due(ids)
         for ids in batches(self._awaited):
@@ -108,14 +134,17 @@ class Reopening:
 
 
 def make_due(run_ids: Sequence[str]) -> None:
-    """The one place where a repair makes runs pending. A pass that holds one of them loses its lease."""
+    """Make the runs pending and due now, and clear their outcomes. Every repair does so through this function.
+
+    A pass that holds one of the runs loses its lease.
+    """
     runs = Run.objects.filter(pk__in=run_ids)
     ended = runs.filter(ended_at__isnull=False)
     for each in hooks.of(RunHooks):
         each.on_reopen(run_ids)
-    # A run that is blocked on its way to being cancelled goes on that way.
+    # Only ended runs lose the flag. A run that was blocked while being cancelled carries on being cancelled.
     ended.filter(cancelling=True).update(cancelling=False)
-    fresh = {
+    cleared = {
         "result": None,
         "error": "",
         "failed_position": None,
@@ -124,52 +153,63 @@ def make_due(run_ids: Sequence[str]) -> None:
         "crashes": 0,
         "acknowledged": None,
     }
-    runs.update(status="pending", due_at=db.now(), lease=None, ended_at=None, **fresh)
+    runs.update(status="pending", due_at=db.now(), lease=None, ended_at=None, **cleared)
     db.notify()
 
 
 def report_cancelled_children(run: Run) -> None:
-    """Send the reports that format 1 left out: a child that was cancelled with an ancestor never told its parent."""
+    """Send a failed run the missing reports of its cancelled children.
+
+    In format 1, a child that was cancelled with an ancestor never told its parent.
+    """
     if run.status != "failed":
         return
     children = Run.objects.filter(parent=run.pk, status="cancelled", parent_token__startswith=CHILD_PREFIX)
-    unheard = children.exclude(parent_token__in=BufferedSignal.objects.filter(run=run.pk).values("token")).exclude(
+    unreported = children.exclude(parent_token__in=BufferedSignal.objects.filter(run=run.pk).values("token")).exclude(
         parent_token__in=Checkpoint.objects.filter(run=run.pk, token__isnull=False).values("token")
     )
-    for child_id in unheard.values_list("pk", flat=True):
+    for child_id in unreported.values_list("pk", flat=True):
         children_store.tell_parent(child_id)
 
 
 def reopen_steps(steps: CheckpointQuerySet) -> None:
-    """They keep their positions, so that no other step can be given their idempotency keys."""
+    """Make the steps due now, with a fresh set of attempts.
+
+    The steps keep their positions, so that no other step can be given their idempotency keys.
+    """
     steps.update(status="retrying", attempts=0, error=None, wake_at=db.now(), ended_at=None)
 
 
 def _seen_after(checkpoint: Checkpoint) -> CheckpointQuerySet:
+    """Return the checkpoints whose outcomes the workflow saw after this one's. There are none outside branches."""
     history = Checkpoint.objects.filter(run=checkpoint.run_id)
     return history.filter(seen__gt=checkpoint.seen) if checkpoint.seen else history.none()
 
 
 def _reopen_from(failure: Checkpoint) -> None:
-    """In a branch, the failure also cancelled the calls of other branches, and steps in flight may have failed too."""
+    """Reopen the failed checkpoint, and the calls in other branches that were stopped with it.
+
+    A failure in a branch cancels the calls of other branches, and steps that were in flight may have failed too.
+    """
     if failure.seen:
         later = _seen_after(failure)
-        _take_up(later.filter(status="cancelled"))
+        _resume_cancelled(later.filter(status="cancelled"))
         for each in later.filter(kind="step", status="failed"):
             _reopen(each)
     _reopen(failure)
 
 
-def _take_up(cancelled: CheckpointQuerySet) -> None:
-    """A sleep keeps its time, and a map its children. Any other call begins again."""
-    # A timer of asyncio's may be a timeout around the very call that is retried, so it starts again.
-    lasting = Q(kind="sleep", wake_at__isnull=False) & ~Q(name=LOOP_TIMER)
-    cancelled.exclude(lasting | Q(kind="map", detail__isnull=False)).delete()
-    cancelled.filter(lasting, seen=None).update(status="sleeping", ended_at=None)
-    cancelled.filter(lasting).update(status="sleeping", seen=0, ended_at=None)
+def _resume_cancelled(cancelled: CheckpointQuerySet) -> None:
+    """Resume cancelled calls. A sleep keeps its wake time, a map keeps its children, and any other call restarts."""
+    # An asyncio timer restarts, because it may be the timeout around the call that is being retried.
+    keeps_wake_time = Q(kind="sleep", wake_at__isnull=False) & ~Q(name=LOOP_TIMER)
+    cancelled.exclude(keeps_wake_time | Q(kind="map", detail__isnull=False)).delete()
+    cancelled.filter(keeps_wake_time, seen=None).update(status="sleeping", ended_at=None)
+    cancelled.filter(keeps_wake_time).update(status="sleeping", seen=0, ended_at=None)
 
 
 def _reopen(checkpoint: Checkpoint) -> None:
+    """Reopen one failed checkpoint, or delete it if its call has to be made again. `maps.reopen` handles maps."""
     row = Checkpoint.objects.filter(pk=checkpoint.pk)
     row.filter(seen__gt=0).update(seen=0)
     if checkpoint.kind == "sleep" or _was_refused(checkpoint):

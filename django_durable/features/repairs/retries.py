@@ -26,7 +26,7 @@ def prepare(run: Run, retry: Retry, *, lock_children: bool) -> PreparedRepair:
         raise Refused(nothing_to_retry(run))
 
     # A plain retry is worked out as a forced one too, to find out whether it needs force.
-    found = Reopening(force=retry.force or not retry.as_is, locks=lock_children)
+    found = Reopening(force=retry.force or not retry.as_is, lock_children=lock_children)
     found.add_stopped(run)
     truncations = [failure.truncation for _run, failure in found.failures if failure.truncation]
     plan = RepairPlan(
@@ -66,6 +66,7 @@ def _doubt(run: Run, found: Reopening) -> str:
 
 
 def needs_force(steps: Sequence[str]) -> str:
+    """Return the refusal for a retry that needs force. `steps` are the steps that followed the failure."""
     if not steps:
         return _("The workflow caught the failure, so a plain retry would meet it again. Force the retry, or rewind.")
     reason = _("Steps followed the failure (%(names)s), so a plain retry would meet it again. Force it, or rewind.")
@@ -73,46 +74,56 @@ def needs_force(steps: Sequence[str]) -> str:
 
 
 def parent_warning(run: Run) -> str:
-    """Why an ended child that goes on would do so for nothing. Empty if its parent would hear, or never asked."""
-    if not (run.has_ended and run.parent_id and (token := run.parent_token)):
+    """Return a warning that repairing this ended child will not affect its parent.
+
+    Return "" if the parent would get the new outcome, or never waited for the child.
+    """
+    token = run.parent_token
+    if not (run.has_ended and run.parent_id and token):
         return ""
     if token.startswith(DISOWNED_PREFIX):
         return _("Its parent was rewound to before this run's start, and will not hear of it again.")
     if token.startswith(MAP_PREFIX) and Run.objects.filter(pk=run.parent_id, waiters__token=token).exists():
         return ""
     history = Checkpoint.objects.filter(run=run.parent_id)
-    if undone := ", ".join(history.filter(kind="undo").values_list("name", flat=True)[:5]):
-        return _("Its parent has already acted, with undo steps: %(names)s. Repair the parent instead.") % {
-            "names": undone
-        }
-    has_gone_by = Run.objects.filter(pk=run.parent_id, status="completed").exists()
-    if has_gone_by and token.startswith(CHILD_PREFIX) and not history.filter(token=token).exists():
+    undo_names = ", ".join(history.filter(kind="undo").values_list("name", flat=True)[:5])
+    if undo_names:
+        warning = _("Its parent has already acted, with undo steps: %(names)s. Repair the parent instead.")
+        return warning % {"names": undo_names}
+    parent_completed = Run.objects.filter(pk=run.parent_id, status="completed").exists()
+    if parent_completed and token.startswith(CHILD_PREFIX) and not history.filter(token=token).exists():
         return ""
     return _("Its parent has been told how this run ended, and may have acted on that. Repair the parent instead.")
 
 
 def _accept_arguments(run: Run) -> None:
-    """The checkpoints so far are no longer checked. Those that follow are."""
+    """Stop checking the arguments of the run's existing checkpoints. Later checkpoints are still checked."""
     checkpoints = Checkpoint.objects.filter(run=run.pk)
     checkpoints.exclude(stamp=None).update(stamp=None)
     blocking = checkpoints.filter(position=run.failed_position or 0)
-    if detail := blocking.values_list("detail", flat=True).first():
+    detail = blocking.values_list("detail", flat=True).first()
+    if detail:
         blocking.update(detail={key: value for key, value in detail.items() if key != "changed"})
 
 
 def nothing_to_retry(run: Run) -> str:
+    """Return the refusal for a run whose status does not allow a retry."""
     reason = _("It is %(status)s, and has nothing to retry. To do a part of it again, rewind it.")
     return reason % {"status": run.get_status_display().lower()}
 
 
 def retry_simple_ones(runs: RunQuerySet, *, dry_run: bool) -> list[str]:
-    """Retry at one stroke those that a step failed, with no branch, undo step or relative to see to. Returns them."""
+    """Retry together the runs that failed at a step and need no other change. Return their ids.
+
+    This is the fast path of a bulk retry. It leaves out a run that failed in a branch, has undo steps or children, or
+    is a child in a map.
+    """
     if dry_run:
         return list(_simple_failures(runs))
     with db.transaction():
-        # Waiting for one would hold up all the others.
+        # Skip locked runs, since waiting for one would hold up all the others.
         locked = Run.objects.filter(pk__in=list(_simple_failures(runs))).locked(skip=True)
-        # Asked again, since another repair may have committed while the locks were being taken.
+        # Query again, since another repair may have committed while the locks were being taken.
         steps = _simple_failures(runs.filter(pk__in=list(locked.values_list("pk", flat=True))))
         reopening.reopen_steps(Checkpoint.objects.filter(pk__in=steps.values()))
         reopening.make_due(list(steps))
@@ -120,20 +131,20 @@ def retry_simple_ones(runs: RunQuerySet, *, dry_run: bool) -> list[str]:
 
 
 def _simple_failures(runs: RunQuerySet) -> dict[str, int]:
-    """Each such run's failed step.
+    """Return the id of the failed step's checkpoint, by run id, for the runs that `retry_simple_ones` can retry.
 
-    Nothing is joined. If the tables were empty when they were last analysed, PostgreSQL would join them so that each
-    run is read once for every other.
+    The query uses subqueries and no join. If the tables were empty when they were last analysed, PostgreSQL would join
+    them so that each run is read once for every other run.
     """
     step = Checkpoint.objects.filter(kind="step", seen=None, run=OuterRef("pk"), position=OuterRef("failed_position"))
     has_children = Exists(Run.objects.filter(parent=OuterRef("pk")))
     failed = runs.filter(status="failed").exclude(parent_token__startswith=MAP_PREFIX)
-    rows = failed.values_list("pk", Subquery(step.values("pk")), reopening.HAS_UNDONE, has_children)
-    return {run_id: step_id for run_id, step_id, *obstacles in rows if step_id and not any(obstacles)}
+    rows = failed.values_list("pk", Subquery(step.values("pk")), reopening.HAS_UNDO_STEPS, has_children)
+    return {run_id: step_id for run_id, step_id, *complications in rows if step_id and not any(complications)}
 
 
 def wake_now(run_id: str, position: int) -> bool:
-    """Cut short the sleep, or the step's backoff, at `position`. False if the run is no longer there."""
+    """End the sleep, or the step's backoff, at `position` now. Return False if the run is not waiting there."""
     with db.transaction():
         run = Run.objects.locked().named(run_id)
         timers = Checkpoint.objects.filter(run=run.pk, position=position, status__in=["sleeping", "retrying"])

@@ -17,20 +17,29 @@ from django_durable.runs.run_model import Run
 from django_durable.signals.models import SignalWaiter
 
 
-def move(run: Run, removed: Sequence[Checkpoint], offered: Sequence[Checkpoint], action: str) -> None:
-    """The signals of the `offered` go ahead of any that still are on offer, which were first consumed later."""
+def move(run: Run, removed: Sequence[Checkpoint], redelivered: Sequence[Checkpoint], action: str) -> None:
+    """Move the `removed` checkpoints to the set-aside table, and delete their waiters.
+
+    The signals of the `redelivered` checkpoints go ahead of any that already await redelivery, because those were
+    originally consumed later.
+    """
     earlier = SetAside.objects.filter(run=run.pk)
     known = earlier.aggregate(round=Max("round"), offer=Min("offer"))
-    turns = {each.position: turn for turn, each in enumerate(offered, (known["offer"] or 0) - len(offered))}
+    first_rank = (known["offer"] or 0) - len(redelivered)
+    ranks = {each.position: rank for rank, each in enumerate(redelivered, first_rank)}
     for positions in batches([each.position for each in removed]):
-        rows = [{"run_id": run.pk, "place": at, "offer": turns.get(at)} for at in positions]
+        rows = [{"run_id": run.pk, "place": position, "offer": ranks.get(position)} for position in positions]
         statements.set_aside(rows=to_json(rows), round=(known["round"] or 0) + 1, action=str(action))
         Checkpoint.objects.filter(run=run.pk, position__in=positions).delete()
         SignalWaiter.objects.filter(run=run.pk, position__in=positions).delete()
 
 
 def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) -> None:
-    """New calls get new keys and ids. Handles keep working, since their checkpoints hold theirs."""
+    """Give the run a new generation, so that new calls get new idempotency keys and ids.
+
+    Kept steps that may still run keep their old generation, in `rewind_state`. Handles keep working, since their
+    checkpoints hold their ids.
+    """
     before = RewindState(**run.rewind_state or {})
     paths = [each.path or str(each.position) for each in kept if each.kind == "step" and each.status != "completed"]
     rewind_state = RewindState(
@@ -39,7 +48,7 @@ def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) ->
         batches=[*before.batches, *filter(None, [batch])][-bounds.BULK_REWINDS :],
         origin=before.origin or run.generation,
     )
-    # A replay answers False again wherever a checkpoint that was kept lies beyond the patch.
+    # Drop the patches that answered False. A replay answers False again if a kept checkpoint lies beyond the patch.
     patches = {name: True for name, answer in (run.patches or {}).items() if answer}
     Run.objects.filter(pk=run.pk).update(
         first_generation=Coalesce("first_generation", "generation"),
@@ -50,8 +59,11 @@ def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) ->
     )
 
 
-def outgrow(run_id: str, rewind_state: str) -> None:
-    """At continue_as_new they go with the history. Signals stay on offer, as they would have stayed in the buffer."""
+def clear_for_new_history(run_id: str, rewind_state: str) -> None:
+    """Delete the run's set-aside checkpoints at continue_as_new, and reset its `rewind_state`.
+
+    Signals that await redelivery stay, as they would have stayed in the buffer. So do the names of bulk rewinds.
+    """
     SetAside.objects.filter(run=run_id, offer=None).delete()
     Run.objects.filter(pk=run_id).update(
         rewind_state=RewindState(batches=RewindState.read(rewind_state).batches)._asdict()

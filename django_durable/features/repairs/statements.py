@@ -1,4 +1,4 @@
-"""Copying checkpoints within the database, so that their values stay the very text that they were."""
+"""Copies checkpoints within the database, so that their stored values keep exactly the same text."""
 
 from django_durable.db.dialects import Dialect, Statement
 from django_durable.runs.run_sql import ENTRY_COLUMNS
@@ -8,6 +8,7 @@ _COLUMNS = f"{ENTRY_COLUMNS}, replaced_by, created_at, ended_at"
 
 @Statement
 def set_aside(sql: Dialect) -> str:
+    """Copy checkpoints to `durable_set_aside`. Each of `rows` has a run, a position and a redelivery rank."""
     return f"""
         INSERT INTO durable_set_aside (run_id, {_COLUMNS}, round, action, set_aside_at, offer)
         SELECT given.run_id, {_COLUMNS}, CAST(%(round)s AS integer), CAST(%(action)s AS text), {sql.now}, offer

@@ -35,7 +35,10 @@ def truncate(truncation: Truncation, action: str, *, redeliver: bool = True, bat
 
 
 def _drop_earlier_redeliveries(run_id: str) -> None:
-    """Keep only the signals that will never be sent again, without which their waits could not end."""
+    """Cancel the redeliveries that earlier repairs left pending.
+
+    Signals that are only ever sent once are still redelivered, because their waits could not end without them.
+    """
     dropped = SetAside.objects.filter(run=run_id).offered()
     for rules in hooks.of(TokenPrefix):
         for prefix in rules.prefixes if rules.is_sent_once else ():
@@ -56,6 +59,7 @@ def _completed_waits(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
 
 
 def _is_redelivered(token: str, redeliver: bool) -> bool:
+    """Return whether a signal that was consumed on this token is delivered again."""
     rules = token_prefixes.of_token(token)
     if rules is None:
         return redeliver

@@ -1,4 +1,4 @@
-"""What an operator can ask for, and the answer."""
+"""The repairs that an operator can ask for, and the plan that describes their effect."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -31,7 +31,8 @@ class RepairPlan(NamedTuple):
 
     # Why the repair is not made. Empty if it is.
     refusal: str = ""
-    # The checkpoints that it sets aside, without their values. For a retry that lacks force, those that force would.
+    # The checkpoints that the repair sets aside, without their values.
+    # For a retry that is refused for lack of force, the checkpoints that a forced retry would set aside.
     set_aside: Sequence[Checkpoint] = ()
     # A retry reopens the failure only with force.
     needs_force: bool = False

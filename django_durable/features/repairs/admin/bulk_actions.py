@@ -1,4 +1,4 @@
-"""What can be done to many runs at once: what is asked first, which runs are spared, and what is logged."""
+"""The admin's bulk actions: what each asks first, which runs it skips, and what it logs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,20 +21,22 @@ from django_durable.runs.run_model import Run, RunQuerySet
 class BulkAction(NamedTuple):
     """Something that an operator can do to many runs at once."""
 
-    # The same for one run. It has the permission that this needs.
+    # The matching action for one run, whose permission the bulk action needs too.
     action: Action
-    # Called with a batch, the sweep, the user and the form's fields.
+    # Called with a batch of runs, the BulkProgress, the user and the form's fields.
     repair: Callable[..., Iterator[Progress]]
-    # Both take a count.
+    # The page's title and the final message. Both are formatted with a count.
     title: Any
     report: Any
     explanation: Any
     form: type[Form] = Form
-    # What some of the failed runs show to be worth asking about. The form gets it as its initial data.
+    # Finds the risks to ask about in a sample of the failed runs. The form gets the result as its initial data.
     risks: Callable[[RunQuerySet], dict[str, Any]] = lambda runs: {}
 
 
-def _logging(user: Any, text: Callable[[Sequence[str]], str]) -> Callable[[Sequence[str], Sequence[str]], None]:
+def _log_recorder(user: Any, text: Callable[[Sequence[str]], str]) -> Callable[[Sequence[str], Sequence[str]], None]:
+    """Return a `Callbacks.record` that writes an entry in the admin's log for each repaired run."""
+
     def record(run_ids: Sequence[str], steps: Sequence[str]) -> None:
         line = f"{text(steps)} {_('It was one of a selection.')}"
         LogEntry.objects.log_actions(user.pk, [Run(pk=each) for each in run_ids], CHANGE, line)
@@ -43,9 +45,15 @@ def _logging(user: Any, text: Callable[[Sequence[str]], str]) -> Callable[[Seque
 
 
 def _retry_risks(runs: RunQuerySet) -> dict[str, Any]:
+    """Return what RetryManyForm should ask about.
+
+    "steps" lists the steps that forced retries would set aside. "told" is set if a child's parent has already
+    been told how the child ended.
+    """
     risks: dict[str, Any] = {}
     for run in runs.without_values():
-        if (plan := run_actions.plan_forced_retry(run)).refusal:
+        plan = run_actions.plan_forced_retry(run)
+        if plan.refusal:
             continue
         if plan.needs_force:
             risks["steps"] = sorted({*risks.get("steps", ()), *plan.steps})
@@ -55,37 +63,43 @@ def _retry_risks(runs: RunQuerySet) -> dict[str, Any]:
 
 
 def _retry(
-    runs: RunQuerySet, sweep: BulkProgress, user: Any, force: bool = False, children: bool = False
+    runs: RunQuerySet, progress: BulkProgress, user: Any, force: bool = False, children: bool = False
 ) -> Iterator[Progress]:
+    """Retry a batch of runs, skipping any that has a risk which the operator did not accept."""
+
     def objection(run: Run, steps: Sequence[str]) -> str:
         # Only the steps that the form named were agreed to.
-        if not set(steps) <= set(sweep.risks.get("steps", ())):
+        if not set(steps) <= set(progress.risks.get("steps", ())):
             return retries.needs_force(steps)
-        if not children and (warning := retries.parent_warning(run)):
+        warning = "" if children else retries.parent_warning(run)
+        if warning:
             return warning
-        # A run that is blocked again bears no new time, so only a receipt can tell that it has had its retry.
-        return "" if run.has_ended or submissions.is_first(digest(sweep.key, run.pk)) else str(bulk.CHANGED)
+        # A run that is blocked again gets no new `ended_at`, so only a receipt shows that it was already retried.
+        return "" if run.has_ended or submissions.is_first(digest(progress.key, run.pk)) else str(bulk.CHANGED)
 
-    watch = Callbacks(objection, _logging(user, run_actions.retried))
-    return bulk.retry_all(sweep.not_ended_since(runs), force=force, watch=watch)
+    callbacks = Callbacks(objection, _log_recorder(user, run_actions.retried))
+    return bulk.retry_all(progress.not_ended_since(runs), force=force, callbacks=callbacks)
 
 
 def _rewind(
-    runs: RunQuerySet, sweep: BulkProgress, user: Any, to: int | str, redeliver: bool, label: str
+    runs: RunQuerySet, progress: BulkProgress, user: Any, to: int | str, redeliver: bool, label: str
 ) -> Iterator[Progress]:
+    """Rewind a batch of runs, skipping children whose parents would not get the new outcome."""
     text = run_actions.rewound(to, redeliver)
-    watch = Callbacks(lambda run, steps: retries.parent_warning(run), _logging(user, lambda steps: text))
-    return bulk.rewind_all(runs, to, batch=bulk.batch_name(to, redeliver, label), redeliver=redeliver, watch=watch)
+    callbacks = Callbacks(lambda run, steps: retries.parent_warning(run), _log_recorder(user, lambda steps: text))
+    return bulk.rewind_all(
+        runs, to, batch=bulk.batch_name(to, redeliver, label), redeliver=redeliver, callbacks=callbacks
+    )
 
 
-def _cancel(runs: RunQuerySet, sweep: BulkProgress, user: Any, compensate: bool) -> Iterator[Progress]:
-    watch = Callbacks(record=_logging(user, lambda steps: run_actions.cancelled(compensate)))
-    return bulk.cancel_all(runs, compensate=compensate, watch=watch)
+def _cancel(runs: RunQuerySet, progress: BulkProgress, user: Any, compensate: bool) -> Iterator[Progress]:
+    callbacks = Callbacks(record=_log_recorder(user, lambda steps: run_actions.cancelled(compensate)))
+    return bulk.cancel_all(runs, compensate=compensate, callbacks=callbacks)
 
 
-def _dismiss(runs: RunQuerySet, sweep: BulkProgress, user: Any) -> Iterator[Progress]:
+def _dismiss(runs: RunQuerySet, progress: BulkProgress, user: Any) -> Iterator[Progress]:
     return bulk.dismiss_all(
-        sweep.not_ended_since(runs), watch=Callbacks(record=_logging(user, lambda steps: _("Dismissed.")))
+        progress.not_ended_since(runs), callbacks=Callbacks(record=_log_recorder(user, lambda steps: _("Dismissed.")))
     )
 
 

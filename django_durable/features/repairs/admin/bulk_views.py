@@ -1,4 +1,4 @@
-"""The pages of an action on many runs: one with their true number, one with its progress, and then its report."""
+"""The pages of a bulk action: a confirmation with the exact number of runs, the progress, and then the report."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,24 +25,28 @@ from django_durable.presentation.admin.base import ReadOnlyAdmin
 from django_durable.presentation.formatting import number
 from django_durable.runs.run_model import RunQuerySet
 
-# What the list's own form says about the selection.
-_SELECTING = ("action", "select_across", ACTION_CHECKBOX_NAME)
-# This many failed runs, the oldest, are looked at for what the form should ask about.
+# The fields in which the change list's form describes the selection.
+_SELECTION_FIELDS = ("action", "select_across", ACTION_CHECKBOX_NAME)
+# How many of the oldest failed runs are examined for risks that the form should ask about.
 _SAMPLE = 100
 
 
 def unatomic(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
-    """Under ATOMIC_REQUESTS, every run that a request has repaired would stay locked until it was over."""
+    """Exempt a view from ATOMIC_REQUESTS, under which every repaired run would stay locked until the request ended."""
     return transaction.non_atomic_requests(db.alias())(lambda request, **arguments: view(request, **arguments))
 
 
 def respond_to_list(admin: ReadOnlyAdmin, request: HttpRequest, runs: RunQuerySet, name: str) -> HttpResponse:
-    visit = BulkView(admin, request, name, ListSelection(runs))
-    return visit.go_on() or visit.ask("action", visit.sweep.counted(runs).count())
+    """Handle one request of the bulk action `name`, for runs that were selected in the change list."""
+    view = BulkView(admin, request, name, ListSelection(runs))
+    return view.proceed() or view.ask("action", view.progress.confirmed_runs(runs).count())
 
 
 class BulkView:
-    """`back` is where it ends, if not at the address that it was asked at."""
+    """Handles one request of a bulk action. Call `proceed`, and then `ask` if that returns None.
+
+    `back` is the URL to go to at the end. By default it is the URL of the request.
+    """
 
     def __init__(
         self,
@@ -53,67 +57,84 @@ class BulkView:
         back: str = "",
     ) -> None:
         action_view.require(request, BULK_ACTIONS[name].action)
-        self._admin, self._request, self._name, self._selection = admin, request, name, selection
-        self._remedy = BULK_ACTIONS[name]
+        self._admin = admin
+        self._request = request
+        self._name = name
+        self._selection = selection
+        self._bulk_action = BULK_ACTIONS[name]
         query = request.GET.copy()
-        # As runs leave the list, a later page of it ceases to exist.
+        # Drop the page number. As repaired runs leave the list, its later pages cease to exist.
         query.pop(PAGE_VAR, None)
         self._address = f"{escape_uri_path(request.path)}?{query.urlencode()}"
         self._back = back or self._address
-        self._purpose = f"django_durable.sweep {name} {digest(self._address, repr(self._posted(*_SELECTING)))}"
-        agreed = BulkProgress.unsigned(request.POST.get("sweep", ""), self._purpose)
-        self._data, self.sweep = request.POST if agreed else None, agreed or BulkProgress()
+        # The signature's salt ties the posted state to this action, URL and selection.
+        self._purpose = f"django_durable.sweep {name} {digest(self._address, repr(self._posted(*_SELECTION_FIELDS)))}"
+        posted_progress = BulkProgress.from_signed(request.POST.get("sweep", ""), self._purpose)
+        self._data = request.POST if posted_progress else None
+        self.progress = posted_progress or BulkProgress()
 
     def ask(self, template: str, count: int, **context: Any) -> HttpResponse:
-        self.sweep.total = count
+        """Render the page that asks the operator to confirm the action on `count` runs."""
+        self.progress.total = count
         if self._data is None:
-            self.sweep.risks = self._remedy.risks(self._selection.failed(_SAMPLE))
-        return self._page(template, self._form(), explanation=self._remedy.explanation, **context)
+            self.progress.risks = self._bulk_action.risks(self._selection.failed(_SAMPLE))
+        return self._page(template, self._form(), explanation=self._bulk_action.explanation, **context)
 
-    def go_on(self) -> HttpResponse | None:
-        """None until it has been agreed to."""
-        sweep, form = self.sweep, self._form()
+    def proceed(self) -> HttpResponse | None:
+        """Repair the next runs, and return the progress page or, at the end, a redirect.
+
+        Return None if the operator has not yet confirmed the action with a valid form.
+        """
+        progress = self.progress
+        form = self._form()
         if not form.is_valid():
             return None
-        if submissions.was_made(sweep.key):
+        if submissions.was_made(progress.key):
             return action_view.repeated(self._admin, self._request, self._back)
-        repair = partial(self._remedy.repair, sweep=sweep, user=self._request.user, **form.cleaned_data)
-        if not sweep.go_on(self._selection, repair):
-            counts = {"done": number(sweep.done), "total": number(sweep.total)}
-            return self._page("sweep", None, *form.fields, sweep=sweep, **counts)
+        repair = partial(self._bulk_action.repair, progress=progress, user=self._request.user, **form.cleaned_data)
+        if not progress.advance(self._selection, repair):
+            counts = {"done": number(progress.done), "total": number(progress.total)}
+            return self._page("bulk_progress", None, *form.fields, progress=progress, **counts)
         with db.transaction():
-            submissions.is_first(sweep.key)
+            submissions.is_first(progress.key)
         self._report()
         return redirect(self._back)
 
     def _form(self) -> Form:
-        return self._remedy.form(self._data, initial=self.sweep.risks)
+        return self._bulk_action.form(self._data, initial=self.progress.risks)
 
     def _posted(self, *names: str) -> list[tuple[str, str]]:
+        """Return the posted values of these fields, as (name, value) pairs."""
         return [(name, value) for name in names for value in self._request.POST.getlist(name)]
 
-    def _page(self, template: str, form: Form | None, *kept: str, **context: Any) -> HttpResponse:
-        title = _counted(self._remedy.title, self.sweep.total)
-        hidden = [*self._posted(*_SELECTING, *kept), ("sweep", self.sweep.signed(self._purpose))]
+    def _page(self, template: str, form: Form | None, *kept_fields: str, **context: Any) -> HttpResponse:
+        """Render a page whose hidden fields carry the selection, the signed state and the posted `kept_fields`."""
+        title = _format_count(self._bulk_action.title, self.progress.total)
+        hidden = [*self._posted(*_SELECTION_FIELDS, *kept_fields), ("sweep", self.progress.signed(self._purpose))]
         context.update(title=title, submit=title, name=self._name, address=self._address, back=self._back)
         return self._admin.render(self._request, template, form, hidden=hidden, **context)
 
     def _report(self) -> None:
-        sweep, say = self.sweep, partial(self._admin.message_user, self._request)
-        if sweep.changed:
-            say(_counted(self._remedy.report, sweep.changed), messages.SUCCESS)
-        if rest := sweep.total - sweep.done + sweep.left.pop(str(bulk.CHANGED), 0):
+        """Add messages that say how many runs were changed, had moved on by themselves, or were skipped."""
+        progress = self.progress
+        add_message = partial(self._admin.message_user, self._request)
+        if progress.changed:
+            add_message(_format_count(self._bulk_action.report, progress.changed), messages.SUCCESS)
+        not_reached = progress.total - progress.done
+        moved_on = not_reached + progress.skipped.pop(str(bulk.CHANGED), 0)
+        if moved_on:
             text = ngettext(
                 "%(count)s run had moved on before its turn, by itself or with its parent.",
                 "%(count)s runs had moved on before their turn, by themselves or with their parents.",
-                rest,
+                moved_on,
             )
-            say(text % {"count": number(rest)}, messages.INFO)
-        for why, count in sweep.left.items():
+            add_message(text % {"count": number(moved_on)}, messages.INFO)
+        for why, count in progress.skipped.items():
             text = ngettext("%(count)s run was left alone. %(why)s", "%(count)s runs were left alone. %(why)s", count)
             hint = f" {_('To do it once more, give a new label.')}" if why == str(bulk.ALREADY_REWOUND) else ""
-            say(text % {"count": number(count), "why": why + hint}, messages.WARNING)
+            add_message(text % {"count": number(count), "why": why + hint}, messages.WARNING)
 
 
-def _counted(text: Any, count: int) -> str:
+def _format_count(text: Any, count: int) -> str:
+    """Format a lazy plural message with a count."""
     return str(text % {"number": count, "count": number(count)})

@@ -6,7 +6,7 @@ from django import forms
 from django.utils.html import escape
 from django.utils.translation import gettext_lazy as _
 
-from django_durable.features.repairs.bulk import read_target
+from django_durable.features.repairs.bulk import parse_target
 from django_durable.presentation.admin.forms import text_field
 
 
@@ -19,13 +19,13 @@ class CancelForm(forms.Form):
 
 
 class RetryForm(forms.Form):
-    # Buttons of its page.
+    # Submit buttons on the retry page set these fields.
     as_is = forms.BooleanField(required=False)
     accept_arguments = forms.BooleanField(required=False)
 
 
 class RetryManyForm(forms.Form):
-    """It asks only about the risks that its initial data names."""
+    """The options of a bulk retry. A field is shown only if the initial data names its risk."""
 
     force = forms.BooleanField(label=_("Also retry runs that went on after the failure"), required=False)
     children = forms.BooleanField(
@@ -47,7 +47,7 @@ class RetryManyForm(forms.Form):
             "These steps followed it, and may have been a refund: %(names)s. They are set aside without being undone, "
             "and may run a second time. A run in which other steps followed is left alone."
         )
-        # Django takes a help text for markup.
+        # Django does not escape help text.
         self.fields["force"].help_text = escape(text % {"names": ", ".join(self.initial["steps"]) or _("none")})
 
 
@@ -65,10 +65,12 @@ class RewindForm(forms.Form):
     )
 
     def clean_to(self) -> int | str:
-        return read_target(self.cleaned_data["to"])
+        return parse_target(self.cleaned_data["to"])
 
 
 class RewindManyForm(RewindForm):
+    """The options of a bulk rewind. The target has no default."""
+
     label = text_field(
         _("Label"),
         required=False,

@@ -24,24 +24,28 @@ from django_durable.runs import api as run_api
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import Run
 
-# Of the checkpoints that a rewind would set aside, this many are listed.
+# How many of the checkpoints that a rewind would set aside are listed on its page.
 _LISTED = 20
 
 
-def names(steps: Sequence[str]) -> str:
+def _join_names(steps: Sequence[str]) -> str:
+    """Join the names of steps for a message, clipping a long list."""
     return clipped(", ".join(steps), 1000)
 
 
 def retried(steps: Sequence[str]) -> str:
-    return _("Retried, setting aside: %(names)s.") % {"names": names(steps)} if steps else _("Retried.")
+    """Return the message for a retry that set these steps aside."""
+    return _("Retried, setting aside: %(names)s.") % {"names": _join_names(steps)} if steps else _("Retried.")
 
 
 def rewound(to: int | str, redeliver: bool) -> str:
+    """Return the message for a rewind."""
     text = _("Rewound to position %(to)s.") if isinstance(to, int) else _("Rewound to “%(to)s”.")
     return text % {"to": to} + ("" if redeliver else f" {_('Signals are not offered again.')}")
 
 
 def cancelled(compensate: bool) -> str:
+    """Return the message for a cancel."""
     return _("Asked it to run its undo steps, and then to be cancelled.") if compensate else _("Cancelled.")
 
 
@@ -50,13 +54,16 @@ def plan_forced_retry(run: Run) -> RepairPlan:
     return plans.plan(run, Retry(force=True))
 
 
-def before_retry(run: Run, **given: Any) -> str:
-    plan, warning = plan_forced_retry(run), ""
-    if steps := plan.steps:
+def retry_warning(run: Run, **given: Any) -> str:
+    """Return the warning that the operator must confirm before a retry, or ""."""
+    plan = plan_forced_retry(run)
+    steps = plan.steps
+    warning = ""
+    if steps:
         warning = _(
             "These steps followed the failure, and may have been a refund: %(names)s. A retry sets them aside, "
             "without undoing them, and tries what failed again. They may then run a second time."
-        ) % {"names": names(steps)}
+        ) % {"names": _join_names(steps)}
     elif plan.needs_force:
         warning = _("The workflow caught the failure. A retry sets aside what followed, and tries what failed again.")
     elif plan.may_accept_arguments:
@@ -65,6 +72,7 @@ def before_retry(run: Run, **given: Any) -> str:
 
 
 def retry_page(run: Run, form: Form) -> dict[str, Any]:
+    """Return the extra context for the retry page."""
     plan = plan_forced_retry(run)
     return {
         "needs_force": plan.needs_force,
@@ -74,8 +82,9 @@ def retry_page(run: Run, form: Form) -> dict[str, Any]:
 
 
 def retry(request: HttpRequest, run: Run, as_is: bool, accept_arguments: bool) -> Done:
+    """Lock the run, check that the operator has confirmed the current warning, and retry the run."""
     run = lock_for_repair(run.pk)
-    require_consent(request, before_retry(run))
+    require_consent(request, retry_warning(run))
     forced = plan_forced_retry(run)
     accepts = accept_arguments and forced.may_accept_arguments
     # By now the operator has agreed to set aside whatever followed the failure.
@@ -86,28 +95,35 @@ def retry(request: HttpRequest, run: Run, as_is: bool, accept_arguments: bool) -
     return Done(_("Retried, accepting the arguments as they are now.") if accepts else retried(plan.steps))
 
 
-def before_rewind(run: Run, to: int | str, **given: Any) -> str:
-    """It has no count, which on a busy run would change before it could be agreed to."""
+def rewind_warning(run: Run, to: int | str, **given: Any) -> str:
+    """Return the warning that the operator must confirm before a rewind, or "" if the rewind is refused.
+
+    The warning has no count of checkpoints, because on a busy run the count would change before it could be confirmed.
+    """
     plan = plans.plan(run, Rewind(to))
     if plan.refusal:
         return ""
     if plan.set_aside and to != rewinds.START:
-        words = [_("It goes again from position %(number)d.") % {"number": plan.set_aside[0].position}]
+        sentences = [_("It goes again from position %(number)d.") % {"number": plan.set_aside[0].position}]
     else:
-        words = [_("It goes again from the start.")]
-    if steps := plan.steps:
-        words.append(_("These may run again, with new idempotency keys: %(names)s.") % {"names": names(steps)})
-    return " ".join([*words, retries.parent_warning(run)]).strip()
+        sentences = [_("It goes again from the start.")]
+    steps = plan.steps
+    if steps:
+        sentences.append(
+            _("These may run again, with new idempotency keys: %(names)s.") % {"names": _join_names(steps)}
+        )
+    return " ".join([*sentences, retries.parent_warning(run)]).strip()
 
 
 def rewind_page(run: Run, form: Form) -> dict[str, Any]:
+    """Return the extra context for the rewind page, which previews what would be set aside."""
     if form.is_bound and not form.is_valid():
         return {}
-    to = form.cleaned_data["to"] if form.is_bound else bulk.read_target(form["to"].initial)
+    to = form.cleaned_data["to"] if form.is_bound else bulk.parse_target(form["to"].initial)
     plan = plans.plan(run, Rewind(to))
     return {
         "refusal": printable(plan.refusal),
-        "warning": before_rewind(run, to),
+        "warning": rewind_warning(run, to),
         "removed": plan.set_aside[:_LISTED],
         "count": len(plan.set_aside),
         "more": len(plan.set_aside[_LISTED:]),
@@ -115,21 +131,24 @@ def rewind_page(run: Run, form: Form) -> dict[str, Any]:
 
 
 def rewind(request: HttpRequest, run: Run, to: int | str, redeliver: bool) -> Done:
+    """Lock the run, check that the operator has confirmed the current warning, and rewind the run."""
     run = lock_for_repair(run.pk)
-    require_consent(request, before_rewind(run, to))
+    require_consent(request, rewind_warning(run, to))
     refusal = plans.apply(run.pk, Rewind(to, redeliver)).refusal
     if refusal:
         raise ValidationError(refusal)
     return Done(rewound(to, redeliver))
 
 
-def to_dismiss(run: Run) -> str:
+def _dismiss_precondition(run: Run) -> str:
+    """Return why the run cannot be dismissed, or ""."""
     if run.status != "failed":
         return ended(run) or _("The run has not failed.")
     return _("Its failure has been dismissed.") if run.acknowledged == Run.DISMISSED else ""
 
 
 def to_wake(run: Run, timer: Checkpoint, now: int) -> str:
+    """Return why the run cannot be woken from this sleep or backoff, or ""."""
     if timer.wake_at and instants.from_datetime(timer.wake_at) <= now:
         return _("It is already due, and waits for a worker.")
     if run.status != "suspended":
@@ -152,10 +171,12 @@ def dismiss(request: HttpRequest, run: Run) -> Done:
 
 
 def wake(request: HttpRequest, run: Run, position: int) -> Done:
+    """End the run's sleep, or its step's backoff, at `position` now."""
     run = Run.objects.locked().named(run.pk)
     timer = run.checkpoints.filter(position=position, status__in=["sleeping", "retrying"]).first()
-    if timer and (obstacle := to_wake(run, timer, db.now())):
-        raise ValidationError(obstacle)
+    refusal = to_wake(run, timer, db.now()) if timer else ""
+    if refusal:
+        raise ValidationError(refusal)
     if not retries.wake_now(run.pk, position):
         raise ValidationError(_("The run is no longer asleep there."))
     return Done(_("Woken."))
@@ -179,7 +200,7 @@ RETRY = Action(
     asks=False,
     explanation=gettext_lazy("A run goes on from where it stopped. Steps that have completed do not run again."),
     obstacle=lambda run: plan_forced_retry(run).refusal,
-    warns=before_retry,
+    warns=retry_warning,
     template="retry",
     page=retry_page,
 )
@@ -194,13 +215,13 @@ REWIND = Action(
         "Nothing is undone. What came before the checkpoint is kept. The rest is set aside, and stays readable on "
         "the run's page. Children from there on are cancelled, and approvals and webhooks are closed."
     ),
-    warns=before_rewind,
+    warns=rewind_warning,
     template="rewind",
     page=rewind_page,
 )
 
 
-DISMISS = Action(gettext_lazy("Dismiss"), "change_run", dismiss, asks=False, obstacle=to_dismiss)
+DISMISS = Action(gettext_lazy("Dismiss"), "change_run", dismiss, asks=False, obstacle=_dismiss_precondition)
 
 
 CANCEL = Action(
