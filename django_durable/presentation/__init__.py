@@ -1,1 +1,1 @@
-"""What the features' pages, routes and commands are built from."""
+"""Shared code for the features' admin pages, HTTP routes and management commands."""

@@ -9,6 +9,7 @@ from django_durable.runs.run_model import Run
 
 
 def run_summary(run: Run) -> dict[str, Any]:
+    """Return the run's identity, status and times, without its input, result or error."""
     return {
         "id": run.id,
         "workflow": run.workflow,
@@ -24,10 +25,12 @@ def run_summary(run: Run) -> dict[str, Any]:
 
 
 def run_document(run: Run) -> dict[str, Any]:
+    """Return the run's summary with its input, result and error."""
     return {**run_summary(run), "input": run.input, "result": run.result, "error": run.error}
 
 
 def checkpoint_document(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the checkpoint as a dict that can be written as JSON."""
     return {
         "position": checkpoint.position,
         "branch": checkpoint.branch,
@@ -35,7 +38,7 @@ def checkpoint_document(checkpoint: Checkpoint) -> dict[str, Any]:
         "name": checkpoint.name,
         "status": checkpoint.status,
         "attempts": checkpoint.attempts,
-        # A minted webhook's record is its secret URL.
+        # A webhook checkpoint's result is its secret URL, so it is left out.
         "result": None if checkpoint.kind == "webhook" else checkpoint.result,
         "error": checkpoint.error["message"] if checkpoint.error else None,
         "replaced_by": checkpoint.replaced_by or None,
@@ -46,4 +49,5 @@ def checkpoint_document(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def timestamp(moment: datetime | None) -> str | None:
+    """Return the time as ISO 8601 text in UTC, or None if there is no time."""
     return None if moment is None else instants.to_utc(instants.from_datetime(moment)).isoformat()

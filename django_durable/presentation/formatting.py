@@ -1,4 +1,4 @@
-"""What a checkpoint waits for, in words, for the admin and the command line."""
+"""Formats values, numbers and times for the admin and the command line."""
 
 import json
 from collections.abc import Callable
@@ -11,25 +11,28 @@ from django.utils.translation import gettext as _
 from django_durable import instants
 from django_durable.errors import clipped, printable
 
-# Puts a moment into words, given the time now.
+# A function that formats a time. Its second argument is the current time.
 When = Callable[[datetime, int], str]
 
 UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 def pretty(value: Any) -> str:
+    """Return the value as indented, printable JSON, clipped if it is long."""
     return printable(clipped(json.dumps(value, indent=2, ensure_ascii=False)))
 
 
 def number(count: int) -> str:
+    """Format a count with the locale's thousands separator."""
     return number_format(count, use_l10n=True, force_grouping=True)
 
 
 def length_of(span: int) -> str:
-    """The two largest units, such as "2h 5m"."""
+    """Format a span of microseconds in its two largest units, such as "2h 5m"."""
     if span < instants.SECOND:
         return f"{max(span, 0) // 1000}ms"
-    seconds, parts = round(span / instants.SECOND), list[str]()
+    seconds = round(span / instants.SECOND)
+    parts: list[str] = []
     for unit, size in UNITS.items():
         count, seconds = divmod(seconds, size)
         if count or parts:
@@ -38,6 +41,7 @@ def length_of(span: int) -> str:
 
 
 def relative(moment: datetime, now: int) -> str:
+    """Format a time relative to now, such as "in 5m" or "2h ago"."""
     span = instants.from_datetime(moment) - now
     if abs(span) < instants.SECOND:
         return _("just now")

@@ -37,5 +37,5 @@ class PageHooks:
         return ()
 
     def logged_rows_of_subject(self, subject: Model) -> Sequence[QuerySet[Any]]:
-        """Return the same for the rows that are about the subject itself."""
+        """Return the rows that are about the subject itself, and that the admin's log may name."""
         return ()

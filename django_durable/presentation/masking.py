@@ -1,4 +1,7 @@
-"""Hides secrets in what is shown. Workflows pass them on, so any value or error may hold one."""
+"""Hides secrets, such as webhook URLs, in displayed text.
+
+Workflows pass secrets around, so any value or error may contain one.
+"""
 
 from collections.abc import Callable
 

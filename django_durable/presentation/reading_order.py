@@ -1,28 +1,35 @@
-"""The order in which a history is read: each branch's checkpoints together, where the branch was made."""
+"""Sorts a history for display, so that each branch's checkpoints are together, where the branch was created."""
 
 from collections.abc import Iterable
 from math import inf
 
 
 def in_reading_order(checkpoints: Iterable[tuple[int, str | None, str]]) -> list[int]:
-    """Positions, given each checkpoint's position, path and kind in the order of their positions."""
-    began: dict[str, int] = {}
-    places: dict[int, list[float]] = {}
+    """Return the checkpoints' positions in display order.
+
+    `checkpoints` gives each one's position, path and kind, and must be sorted by position.
+    """
+    first_positions: dict[str, int] = {}
+    sort_keys: dict[int, list[float]] = {}
     for position, path, kind in checkpoints:
-        # An undo step has no path, and its position may be lower than the count of a call that came before it.
-        places[position] = [inf] if kind == "undo" else _place(path or str(position), position, began)
-    return sorted(places, key=places.__getitem__)
+        # Undo steps go last. They have no path, and their positions may be lower than the count of an earlier call.
+        sort_keys[position] = [inf] if kind == "undo" else _sort_key(path or str(position), position, first_positions)
+    return sorted(sort_keys, key=sort_keys.__getitem__)
 
 
-def _place(path: str, position: int, began: dict[str, int]) -> list[float]:
-    """At each depth: the call's count, then a list's index, or else where a dict's branch began."""
-    place: list[float] = []
+def _sort_key(path: str, position: int, first_positions: dict[str, int]) -> list[float]:
+    """Return the sort key of a call's path, and record in `first_positions` any branch that is new.
+
+    The key has three numbers for each level of the path: the call's count, the branch's index if it is from a list, and
+    the branch's first position, which orders the branches of a dict.
+    """
+    sort_key: list[float] = []
     branch = ""
     for part in path.split("."):
         count, is_keyed, key = part.partition(":")
         branch += f"{part}."
         if key.isdecimal() and len(key) < 10:
-            place += [int(count), int(key), began.setdefault(branch, position)]
+            sort_key += [int(count), int(key), first_positions.setdefault(branch, position)]
         else:
-            place += [int(count), inf, began.setdefault(branch, position) if is_keyed else 0]
-    return place
+            sort_key += [int(count), inf, first_positions.setdefault(branch, position) if is_keyed else 0]
+    return sort_key

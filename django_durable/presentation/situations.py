@@ -1,4 +1,4 @@
-"""A sentence for each run of a list, however many checkpoints each has open."""
+"""Describes each run of a list in a sentence, at a cost that does not grow with its number of open checkpoints."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,13 +20,14 @@ from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import OVERDUE, Run
 from django_durable.signals.models import BufferedSignal
 
-# Up to this many alike are named, and more are counted. No more than the first and the last are loaded.
-_NAMED = 2
-_STEPS = ("step", "undo")
+# A group of up to this many checkpoints is listed one by one, and a larger group is only counted. It cannot be more
+# than 2, because only a group's first and last checkpoints are loaded.
+_MAX_LISTED = 2
+_STEP_KINDS = ("step", "undo")
 
 
-class _Alike(NamedTuple):
-    """A run's open checkpoints of one kind and status."""
+class _CheckpointGroup(NamedTuple):
+    """A summary of a run's open checkpoints of one kind and status."""
 
     run_id: str
     kind: str
@@ -34,37 +35,46 @@ class _Alike(NamedTuple):
     size: int
     first_pk: int
     last_pk: int
-    wakes: datetime | None
+    first_wake_at: datetime | None
+    # How many of the waits lost their token to another run, and the id of one such run.
     replaced: int
     replacer: str
+    # How many of the checkpoints are in branches.
     in_branches: int
 
 
 def situations(runs: Sequence[Run], now: int, when: When) -> dict[str, str]:
-    """By the run's id, in at most seven queries for all."""
-    by_run: dict[str, list[_Alike]] = defaultdict(list)
-    for group in (groups := _open_groups([run.pk for run in runs])):
+    """Return a sentence about each run's state, by run id. It takes at most seven queries for all the runs."""
+    run_ids = [run.pk for run in runs]
+    groups = _open_groups(run_ids)
+    by_run: dict[str, list[_CheckpointGroup]] = defaultdict(list)
+    for group in groups:
         by_run[group.run_id].append(group)
-    few = {pk for group in groups if group.size <= _NAMED for pk in (group.first_pk, group.last_pk)}
-    named = {each.pk: each for each in Checkpoint.objects.filter(pk__in=few).open().without_values()}
-    titles = wait_words.titles_of(named.values())
-    troubles = {**_troubles([run.pk for run in runs], now), **_unread(runs)}
-    lines: dict[str, str] = {}
+    pks_to_load = {pk for group in groups if group.size <= _MAX_LISTED for pk in (group.first_pk, group.last_pk)}
+    loaded = {each.pk: each for each in Checkpoint.objects.filter(pk__in=pks_to_load).open().without_values()}
+    titles = wait_words.titles_of(loaded.values())
+    warnings = {**_wait_warnings(run_ids, now), **_unread_signal_warnings(runs)}
+    queue_positions: dict[str, str] = {}
     for each in hooks.of(PageHooks):
-        lines.update(each.queue_positions([run.pk for run in runs], now, when))
-    waits = {run.pk: _waits(by_run[run.pk], named, now, when, titles, lines.get(run.pk)) for run in runs}
+        queue_positions.update(each.queue_positions(run_ids, now, when))
+    waits = {
+        run.pk: _describe_waits(by_run[run.pk], loaded, now, when, titles, queue_positions.get(run.pk)) for run in runs
+    }
     return {
-        run.pk: troubles.get(run.pk, "") + _situation(run, by_run[run.pk], waits[run.pk], now, when) for run in runs
+        run.pk: warnings.get(run.pk, "") + _situation(run, by_run[run.pk], waits[run.pk], now, when) for run in runs
     }
 
 
 def has_lost_its_worker(run: Run, now: int) -> bool:
-    """A running run is due when its lease runs out, which a live worker never lets happen."""
+    """Return whether the run is running on an expired lease.
+
+    A running run's `due_at` is its lease's expiry, which a live worker keeps in the future.
+    """
     return run.status == "running" and run.due_at is not None and instants.from_datetime(run.due_at) <= now
 
 
-def _troubles(run_ids: list[str], now: int) -> dict[str, str]:
-    """Return what comes first in the sentence of each run whose wait may never end."""
+def _wait_warnings(run_ids: list[str], now: int) -> dict[str, str]:
+    """Return a warning, by run id, for each run whose wait may never end. It opens the run's sentence."""
     warnings: dict[str, str] = {}
     for each in hooks.of(PageHooks):
         warnings.update(each.warnings(run_ids, now))
@@ -74,14 +84,16 @@ def _troubles(run_ids: list[str], now: int) -> dict[str, str]:
     return {run_id: f"{text} " for run_id, text in warnings.items()}
 
 
-def _unread(runs: Sequence[Run]) -> dict[str, str]:
+def _unread_signal_warnings(runs: Sequence[Run]) -> dict[str, str]:
+    """Return a warning, by run id, for each restartable run that ended and left a signal unread."""
     ended = [run.pk for run in runs if run.restartable and run.has_ended]
     tokens = BufferedSignal.objects.filter(restarts__in=ended, routed=True).values_list("restarts", "token")
     text = _("It ended without reading a signal on “%(token)s”. Restart or retry it, or delete the buffered signal.")
     return {str(run_id): f"{text % {'token': token}} " for run_id, token in tokens.order_by().distinct()}
 
 
-def _open_groups(run_ids: list[str]) -> list[_Alike]:
+def _open_groups(run_ids: list[str]) -> list[_CheckpointGroup]:
+    """Summarise the runs' open checkpoints by run, kind and status, in one query."""
     groups = (
         Checkpoint.objects.filter(run__in=run_ids)
         .open()
@@ -90,17 +102,18 @@ def _open_groups(run_ids: list[str]) -> list[_Alike]:
             size=Count("pk"),
             first_pk=Min("pk"),
             last_pk=Max("pk"),
-            wakes=Min("wake_at"),
+            first_wake_at=Min("wake_at"),
             replaced=Count("pk", filter=Q(replaced_by__gt="")),
             replacer=Max("replaced_by"),
             in_branches=Count("seen"),
         )
         .order_by("first_pk")
     )
-    return [_Alike(*each) for each in groups]
+    return [_CheckpointGroup(*each) for each in groups]
 
 
-def _situation(run: Run, groups: list[_Alike], waits: str, now: int, when: When) -> str:
+def _situation(run: Run, groups: list[_CheckpointGroup], waits: str, now: int, when: When) -> str:
+    """Return the sentence for one run. `waits` describes its open checkpoints, or is empty."""
     if run.error and run.status != "running":
         return first_line(run.error)
     if run.ended_at:
@@ -108,10 +121,12 @@ def _situation(run: Run, groups: list[_Alike], waits: str, now: int, when: When)
     if run.due_at and has_lost_its_worker(run, now):
         text = _("Its worker stopped answering, and the lease ran out %(ago)s. Waits for another worker to take over")
         return text % {"ago": formatting.relative(run.due_at, now)}
-    if run.due_at and (late := now - instants.from_datetime(run.due_at)) >= instants.span(OVERDUE):
+    late = now - instants.from_datetime(run.due_at) if run.due_at else 0
+    if late >= instants.span(OVERDUE):
         text = _("Overdue by %(late)s. Is a worker running that has this workflow and queue?")
         return text % {"late": formatting.length_of(late)}
-    if waits and (run.status == "suspended" or (run.status == "pending" and not run.due_at)):
+    is_waiting = run.status == "suspended" or (run.status == "pending" and not run.due_at)
+    if waits and is_waiting:
         return waits
     if run.cancelling:
         return _("Runs its undo steps before it is cancelled")
@@ -124,30 +139,36 @@ def _situation(run: Run, groups: list[_Alike], waits: str, now: int, when: When)
     return _("Waits for a worker") if run.due_at else _("Waits its turn in a fan-out")
 
 
-def _waits(
-    groups: list[_Alike],
-    named: Mapping[int, Checkpoint],
+def _describe_waits(
+    groups: list[_CheckpointGroup],
+    loaded: Mapping[int, Checkpoint],
     now: int,
     when: When,
     titles: dict[str, str],
-    line: str | None,
+    queue_position: str | None,
 ) -> str:
+    """Return a sentence that says what one run waits for, or "" if it waits for nothing.
+
+    `loaded` has the checkpoints of the small groups, by primary key. `queue_position` describes the run's place in a
+    limit's queue, if it has one.
+    """
     phrases = []
-    if line:
-        # It stands for the open steps, since those that wait for a limit wait behind the first.
-        phrases, groups = [line], [each for each in groups if not (each.kind in _STEPS and each.status == "waiting")]
-    elif sum(group.size for group in groups) == 1 and groups[0].first_pk in named:
-        return wait_words.activity(named[groups[0].first_pk], now, when, titles)
+    if queue_position:
+        # The queue position replaces the waiting steps, since steps that wait for a limit queue behind the first.
+        phrases = [queue_position]
+        groups = [each for each in groups if not (each.kind in _STEP_KINDS and each.status == "waiting")]
+    elif sum(group.size for group in groups) == 1 and groups[0].first_pk in loaded:
+        return wait_words.activity(loaded[groups[0].first_pk], now, when, titles)
     for group in groups:
-        if group.size > _NAMED:
-            phrases.append(_counted(group, now, when))
+        if group.size > _MAX_LISTED:
+            phrases.append(_describe_by_count(group, now, when))
         else:
-            # One that has ended since it was counted is not among the named.
-            still_open = [named[pk] for pk in sorted({group.first_pk, group.last_pk}) if pk in named]
+            # A checkpoint that has ended since it was counted was not loaded.
+            still_open = [loaded[pk] for pk in sorted({group.first_pk, group.last_pk}) if pk in loaded]
             phrases += [wait_words.awaited(each, now, when, titles) for each in still_open]
     if not phrases:
         return ""
-    text = _("Waits for %(what)s") % {"what": _listed(phrases)}
+    text = _("Waits for %(what)s") % {"what": _join_phrases(phrases)}
     replaced = sum(group.replaced for group in groups)
     if replaced == 1:
         return wait_words.replaced(max(group.replacer for group in groups), text)
@@ -161,24 +182,25 @@ def _waits(
     return text
 
 
-def _listed(phrases: list[str]) -> str:
-    """With semicolons, since the phrases and their dates have commas of their own."""
+def _join_phrases(phrases: list[str]) -> str:
+    """Join phrases into a list. It uses semicolons, since the phrases and their dates contain commas."""
     *others, last = phrases
     if not others:
         return last
-    form = _("%(first)s, and %(last)s") if len(others) == 1 else _("%(first)s; and %(last)s")
-    return form % {"first": "; ".join(others), "last": last}
+    template = _("%(first)s, and %(last)s") if len(others) == 1 else _("%(first)s; and %(last)s")
+    return template % {"first": "; ".join(others), "last": last}
 
 
-def _counted(group: _Alike, now: int, when: When) -> str:
+def _describe_by_count(group: _CheckpointGroup, now: int, when: When) -> str:
+    """Describe a large group by its size and, where that applies, its earliest wake time."""
     size = group.size
     if group.status == "retrying":
         noun: Any = ngettext("%(count)s step to be tried again", "%(count)s steps to be tried again", size)
     else:
         noun = checkpoint_kinds.named(group.kind).plural or checkpoint_kinds.STEPS
-    what = noun % {"number": size, "count": formatting.number(size)}
-    if group.wakes is None or (group.kind, group.status) == ("step", "waiting"):
+    what: str = noun % {"number": size, "count": formatting.number(size)}
+    if group.first_wake_at is None or (group.kind, group.status) == ("step", "waiting"):
         return what
     is_retry = group.status == "retrying"
-    form = _("%(what)s, the first at %(when)s") if is_retry else _("%(what)s, the first until %(when)s")
-    return form % {"what": what, "when": when(group.wakes, now)}
+    template = _("%(what)s, the first at %(when)s") if is_retry else _("%(what)s, the first until %(when)s")
+    return template % {"what": what, "when": when(group.first_wake_at, now)}

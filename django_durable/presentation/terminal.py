@@ -1,4 +1,4 @@
-"""Text from and for a terminal: arguments, tables, times, questions, progress, and users' strings made harmless."""
+"""Helpers for management commands: JSON arguments, tables, times, prompts, progress bars and escaping."""
 
 import json
 import sys
@@ -16,37 +16,44 @@ from django_durable.errors import clipped
 from django_durable.payloads import parse_json
 from django_durable.presentation.formatting import relative
 
-# A document for --json, and the same in lines.
+# A command's output: the document that --json prints, and the lines that are printed otherwise.
 Report = tuple[Any, list[str]]
 
 
 def add_json_argument(parser: ArgumentParser, name: str) -> None:
+    """Add an optional positional argument that takes JSON. Parse it with `read_json`."""
     parser.add_argument(name, nargs="?", default="null", help="As JSON, or - to read it from standard input.")
 
 
 def read_json(argument: str, what: str) -> Any:
+    """Parse a JSON argument, or standard input if the argument is "-". `what` names the value in errors."""
     return parse_json(sys.stdin.buffer.read() if argument == "-" else argument, what)
 
 
 def check_limit(limit: int) -> None:
+    """Raise CommandError if `--limit` is below 1."""
     if limit < 1:
         raise CommandError(f"--limit {limit} would show nothing. Give 1 or more.")
 
 
 def inert(line: str) -> str:
-    """Users' text must not move the terminal's cursor, or start a line of its own."""
+    """Escape unprintable characters, so that users' text cannot move the terminal's cursor or start a new line."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
 
 def table(rows: Sequence[Mapping[str, object]]) -> list[str]:
-    """Aligned lines under a heading. A column that is empty in every row is left out."""
-    used = [column for column in rows[0] if any(row[column] for row in rows)] if rows else []
-    cells = [[column.upper() for column in used], *([inert(str(row[each] or "")) for each in used] for row in rows)]
+    """Return the rows as aligned lines under a heading. A column that is empty in every row is left out."""
+    if not rows:
+        return []
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    cells = [[column.upper() for column in columns]]
+    cells += [[inert(str(row[column] or "")) for column in columns] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(_padded, line, widths)).rstrip() for line in cells if rows]
+    return ["  ".join(map(_padded, line, widths)).rstrip() for line in cells]
 
 
 def _width(text: str) -> int:
+    """Return the text's width in terminal cells: 0 for a combining character, 2 for a wide one, otherwise 1."""
     return sum(0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
 
 
@@ -55,15 +62,17 @@ def _padded(text: str, width: int) -> str:
 
 
 def brief(value: Any, length: int = 200) -> str:
+    """Return the value as one line of JSON, clipped to `length`, or "" for None."""
     return "" if value is None else clipped(json.dumps(value, ensure_ascii=False), length)
 
 
 def when(moment: datetime | None, now: int) -> str:
+    """Format a time as both absolute and relative, or return "" for None."""
     return "" if moment is None else f"{instants.in_words(instants.from_datetime(moment))} ({relative(moment, now)})"
 
 
 def agrees(stream: OutputWrapper, *lines: str) -> bool:
-    """Ask a question. With nobody there to answer, the answer is no."""
+    """Ask a yes-or-no question, and return whether the answer is yes. If no answer can be read, it is no."""
     stream.write("\n".join(map(inert, lines)) + " [y/N] ", style_func=str, ending="")
     stream.flush()
     try:
@@ -74,7 +83,7 @@ def agrees(stream: OutputWrapper, *lines: str) -> bool:
 
 
 class ProgressBar(AbstractContextManager["ProgressBar"]):
-    """Redrawn in place on a terminal. A log gets a line for each tenth."""
+    """A progress bar that is redrawn in place on a terminal. Any other stream gets a line for each tenth."""
 
     def __init__(self, stream: OutputWrapper) -> None:
         self._stream = stream
@@ -83,7 +92,9 @@ class ProgressBar(AbstractContextManager["ProgressBar"]):
     def show(self, done: int, total: int) -> None:
         if not total:
             return
-        line, tenths = f"[{'#' * (30 * done // total):.<30}] {done:,}/{total:,}", 10 * done // total
+        filled = "#" * (30 * done // total)
+        line = f"[{filled:.<30}] {done:,}/{total:,}"
+        tenths = 10 * done // total
         if self._stream.isatty():
             self._stream.write(f"\r{line}", style_func=str, ending="")
         elif tenths != self._tenths:
@@ -97,8 +108,10 @@ class ProgressBar(AbstractContextManager["ProgressBar"]):
 
 
 def add_noinput(sub: ArgumentParser) -> None:
+    """Add the option that skips confirmation. It sets `asks` to False."""
     sub.add_argument("--noinput", "--no-input", "--yes", dest="asks", action="store_false", help="Do not ask.")
 
 
 def count_runs(count: int) -> str:
+    """Return a count with its noun, such as "1 run" or "1,200 runs"."""
     return f"{count:,} run{'s' * (count != 1)}"

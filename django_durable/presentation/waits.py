@@ -15,43 +15,49 @@ from django_durable.signals.token_prefixes import TokenPrefix
 
 
 def activity(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, str]) -> str:
-    """What an open checkpoint waits for, and until when. `titles` has those of approvals, by token."""
-    words = _words(checkpoint, now, when)
+    """Return a sentence that says what an open checkpoint waits for, and until when.
+
+    `titles` is the result of `titles_of`.
+    """
+    params = _message_params(checkpoint, now, when)
     if checkpoint.status == "sleeping":
-        return _("Sleeps until %(when)s") % words
+        return _("Sleeps until %(when)s") % params
     if checkpoint.status == "retrying":
-        return _("Tries step “%(name)s” again at %(when)s") % words
+        return _("Tries step “%(name)s” again at %(when)s") % params
     text = _("Waits for %(what)s") % {"what": awaited(checkpoint, now, when, titles)}
     return replaced(checkpoint.replaced_by, text) if checkpoint.replaced_by else text
 
 
 def awaited(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, str]) -> str:
-    """The same as a phrase, to follow "Waits for" beside others."""
-    words = _words(checkpoint, now, when)
+    """Return what an open checkpoint waits for as a phrase, which can follow "Waits for" in a list."""
+    params = _message_params(checkpoint, now, when)
     if checkpoint.status == "sleeping":
-        return _("a sleep until %(when)s") % words
+        return _("a sleep until %(when)s") % params
     if checkpoint.status == "retrying":
-        return _("another try of step “%(name)s” at %(when)s") % words
+        return _("another try of step “%(name)s” at %(when)s") % params
     for each in hooks.of(PageHooks):
         phrase = each.awaited(checkpoint, now, when)
         if phrase:
             return phrase
     if checkpoint.kind in ("step", "undo"):
-        return _("cluster “%(cluster)s” to run step “%(name)s”") % words
-    what = get_text_list([_source(token, checkpoint.name, titles) for token in tokens_of(checkpoint)])
-    return _("%(what)s until %(when)s") % {**words, "what": what} if checkpoint.wake_at else str(what)
+        return _("cluster “%(cluster)s” to run step “%(name)s”") % params
+    what = get_text_list([_describe_token(token, checkpoint.name, titles) for token in tokens_of(checkpoint)])
+    return _("%(what)s until %(when)s") % {**params, "what": what} if checkpoint.wake_at else str(what)
 
 
 def replaced(run_id: str, waits: str) -> str:
+    """Prefix the sentence `waits` with a note that the run `run_id` has taken over the token."""
     return _("Replaced as the waiter by run “%(run)s”. %(waits)s") % {"run": run_id, "waits": waits}
 
 
-def _words(checkpoint: Checkpoint, now: int, when: When) -> dict[str, object]:
+def _message_params(checkpoint: Checkpoint, now: int, when: When) -> dict[str, object]:
+    """Return the values for the placeholders in this module's messages."""
     moment = checkpoint.wake_at and when(checkpoint.wake_at, now)
     return {**(checkpoint.detail or {}), "name": checkpoint.name, "when": moment}
 
 
-def _source(token: str, name: str, titles: Mapping[str, str]) -> str:
+def _describe_token(token: str, name: str, titles: Mapping[str, str]) -> str:
+    """Describe what a token stands for: a plain signal, or whatever the feature that owns its prefix says."""
     rules = token_prefixes.of_token(token)
     if rules is None:
         return _("signal “%(token)s”") % {"token": token}
@@ -70,8 +76,10 @@ def titles_of(checkpoints: Iterable[Checkpoint]) -> dict[str, str]:
 
 
 def tokens_of(checkpoint: Checkpoint) -> list[str]:
+    """Return the tokens that the checkpoint waits on."""
     return list((checkpoint.detail or {}).get("tokens", ()))
 
 
 def ordinary_tokens(checkpoint: Checkpoint) -> list[str]:
+    """Return the tokens that the checkpoint waits on, except the engine's own."""
     return [each for each in tokens_of(checkpoint) if not each.startswith(ENGINE_PREFIX)]

@@ -1,4 +1,4 @@
-"""How every action is carried out: with its permission, where it applies, once confirmed, once, and logged."""
+"""Runs an admin action: checks permission and precondition, asks for confirmation, acts once, and logs it."""
 
 import uuid
 from collections.abc import Callable
@@ -22,13 +22,14 @@ from django_durable.signals.models import SignalWaiter
 
 
 class Done(NamedTuple):
-    """What an action did. It is logged `on` that object, or else on its target."""
+    """The result of an action. `text` is shown to the operator, and written to the admin's log."""
 
     text: str
+    # The object that the log entry is about, if that is not the action's target.
     on: Any = None
-    # Where to go next, if not back.
+    # Where to redirect to, if not back to the page that the operator came from.
     url: str = ""
-    # It has written its own line in the log.
+    # The action has written its own log entry.
     is_logged: bool = False
 
 
@@ -40,30 +41,33 @@ class Action(NamedTuple):
     # Called with the request, the target and the form's fields. It refuses by raising ValidationError or DurableError.
     perform: Callable[..., Done]
     form: type[Form] = Form
-    # Whether it always has a page of its own, or is a button that has one only when it `warns`.
+    # True if the action always has a confirmation page. Otherwise it is a button, with a page only when it `warns`.
     asks: bool = True
-    # What its page says first.
+    # The text at the top of the confirmation page.
     explanation: Any = ""
-    # Why it cannot apply to the target now, or "".
+    # The precondition. It returns why the action cannot apply to the target now, or "".
     obstacle: Callable[[Any], str] = lambda target: ""
-    # What must be confirmed first, or "". Called with the target and the form's fields.
+    # Returns a warning that must be confirmed first, or "". Called with the target and the form's fields.
     warns: Callable[..., str] = lambda target, **given: ""
     template: str = "action"
-    # More for its page, from the target and the form. A "warning" that is shown from the first need not be asked again.
+    # Returns extra template context, given the target and the form. If that has a "warning", submitting the page
+    # confirms the warning, and the operator is not asked again.
     page: Callable[[Any, Form], dict[str, Any]] = lambda target, form: {}
 
 
 def new_key() -> str:
+    """Return a new submission key. A form carries one so that it is acted on only once."""
     return uuid.uuid4().hex
 
 
 def key_of(request: HttpRequest) -> str:
-    """What tells one form from the same form sent again. Empty if the sender gave none."""
+    """Return the request's submission key, scoped to its path, or "" if the request has none."""
     given = request.POST.get("key") or request.GET.get("key")
     return digest(request.path, given) if given else ""
 
 
 def repeated(admin: ReadOnlyAdmin, request: HttpRequest, back: str) -> HttpResponse:
+    """Tell the operator that the form was already acted on, and redirect to `back`."""
     admin.message_user(request, _("This form was already sent and acted on. Nothing was done again."), messages.INFO)
     return redirect(back)
 
@@ -71,7 +75,10 @@ def repeated(admin: ReadOnlyAdmin, request: HttpRequest, back: str) -> HttpRespo
 def perform(
     admin: ReadOnlyAdmin, request: HttpRequest, action: Action, target: Any, given: dict[str, Any], key: str = ""
 ) -> Done | None:
-    """Act and log in one transaction. None if the key was used; a refusal is a ValidationError, and uses no key."""
+    """Perform the action and log it, in one transaction. Return None if the submission key was already used.
+
+    If the action refuses, raise ValidationError and leave the key unused.
+    """
     try:
         with db.transaction():
             if key and not submissions.is_first(key):
@@ -85,23 +92,28 @@ def perform(
 
 
 def require(request: HttpRequest, action: Action) -> None:
+    """Raise PermissionDenied unless the user has the action's permission."""
     if not may(request, action.permission):
         raise PermissionDenied
 
 
-def _has_agreed(request: HttpRequest, warning: str) -> bool:
-    # To its words, so that agreeing to one warning is not agreeing to another.
+def _has_confirmed(request: HttpRequest, warning: str) -> bool:
+    """Return whether the operator has confirmed this warning, or there is no warning."""
+    # The digest is of the warning's text, so that confirming one warning does not confirm another.
     return not warning or request.POST.get("confirmed") == digest(warning)
 
 
 def require_consent(request: HttpRequest, warning: str) -> None:
-    """For an action that holds its target's lock, in case there is more to warn of by now."""
-    if not _has_agreed(request, warning):
+    """Raise ValidationError unless the operator has confirmed this warning.
+
+    An action calls this once it holds its target's lock, since the warning may have changed after it was confirmed.
+    """
+    if not _has_confirmed(request, warning):
         raise ValidationError(_("The run has just changed. Look at it again."))
 
 
 class ActionView(NamedTuple):
-    """A request for an action's page, or its form coming back."""
+    """Handles one request for an action: a GET of its page, or a POST of its form."""
 
     admin: ReadOnlyAdmin
     request: HttpRequest
@@ -111,29 +123,35 @@ class ActionView(NamedTuple):
     back: str
 
     def respond(self, **initial: Any) -> HttpResponse:
-        request, action = self.request, self.action
+        """Show the action's page, or act on its posted form. `initial` has the form's initial values."""
+        request = self.request
+        action = self.action
         require(request, action)
         is_posted = request.method == "POST"
         if not (is_posted or action.asks):
             return redirect(self.back)
-        # Going back loads the page again, so only a key in its address is the same key then.
-        if not is_posted and "key" not in request.GET and "text/html" in request.headers.get("Accept", ""):
-            return HttpResponseRedirect(self._fresh_address())
+        # Put the key in the URL. The browser's Back button reloads the page, which would otherwise get a new key.
+        is_browser = "text/html" in request.headers.get("Accept", "")
+        if is_browser and not is_posted and "key" not in request.GET:
+            return HttpResponseRedirect(self._url_with_new_key())
         form = action.form(request.POST if is_posted else None, initial=initial)
-        # In this order, or a first click that commits between the two would be taken for an obstacle.
-        obstacle, key = action.obstacle(self.target), key_of(request)
+        # Check the precondition before the key. Otherwise, if the first click of a double click committed between the
+        # two checks, the second would be reported as a failed precondition and not as a repeat.
+        reason = action.obstacle(self.target)
+        key = key_of(request)
         if key and submissions.was_made(key):
-            return (
-                repeated(self.admin, request, self.back) if is_posted else self._page(form, again=self._fresh_address())
-            )
-        if obstacle:
-            return self._refuse(form, [obstacle])
+            if is_posted:
+                return repeated(self.admin, request, self.back)
+            return self._page(form, again=self._url_with_new_key())
+        if reason:
+            return self._refuse(form, [reason])
         return self._submit(form, key) if form.is_valid() else self._page(form)
 
     def _submit(self, form: Form, key: str) -> HttpResponse:
+        """Perform the action for a valid form, unless there is a warning to confirm first."""
         request = self.request
         warning = self.action.warns(self.target, **form.cleaned_data)
-        if not _has_agreed(request, warning):
+        if not _has_confirmed(request, warning):
             return self._page(form, warning=warning)
         try:
             done = perform(self.admin, request, self.action, self.target, form.cleaned_data, key)
@@ -145,6 +163,7 @@ class ActionView(NamedTuple):
         return redirect(done.url or self.back)
 
     def _refuse(self, form: Form, reasons: list[str]) -> HttpResponse:
+        """Show why the action was refused: on its page if it has one, and otherwise as a message."""
         text = " ".join([*reasons, _("Nothing was changed.")] if form.is_bound else reasons)
         if self.action.asks:
             return self._page(form, refusal=text)
@@ -152,22 +171,30 @@ class ActionView(NamedTuple):
         return redirect(self.back)
 
     def _page(self, form: Form, **context: Any) -> HttpResponse:
-        request, action = self.request, self.action
+        """Render the action's page. Hidden fields carry the submission key and the digest of any warning."""
+        request = self.request
+        action = self.action
         key = request.POST.get("key") or request.GET.get("key") or new_key()
         context.update(title=action.label, submit=action.label, explanation=action.explanation, original=self.target)
         context = {**action.page(self.target, form), "may_rewind": may(request, "rewind_run"), **context}
-        hidden = [("key", key), *([("confirmed", digest(context["warning"]))] if context.get("warning") else [])]
+        hidden = [("key", key)]
+        if context.get("warning"):
+            hidden.append(("confirmed", digest(context["warning"])))
         return self.admin.render(
             request, action.template, form, name=self.name, hidden=hidden, back=self.back, **context
         )
 
-    def _fresh_address(self) -> str:
+    def _url_with_new_key(self) -> str:
+        """Return this page's URL with a new submission key."""
         query = self.request.GET.copy()
         query["key"] = new_key()
         return f"{escape_uri_path(self.request.path)}?{query.urlencode()}"
 
 
 def waiter_on(token: str) -> Run | None:
-    """The run that an action on this token affects, whichever page it is taken from."""
+    """Return the run that waits on the token, as an instance that has only its id, or None.
+
+    An action on a token affects that run, whichever page the action is taken from.
+    """
     run_id = SignalWaiter.objects.holder_of(token)
     return Run(pk=run_id) if run_id else None

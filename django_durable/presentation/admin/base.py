@@ -1,4 +1,4 @@
-"""What all the admin's pages share: nothing is editable, and no list reads a whole table."""
+"""The base of the admin's pages. Nothing is editable, secrets are masked, and no list reads a whole table."""
 
 import re
 from collections.abc import Callable
@@ -27,49 +27,58 @@ if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
     BasePaginator = Paginator[Any]
 else:
-    ModelAdmin, BasePaginator = admin.ModelAdmin, Paginator
+    ModelAdmin = admin.ModelAdmin
+    BasePaginator = Paginator
 
 _PAGES_AHEAD = 9
-# A browser takes these ids for steps in a path. No other id is quoted to the same text, since "_" is itself quoted.
-_DOTS = {".": "_2E", "..": "_2E_2E"}
-# What is not masked: tags, what the user typed, and a URL that is shown on purpose. Users' text is escaped, so it
-# cannot pass for one of these.
-_NOT_TEXT = re.compile(r'(<textarea[^<]*|<code class="durable-secret">[^<]*|<[^>]*>)')
+# A browser treats the ids "." and ".." as relative path segments, so they are quoted. No other id is quoted to the same
+# text, since "_" is itself quoted.
+_QUOTED_DOTS = {".": "_2E", "..": "_2E_2E"}
+# The parts of a page that are not masked: tags, what the user typed in a textarea, and a URL that is shown on purpose.
+# Users' text is escaped, so it cannot match.
+_NOT_MASKED = re.compile(r'(<textarea[^<]*|<code class="durable-secret">[^<]*|<[^>]*>)')
 
 
 def may(request: HttpRequest, permission: str) -> bool:
+    """Return whether the user has one of this app's permissions, such as "change_run"."""
     return request.user.has_perm(f"django_durable.{permission}")  # type: ignore[union-attr,unused-ignore]
 
 
 def admin_url(site: admin.AdminSite, model: type[Model], page: str, *arguments: object) -> str:
+    """Return the URL of one of a model's admin pages, such as "change", with the arguments quoted."""
     name = f"{site.name}:{model._meta.app_label}_{model._meta.model_name}_{page}"
     return reverse(name, args=[in_address(str(each)) for each in arguments])
 
 
 def in_address(key: str) -> str:
-    return _DOTS.get(key) or quote(key)
+    """Quote a primary key for use in an admin URL."""
+    return _QUOTED_DOTS.get(key) or quote(key)
 
 
 class _KeyConverter(PathConverter):
-    """For links that Django makes itself, as in Recent actions. Their keys come quoted, but with their dots."""
+    """Quotes "." and ".." in links that Django builds itself, as in Recent actions. Django quotes all other keys."""
 
     def to_url(self, value: str) -> str:
-        return _DOTS.get(value, value)
+        return _QUOTED_DOTS.get(value, value)
 
 
 register_converter(_KeyConverter, "durable_key")
 
 
-def _with_dots(object_id: str) -> str:
-    return next((dots for dots, quoted in _DOTS.items() if quoted == object_id), object_id)
+def _unquote_dots(object_id: str) -> str:
+    """Undo the quoting of "." and "..". Any other id is returned unchanged."""
+    return next((dots for dots, quoted in _QUOTED_DOTS.items() if quoted == object_id), object_id)
 
 
 def _without_secrets(response: HttpResponse) -> HttpResponse:
-    """Mask the page as a whole, so that no value on it can be forgotten."""
+    """Mask the secrets in a page once it is rendered. Masking the whole page means that no value is overlooked."""
 
     def mask_page(page: HttpResponse) -> None:
-        parts = _NOT_TEXT.split(page.content.decode(page.charset))
-        parts[::2] = map(masker(" ".join(parts[::2])), parts[::2])
+        parts = _NOT_MASKED.split(page.content.decode(page.charset))
+        # split() puts the text at the even indexes, and what the pattern matched at the odd ones.
+        texts = parts[::2]
+        mask = masker(" ".join(texts))
+        parts[::2] = map(mask, texts)
         page.content = "".join(parts)
 
     if isinstance(response, TemplateResponse):
@@ -78,18 +87,20 @@ def _without_secrets(response: HttpResponse) -> HttpResponse:
 
 
 class _CappedPaginator(BasePaginator):
-    """Counts only a few pages past the one that is shown."""
+    """A paginator that counts at most `cap` rows, so that it never counts a whole large table."""
 
     cap = 0
 
     @cached_property
     def count(self) -> int:
         rows: Any = self.object_list
-        # In the list's order, which is an index's: unordered, PostgreSQL may scan the table for a rare filter.
+        # Keep the list's ordering, which matches an index. Unordered, PostgreSQL may scan the table for a rare filter.
         return int(rows.values("pk")[: self.cap].count())
 
 
-class _List(ChangeList):
+class _PreparedChangeList(ChangeList):
+    """A change list that calls the admin's `prepare` on each page of rows, and links to rows with `admin_url`."""
+
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
         owner: Any = self.model_admin
@@ -100,14 +111,16 @@ class _List(ChangeList):
 
 
 class ReadOnlyAdmin(ModelAdmin):
+    """A ModelAdmin that allows no adding, changing or deleting, and masks secrets on every page."""
+
     change_list_template = "admin/django_durable/list.html"
     list_per_page = 50
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
     sortable_by = ()
-    # Any other lookup in the query string could read a hidden column, one guess at a time.
+    # The lookups that the query string may use. Any other could reveal a hidden column, one guess at a time.
     allowed_lookups: tuple[str, ...] = ()
-    # A list is counted this far at least, and always a few pages past the one that is shown.
+    # The paginator counts up to this many rows, or up to a few pages past the current one if that is more.
     counted = 0
 
     class Media:
@@ -126,7 +139,7 @@ class ReadOnlyAdmin(ModelAdmin):
         return lookup in self.allowed_lookups and could_be_stored(value)
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
-        return _List
+        return _PreparedChangeList
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         title = capfirst(self.opts.verbose_name_plural)
@@ -136,7 +149,7 @@ class ReadOnlyAdmin(ModelAdmin):
         return _without_secrets(super().changeform_view(request, *args, **kwargs))
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
-        return _without_secrets(super().history_view(request, _with_dots(object_id), extra_context))
+        return _without_secrets(super().history_view(request, _unquote_dots(object_id), extra_context))
 
     def get_paginator(self, request: HttpRequest, queryset: QuerySet[Any], per_page: int, *args: Any, **kw: Any) -> Any:
         paginator = _CappedPaginator(queryset, per_page)
@@ -146,26 +159,30 @@ class ReadOnlyAdmin(ModelAdmin):
         return paginator
 
     def prepare(self, request: HttpRequest, rows: list[Any]) -> None:
-        """Fetch what a page's rows show, for all of them at once."""
+        """Override this to fetch what a page's rows display, for all the rows at once."""
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
         return super().get_object(request, object_id, from_field) if could_be_stored(object_id) else None
 
     def find(self, request: HttpRequest, object_id: str) -> Any:
+        """Return the object with this id from a URL. Raise PermissionDenied or Http404 if it cannot be shown."""
         if not self.has_view_permission(request):
             raise PermissionDenied
-        found = self.get_object(request, unquote(_with_dots(object_id)))
+        found = self.get_object(request, unquote(_unquote_dots(object_id)))
         if found is None:
             raise Http404(_("There is no such %(name)s.") % {"name": self.opts.verbose_name})
         return found
 
     def url(self, page: str, *arguments: object) -> str:
+        """Return the URL of one of this admin's pages, such as "changelist"."""
         return admin_url(self.admin_site, self.model, page, *arguments)
 
     def route(self, pattern: str, view: Callable[..., HttpResponse], page: str) -> URLPattern:
+        """Return a URL pattern for an admin view, named so that `url(page)` finds it."""
         return path(pattern, self.admin_site.admin_view(view), name=f"django_durable_{self.opts.model_name}_{page}")
 
     def render(self, request: HttpRequest, template: str, form: BaseForm | None = None, **context: Any) -> HttpResponse:
+        """Render one of this app's admin templates, with the site's context and with secrets masked."""
         request.current_app = self.admin_site.name
         context = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media, **context}
         if form is not None:

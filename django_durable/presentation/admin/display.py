@@ -21,43 +21,48 @@ from django_durable.presentation.admin.base import admin_url, in_address
 from django_durable.presentation.situations import has_lost_its_worker, situations
 from django_durable.runs.run_model import Run
 
-_PREVIEW = 10_000
+# How many characters of a stored value are fetched for a preview.
+_PREVIEW_LENGTH = 10_000
 
 
 def moment(value: datetime, form: str = "DATETIME_FORMAT") -> str:
+    """Format a time in the current time zone. `form` names one of Django's formats."""
     return formats.date_format(timezone.localtime(value) if timezone.is_aware(value) else value, form)
 
 
 def when(value: datetime | None, now: int) -> str:
+    """Format a time as both absolute and relative, or return "" for None."""
     return "" if value is None else f"{moment(value)} ({formatting.relative(value, now)})"
 
 
 def badge(status: str, label: object) -> SafeString:
+    """Return the HTML of a status badge. `status` selects its CSS class."""
     return format_html('<span class="durable-status durable-{}">{}</span>', status, label)
 
 
 def run_link(site: AdminSite, run_id: str | None) -> str:
+    """Return a link to the run's page, or "" if there is no run."""
     return format_html('<a href="{}">{}</a>', admin_url(site, Run, "change", run_id), run_id) if run_id else ""
 
 
 def start_of(column: str) -> Expression:
-    """For lists: a hundred values of 2 MiB each are not fetched to show a line of each."""
-    return Substr(Cast(column, TextField()), 1, _PREVIEW)
+    """Return an expression for the start of a stored value, so that a list does not fetch 2 MiB for each row."""
+    return Substr(Cast(column, TextField()), 1, _PREVIEW_LENGTH)
 
 
 def preview(text: str | None, indent: int | None = None) -> str:
-    """What `start_of` fetched, made readable."""
+    """Format the text that `start_of` fetched. Null gives "", and a value that was cut off ends in "[…]"."""
     text = stored.json_of(text or "null")
     if text == "null":
         return ""
-    if len(text) < _PREVIEW:
+    if len(text) < _PREVIEW_LENGTH:
         with suppress(ValueError):
             return printable(json.dumps(json.loads(text), indent=indent, ensure_ascii=False))
     return f"{text} […]"
 
 
 def describe(runs: list[Any]) -> None:
-    """Give each run a `badge`, a `situation`, and its id as an `address` has it."""
+    """Set the attributes that templates show on each run: `badge`, `situation`, and `address`, its quoted id."""
     now = db.now()
     sentences = situations(runs, now, when)
     for run in runs:

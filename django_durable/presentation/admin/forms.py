@@ -15,6 +15,7 @@ from django_durable.presentation.formatting import pretty
 
 
 def checked(check: Callable[..., Any], *arguments: Any) -> Any:
+    """Return `check(*arguments)`, and raise any DurableError as a ValidationError."""
     try:
         return check(*arguments)
     except DurableError as error:
@@ -22,25 +23,32 @@ def checked(check: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def check_fit(token: str, payload: Any) -> None:
-    """Refuse a payload that would fail the run which waits on the token."""
-    checked(expected_on(token).decode, checked(UNTYPED.encode, payload, "The payload"), "The payload")
+    """Raise ValidationError if the payload would fail the run that waits on the token."""
+    codec = expected_on(token)
+    encoded = checked(UNTYPED.encode, payload, "The payload")
+    checked(codec.decode, encoded, "The payload")
 
 
 def text_field(label: Any, **options: Any) -> forms.CharField:
+    """Return a one-line field for a name or a token, styled like the admin's own."""
     widget = forms.TextInput({"class": "vTextField"})
     return forms.CharField(label=label, max_length=bounds.NAME_LENGTH, widget=widget, **options)
 
 
 class TokenForm(forms.Form):
+    """Asks for a signal's token."""
+
     token = text_field(_("Token"), strip=False)
 
     def clean_token(self) -> str:
-        # A pasted token often has a stray space. One that the page offered is taken as it is.
+        # Strip a pasted token, which often has a stray space. A token that the page filled in is left as it is.
         token = self.cleaned_data["token"]
         return str(checked(check_token, token if token == self.initial.get("token") else token.strip()))
 
 
 class PayloadForm(forms.Form):
+    """Asks for a JSON payload, and checks it against the schema of the wait that would receive it."""
+
     payload = forms.CharField(
         label=_("Payload"),
         widget=forms.Textarea({"class": "vLargeTextField durable-json", "rows": 6, "spellcheck": "false"}),
@@ -49,7 +57,7 @@ class PayloadForm(forms.Form):
     )
 
     def token_in(self, values: Mapping[str, Any]) -> str:
-        """The token that the payload would go to, or ""."""
+        """Return the token that the payload would be sent on, given the form's values, or ""."""
         raise NotImplementedError
 
     def clean_payload(self) -> Any:
@@ -59,11 +67,11 @@ class PayloadForm(forms.Form):
         if not self.errors:
             try:
                 check_fit(self.token_in(self.cleaned_data), self.cleaned_data["payload"])
-            except forms.ValidationError as misfit:
-                self.add_error("payload", misfit)
+            except forms.ValidationError as error:
+                self.add_error("payload", error)
 
     def schema(self) -> dict[str, str] | None:
-        """What the wait expects, for the page to show."""
+        """Return the name and text of the schema that the wait expects, or None if it has no schema."""
         self.is_valid()
         token = self.token_in(self.cleaned_data if self.is_bound else self.initial)
         codec = expected_on(token) if token else UNTYPED
@@ -74,6 +82,8 @@ class PayloadForm(forms.Form):
 
 
 class SignalForm(TokenForm, PayloadForm):
+    """Asks for a token and the payload to send on it."""
+
     field_order = ["token", "payload"]
 
     def token_in(self, values: Mapping[str, Any]) -> str:
@@ -87,5 +97,7 @@ class PositionForm(forms.Form):
 
 
 class AnswerForm(PositionForm):
-    # The index among the wait's tokens. A browser would rewrite a line break in the token itself.
+    """Names a wait and one of its tokens."""
+
+    # The token's index. The token itself is not posted, since a browser would rewrite a line break in it.
     index = forms.IntegerField(min_value=0, widget=forms.HiddenInput)

@@ -1,4 +1,4 @@
-"""What the lists of waiters, subscribers, buffered signals and broadcasts share."""
+"""Base classes for the admin's lists of waiters, subscribers, buffered signals and broadcasts."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from django_durable.presentation.formatting import pretty
 
 
 class ListenerAdmin(ReadOnlyAdmin):
-    """What the lists of waiters and of subscribers share."""
+    """The base of the lists of waiters and of subscribers, whose rows each have a token and a run."""
 
     list_display_links = None
     ordering = ("token",)
@@ -28,7 +28,10 @@ class ListenerAdmin(ReadOnlyAdmin):
 
 
 class MessageAdmin(ReadOnlyAdmin):
-    """What the lists of buffered signals and of broadcasts share. A row has the start of its payload as `text`."""
+    """The base of the lists of buffered signals and of broadcasts.
+
+    A subclass annotates each row with the start of its payload, as `text`.
+    """
 
     ordering = ("-id",)
 

@@ -1,4 +1,4 @@
-"""Why an action cannot apply to a run, and what must be confirmed before one does. Each gives "" if nothing."""
+"""Preconditions of actions on a run. Each returns why the action cannot apply, or "" if it can."""
 
 from django.utils.translation import gettext as _
 
@@ -6,8 +6,10 @@ from django_durable.runs.run_model import Run
 
 
 def ended(run: Run) -> str:
+    """Return a reason if the run has ended."""
     return _("The run has ended (%(status)s).") % {"status": run.status} if run.has_ended else ""
 
 
 def not_listening(run: Run) -> str:
+    """Return a reason if the run can take no more signals, because it has ended or is being cancelled."""
     return ended(run) or (_("The run is being cancelled.") if run.cancelling else "")

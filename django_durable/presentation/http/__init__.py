@@ -1,1 +1,1 @@
-"""The base of the HTTP routes: JSON in, JSON out."""
+"""Shared code for the HTTP routes, which take and return JSON."""

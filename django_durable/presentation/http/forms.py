@@ -1,4 +1,7 @@
-"""Forms as data. Django's own parsers replace what they cannot decode, and pass over a part that they cannot read."""
+"""Strict parsers for form bodies.
+
+Django's own parsers replace bytes that they cannot decode, and skip a part that they cannot read.
+"""
 
 import base64
 import binascii
@@ -14,16 +17,17 @@ from django_durable import bounds
 
 
 def looks_urlencoded(body: bytes) -> bool:
-    """False for JSON, XML or prose, to which curl and many HTTP libraries give a form's type."""
+    """Return whether the body looks like a form. curl and many libraries label JSON, XML or prose as one too."""
     return not body or bool(re.match(rb"""[^="'{}<>\n]*=""", body))
 
 
 def urlencoded(text: str, charset: str, errors: str = "strict") -> dict[str, Any]:
+    """Parse a URL-encoded form or a query string into a dict."""
     return _grouped(parse_qsl(text, keep_blank_values=True, encoding=charset, errors=errors))
 
 
 def multipart(body: bytes, boundary: str, charset: str) -> dict[str, Any]:
-    """Raises ValueError or LookupError, rather than lose a byte."""
+    """Parse a multipart form into a dict. Raise ValueError or LookupError rather than lose any data."""
     if not boundary:
         raise ValueError("its Content-Type names no boundary")
     if not body:
@@ -35,12 +39,13 @@ def multipart(body: bytes, boundary: str, charset: str) -> dict[str, Any]:
     preamble, *found = re.split(delimiter + rb"[ \t]*\r\n", parts)
     if re.search(delimiter, preamble):
         raise ValueError("its lines do not end in CRLF")
-    return _grouped(_field(part, charset) for part in found)
+    return _grouped(_parse_part(part, charset) for part in found)
 
 
-def _field(part: bytes, charset: str) -> tuple[str, Any]:
-    head, gap, content = part.partition(b"\r\n\r\n")
-    if len(head) > bounds.PART_HEADER_BYTES or not (gap or head.endswith(b"\r\n")):
+def _parse_part(part: bytes, charset: str) -> tuple[str, Any]:
+    """Return one part's name and value. The value is text, or for a file a dict with its content in base64."""
+    head, blank_line, content = part.partition(b"\r\n\r\n")
+    if len(head) > bounds.PART_HEADER_BYTES or not (blank_line or head.endswith(b"\r\n")):
         raise ValueError(f"a part's headers do not end within {bounds.PART_HEADER_BYTES} bytes")
     headers = HeaderParser().parsestr(head.decode(charset))
     disposition = parse_header_parameters(headers.get("Content-Disposition", ""))[1]
@@ -54,18 +59,18 @@ def _field(part: bytes, charset: str) -> tuple[str, Any]:
         content = binascii.a2b_qp(content)
     if not disposition.get("filename"):
         return disposition["name"], content.decode(options.get("charset", charset))
-    file = {"filename": _file_name(disposition["filename"]), "content_type": kind}
+    file = {"filename": _safe_file_name(disposition["filename"]), "content_type": kind}
     return disposition["name"], {**file, "base64": base64.b64encode(content).decode()}
 
 
-def _file_name(path: str) -> str:
-    """Without its folders, since a step may well save the file under it."""
+def _safe_file_name(path: str) -> str:
+    """Return a file's name without directories or unprintable characters, since a step may save the file under it."""
     name = "".join(filter(str.isprintable, re.split(r"[/\\]", path)[-1]))
     return "" if name in (".", "..") else name
 
 
 def _grouped(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """A key that is repeated gets a list."""
+    """Collect name and value pairs into a dict. A name that is repeated gets a list of its values."""
     lists: dict[str, list[Any]] = {}
     for name, value in pairs:
         lists.setdefault(name, []).append(value)
