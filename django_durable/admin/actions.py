@@ -1,4 +1,7 @@
-"""What an operator can do to one run. A line in ACTIONS gives it a button, a page, and all that action_view.py does."""
+"""The actions that an operator can take on one run.
+
+An entry in ACTIONS gets a button, a page, and the checks and logging of `presentation/admin/action_view.py`.
+"""
 
 from functools import partial
 from typing import Any
@@ -21,15 +24,23 @@ from django_durable.signals import api as signal_api
 
 
 def _signal(request: HttpRequest, run: Run, token: str, payload: Any) -> Done:
-    waiter, sent = waiter_on(token), signal_api.signal(token, payload)
-    if affected := Run(pk=sent.run_id) if sent.run_id else waiter:
+    """Send a signal, and log it on the run that receives it, which may not be the run whose page this is."""
+    waiter = waiter_on(token)
+    sent = signal_api.signal(token, payload)
+    affected = Run(pk=sent.run_id) if sent.run_id else waiter
+    if affected:
         return Done(_("Sent a signal on “%(token)s” to run “%(run)s”.") % {"token": token, "run": affected}, affected)
     return Done(_("Sent a signal on “%(token)s”. It is buffered until a run takes it.") % {"token": token})
 
 
 def _answer(approved: bool, request: HttpRequest, run: Run, position: int, index: int) -> Done:
+    """Approve or reject: send `{"approved": ...}` to the wait at `position`, if that wait is still open.
+
+    `index` selects one of the wait's `approve_tokens`.
+    """
     wait = Checkpoint.objects.filter(run=run.pk, position=position).first()
-    token = dict(enumerate(approve_tokens(wait) if wait else [])).get(index)
+    tokens = approve_tokens(wait) if wait else []
+    token = tokens[index] if 0 <= index < len(tokens) else None
     if token is not None:
         forms.check_fit(token, {"approved": approved})
     if token is None or not signal_api.answer(run.pk, position, token, {"approved": approved}):
@@ -38,6 +49,7 @@ def _answer(approved: bool, request: HttpRequest, run: Run, position: int, index
 
 
 def approve_tokens(wait: Checkpoint) -> list[str]:
+    """Return the wait's tokens that get Approve and Reject buttons."""
     return [token for token in waits.ordinary_tokens(wait) if token.startswith("approve")]
 
 
@@ -66,5 +78,5 @@ ACTIONS = {
     "cancel": run_actions.CANCEL,
     "forget": retention_admin.FORGET,
 }
-# These name a checkpoint, so buttons.py offers them beside one. Every other is offered for the run as a whole.
+# These actions apply to one checkpoint, so `buttons.py` builds their buttons for it. The others apply to the run.
 ON_CHECKPOINTS = ("approve", "reject", "wake")

@@ -1,4 +1,4 @@
-"""Which actions a run's page offers, for the run and for each open checkpoint, and why it lacks the others."""
+"""Decides which action buttons a run's page shows, and gives the reason for each one that is missing."""
 
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -10,104 +10,121 @@ from django_durable.admin.actions import ACTIONS, ON_CHECKPOINTS, approve_tokens
 from django_durable.errors import printable
 from django_durable.features.repairs.admin import run_actions
 from django_durable.presentation import waits
-from django_durable.presentation import waits as presentation_waits
-from django_durable.presentation.admin import forms as presentation_forms
+from django_durable.presentation.admin import forms
 from django_durable.presentation.admin.action_view import new_key
 from django_durable.presentation.admin.base import may
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import Run
 
-# Of one wait's tokens, this many get buttons in the timeline. The forms take any other.
-_TOKENS = 5
+# At most this many of a wait's tokens get buttons in the timeline. Any other token can be typed into the forms.
+_MAX_TOKENS = 5
 
 
-class _Button(NamedTuple):
+class _Candidate(NamedTuple):
+    """A candidate for a button. It is shown if its precondition holds and the user has the permission."""
+
     name: str
-    # They name the checkpoint, and the index of one of its tokens.
+    # The form fields that identify the checkpoint, and the index of one of its tokens.
     fields: dict[str, int]
-    # The token that it is about, if the wait has several.
+    # The token to add to the label, if the wait has several.
     token: str = ""
-    # Why it has no button.
-    obstacle: str = ""
+    # Why the action is unavailable, or "".
+    reason: str = ""
 
 
 class Buttons(NamedTuple):
+    """The buttons to show, and the actions that are unavailable."""
+
     buttons: list[dict[str, Any]]
-    # The labels of the actions that have no button, by the reason.
+    # Each reason, with the labels of the actions that are unavailable because of it.
     missing: list[tuple[str, list[str]]]
 
 
 def sole_open(run: Run) -> Checkpoint | None:
-    """The run's open checkpoint, unless it has several."""
+    """Return the run's open checkpoint if it has exactly one, and otherwise None."""
     found = list(Checkpoint.objects.filter(run=run.pk).open().without_values()[:2])
     return found[0] if len(found) == 1 else None
 
 
 def for_run(request: HttpRequest, run: Run, sole: Checkpoint | None, now: int) -> Buttons:
-    offers = _clicks(run, sole, now) if sole else []
-    offers += [
-        _Button(name, {}, obstacle=each.obstacle(run)) for name, each in ACTIONS.items() if name not in ON_CHECKPOINTS
+    """Return the buttons for the top of the run's page. They include those of its only open checkpoint, `sole`."""
+    candidates = _one_click_candidates(run, sole, now) if sole else []
+    candidates += [
+        _Candidate(name, {}, reason=each.obstacle(run)) for name, each in ACTIONS.items() if name not in ON_CHECKPOINTS
     ]
-    return _sorted_out(request, offers)
+    return _to_buttons(request, candidates)
 
 
 def for_checkpoint(request: HttpRequest, run: Run, checkpoint: Checkpoint, now: int) -> Buttons:
+    """Return the buttons for an open checkpoint's row in the timeline."""
     # A signal on a replaced wait's token would go to the other run. Its row says so.
     if run.has_ended or checkpoint.replaced_by:
         return Buttons([], [])
-    offers, here = _clicks(run, checkpoint, now)[: 2 * _TOKENS], {"position": checkpoint.position}
+    # Each token has two of these: approve and reject.
+    candidates = _one_click_candidates(run, checkpoint, now)[: 2 * _MAX_TOKENS]
+    position_field = {"position": checkpoint.position}
     tokens = waits.ordinary_tokens(checkpoint)
-    for index, token in enumerate(tokens[:_TOKENS]):
-        offers += [_Button(name, {**here, "index": index}, token if tokens[1:] else "") for name in ("signal", "mint")]
+    for index, token in enumerate(tokens[:_MAX_TOKENS]):
+        label = token if len(tokens) > 1 else ""
+        candidates += [_Candidate(name, {**position_field, "index": index}, label) for name in ("signal", "mint")]
     if checkpoint.kind == "update":
-        offers.append(_Button("update", here))
-    # The top of the page says once which permissions are lacking.
-    return _sorted_out(request, [each for each in offers if may(request, ACTIONS[each.name].permission)])
+        candidates.append(_Candidate("update", position_field))
+    # Leave out what the user may not do. The top of the page lists the missing permissions once.
+    return _to_buttons(request, [each for each in candidates if may(request, ACTIONS[each.name].permission)])
 
 
-def _clicks(run: Run, checkpoint: Checkpoint, now: int) -> list[_Button]:
-    """The actions that need no form."""
-    here = {"position": checkpoint.position}
+def _one_click_candidates(run: Run, checkpoint: Checkpoint, now: int) -> list[_Candidate]:
+    """Return the candidates that act on a checkpoint without a form: wake, or approve and reject."""
+    position_field = {"position": checkpoint.position}
     if checkpoint.status != "waiting":
-        return [_Button("wake", here, obstacle=run_actions.to_wake(run, checkpoint, now))]
+        return [_Candidate("wake", position_field, reason=run_actions.to_wake(run, checkpoint, now))]
     # A branch goes on waiting while another one's step keeps the run running.
     is_listening = run.status == "suspended" or (run.status == "running" and checkpoint.seen is not None)
-    obstacle = "" if is_listening else _("The run is %(status)s, and cannot take an answer.") % {"status": run.status}
+    reason = "" if is_listening else _("The run is %(status)s, and cannot take an answer.") % {"status": run.status}
     if checkpoint.replaced_by:
-        obstacle = _("The answer would go to the run that replaced this one.")
+        reason = _("The answer would go to the run that replaced this one.")
     several = len(waits.ordinary_tokens(checkpoint)) > 1
     return [
-        _Button(name, {**here, "index": index}, token if several else "", obstacle)
+        _Candidate(name, {**position_field, "index": index}, token if several else "", reason)
         for index, token in enumerate(approve_tokens(checkpoint))
         for name in ("approve", "reject")
     ]
 
 
-def _sorted_out(request: HttpRequest, offers: list[_Button]) -> Buttons:
-    buttons, missing = [], dict[str, dict[str, None]]()
-    for offer in offers:
-        action, obstacle = ACTIONS[offer.name], offer.obstacle
-        if not (obstacle or may(request, action.permission)):
-            obstacle = _("You lack the permission %(name)s.") % {"name": action.permission}
-        if obstacle:
-            missing.setdefault(obstacle, {})[str(action.label)] = None
+def _to_buttons(request: HttpRequest, candidates: list[_Candidate]) -> Buttons:
+    """Divide the candidates into buttons, each with a new submission key, and unavailable actions."""
+    buttons = []
+    # The inner dicts are ordered sets of labels.
+    missing: dict[str, dict[str, None]] = {}
+    for candidate in candidates:
+        action = ACTIONS[candidate.name]
+        reason = candidate.reason
+        if not (reason or may(request, action.permission)):
+            reason = _("You lack the permission %(name)s.") % {"name": action.permission}
+        if reason:
+            missing.setdefault(reason, {})[str(action.label)] = None
         else:
-            fields = {**offer.fields, "key": new_key()}
-            buttons.append({**offer._asdict(), "action": action, "fields": fields, "query": urlencode(fields)})
+            fields = {**candidate.fields, "key": new_key()}
+            buttons.append({**candidate._asdict(), "action": action, "fields": fields, "query": urlencode(fields)})
     return Buttons(buttons, [(reason, list(labels)) for reason, labels in missing.items()])
 
 
 def initial(run: Run, query: QueryDict) -> dict[str, str]:
-    """What fills in a form: the wait that its link names, or else the run's only wait of the kind."""
-    waits, index = Checkpoint.objects.filter(run=run.pk, status="waiting").without_values(), 0
+    """Return the initial values of an action's form.
+
+    They come from the wait that the link names, or else from the run's only wait for a signal or an update.
+    """
+    waiting = Checkpoint.objects.filter(run=run.pk, status="waiting").without_values()
+    index = 0
     if "position" in query:
-        # Never another wait's token in place of one that has ended.
-        link = presentation_forms.AnswerForm({"position": query["position"], "index": query.get("index", 0)})
+        # If the named wait has ended, fill in no token rather than another wait's.
+        link = forms.AnswerForm({"position": query["position"], "index": query.get("index", 0)})
         if not link.is_valid():
             return {"run": run.pk}
-        waits, index = waits.filter(position=link.cleaned_data["position"]), link.cleaned_data["index"]
-    signals = [presentation_waits.ordinary_tokens(each) for each in waits.filter(kind__in=["signal", "any"])[:2]]
-    updates = [each.name for each in waits.filter(kind="update")[:2]]
+        waiting = waiting.filter(position=link.cleaned_data["position"])
+        index = link.cleaned_data["index"]
+    signals = [waits.ordinary_tokens(each) for each in waiting.filter(kind__in=["signal", "any"])[:2]]
+    updates = [each.name for each in waiting.filter(kind="update")[:2]]
     return {
         "run": run.pk,
         "token": dict(enumerate(signals[0])).get(index, "") if len(signals) == 1 else "",

@@ -1,4 +1,4 @@
-"""The filters beside the lists."""
+"""The sidebar filters of the admin's lists."""
 
 from typing import Any
 
@@ -20,6 +20,8 @@ workflow_names = distinct_values("durable_runs", "workflow")
 
 
 class AttentionFilter(admin.SimpleListFilter):
+    """Shows only the runs that need an operator's attention."""
+
     title = _("attention")
     parameter_name = "attention"
 
@@ -31,6 +33,8 @@ class AttentionFilter(admin.SimpleListFilter):
 
 
 class DueFilter(admin.SimpleListFilter):
+    """Shows only the runs that wait for nothing but a worker."""
+
     title = _("due")
     parameter_name = "due"
 
@@ -42,15 +46,20 @@ class DueFilter(admin.SimpleListFilter):
 
 
 def due_runs(now: int) -> Any:
-    """The ids of the runs that only wait for a worker. Only a worker makes a run due for a signal that was buffered."""
+    """Return a query for the ids of the runs that wait for nothing but a worker.
+
+    It includes suspended runs that have an unrouted signal, since only a worker makes those due.
+    """
     unrouted = BufferedSignal.objects.filter(routed=False).values("token")
-    # Given the status as it is, or a union that drops duplicates, SQLite would go through every suspended run.
+    # Lower() here and all=True below keep SQLite from reading every suspended run.
     signalled = SignalWaiter.objects.filter(Exact(Lower("run__status"), "suspended"), token__in=unrouted)
     not_yet_due = signalled.exclude(run__due_at__lte=now).values("run").distinct()
     return Run.objects.due(now).values("pk").union(not_yet_due, all=True)
 
 
 class WorkflowFilter(admin.SimpleListFilter):
+    """Filters by workflow. Its choices are the names that the stored runs have."""
+
     title = _("workflow")
     parameter_name = "workflow"
 

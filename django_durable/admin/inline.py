@@ -1,4 +1,4 @@
-"""An object's runs, on that object's own page."""
+"""An admin inline that lists an object's runs on the object's own page."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +13,22 @@ from django_durable.presentation.masking import masker
 from django_durable.runs.run_model import Run
 
 if TYPE_CHECKING:
-    Inline, FormSet = admin.TabularInline[Any, Any], BaseModelFormSet[Any, Any]
+    Inline = admin.TabularInline[Any, Any]
+    FormSet = BaseModelFormSet[Any, Any]
 else:
-    Inline, FormSet = admin.TabularInline, BaseModelFormSet
+    Inline = admin.TabularInline
+    FormSet = BaseModelFormSet
 
-_NEWEST = 20
+_MAX_RUNS = 20
 
 
-class _NoForms(FormSet):  # type: ignore[misc,valid-type]
-    """Ignores what is posted, so that a run which starts or is pruned meanwhile cannot spoil the object's form."""
+class _NoForms(FormSet):
+    """A formset with no forms, which gives the template its `runs`.
 
-    new_objects = changed_objects = deleted_objects = ()
+    It ignores posted data, so that a run which starts or is pruned meanwhile cannot invalidate the object's form.
+    """
+
+    new_objects = changed_objects = deleted_objects = ()  # type: ignore[assignment]
 
     def __init__(self, *args: Any, instance: Any = None, prefix: str | None = None, **kwargs: Any) -> None:
         super().__init__(prefix=prefix, queryset=Run.objects.none())
@@ -41,19 +46,20 @@ class _NoForms(FormSet):  # type: ignore[misc,valid-type]
 
     @cached_property
     def runs(self) -> list[Run]:
+        """Return the object's newest runs, ready for display."""
         if self.instance is None or self.instance._state.adding:
             return []
-        runs: list[Any] = list(Run.objects.for_subject(self.instance).without_values().newest_first()[:_NEWEST])
+        runs: list[Any] = list(Run.objects.for_subject(self.instance).without_values().newest_first()[:_MAX_RUNS])
         describe(runs)
-        # The page is another admin's, which masks nothing.
+        # The page belongs to another ModelAdmin, which does not mask secrets.
         mask = masker(" ".join(run.situation for run in runs))
         for run in runs:
             run.situation = mask(run.situation)
         return runs
 
 
-class RunInline(Inline):  # type: ignore[misc,valid-type]
-    """Add it to a ModelAdmin's `inlines`. It shows the runs whose subject is the object, to those who may view runs."""
+class RunInline(Inline):
+    """Lists the runs whose subject is the object, for users who may view runs. Add it to a ModelAdmin's `inlines`."""
 
     model = Run
     template = "admin/django_durable/inline.html"
@@ -61,7 +67,7 @@ class RunInline(Inline):  # type: ignore[misc,valid-type]
     Media = ReadOnlyAdmin.Media
 
     def check(self, **kwargs: Any) -> list[Any]:
-        """Django's checks ask for a foreign key, and a subject is not one."""
+        """Skip Django's checks. They require a foreign key to the parent model, and a subject is not one."""
         return []
 
     def get_formset(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a run's page shows."""
+"""Builds the template context of a run's page."""
 
 from typing import Any
 from urllib.parse import urlencode
@@ -27,8 +27,8 @@ from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import Run
 from django_durable.signals.models import SignalWaiter
 
-# Of a run's children, events, approvals and webhooks, this many are shown.
-_FEW = 50
+# The page shows at most this many each of a run's children, events, approvals and webhooks.
+_MAX_ITEMS = 50
 # Failures first. A fan-out's ids end in their index, so a shorter one comes earlier.
 CHILDREN_ORDER = (
     Case(When(status__in=["failed", "blocked"], then=0), default=1).asc(),
@@ -39,13 +39,16 @@ CHILDREN_ORDER = (
 
 
 def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
-    now, sole = db.now(), buttons.sole_open(run)
-    children = list(Run.objects.filter(parent=run.pk).without_values().order_by(*CHILDREN_ORDER)[: _FEW + 1])
+    """Return the context for the template `run.html`."""
+    now = db.now()
+    sole = buttons.sole_open(run)
+    children = list(Run.objects.filter(parent=run.pk).without_values().order_by(*CHILDREN_ORDER)[: _MAX_ITEMS + 1])
     display.describe([run, *children])
-    approvals = list(Approval.objects.filter(run=run.pk).defer("details", "data").order_by("-created_at")[:_FEW])
+    approvals = list(Approval.objects.filter(run=run.pk).defer("details", "data").order_by("-created_at")[:_MAX_ITEMS])
     events = run.events.defer("value").annotate(text=display.start_of("value"))
     values = [(_("Input"), run.input)] if run.input is not None else []
     values += [(_("Result"), run.result)] if run.status == "completed" else []
+    children_url = f"{admin_url(site, Run, 'changelist')}?{urlencode({'parent': run.pk})}"
     return {
         "title": _("Run %(id)s") % {"id": run.pk},
         "run": run,
@@ -57,29 +60,38 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
         "timeline": timeline(request, site, run, now, with_buttons=sole is None),
         "set_aside": set_aside(request, site, run),
         "stream": stream_admin.tail(run),
-        "events": [(each.key, display.preview(each.text) or "null") for each in events[:_FEW]],
+        "events": [(each.key, display.preview(each.text) or "null") for each in events[:_MAX_ITEMS]],
         "approvals": _approvals(request, site, approvals, now),
-        "hooks": [webhook_admin.describe(request, site, each, now) for each in _hooks(run)],
-        "children": children[:_FEW],
-        "all_children": children[_FEW:] and f"{admin_url(site, Run, 'changelist')}?{urlencode({'parent': run.pk})}",
+        "hooks": [webhook_admin.describe(request, site, each, now) for each in _webhooks(run)],
+        "children": children[:_MAX_ITEMS],
+        "all_children": children[_MAX_ITEMS:] and children_url,
     }
 
 
-def _hooks(run: Run) -> list[Webhook]:
-    """Its own, those minted from its page, and those for a token that it waits on, or did until it was replaced."""
-    held = SignalWaiter.objects.filter(run=run.pk).values("token")
-    lost = [
+def _webhooks(run: Run) -> list[Webhook]:
+    """Return the newest webhooks that concern the run.
+
+    Those are its own, those minted from its page, and those for a token that it waits on or has lost to another run.
+    """
+    held_tokens = SignalWaiter.objects.filter(run=run.pk).values("token")
+    lost_tokens = [
         token
-        for wait in Checkpoint.objects.filter(run=run.pk).replaced()[:_FEW]
+        for wait in Checkpoint.objects.filter(run=run.pk).replaced()[:_MAX_ITEMS]
         for token in waits.ordinary_tokens(wait)
     ]
-    # Apart, since PostgreSQL would read every hook to answer an OR with a subquery in it.
-    conditions = [Q(signal_token__in=held), Q(run=run.pk) | Q(minted_from=run.pk) | Q(signal_token__in=lost)]
-    found = {each.pk: each for q in conditions for each in Webhook.objects.with_run().filter(q).order_by("-pk")[:_FEW]}
-    return [found[pk] for pk in sorted(found, reverse=True)[:_FEW]]
+    # Two queries, since PostgreSQL would read every webhook to answer an OR that contains a subquery.
+    conditions = [
+        Q(signal_token__in=held_tokens),
+        Q(run=run.pk) | Q(minted_from=run.pk) | Q(signal_token__in=lost_tokens),
+    ]
+    found = {
+        each.pk: each for q in conditions for each in Webhook.objects.with_run().filter(q).order_by("-pk")[:_MAX_ITEMS]
+    }
+    return [found[pk] for pk in sorted(found, reverse=True)[:_MAX_ITEMS]]
 
 
 def _facts(site: AdminSite, run: Run, now: int) -> list[tuple[str, str]]:
+    """Return the labels and values of the run's details, leaving out the empty ones."""
     about = {"name": run.workflow, "version": run.version}
     facts = [
         (_("Workflow"), _("%(name)s, version %(version)d") % about),
@@ -96,6 +108,7 @@ def _facts(site: AdminSite, run: Run, now: int) -> list[tuple[str, str]]:
 
 
 def _subject(site: AdminSite, run: Run) -> str:
+    """Return the run's subject as a link to its admin page, or as text if it has no page or was deleted."""
     subject = run.subject
     if subject is None:
         return _("%(type)s %(id)s (deleted)") % {"type": run.subject_type, "id": run.subject_id}
@@ -105,10 +118,11 @@ def _subject(site: AdminSite, run: Run) -> str:
 
 
 def _approvals(request: HttpRequest, site: AdminSite, approvals: list[Approval], now: int) -> list[dict[str, Any]]:
+    """Return a row for each approval. A row has a link only if the user may view that approval."""
     if not approvals:
         return []
-    ours = site.get_model_admin(Approval).get_queryset(request).filter(run=approvals[0].run_id)
-    viewable = set(ours.values_list("pk", flat=True))
+    permitted = site.get_model_admin(Approval).get_queryset(request).filter(run=approvals[0].run_id)
+    viewable = set(permitted.values_list("pk", flat=True))
     return [
         {
             "title": each.title,

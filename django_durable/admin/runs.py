@@ -25,6 +25,8 @@ from django_durable.worker.models import Worker
 
 
 class RunAdmin(ReadOnlyAdmin):
+    """The list of runs with its bulk actions, and each run's page, actions and log."""
+
     change_list_template = "admin/django_durable/run_list.html"
     object_history_template = "admin/django_durable/run_log.html"
     counted = 10_000
@@ -47,9 +49,11 @@ class RunAdmin(ReadOnlyAdmin):
         return search.matching(queryset, term) if term else queryset, False
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        """Show the list, with the number of due runs and whether any worker is live."""
         context = {}
         if request.method != "POST" and self.has_view_permission(request):
-            due = due_runs(now := db.now()).count()
+            now = db.now()
+            due = due_runs(now).count()
             no_worker = not Worker.objects.live(now).filter(stopping=False).exists()
             context = {"due": due, "due_text": number(due), "no_worker": no_worker}
         return super().changelist_view(request, {**context, **(extra_context or {})})
@@ -59,10 +63,11 @@ class RunAdmin(ReadOnlyAdmin):
 
     @admin.display(description=gettext_lazy("workflow"))
     def workflow_(self, run: Run) -> str:
+        """Show the workflow's name, with its version, queue and priority where they are not the defaults."""
         name = run.workflow if run.version == 1 else f"{run.workflow} v{run.version}"
-        unusual = [_("queue %(name)s") % {"name": run.queue}] if run.queue != "default" else []
-        unusual += [_("priority %(number)d") % {"number": run.priority}] if run.priority else []
-        return format_html('{}<div class="quiet">{}</div>', name, ", ".join(unusual)) if unusual else name
+        notes = [_("queue %(name)s") % {"name": run.queue}] if run.queue != "default" else []
+        notes += [_("priority %(number)d") % {"number": run.priority}] if run.priority else []
+        return format_html('{}<div class="quiet">{}</div>', name, ", ".join(notes)) if notes else name
 
     @admin.display(description=gettext_lazy("status"))
     def situation(self, run: Any) -> str:
@@ -99,25 +104,28 @@ class RunAdmin(ReadOnlyAdmin):
             self.route("", bulk_views.unatomic(self.changelist_view), "changelist"),
             self.route("<str:object_id>/do/<slug:name>/", self.action_view, "do"),
             *super().get_urls(),
-            # Of two patterns with one name, links are made from the later.
+            # This repeats Django's pattern with our converter. Of two patterns with one name, reverse() uses the later.
             self.route("<durable_key:object_id>/change/", self.change_view, "change"),
         ]
 
     def action_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
-        if (action := actions.ACTIONS.get(name)) is None:
+        """Show or perform the action `name` of `actions.ACTIONS` on one run."""
+        action = actions.ACTIONS.get(name)
+        if action is None:
             raise Http404
         action_view.require(request, action)
         try:
             run = self.find(request, object_id)
         except Http404:
-            # This very form may have deleted it.
-            if (key := action_view.key_of(request)) and submissions.was_made(key):
+            # An earlier submission of this same form may have deleted the run.
+            key = action_view.key_of(request)
+            if key and submissions.was_made(key):
                 return action_view.repeated(self, request, self.url("changelist"))
             raise
-        visit = ActionView(self, request, name, action, run, self.url("change", run.pk))
-        response = visit.respond(**buttons.initial(run, request.GET))
-        # So may a first click, for which this one has had to wait.
-        if response.get("Location") == visit.back and not Run.objects.filter(pk=run.pk).exists():
+        view = ActionView(self, request, name, action, run, self.url("change", run.pk))
+        response = view.respond(**buttons.initial(run, request.GET))
+        # The run may also have been deleted by the first click of a double click, while this request waited for it.
+        if response.get("Location") == view.back and not Run.objects.filter(pk=run.pk).exists():
             return redirect(self.url("changelist"))
         return response
 
@@ -127,6 +135,7 @@ class RunAdmin(ReadOnlyAdmin):
         return super().history_view(request, object_id, {**context, **(extra_context or {})})
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        """Show the run's page in place of Django's change form."""
         run = self.find(request, object_id)
         if request.method not in ("GET", "HEAD"):
             return HttpResponseNotAllowed(["GET"])

@@ -1,4 +1,4 @@
-"""Finding runs by what people know them by: an id, a subject such as "Order 12", or a token."""
+"""The search of the run list: by id, by a subject such as "Order 12", or by a token."""
 
 import re
 import unicodedata
@@ -17,36 +17,45 @@ _SUBJECT = re.compile(r"(?:(?P<kind>[^#]+?)(?: object)?(?: ?# ?|:? ))?(?:# ?)?\(
 
 
 def matching(runs: Any, term: str) -> Any:
-    """The exact matches, which indexes find. Only if there is none is every run read, for a part of an id or token."""
-    hooked = Webhook.objects.filter(token=term.rstrip("/").rpartition("/")[2]).values_list("signal_token", flat=True)
-    waiting = SignalWaiter.objects.filter(token__in=[term, *hooked]).values_list("run", flat=True)
-    ids, subjects = _readings(term)
-    # As a union, each is found through its own index.
+    """Filter the runs to the exact matches for the term, which indexes can find.
+
+    Only if there are none, fall back to a substring search of ids and awaited tokens, which reads every run.
+    """
+    # The term may be a webhook's URL, whose last segment is the webhook's token.
+    last_segment = term.rstrip("/").rpartition("/")[2]
+    signal_tokens = Webhook.objects.filter(token=last_segment).values_list("signal_token", flat=True)
+    waiting = SignalWaiter.objects.filter(token__in=[term, *signal_tokens]).values_list("run", flat=True)
+    ids, subjects = _interpret(term)
+    # In a union, each condition can use its own index.
     found = Run.objects.filter(pk__in=[*ids, *waiting]).values("pk")
     found = found.union(*(Run.objects.filter(each).values("pk") for each in subjects), all=True)
-    if (exact := runs.filter(pk__in=found)).exists():
+    exact = runs.filter(pk__in=found)
+    if exact.exists():
         return exact
     waiters = SignalWaiter.objects.filter(token__icontains=term).values("run")
     return runs.filter(Q(pk__icontains=term) | Q(pk__in=waiters))
 
 
-def _readings(term: str) -> tuple[list[str], list[Q]]:
-    """The ids and the subjects that the term may stand for."""
-    ids, subjects = [term], [Q(subject_id=term)]
-    plain = " ".join(unicodedata.normalize("NFKC", term).split())
-    parts = _SUBJECT.fullmatch(plain) if len(plain) <= 2 * bounds.NAME_LENGTH else None
+def _interpret(term: str) -> tuple[list[str], list[Q]]:
+    """Return the run ids that the term may mean, and a filter for each subject that it may mean."""
+    ids = [term]
+    subjects = [Q(subject_id=term)]
+    normalized = " ".join(unicodedata.normalize("NFKC", term).split())
+    parts = _SUBJECT.fullmatch(normalized) if len(normalized) <= 2 * bounds.NAME_LENGTH else None
     if parts is None:
         return ids, subjects
-    kind, keys = (parts["kind"] or "").lower(), {parts["key"], parts["key"].lower()}
+    kind = (parts["kind"] or "").lower()
+    keys = {parts["key"], parts["key"].lower()}
     if not kind:
         return [*ids, *keys], [*subjects, Q(subject_id__in=keys)]
-    ids += [f"{kind}{joint}{key}" for joint in "-:_/" for key in keys]
+    ids += [f"{kind}{separator}{key}" for separator in "-:_/" for key in keys]
     if kind == "run":
         ids += keys
-    return ids, [*subjects, Q(subject_id__in=keys, subject_type__in=_labels(kind))]
+    return ids, [*subjects, Q(subject_id__in=keys, subject_type__in=_subject_types(kind))]
 
 
-def _labels(kind: str) -> list[str]:
+def _subject_types(kind: str) -> list[str]:
+    """Return the subject types of the models that have this name, label or verbose name."""
     return [
         (model._meta.concrete_model or model)._meta.label_lower
         for model in apps.get_models()

@@ -15,6 +15,8 @@ from django_durable.signals.models import BufferedSignal, SignalWaiter
 
 
 class SignalWaiterAdmin(ListenerAdmin):
+    """Lists the tokens that runs are waiting on."""
+
     list_display = fields = readonly_fields = ("token", "run_", "since", "until")
     search_fields = ("token", "run__id")
     search_help_text = _("A token, or a run's id.")
@@ -25,6 +27,8 @@ class SignalWaiterAdmin(ListenerAdmin):
 
 
 class BufferedSignalAdmin(MessageAdmin):
+    """Lists the signals that no run has taken yet, and lets an operator discard them."""
+
     list_display = ("token", "run_", "payload_start", "sent", "expires")
     fields = readonly_fields = ("token", "run_", "payload_", "idempotency_key", "sent", "expires")
     search_fields = ("token", "run__id", "restarts")
@@ -34,9 +38,13 @@ class BufferedSignalAdmin(MessageAdmin):
         return BufferedSignal.objects.defer("payload", "restart_with").annotate(text=display.start_of("payload"))
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        """Not a signal that a run is about to take, or a report, decision or callback: its run would wait for ever."""
-        unclaimed = obj is None or BufferedSignal.objects.filter(pk=obj.pk).discardable().exists()
-        return may(request, "delete_bufferedsignal") and unclaimed
+        """Allow deleting only a signal that can be discarded safely.
+
+        That excludes a signal that a run is about to take, and a child's report, a decision or a callback, without
+        which the run would wait for ever.
+        """
+        is_discardable = obj is None or BufferedSignal.objects.filter(pk=obj.pk).discardable().exists()
+        return may(request, "delete_bufferedsignal") and is_discardable
 
     def delete_model(self, request: HttpRequest, obj: BufferedSignal) -> None:
         self.delete_queryset(request, BufferedSignal.objects.filter(pk=obj.pk))
