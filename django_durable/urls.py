@@ -1,4 +1,4 @@
-"""`path("durable/", include("django_durable.urls"))`"""
+"""The app's URLs. Include them with `path("durable/", include("django_durable.urls"))`."""
 
 from django.urls import path, re_path
 
@@ -18,7 +18,8 @@ urlpatterns = [
     re_path(r"^signals/(?P<token>[\s\S]*)\Z", route(POST=signals.send), name="signal"),
     re_path(r"^live/(?P<token>[\s\S]*)\Z", stream_views.watch, name="live"),
     re_path(r"^runs/?\Z", route(GET=runs.index, POST=runs.create), name="runs"),
-    # This one serves the four after it, which are here for reverse(): only a lookup tells where an id ends.
+    # This pattern also matches the next four, which exist only for reverse(). An id may contain slashes, so the view
+    # has to query the database to tell where the id ends.
     re_path(r"^runs/(?P<path>[\s\S]+)\Z", _one_run, name="run"),
     re_path(r"^runs/(?P<run_id>[\s\S]+)/cancel\Z", _one_run, name="cancel"),
     re_path(r"^runs/(?P<run_id>[\s\S]+)/retry\Z", _one_run, name="retry"),

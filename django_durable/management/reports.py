@@ -1,4 +1,4 @@
-"""Runs in words, for `manage.py durable list`, `show` and `stats`."""
+"""Formats the text output of `manage.py durable list`, `show` and `stats`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -20,6 +20,7 @@ from django_durable.runs.run_model import ENDED, Run
 
 
 def run_table(runs: Sequence[Run], now: int) -> list[str]:
+    """Return the lines of `durable list`: a table with a row for each run."""
     sentences = situations(runs, now, when)
     return table(
         [
@@ -38,6 +39,7 @@ def run_table(runs: Sequence[Run], now: int) -> list[str]:
 def run_page(
     run: Run, checkpoints: Sequence[Checkpoint], events: Mapping[str, Any], now: int, aside: Sequence[SetAside]
 ) -> list[str]:
+    """Return the lines of `durable show`: the run's details, its checkpoints, any set aside, and its error."""
     situation = "" if run.error or run.has_ended else situations([run], now, when)[run.id]
     facts = {
         "Run": run.id,
@@ -57,29 +59,32 @@ def run_page(
     return [
         *(f"{label + ':':10}{value}" for label, value in facts.items() if value),
         "",
-        *(table([_row(by_position[each], now) for each in order]) or ["No checkpoints."]),
-        *_set_aside(aside, now),
+        *(table([_checkpoint_row(by_position[each], now) for each in order]) or ["No checkpoints."]),
+        *_set_aside_tables(aside, now),
         *(["", *run.error.split("\n")] if run.error else []),
     ]
 
 
-def _set_aside(aside: Sequence[SetAside], now: int) -> Iterator[str]:
+def _set_aside_tables(aside: Sequence[SetAside], now: int) -> Iterator[str]:
+    """Yield a heading and a table for each repair that set checkpoints aside."""
     for _, group in groupby(aside, lambda each: each.round):
         rows = list(group)
         yield from ("", f"Set aside by a {rows[0].get_action_display().lower()}, {when(rows[0].set_aside_at, now)}:")
         yield from table(
             [
-                {**_row(each.checkpoint, now), "signal": "" if each.offer is None else "offered again"}
+                {**_checkpoint_row(each.checkpoint, now), "signal": "" if each.offer is None else "offered again"}
                 | ({"status": "cut short", "detail": ""} if each.status in OPEN else {})
                 for each in rows
             ]
         )
 
 
-def _row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
+def _checkpoint_row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
+    """Return a checkpoint's row in the table of `durable show`."""
     document = checkpoint_document(checkpoint)
     failure = first_line(document["error"] or "") if checkpoint.status in ("failed", "retrying") else ""
-    began, ended = instants.from_datetime(checkpoint.created_at), checkpoint.ended_at
+    began = instants.from_datetime(checkpoint.created_at)
+    ended = checkpoint.ended_at
     if checkpoint.status in OPEN:
         detail = failure or waits.activity(checkpoint, now, when, {})
     elif checkpoint.result and (checkpoint.detail or {}).get("collects"):
@@ -101,6 +106,7 @@ def _row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
 
 
 def stats_page(stats: Mapping[str, Any]) -> list[str]:
+    """Return the lines of `durable stats`: the totals, and then each table that has rows."""
     figures = {
         **{f"runs.{status}": count for status, count in stats["runs"].items()},
         **{name: value for name, value in stats.items() if not isinstance(value, dict | list)},
@@ -115,38 +121,45 @@ def stats_page(stats: Mapping[str, Any]) -> list[str]:
         f"{name.removeprefix('runs.').replace('_', ' '):20}{'-' if value is None else value}{notes.get(name, '')}"
         for name, value in figures.items()
     ]
-    tables = {"workers": _worker, "queues": _queue, "unserved": _unserved, "limits": _limit, "failures": _failure}
-    for name, row in tables.items():
-        lines += ["", *table([row(each) for each in stats[name]])] if stats[name] else []
+    tables = {
+        "workers": _worker_row,
+        "queues": _queue_row,
+        "unserved": _unserved_row,
+        "limits": _limit_row,
+        "failures": _failure_row,
+    }
+    for name, to_row in tables.items():
+        if stats[name]:
+            lines += ["", *table([to_row(each) for each in stats[name]])]
     return [*lines, "", "Not everything was read. Use --exact for that."] if notes else lines
 
 
-def _length(seconds: float | None) -> str:
+def _format_seconds(seconds: float | None) -> str:
     return "" if seconds is None else length_of(round(seconds * instants.SECOND))
 
 
-def _worker(worker: Mapping[str, Any]) -> dict[str, object]:
+def _worker_row(worker: Mapping[str, Any]) -> dict[str, object]:
     running = [f"{each['id']} ({', '.join(each['steps']) or each['workflow']})" for each in worker["running"]]
     return {
         "worker": f"{worker['host']}:{worker['pid']}{' (stopping)' if worker['stopping'] else ''}",
         "queues": ", ".join(worker["queues"]) or "all",
-        "up": _length(worker["up_seconds"]),
-        "last beat": f"{_length(worker['last_beat_seconds'])} ago",
+        "up": _format_seconds(worker["up_seconds"]),
+        "last beat": f"{_format_seconds(worker['last_beat_seconds'])} ago",
         "busy": f"{worker['busy']} of {worker['concurrency']}",
         "running": clipped(", ".join(running), 400),
     }
 
 
-def _queue(queue: Mapping[str, Any]) -> dict[str, object]:
+def _queue_row(queue: Mapping[str, Any]) -> dict[str, object]:
     return {
         "queue": queue["name"],
         "due": f"{queue['due']}{'' if queue['exact'] else ' (estimated)'}",
-        "oldest": _length(queue["oldest_due_seconds"]),
+        "oldest": _format_seconds(queue["oldest_due_seconds"]),
         "workers": str(queue["workers"]),
     }
 
 
-def _unserved(runs: Mapping[str, Any]) -> dict[str, object]:
+def _unserved_row(runs: Mapping[str, Any]) -> dict[str, object]:
     return {
         "no worker can take": f"{runs['workflow']} v{runs['version']}",
         "queue": runs["queue"],
@@ -155,12 +168,12 @@ def _unserved(runs: Mapping[str, Any]) -> dict[str, object]:
     }
 
 
-def _limit(line: Mapping[str, Any]) -> dict[str, object]:
-    waiting = f"{line['waiting']}{'' if line['exact'] else '+'}"
-    return {"busy limit": line["name"], "key": line["key"], "in use": str(line["in_use"]), "waiting": waiting}
+def _limit_row(limit: Mapping[str, Any]) -> dict[str, object]:
+    waiting = f"{limit['waiting']}{'' if limit['exact'] else '+'}"
+    return {"busy limit": limit["name"], "key": limit["key"], "in use": str(limit["in_use"]), "waiting": waiting}
 
 
-def _failure(group: Mapping[str, Any]) -> dict[str, object]:
+def _failure_row(group: Mapping[str, Any]) -> dict[str, object]:
     return {
         "needs attention": f"{group['count']}{'' if group['exact'] else '+'} {group['status']}",
         **{name: clipped(group[name], 120) for name in ("workflow", "step", "error")},

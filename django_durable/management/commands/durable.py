@@ -1,4 +1,4 @@
-"""`manage.py durable`, which inspects and steers runs."""
+"""`manage.py durable`, which inspects and manages runs."""
 
 import json
 from argparse import SUPPRESS, ArgumentParser
@@ -30,12 +30,15 @@ from django_durable.signals import api as signal_api
 
 
 class Command(BaseCommand):
+    """Each subcommand is handled by the method with its name, such as `_list` for `list`."""
+
     help = "Inspect and steer workflow runs."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
 
         def action(name: str, help: str, *positionals: str) -> ArgumentParser:
+            """Add a subcommand with `--json` and the given positional arguments, and return its parser."""
             sub = actions.add_parser(name, help=help, description=help)
             sub.add_argument("--json", action="store_true", help="Print JSON.")
             _accept_djangos_options(sub)
@@ -81,6 +84,7 @@ class Command(BaseCommand):
             raise CommandError(printable(str(error))) from error
 
     def _print(self, document: Any, *lines: str) -> None:
+        """Print the document if `--json` was given, and otherwise the lines, escaped for a terminal."""
         self.stdout.write(json.dumps(document, indent=2) if self._json else "\n".join(map(inert, lines)))
 
     def _list(self, status: str | None, workflow: str | None, limit: int, **options: Any) -> None:
@@ -106,11 +110,12 @@ class Command(BaseCommand):
         self._print(document, *([] if self._json else reports.run_page(run, checkpoints, events, db.now(), aside)))
 
     def _start(self, workflow: str, input: str, run_id: str | None, restart: bool, **options: Any) -> None:
+        """Start a run, and say whether it is new. A restarted run has a new generation, and counts as new."""
         value = read_json(input, "The input")
         same_id = Run.objects.none() if run_id is None else Run.objects.filter(pk=check_name(run_id, "run id"))
-        before = same_id.values_list("generation", flat=True).first()
+        old_generation = same_id.values_list("generation", flat=True).first()
         run = run_api.start(workflow, value, run_id=run_id, restart=restart)
-        existed = before is not None and (run.generation == before or not restart)
+        existed = old_generation is not None and (run.generation == old_generation or not restart)
         line = f"Run {run.id} already exists, and is {run.status}." if existed else f"Started run {run.id}."
         self._print(documents.run_document(run), line)
 
@@ -122,11 +127,12 @@ class Command(BaseCommand):
     def _signal(self, token: str, payload: str, idempotency_key: str | None, ttl: str | None, **options: Any) -> None:
         sent = signal_api.signal(token, read_json(payload, "The payload"), idempotency_key=idempotency_key, ttl=ttl)
         buffered = f"Buffered for the next run that takes a signal on {token!r}."
-        waiting = "Nothing was sent: that key was used before." if sent.duplicate else buffered
-        line = f"Delivered to run {sent.run_id}." if sent.delivered else waiting
+        undelivered = "Nothing was sent: that key was used before." if sent.duplicate else buffered
+        line = f"Delivered to run {sent.run_id}." if sent.delivered else undelivered
         self._print({**sent._asdict(), "duplicate": sent.duplicate}, line)
 
     def _repair(self, **options: Any) -> None:
+        """Handle `retry`, `rewind` and `cancel`, which the repairs feature implements."""
         document, lines = getattr(Repairing(self.stderr, options), options["action"])()
         self._print(document, *lines)
 
@@ -147,6 +153,7 @@ class Command(BaseCommand):
         self._print({"id": run_id, "dismissed": done}, f"Run {run_id} {outcome}.")
 
     def _stats(self, max_age: str, exact: bool, **options: Any) -> None:
+        """Print the stats, and fail if any work has been due for longer than `max_age`."""
         limit = fixed_duration(max_age).total_seconds()
         stats = monitoring_api.stats(exact=exact)
         healthy = (stats["oldest_due_seconds"] or 0) <= limit
@@ -158,7 +165,10 @@ class Command(BaseCommand):
             )
 
     def _check(self, **options: Any) -> None:
-        checked, blocked, problems = 0, 0, []
+        """Replay the unfinished runs and check the schedules. Fail if the current code would break any of them."""
+        checked = 0
+        blocked = 0
+        problems = []
         for run, problem in code_check.check():
             checked += 1
             if problem is None:
@@ -177,6 +187,7 @@ class Command(BaseCommand):
             raise CommandError("Restore the code, or replace or remove those schedules.")
 
     def _schedules(self, perform: Any, **options: Any) -> None:
+        """Handle a `schedules` subcommand, whose parser supplies its function as `perform`."""
         document, lines = perform(**options)
         self._print(document, *lines)
 
@@ -187,7 +198,7 @@ class Command(BaseCommand):
 
 
 def _accept_djangos_options(parser: ArgumentParser) -> None:
-    """People type these last, where the main parser no longer looks."""
+    """Let a subcommand accept Django's own options. People type them last, where the main parser no longer looks."""
     for name in ("--settings", "--pythonpath"):
         parser.add_argument(name, default=SUPPRESS, help=SUPPRESS)
     for name in ("--traceback", "--no-color", "--skip-checks"):

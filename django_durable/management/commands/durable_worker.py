@@ -23,6 +23,8 @@ from django_durable.worker.printing import Printer
 
 
 class Command(BaseCommand):
+    """Runs one worker, or with `--processes` a supervisor that runs this command once for each worker."""
+
     help = "Run workflows. Any number of workers may run at once."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -46,14 +48,16 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         queues = [options["queue"]] if isinstance(options["queue"], str) else options["queue"] or []
-        worker, reloader = self._worker(queues, options), self._reloader(options)
+        worker = self._build_worker(queues, options)
+        reloader = self._build_reloader(options)
+        # The reloader's trial process only has to show that the changed code can start.
         if reloader and reloading.is_trial():
             return
         self._check_processes(options["processes"])
         if options["processes"] > 1 and not supervisor.is_supervised():
             self._supervise(options)
         else:
-            self._work(worker, reloader, queues, options)
+            self._run_worker(worker, reloader, queues, options)
 
     def _check_processes(self, processes: int) -> None:
         if processes < 1:
@@ -61,22 +65,26 @@ class Command(BaseCommand):
         if processes > bounds.PROCESSES:
             raise CommandError(f"--processes {processes} is over the limit of {bounds.PROCESSES}. Give one per core.")
         if processes > 1:
-            self._need_command_line("--processes")
+            self._require_command_line("--processes")
 
-    def _need_command_line(self, option: str) -> None:
+    def _require_command_line(self, option: str) -> None:
+        """Raise CommandError under call_command(), since the option has to run the command line again."""
         if not self._called_from_command_line:  # type: ignore[attr-defined]
             raise CommandError(f"{option} starts the command line again, so it cannot be used with call_command().")
 
     def _supervise(self, options: dict[str, Any]) -> None:
+        """Run the workers as child processes until they end, and raise CommandError if one failed."""
         connections.close_all()
         workers = supervisor.Supervisor(options["processes"], once=options["once"])
         with self._logging(options["verbosity"]), process.stopped_by_signals(workers.stop):
             if not workers.run():
                 raise CommandError("A worker failed. Its error is above.")
 
-    def _work(
+    def _run_worker(
         self, worker: WorkerProcess, reloader: reloading.Reloader | None, queues: list[str], options: dict[str, Any]
     ) -> None:
+        """Register the worker, and run it in this process until it stops."""
+
         def stop() -> None:
             if reloader:
                 reloader.call_off()
@@ -93,12 +101,14 @@ class Command(BaseCommand):
                 raise CommandError(error) from error
             if options["processes"] > 1:
                 supervisor.stop_if_orphaned(stop)
-            _announce(queues, options["concurrency"])
+            _log_start(queues, options["concurrency"])
             worker.run()
             logger.info("Worker %d stopped.", os.getpid())
 
-    def _worker(self, queues: list[str], options: dict[str, Any]) -> WorkerProcess:
-        concurrency, given = options["concurrency"], options["poll_interval"]
+    def _build_worker(self, queues: list[str], options: dict[str, Any]) -> WorkerProcess:
+        """Check the options and that the database can be queried, and return a worker that has not started."""
+        concurrency = options["concurrency"]
+        given = options["poll_interval"]
         if concurrency < 1:
             raise CommandError(f"--concurrency {concurrency} would run nothing. Give 1 or more.")
         try:
@@ -113,20 +123,21 @@ class Command(BaseCommand):
             queues=queues,
             poll_interval=interval.total_seconds(),
             once=options["once"],
-            health_file=None if options["health_file"] is None else _health_file(options["health_file"]),
+            health_file=None if options["health_file"] is None else _health_file_path(options["health_file"]),
         )
 
-    def _reloader(self, options: dict[str, Any]) -> reloading.Reloader | None:
+    def _build_reloader(self, options: dict[str, Any]) -> reloading.Reloader | None:
+        """Return a Reloader if `--reload` was given, and otherwise None."""
         if not options["reload"]:
             return None
         if options["once"]:
             raise CommandError("--reload keeps the worker running, and --once ends it. Give one of them.")
-        self._need_command_line("--reload")
+        self._require_command_line("--reload")
         return reloading.Reloader()
 
     @contextmanager
     def _logging(self, verbosity: int) -> Iterator[None]:
-        """Print the log, unless the project's LOGGING has a place for it."""
+        """Set the log level for the block, and print the log unless the project's LOGGING has a handler for it."""
         level = logger.level
         handler = Printer(self.stdout)  # type: ignore[arg-type]
         if not logger.hasHandlers():
@@ -141,20 +152,26 @@ class Command(BaseCommand):
             logger.setLevel(level)
 
 
-def _health_file(given: str) -> Path:
-    """It is not made here, since a probe would take that for health."""
+def _health_file_path(given: str) -> Path:
+    """Check that the health file can be written, and return its path.
+
+    The file is not created here, since a probe would take that to mean that the worker is healthy.
+    """
     # Absolute, since a step may change the working directory.
     path = Path(os.path.abspath(os.path.expanduser(given)))
     if os.path.isdir(path):
         raise CommandError(f"--health-file {given!r} is a directory. Give a file's path, such as /tmp/worker.ok.")
-    if not (os.path.isdir(path.parent) and os.access(path if os.path.exists(path) else path.parent, os.W_OK)):
+    file_or_directory = path if os.path.exists(path) else path.parent
+    if not (os.path.isdir(path.parent) and os.access(file_or_directory, os.W_OK)):
         raise CommandError(f"--health-file {given!r} cannot be written. Use a directory that exists and is writable.")
     return path
 
 
-def _announce(queues: list[str], concurrency: int) -> None:
-    of_tasks = {name for each in getattr(settings, "TASKS", {}).values() for name in each.get("QUEUES", ())}
-    for queue in set(queues) - {each.queue for each in registry.workflows.values()} - of_tasks:
+def _log_start(queues: list[str], concurrency: int) -> None:
+    """Log the worker's start, and warn about any of its queues that no workflow or task backend uses."""
+    task_queues = {name for each in getattr(settings, "TASKS", {}).values() for name in each.get("QUEUES", ())}
+    workflow_queues = {each.queue for each in registry.workflows.values()}
+    for queue in set(queues) - workflow_queues - task_queues:
         logger.warning("No workflow here uses the queue %r. Check its spelling.", queue)
     logger.info(
         "Worker %d started: %d workflows, concurrency %d, queues: %s",
