@@ -16,19 +16,22 @@ from django_durable.runs.periodic_jobs import PeriodicJob
 from django_durable.testing.runner import KitRunner
 from django_durable.worker import tick
 
-# More passes than this without the clock moving is a workflow that never waits.
-_ENDLESS = 100_000
-# From the epoch, and with room for the longest duration before datetime's own limit.
+# `drain()` gives up after this many passes, which suggest a workflow that never waits.
+_MAX_PASSES = 100_000
+# The years in which the clock may start: from the epoch, leaving room for the longest duration before datetime's limit.
 _YEARS = range(1970, 9800)
 
 
 class Harness:
-    """Time stands still inside `with Harness() as durable:`, at `at` or else now, except as `advance()` moves it."""
+    """Runs workflows in a test, on a frozen clock. Use it as `with Harness() as durable:`.
+
+    The clock starts at `at`, or else at the current time, and `advance()` moves it.
+    """
 
     def __init__(self, at: datetime | date | str | None = None) -> None:
-        self._at = None if at is None else _moment(at)
+        self._at = None if at is None else _to_datetime(at)
         self._runner = KitRunner()
-        self._exit = ExitStack()
+        self._exit_stack = ExitStack()
 
     def __enter__(self) -> Self:
         try:
@@ -36,32 +39,35 @@ class Harness:
         except ImportError:
             raise ConfigError("The test kit needs time-machine. Install this package's `testing` extra.") from None
         self._clock = KitClock(None if self._at is None else instants.from_datetime(self._at))
-        self._exit.callback(self._clock.stop)
-        self._exit.callback(setattr, clock, "override", clock.override)
+        self._exit_stack.callback(self._clock.stop)
+        self._exit_stack.callback(setattr, clock, "override", clock.override)
         clock.override = self
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._exit.close()
+        self._exit_stack.close()
 
     def drain(self) -> int:
-        """Run until nothing is due. Returns the number of passes."""
+        """Run passes until nothing is due, and return how many ran."""
         self._check_active()
         count = 0
         for count, claim in enumerate(tick.passes(self._runner), 1):
-            if count > _ENDLESS:
+            if count > _MAX_PASSES:
                 run_id = claim.run.run_id
-                raise ConfigError(f"Run {run_id!r} is still due after {_ENDLESS:,} passes. Make its loop wait.")
+                raise ConfigError(f"Run {run_id!r} is still due after {_MAX_PASSES:,} passes. Make its loop wait.")
         return count
 
     def advance(self, duration: Duration) -> int:
-        """Move time on, firing each timer and schedule at its own moment. Returns the number of passes."""
+        """Move the clock forward, firing each timer and schedule at its own time. Return how many passes ran."""
         span = instants.span(fixed_duration(duration))
         self._check_active()
-        with self._clock.standing_still():
+        with self._clock.frozen():
             count = self.drain()
             target = db.now() + span
-            while (now := db.now()) < target:
+            while True:
+                now = db.now()
+                if now >= target:
+                    break
                 ((next_due,),) = claim_sql.next_due()
                 moments = [next_due, target, *(job.next_time_after(now) for job in hooks.of(PeriodicJob))]
                 self._clock.move_to(min(each for each in moments if each is not None and each > now))
@@ -74,7 +80,7 @@ class Harness:
         return count
 
     def stub(self, fn: Callable[..., Any], *, returns: Any = None, raises: Any = None) -> Mock:
-        """Replace a step. It keeps its options and annotations; the Mock that is returned records the calls."""
+        """Replace a step with a Mock, and return the Mock. The step keeps its options and annotations."""
         if returns is not None and raises is not None:
             raise ConfigError("A stub either returns or raises. Give only one of the two.")
         if isinstance(raises, str):
@@ -86,12 +92,14 @@ class Harness:
         return stub
 
     def _check_active(self) -> None:
+        """Raise ConfigError unless this Harness controls the clock."""
         if clock.override is not self:
             raise ConfigError("This Harness is not active. Use it inside `with Harness() as durable:`.")
         self._clock.check_hidden_travellers()
 
 
-def _moment(at: object) -> datetime:
+def _to_datetime(at: object) -> datetime:
+    """Convert `at` to a datetime. Raise ConfigError if it is not a time in the supported years."""
     moment = at
     if isinstance(at, str):
         with suppress(ValueError):

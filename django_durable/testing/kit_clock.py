@@ -1,4 +1,4 @@
-"""The test kit's clock, which shares time-machine with the test's own travels."""
+"""The test kit's clock. It is built on time-machine, which the test may also be using itself."""
 
 import time
 from collections.abc import Iterator
@@ -14,50 +14,61 @@ _SECOND_NS = 1_000_000_000
 
 
 class KitClock:
-    """time-machine keeps a stack of travellers, and only the top one tells the time."""
+    """Freezes time at `at`, or else at the current time, until `stop()`.
+
+    time-machine keeps a stack of travellers, and only the top one sets the time. This clock pushes one, which hides any
+    that the test started earlier.
+    """
 
     def __init__(self, at: int | None) -> None:
         self._began = time.monotonic_ns()
         self._hidden = [(each, each.time_ns()) for each in time_machine.traveller_stack]
         # Whole seconds are exact as a timestamp. Given a datetime, time-machine would change the process's time zone.
         self._travel = time_machine.travel(timedelta() if at is None else at // instants.SECOND, tick=False)
-        self._own = self._travel.start()
+        self._traveller = self._travel.start()
         if at is not None:
             self.move_to(at)
 
     def stop(self) -> None:
-        # stop() ends the top traveller, which may be one that the test began later and still uses.
-        time_machine.traveller_stack.sort(key=lambda each: each is self._own)
+        """End this clock's traveller, and leave the test's own travellers running."""
+        # Move our traveller to the top first. time-machine stops the top one, which may be one that the test still
+        # uses.
+        time_machine.traveller_stack.sort(key=lambda each: each is self._traveller)
         self._travel.stop()
 
     def move_to(self, instant: int) -> None:
-        time_machine.traveller_stack[-1].shift(timedelta(microseconds=instant - _reading()))
+        """Shift the top traveller so that the time is `instant`, in microseconds since the epoch."""
+        time_machine.traveller_stack[-1].shift(timedelta(microseconds=instant - _now()))
 
     @contextmanager
-    def standing_still(self) -> Iterator[None]:
-        """Under a traveller that ticks, two sleeps of an hour would not fit into two hours."""
-        if time_machine.traveller_stack[-1] is self._own:
+    def frozen(self) -> Iterator[None]:
+        """Keep the clock from ticking during the block, even if the test has started a traveller that ticks.
+
+        On a ticking clock, two sleeps of an hour would not fit into an advance of two hours.
+        """
+        if time_machine.traveller_stack[-1] is self._traveller:
             yield
             return
-        still = time_machine.travel(timedelta(), tick=False)
-        still.start()
+        frozen_travel = time_machine.travel(timedelta(), tick=False)
+        frozen_travel.start()
         try:
             yield
         finally:
-            reached = _reading()
-            still.stop()
+            reached = _now()
+            frozen_travel.stop()
             self.move_to(reached)
 
     def check_hidden_travellers(self) -> None:
-        """Moving a traveller that began before the kit would otherwise do nothing, silently."""
-        ticked = time.monotonic_ns() - self._began
-        for traveller, reading in self._hidden:
-            if not -_SECOND_NS < traveller.time_ns() - reading < ticked + _SECOND_NS:
+        """Raise ConfigError if the test has moved a traveller that this clock hides, since that has no effect."""
+        elapsed = time.monotonic_ns() - self._began
+        for traveller, time_at_start in self._hidden:
+            if not -_SECOND_NS < traveller.time_ns() - time_at_start < elapsed + _SECOND_NS:
                 raise ConfigError(
                     "The test moved a time_machine traveller that began before the Harness, which hides it. "
                     "Pin the date with Harness(at=...), and move it with advance()."
                 )
 
 
-def _reading() -> int:
+def _now() -> int:
+    """Return the time on the top traveller, in microseconds since the epoch."""
     return time.time_ns() // 1000

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def durable(db: None) -> Iterator["Harness"]:
-    """Runs workflows inside the test's transaction, on a clock that only `durable.advance()` moves."""
+    """Run workflows inside the test's transaction, on a clock that only `durable.advance()` moves."""
     from django_durable.testing.harness import Harness
 
     with Harness() as harness:
