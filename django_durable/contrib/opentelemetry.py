@@ -14,7 +14,10 @@ __all__ = ["TracingMiddleware"]
 
 
 class TracingMiddleware(Middleware):
-    """Each pass is a trace of its own, since a run can last for months. Its spans link to the one that started it."""
+    """Records a span for each pass and for each attempt of a step.
+
+    Each pass is a trace of its own, since a run can last for months. The spans link to the span that started the run.
+    """
 
     wraps_checks = False
 
@@ -22,14 +25,15 @@ class TracingMiddleware(Middleware):
         self.tracer = trace.get_tracer("django_durable")
 
     def capture(self) -> str | None:
-        # Not the baggage, whose size and content are up to whoever sent the request.
+        """Return the current span as a W3C `traceparent`, or None if there is no span."""
+        # Baggage is not captured, since whoever sent the request controls its size and content.
         span = trace.get_current_span().get_span_context()
         return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}" if span.is_valid else None
 
     def around_pass(self, run: Run, captured: Any) -> AbstractContextManager[object]:
         attributes = {"durable.run_id": run.id, "durable.workflow": run.workflow}
         root = context.Context()
-        return _current(
+        return _use_span(
             self.tracer.start_span(run.workflow, root, trace.SpanKind.CONSUMER, attributes, _links(captured))
         )
 
@@ -39,12 +43,15 @@ class TracingMiddleware(Middleware):
             "durable.workflow": step.workflow,
             "durable.attempt": step.attempt,
         }
-        return _current(self.tracer.start_span(step.name, attributes=attributes, links=_links(captured)))
+        return _use_span(self.tracer.start_span(step.name, attributes=attributes, links=_links(captured)))
 
 
 @contextmanager
-def _current(span: trace.Span) -> Iterator[None]:
-    """Cheaper than `start_as_current_span`, which also would not take a step's sys.exit() for a failure."""
+def _use_span(span: trace.Span) -> Iterator[None]:
+    """Make the span current for the block, record any failure on it, and end it.
+
+    This is cheaper than `start_as_current_span`, which also would not count a step's sys.exit() as a failure.
+    """
     token = context.attach(trace.set_span_in_context(span))
     try:
         yield
@@ -60,6 +67,7 @@ def _current(span: trace.Span) -> Iterator[None]:
 
 
 def _links(traceparent: str | None) -> list[trace.Link]:
+    """Return a link to the span that `capture` recorded, if there was one."""
     if not traceparent:
         return []
     _, trace_id, span_id, flags = (int(part, 16) for part in traceparent.split("-"))

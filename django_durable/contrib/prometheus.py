@@ -1,7 +1,7 @@
 """Prometheus metrics: the Overview's figures, and steps' durations and failures. It needs the `prometheus` extra."""
 
+import collections
 import time
-from collections import Counter as Tally
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,16 +16,16 @@ from django_durable.middleware import Middleware, Step
 
 __all__ = ["DurableCollector", "MetricsMiddleware"]
 
-_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
+_BUCKET_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 
 _durations = Histogram(
-    "durable_step_duration_seconds", "How long attempts of steps took.", ["workflow", "step"], buckets=_SECONDS
+    "durable_step_duration_seconds", "How long attempts of steps took.", ["workflow", "step"], buckets=_BUCKET_SECONDS
 )
 _failures = Counter("durable_step_failures", "Attempts of steps that raised.", ["workflow", "step", "error"])
 
 
 class MetricsMiddleware(Middleware):
-    """Measures each real attempt, in the default registry of the process that runs it."""
+    """Records the duration and any failure of each attempt, in the default registry of the process that runs it."""
 
     @contextmanager
     def around_step(self, step: Step, captured: Any) -> Iterator[None]:
@@ -42,10 +42,10 @@ class MetricsMiddleware(Middleware):
 
 
 class DurableCollector(Collector):
-    """Reads `stats()` at each scrape. The figures are the database's, so one process is enough to register it."""
+    """Reports `stats()` at each scrape. The figures come from the database, so register it in one process only."""
 
     def describe(self) -> list[Metric]:
-        # Without this, registering it would make queries, perhaps before the tables exist.
+        # Without this method, registering the collector would call `collect()`, perhaps before the tables exist.
         return []
 
     def collect(self) -> list[Metric]:
@@ -59,9 +59,11 @@ class DurableCollector(Collector):
 
 
 def _metrics(stats: dict[str, Any]) -> Iterator[Metric]:
-    workers, queues = stats["workers"], stats["queues"]
+    """Yield the gauges for a result of `stats()`."""
+    workers = stats["workers"]
+    queues = stats["queues"]
     yield _gauge("runs", "Runs.", "status", (([status], count) for status, count in stats["runs"].items()))
-    for name, words, value in (
+    for name, help_text, value in (
         ("workers", "Live workers.", len(workers)),
         ("slots", "The concurrency of all live workers.", sum(each["concurrency"] for each in workers)),
         ("busy_slots", "Slots in use.", sum(each["busy"] for each in workers)),
@@ -70,28 +72,31 @@ def _metrics(stats: dict[str, Any]) -> Iterator[Metric]:
         ("buffered_signals", "Signals that no run has taken.", stats["buffered_signals"]),
         ("open_approvals", "Approvals that wait for a decision.", stats["open_approvals"]),
     ):
-        yield GaugeMetricFamily(f"durable_{name}", words, value)
-    for name, words, key in (
+        yield GaugeMetricFamily(f"durable_{name}", help_text, value)
+    for name, help_text, key in (
         ("queue_due_runs", "Runs that are due.", "due"),
         ("queue_oldest_due_seconds", "The age of the oldest due run.", "oldest_due_seconds"),
         ("queue_workers", "Live workers that serve the queue.", "workers"),
     ):
-        yield _gauge(name, words, "queue", (([each["name"]], each[key] or 0) for each in queues))
+        yield _gauge(name, help_text, "queue", (([each["name"]], each[key] or 0) for each in queues))
     unserved = (([each["queue"], each["workflow"]], each["due"]) for each in stats["unserved"])
     yield _gauge("unserved_runs", "Due runs that no live worker can take.", "queue workflow", unserved)
     ended = (([status], hour[status]) for hour in stats["endings"] for status in ("completed", "failed", "cancelled"))
     yield _gauge("runs_ended_last_day", "Runs that ended in the last day.", "status", ended)
-    # Not by error, whose text would make a new series for each run.
+    # The error is not a label, since its text would make a new series for each run.
     failures = (([each["status"], each["workflow"], each["step"]], each["count"]) for each in stats["failures"])
     yield _gauge("failures", "Failed and blocked runs that need attention.", "status workflow step", failures)
 
 
-def _gauge(name: str, words: str, labels: str, samples: Iterable[tuple[list[str], Any]]) -> Metric:
-    """Samples with the same labels are added up, since Prometheus refuses a series that comes twice."""
-    totals = Tally[tuple[str, ...]]()
+def _gauge(name: str, help_text: str, labels: str, samples: Iterable[tuple[list[str], Any]]) -> Metric:
+    """Return a gauge of the samples. `labels` has the label names, separated by spaces.
+
+    Samples with the same labels are added up, since Prometheus refuses a duplicate series.
+    """
+    totals = collections.Counter[tuple[str, ...]]()
     for values, number in samples:
         totals[tuple(values)] += number
-    gauge = GaugeMetricFamily(f"durable_{name}", words, labels=labels.split())
+    gauge = GaugeMetricFamily(f"durable_{name}", help_text, labels=labels.split())
     for key, total in totals.items():
         gauge.add_metric(key, total)
     return gauge

@@ -1,4 +1,4 @@
-"""The capability that an agent is given. Its methods answer what pydantic-ai asks of an engine."""
+"""The capability that makes an agent durable. It implements pydantic-ai's interface for durable engines."""
 
 from collections.abc import AsyncIterable, Callable, Mapping
 from datetime import datetime
@@ -85,16 +85,18 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
         finally:
             steps.deps.reset(token)
 
-    # What must be the same on every pass.
+    # Ids, times and patches, which must be the same on every pass.
 
     async def _get_default_run_id_for_inputs(self, get_inputs: Any) -> str | None:
-        # Not a count: pydantic-ai refuses an id that is in the messages, which may outlive continue_as_new.
+        # A UUID and not a counter: pydantic-ai refuses an id that is already in the messages, which may outlive
+        # continue_as_new.
         return str(await places.workflow_context().uuid()) if self.in_durable_context else None
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
         if not self.in_durable_context:
             return None
-        # Every run asks this first, in its caller's task. wrap_run() would miss the hooks of other capabilities.
+        # Every agent run calls this method first, in its caller's task. In wrap_run(), the call below would miss the
+        # hooks of other capabilities.
         places.keep_callbacks_inline()
         return conversation_id_from_run_id(run_id)
 
@@ -129,19 +131,20 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     def _handles_deferred_tool_calls(self, ctx: RunContext[AgentDepsT]) -> bool:
         return self.in_durable_context
 
-    # Streaming. A request is one of two kinds, by whether anything else listens to the agent's events.
+    # Streaming. A model request uses one of these two methods, depending on whether anything else listens to the
+    # agent's events.
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         return streaming.Emitting(model) if self._streams and streaming.is_request.get() else None
 
     def _model_stream_event_handler(self) -> EventStreamHandler[AgentDepsT] | None:
-        users = super()._model_stream_event_handler()
+        user_handler = super()._model_stream_event_handler()
 
         async def handle(ctx: RunContext[AgentDepsT], events: AsyncIterable[AgentStreamEvent]) -> None:
-            passing = streaming.emitting(events)
-            if users:
-                await users(ctx, passing)
-            async for _ in passing:
+            emitted = streaming.emitting(events)
+            if user_handler:
+                await user_handler(ctx, emitted)
+            async for _ in emitted:
                 pass
 
-        return handle if self._streams else users
+        return handle if self._streams else user_handler

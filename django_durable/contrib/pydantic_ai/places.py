@@ -1,4 +1,4 @@
-"""An agent's code runs in a workflow, in a step, or outside both. This is what differs between those places."""
+"""Adapts an agent's clock and threads to where its code is running: in a workflow, in a step, or outside both."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -20,11 +20,13 @@ from django_durable.models import Run
 
 T = TypeVar("T")
 
-# The moment at which the workflow's loop read zero.
+# The time that corresponds to zero on the clock of the workflow's event loop.
 _origin: ContextVar[datetime | None] = ContextVar("django_durable.agent_origin", default=None)
 
 
 class _InWorkflow:
+    """A flag that is true only when it is tested from workflow code."""
+
     def __bool__(self) -> bool:
         return current_context() is not None
 
@@ -33,6 +35,7 @@ IN_WORKFLOW = _InWorkflow()
 
 
 def workflow_context() -> AsyncContext:
+    """Return the current workflow's context. Raise ConfigError unless the workflow is async."""
     ctx = current_context()
     if not isinstance(ctx, AsyncContext):
         raise ConfigError(
@@ -43,25 +46,33 @@ def workflow_context() -> AsyncContext:
 
 
 def keep_callbacks_inline() -> None:
-    """A workflow has no threads. This is never undone, since it is false wherever else the context is copied to."""
+    """Stop pydantic-ai from running sync callbacks in threads, which workflow code cannot use.
+
+    The flag is never reset, since `IN_WORKFLOW` is false wherever else the context is copied to.
+    """
     _disable_threads.set(cast(bool, IN_WORKFLOW))
 
 
 async def start_clock() -> datetime:
+    """Return the workflow's current time, and set the origin from which `read_clock` counts."""
     now = await workflow_context().now()
     _origin.set(now - timedelta(seconds=asyncio.get_running_loop().time()))
     return now
 
 
 def read_clock() -> datetime:
-    """In a workflow, the same on every pass."""
-    if IN_WORKFLOW and (origin := _origin.get()):
+    """Return the current time. In a workflow it follows the event loop's clock, and is the same on every pass."""
+    origin = _origin.get()
+    if IN_WORKFLOW and origin:
         return origin + timedelta(seconds=asyncio.get_running_loop().time())
     return datetime.now(UTC)
 
 
-class _AttemptsThread(Executor):
-    """A sync tool gets the connection that a sync step would: it is cleaned up, and is in the attempt's transaction."""
+class _AttemptExecutor(Executor):
+    """Runs a sync tool in the attempt's thread.
+
+    The tool gets the connection that a sync step would, which is cleaned up and is in the attempt's transaction.
+    """
 
     def __init__(self, atomic: bool) -> None:
         self._atomic = atomic
@@ -72,19 +83,23 @@ class _AttemptsThread(Executor):
 
 
 def _in_savepoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """pydantic-ai makes a result of `ModelRetry` and its like, so the step commits, and the tool is called again."""
+    """Call a tool in a savepoint, so that its writes are rolled back if it raises anything but CallDeferred.
+
+    pydantic-ai turns `ModelRetry` and similar errors into results, so the step commits and the tool is called again.
+    """
     with transaction.atomic(Run.objects.all().db):
         try:
             return fn(*args, **kwargs)
         except CallDeferred as error:
-            # It has handed its work on, and is not called again.
+            # Keep the writes: the tool has handed its work on, and is not called again.
             deferred = error
     raise deferred
 
 
 @contextmanager
 def in_step(*, atomic: bool) -> Iterator[None]:
+    """Set up pydantic-ai for one attempt of a step."""
     # A tool's events must reach the workflow with its result, as on a replay, and not live from another thread.
     _UNIT_BODIES_RUN_HERE.set(None)
-    with Agent.using_thread_executor(_AttemptsThread(atomic)):
+    with Agent.using_thread_executor(_AttemptExecutor(atomic)):
         yield

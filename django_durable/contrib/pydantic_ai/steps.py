@@ -15,26 +15,30 @@ from django_durable.contrib.pydantic_ai import failures, places, streaming, usag
 Options = Mapping[str, Any]
 
 METADATA_KEY = "durable"
-# Those of the agent that is running. They are each step's one argument, for the key of a Limit.
+# The deps of the running agent. Each step gets them as its only argument, so that a Limit's key can use them.
 deps: ContextVar[Any] = ContextVar("django_durable.agent_deps", default=None)
 
 
 def checked(options: object, what: str, *, like: Callable[..., Any], but: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return the options as a dict. Raise ConfigError unless each is a parameter of `like` that is not in `but`."""
     known = [name for name in inspect.signature(like).parameters if name not in but]
     if not isinstance(options, Mapping):
         raise ConfigError(f"{what} is {options!r}. Give a dict with any of: {', '.join(known)}.")
-    if unknown := [name for name in options if name not in known]:
+    unknown = [name for name in options if name not in known]
+    if unknown:
         raise ConfigError(f"{what} has the unknown option {unknown[0]!r}. Use any of: {', '.join(known)}.")
     return dict(options)
 
 
 def step_options(options: object, what: str) -> Options:
+    """Validate and return options for `@step`. `what` names them in errors."""
     given = checked(options, what, like=step, but=("fn", "name"))
     step(**given)
     return given
 
 
 async def run_step(name: str, body: Callable[[], Awaitable[Any]], options: Options, *, is_request: bool = False) -> Any:
+    """Run `body` as a step of the current workflow. `is_request` marks a request to the model."""
     has_run = False
 
     async def attempt(deps: Any) -> Any:
@@ -42,20 +46,23 @@ async def run_step(name: str, body: Callable[[], Awaitable[Any]], options: Optio
         has_run = True
         streaming.is_request.set(is_request)
         may_wait = is_request and bool(options.get("retries"))
-        with places.in_step(atomic=bool(options.get("atomic"))), failures.reporting(may_wait=may_wait):
+        with places.in_step(atomic=bool(options.get("atomic"))), failures.encoding_model_errors(may_wait=may_wait):
             return await body()
 
     as_step = step(name=name, **{"retry_on": failures.Transient, **options})(attempt)
     try:
-        with failures.reviving():
+        with failures.rebuilding_model_errors():
             return await places.workflow_context().step(as_step, deps.get())
     finally:
         # Spans that cover only replayed steps are not exported again.
         durable_exec.record_durable_unit(executed=has_run)
 
 
-class _Names(durable_exec.JournalOperationNamer):
-    """Short, for the two that fill a run's page. Runs in flight are replayed by these names."""
+class _StepNamer(durable_exec.JournalOperationNamer):
+    """Gives short step names to model requests and tool calls, which make up most of a run's page.
+
+    Unfinished runs are replayed by these names, so they must not change.
+    """
 
     def __init__(self, agent: str) -> None:
         super().__init__(agent)
@@ -70,8 +77,11 @@ class _Names(durable_exec.JournalOperationNamer):
         return usual
 
 
-class _Unshared:
-    """With the default transport, the workflow would build and close a dynamic toolset for its steps."""
+class _PassThroughTransport:
+    """Passes parameters through unchanged.
+
+    With the default transport, the workflow would build and close a dynamic toolset for its steps.
+    """
 
     def dump(self, params: Any) -> Any:
         return params
@@ -81,11 +91,13 @@ class _Unshared:
 
 
 class _Transports(durable_exec.ParameterTransports):
-    def dynamic_get_tools(self, toolset: Any) -> _Unshared:
-        return _Unshared()
+    def dynamic_get_tools(self, toolset: Any) -> _PassThroughTransport:
+        return _PassThroughTransport()
 
 
 class Backend(durable_exec.CallableOperationBackend[Options]):
+    """Runs pydantic-ai's operations as steps, with the step options for the model or for each tool."""
+
     parameter_transports = _Transports()
 
     def __init__(self, agent: str, model: Options, tool: Options) -> None:
@@ -96,7 +108,7 @@ class Backend(durable_exec.CallableOperationBackend[Options]):
         config = durable_exec.RoleBasedOperationConfig(
             model=model, tool=tool, event={}, capability={}, resolve_tool=for_tool
         )
-        super().__init__(namer=_Names(agent), config=config)
+        super().__init__(namer=_StepNamer(agent), config=config)
 
     def bind(self, operation: Any) -> Any:
         if isinstance(operation.operation_id, ToolsetCallToolId):

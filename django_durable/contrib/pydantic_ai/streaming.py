@@ -46,6 +46,7 @@ class Emitting(WrapperModel):
 
 
 async def emitting(events: AsyncIterable[E]) -> AsyncIterator[E]:
+    """Yield the events unchanged, and emit the text in them to the run's stream."""
     async for event in events:
         match event:
             case PartStartEvent(part=TextPart(content=text)) | PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
@@ -59,9 +60,10 @@ def _emit(text: str | None) -> None:
 
 
 def _can_stream(model: Model) -> bool:
+    """Return whether the model can stream a request without behaving differently."""
     if isinstance(model, FunctionModel):
         return model.stream_function is not None
-    # Streamed, it would not fall back from an answer that breaks off, or that its handlers refuse.
+    # When streamed, a FallbackModel would not fall back from an answer that breaks off or that its handlers refuse.
     if isinstance(model, FallbackModel):
         return False
     if isinstance(model, WrapperModel):

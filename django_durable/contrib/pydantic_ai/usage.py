@@ -11,7 +11,10 @@ Handler = Callable[[Any], Awaitable[Any]]
 
 
 def recording(call_tool: Handler) -> Handler:
-    """The tool gets a copy of the usage. pydantic-ai adds the difference to the agent's own, from the step's result."""
+    """Wrap a tool handler so that the tool's usage is stored with its step's result.
+
+    The tool gets a copy of the usage. pydantic-ai reads the difference from the result, and adds it to the agent's own.
+    """
 
     async def call(parameters: Any) -> Any:
         run = copy.copy(parameters.ctx)

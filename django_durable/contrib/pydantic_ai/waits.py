@@ -20,6 +20,8 @@ _checked = partial(steps.checked, what="approval=", like=AsyncContext.request_ap
 
 
 class Approvals:
+    """Turns the tool calls that need approval into the workflow's approval requests."""
+
     def __init__(self, options: Approving, notify: Notify | None) -> None:
         if not (notify is None or callable(notify)):
             raise ConfigError(f"notify={notify!r} is not a function. Give a step that takes deps and the approval.")
@@ -27,7 +29,7 @@ class Approvals:
         self._notify = notify
 
     async def settle(self, agent: str, run: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults:
-        """All are asked for at once, and each tool runs when the last is decided."""
+        """Request approval for all the calls at once, and return the results when the last is decided."""
         failed = asyncio.Event()
         try:
             decisions = await asyncio.gather(
@@ -51,15 +53,17 @@ class Approvals:
         call: ToolCallPart,
         failed: asyncio.Event,
     ) -> Decision | None:
-        ctx, key = places.workflow_context(), call.tool_call_id
-        # What the tool will get, which may differ from what the model sent.
+        """Request approval for one call, and wait. Return None if the request expires or is withdrawn."""
+        ctx = places.workflow_context()
+        key = call.tool_call_id
+        # Show the arguments that the tool will get, which may differ from what the model sent.
         arguments = requests.validated_args.get(key, call.args_as_dict())
-        usual: dict[str, Any] = {
+        defaults: dict[str, Any] = {
             "title": f"Let {agent} call {call.tool_name}?",
             "details": {**requests.metadata.get(key, {}), **arguments},
         }
         given = _checked(self._options(run, call)) if callable(self._options) else self._options
-        approval = await ctx.request_approval(**{**usual, **given})
+        approval = await ctx.request_approval(**{**defaults, **given})
         try:
             if self._notify:
                 await ctx.step(self._notify, run.deps, approval)
@@ -67,21 +71,23 @@ class Approvals:
         except ApprovalClosedError:
             return None
         except asyncio.CancelledError:
-            # The workflow may go on without the agent, and a decision would then do nothing.
-            # But after a failure, the cancel is the run's end, and a withdrawal would keep a retry from resuming it.
+            # Withdraw the request, since the workflow may go on without the agent and a decision would then do nothing.
+            # But after a failure, the cancellation comes from the run's end, and a withdrawal would keep a retry from
+            # resuming the run.
             if not failed.is_set():
                 await approval.close()
             raise
 
 
 def _answer(decision: Decision | None) -> bool | ToolDenied:
+    """Convert a decision to what pydantic-ai expects: True, or a denial with a message for the model."""
     if decision is None:
         return ToolDenied("The call was not approved: the request expired or was withdrawn.")
     return decision.approved or ToolDenied(f"The call was rejected. {decision.comment}".strip())
 
 
 class Signals(ExternalEventWaiter):
-    """A resume token is a signal's token."""
+    """Waits for pydantic-ai's external events as signals. An event's resume token is the signal's token."""
 
     def __init__(self, agent: str) -> None:
         self._agent = agent

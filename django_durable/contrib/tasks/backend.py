@@ -1,6 +1,6 @@
-"""What Django calls.
+"""The task backend that Django calls.
 
-`@task` loads this module, perhaps before models may be imported. So whatever needs them is imported on use.
+`@task` loads this module, perhaps before models may be imported. So modules that need models are imported on use.
 """
 
 from collections.abc import Mapping
@@ -19,6 +19,8 @@ _DEFAULTS: dict[str, Any] = {"retries": 0, "backoff": "1s"}
 
 
 class DurableBackend(BaseTaskBackend):
+    """A `django.tasks` backend that starts a run for each enqueued task. The result's id is the run's id."""
+
     supports_async_task = True
     supports_defer = True
     supports_get_result = True
@@ -32,7 +34,7 @@ class DurableBackend(BaseTaskBackend):
         from django_durable.contrib.tasks import registration
 
         self.validate_task(task)
-        job = Job.of(task, args, kwargs, backend=self.alias, **self._retrying)
+        job = Job.of(task, args, kwargs, backend=self.alias, **self._retry_options)
         result = job.result(task, registration.start_run(task, job).id)
         task_enqueued.send(type(self), task_result=result)
         return result
@@ -44,16 +46,18 @@ class DurableBackend(BaseTaskBackend):
 
     def check(self, **kwargs: Any) -> list[CheckMessage]:
         problems = []
-        if isinstance(queue := self._given_queues, str):
+        queue = self._given_queues
+        if isinstance(queue, str):
             problems.append(f'TASKS["{self.alias}"]["QUEUES"] is a string. Write [{queue!r}].')
         try:
-            _ = self._retrying
+            _ = self._retry_options
         except ConfigError as error:
             problems.append(str(error))
         return [Error(problem, id="django_durable.E020") for problem in problems]
 
     @cached_property
-    def _retrying(self) -> dict[str, Any]:
+    def _retry_options(self) -> dict[str, Any]:
+        """Validate the backend's OPTIONS, and return them as the retry fields of a `Job`."""
         where = f'TASKS["{self.alias}"]["OPTIONS"]'
         if not isinstance(self.options, Mapping):
             raise ConfigError(f'{where} is not a dict. Write {{"retries": 3, "backoff": "10s"}}, or leave it out.')
@@ -61,7 +65,7 @@ class DurableBackend(BaseTaskBackend):
             raise ConfigError(f'{where} has the unknown key {name!r}. Its keys are "retries" and "backoff".')
         options = {**_DEFAULTS, **self.options}
         try:
-            # They mean what a step's do, so the same values are refused.
+            # The options mean the same as a step's, so `step()` validates them.
             step(**options)
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from None
@@ -70,6 +74,7 @@ class DurableBackend(BaseTaskBackend):
 
 @receiver(lifecycle.workflow_missing)
 def _find_task(name: str, **kwargs: Any) -> None:
+    """Register the task with this name, if there is one, when the engine cannot find a workflow."""
     from django_durable.contrib.tasks import registration
 
     registration.discover(name)

@@ -21,11 +21,13 @@ from django_durable.contrib.tasks import results
 from django_durable.contrib.tasks.jobs import AnyTask, Attempt, Job
 
 _HOST = socket.gethostname()[:50]
-_HOPELESS = (ConfigError, PayloadError)
+_PERMANENT_ERRORS = (ConfigError, PayloadError)
 _UNSTORABLE = "The task's return value is not JSON, so the task is not tried again."
 
 
 class Execution:
+    """Runs a task's attempts for one pass, and sends Django's `task_started` and `task_finished` signals."""
+
     def __init__(self, task: AnyTask, job: Job, run_id: str) -> None:
         self._task = task
         self._job = job
@@ -35,41 +37,43 @@ class Execution:
         self._value: Any = None
 
     def run(self, ctx: Context, attempt: Callable[["Execution", int], Any]) -> Any:
+        """Attempt the task until it succeeds, fails permanently or has no retries left. This is the workflow's body."""
         number = 1
         while True:
             try:
                 return ctx.step(attempt, self, number)["value"]
             except StepError as failure:
-                is_hopeless = failure.is_a(_HOPELESS) or _UNSTORABLE in failure.traceback
-                if is_hopeless or number > self._job.retries:
+                is_permanent = failure.is_a(_PERMANENT_ERRORS) or _UNSTORABLE in failure.traceback
+                if is_permanent or number > self._job.retries:
                     raise
             ctx.sleep(self._job.delay_after(number), name="backoff")
             number += 1
 
     def attempt(self, number: int) -> Any:
-        """The step. For an async task it returns a coroutine, which the engine awaits."""
+        """Call the task once. This is the step. For an async task it returns a coroutine, which the engine awaits."""
         earlier = results.history(self._run_id)[0] if number > 1 else ()
         self._attempts = (*earlier, Attempt(f"{_HOST}:{os.getpid()}", timezone.now()))
-        # After the commit, so that a worker which has lost the run announces nothing.
-        current_step().on_recorded(partial(self._announce_outcome, number))
+        # `task_finished` waits for the checkpoint's commit, so that a worker which has lost the run does not send it.
+        current_step().on_recorded(partial(self._send_finished_if_final, number))
         result = self._job.result(self._task, self._run_id, TaskResultStatus.RUNNING, self._attempts)
         task_started.send_robust(self._sender, task_result=result)
         context = [TaskContext(task_result=result)] if self._task.takes_context else []
         try:
             value = self._task.func(*context, *result.args, **result.kwargs)
-            return self._await(value) if isawaitable(value) else self._record(value)
+            return self._await(value) if isawaitable(value) else self._step_result(value)
         except BaseException as error:
-            self._note(error)
+            self._add_worker_note(error)
             raise
 
     async def _await(self, value: Awaitable[Any]) -> dict[str, Any]:
         try:
-            return self._record(await value)
+            return self._step_result(await value)
         except BaseException as error:
-            self._note(error)
+            self._add_worker_note(error)
             raise
 
-    def _record(self, value: Any) -> dict[str, Any]:
+    def _step_result(self, value: Any) -> dict[str, Any]:
+        """Return the step's result: the task's return value as JSON, and the worker's id."""
         try:
             self._value = normalize_json(value)
         except Exception as error:
@@ -77,25 +81,28 @@ class Execution:
             raise
         return {"value": self._value, "worker": self._attempts[-1].worker_id}
 
-    def _note(self, error: BaseException) -> None:
-        # All that is stored of a failed step is its error. A frozen dataclass takes no note.
+    def _add_worker_note(self, error: BaseException) -> None:
+        """Add the worker's id to the error as a note, since a failed step stores only its error."""
+        # An exception that is a frozen dataclass cannot take a note.
         with suppress(AttributeError):
             error.add_note(results.WORKER_NOTE + self._attempts[-1].worker_id)
 
-    def _announce_outcome(self, number: int, error: BaseException | None) -> None:
+    def _send_finished_if_final(self, number: int, error: BaseException | None) -> None:
+        """Send `task_finished` if this attempt succeeded, or failed and will not be retried."""
         if error is None:
-            self._announce(TaskResultStatus.SUCCESSFUL, self._value)
+            self._send_finished(TaskResultStatus.SUCCESSFUL, self._value)
             return
-        is_hopeless = isinstance(error, _HOPELESS) or _UNSTORABLE in getattr(error, "__notes__", ())
-        if is_hopeless or number > self._job.retries:
+        is_permanent = isinstance(error, _PERMANENT_ERRORS) or _UNSTORABLE in getattr(error, "__notes__", ())
+        if is_permanent or number > self._job.retries:
             self._attempts = results.history(self._run_id)[0]
-            # Django's own receiver logs the exception that is being handled.
+            # Raise the error again, because Django's own receiver logs the exception that is being handled.
             try:
                 raise error
             except BaseException:
-                self._announce(TaskResultStatus.FAILED)
+                self._send_finished(TaskResultStatus.FAILED)
 
-    def _announce(self, status: TaskResultStatus, value: Any = None) -> None:
+    def _send_finished(self, status: TaskResultStatus, value: Any = None) -> None:
+        """Send `task_finished`. While its receivers run, `get_result()` returns the finished result."""
         result = self._job.result(self._task, self._run_id, status, self._attempts, timezone.now(), value)
         token = results.finishing.set(result)
         task_finished.send_robust(self._sender, task_result=result)

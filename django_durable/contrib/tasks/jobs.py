@@ -12,7 +12,7 @@ from django.utils import timezone
 from django.utils.json import normalize_json
 from django.utils.module_loading import import_string
 
-# They are generic only for type checkers.
+# Task and TaskResult are generic only for type checkers.
 if TYPE_CHECKING:
     AnyTask = Task[..., Any]
     AnyTaskResult = TaskResult[..., Any]
@@ -23,6 +23,8 @@ _LONGEST_BACKOFF = 3600
 
 
 class Attempt(NamedTuple):
+    """One attempt of a task, with its error if it failed."""
+
     worker_id: str
     started_at: datetime
     error: TaskError | None = None
@@ -30,7 +32,10 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """It repeats some of the run's columns, so that a worker can make the task's `TaskResult` without a query."""
+    """One enqueued call of a task, stored as its run's input.
+
+    It repeats some of the run's columns, so that a worker can build the task's `TaskResult` without a query.
+    """
 
     task: str
     args: list[Any]
@@ -40,24 +45,30 @@ class Job:
     priority: int
     run_after: datetime | None
     enqueued_at: datetime
-    # As they were at the enqueue. Read from the settings, a change would make a replay differ from its history.
+    # The backend's options at the time of the enqueue. If a pass read the settings, a change to them would make a
+    # replay differ from its history.
     retries: int
     backoff_seconds: float
 
     @classmethod
     def of(cls, task: AnyTask, args: list[Any], kwargs: dict[str, Any], **options: Any) -> Self:
+        """Return the job for a call of the task. `options` has the backend's alias and the retry fields."""
         return cls(
             task=task.module_path,
             args=cast(list[Any], normalize_json(args)),
             kwargs=cast(dict[str, Any], normalize_json(kwargs)),
             queue_name=task.queue_name,
             priority=int(task.priority),
-            run_after=_like_now(task.run_after),
+            run_after=_naive_unless_use_tz(task.run_after),
             enqueued_at=timezone.now(),
             **options,
         )
 
     def delay_after(self, attempt: int) -> timedelta:
+        """Return the delay after a failed attempt. It doubles each time, with jitter.
+
+        The cap is an hour, or the configured backoff if that is longer.
+        """
         doubled = self.backoff_seconds * 2 ** min(attempt - 1, 40) * random.uniform(1, 1.25)
         return timedelta(seconds=min(doubled, max(_LONGEST_BACKOFF, self.backoff_seconds)))
 
@@ -70,6 +81,7 @@ class Job:
         finished_at: datetime | None = None,
         value: Any = None,
     ) -> AnyTaskResult:
+        """Build Django's `TaskResult` for this job."""
         result = TaskResult(
             task=self._as_enqueued(task),
             id=run_id,
@@ -88,6 +100,7 @@ class Job:
         return result
 
     def _as_enqueued(self, task: AnyTask) -> AnyTask:
+        """Return the task with the backend, queue, priority and `run_after` that it was enqueued with."""
         given = {name: getattr(self, name) for name in ("backend", "queue_name", "priority", "run_after")}
         if all(getattr(task, name) == value for name, value in given.items()):
             return task
@@ -98,19 +111,23 @@ class Job:
         return copy
 
 
-def _like_now(moment: datetime | None) -> datetime | None:
-    """With USE_TZ off, Django allows an aware `run_after`, which could not be compared with the run's times."""
+def _naive_unless_use_tz(moment: datetime | None) -> datetime | None:
+    """Make the time naive if USE_TZ is off.
+
+    Django allows an aware `run_after` even then, which could not be compared with the run's naive times.
+    """
     if moment is None or settings.USE_TZ or timezone.is_naive(moment):
         return moment
     return timezone.make_naive(moment, timezone.get_default_timezone())
 
 
 def is_job(workflow: str, input: Any) -> bool:
-    """Whether a run is a task's. Nothing is imported by the name of one that is not."""
+    """Return whether a run with this workflow and input is a task's. No other run's workflow name is imported."""
     return isinstance(input, dict) and input.get("task") == workflow and "enqueued_at" in input
 
 
 def import_task(path: str) -> AnyTask:
+    """Import the Task at a dotted path. Raise ImportError if the path is not that of a Task."""
     found = import_string(path)
     if not (isinstance(found, Task) and found.module_path == path):
         raise ImportError(f"{path} is not a Task. Put @task directly above its function, at the top of a module.")

@@ -1,4 +1,4 @@
-"""A task becomes a workflow when this process first enqueues it, or first finds a run of it."""
+"""Registers a task as a workflow when this process first enqueues it, or first finds a run of it."""
 
 import logging
 from contextlib import suppress
@@ -15,6 +15,7 @@ logger = logging.getLogger("django_durable")
 
 
 def start_run(task: AnyTask, job: Job) -> Run:
+    """Start the job's run, and first register the task's workflow if this process has not yet done so."""
     options: dict[str, Any] = {"queue": job.queue_name, "priority": job.priority, "delay": task.run_after}
     try:
         return start(job.task, job, **options)
@@ -28,6 +29,7 @@ def start_run(task: AnyTask, job: Job) -> Run:
 
 
 def discover(name: str) -> None:
+    """Import and register the task with this name, if the newest run of that name is a task's."""
     inputs = Run.objects.filter(workflow=name).order_by("-created_at").values_list("input", flat=True)
     if not is_job(name, inputs.first()):
         return
@@ -39,11 +41,12 @@ def discover(name: str) -> None:
 
 
 def _register(task: AnyTask) -> None:
+    """Register a workflow that runs the task, under the task's module path."""
     attempt = step(name=task.name)(Execution.attempt)
 
     def run_task(ctx: Context, job: Job) -> Any:
         return Execution(task, job, ctx.run_id).run(ctx, attempt)
 
-    # Another thread may have been first.
+    # Another thread may have registered the workflow first.
     with suppress(ConfigError):
         workflow(name=task.module_path)(run_task)
