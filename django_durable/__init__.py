@@ -157,8 +157,9 @@ __all__ = [
     "workflow",
 ]
 
-# Imported on first use: INSTALLED_APPS imports this package before models may be defined.
-_HOMES = {
+# The public names, by the module that defines them. Each is imported on first use, because INSTALLED_APPS imports this
+# package before models may be defined.
+_NAMES_BY_MODULE = {
     "async_api": (
         "abroadcast acancel adecide adismiss aforget aget_event aget_run amint_webhook aread_stream aretry "
         "arevoke_webhook arewind aschedule asignal asignal_with_start astart astats aunschedule aupdate "
@@ -203,9 +204,10 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        for module, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names.split():
-                found = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                found = getattr(import_module(f"{__name__}.{module}"), name)
+                globals()[name] = found
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -22,11 +22,13 @@ class DurableConfig(AppConfig):
         hooks.install(installed_features.HOOKS)
 
     def ready(self) -> None:
+        """Register the system checks, listen for saves of watched models, and import each app's `workflows`."""
         from django_durable import checks  # noqa: F401
         from django_durable.features.rows import store as watched_rows
 
         watched_rows.listen()
         autodiscover_modules("workflows")
         if django.VERSION >= (6,) and settings.is_overridden("TASKS"):  # type: ignore[misc]
-            # Django loads a backend on first use, and a worker has to find tasks without having used it.
+            # Django loads a task backend on first use. Import ours now, so that a worker can find tasks without using
+            # it.
             from django_durable.contrib import tasks  # noqa: F401

@@ -1,4 +1,4 @@
-"""The client's functions for async views."""
+"""Async versions of the public functions, such as `astart` for `start`."""
 
 import functools
 from collections.abc import Callable, Coroutine
@@ -23,6 +23,8 @@ R = TypeVar("R")
 
 
 def to_async(fn: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
+    """Return an async version of `fn` that calls it through `sync_to_async`, and has an "a" before its name."""
+
     @functools.wraps(fn)
     async def call(*args: P.args, **kwargs: P.kwargs) -> R:
         return await sync_to_async(fn)(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""System checks: what would otherwise go wrong in a worker, at night."""
+"""Django system checks, which report at start-up what would otherwise fail later in a worker."""
 
 import sqlite3
 import time
@@ -22,14 +22,16 @@ _OLDEST_SQLITE = (3, 35)
 
 @register("durable")
 def check(**kwargs: Any) -> list[CheckMessage]:
+    """Run all the checks. If the DURABLE setting is invalid, report only that, since the other checks read it."""
     try:
         conf.get()
     except DurableError as error:
         return [Error(str(error), id="django_durable.E001")]
-    return [*_functions(), *_database(), *_workflows(), *_clusters()]
+    return [*_check_settings(), *_check_database(), *_check_workflows(), *_check_clusters()]
 
 
-def _functions() -> Iterator[CheckMessage]:
+def _check_settings() -> Iterator[CheckMessage]:
+    """Check that the functions, verifiers, middleware and models that DURABLE names can be loaded."""
     try:
         if conf.get().authenticate is not None:
             conf.load_function(conf.get().authenticate, 'DURABLE["AUTHENTICATE"]')
@@ -41,11 +43,13 @@ def _functions() -> Iterator[CheckMessage]:
         yield Error(str(error), id="django_durable.E001")
 
 
-def _database() -> Iterator[CheckMessage]:
-    alias, connection = db.alias(), db.connection()
+def _check_database() -> Iterator[CheckMessage]:
+    """Check that the database is supported, and that its settings and routers suit the engine."""
+    alias = db.alias()
+    connection = db.connection()
     options = connection.settings_dict["OPTIONS"]
-    sqlite = connection.vendor == "sqlite"
-    if connection.vendor != "postgresql" and not (sqlite and sqlite3.sqlite_version_info >= _OLDEST_SQLITE):
+    is_sqlite = connection.vendor == "sqlite"
+    if connection.vendor != "postgresql" and not (is_sqlite and sqlite3.sqlite_version_info >= _OLDEST_SQLITE):
         hint = 'Point DURABLE["DATABASE"] at PostgreSQL, or at SQLite 3.35 or later.'
         yield Error(f"The database {alias!r} is not supported.", hint, id="django_durable.E002")
     if not connection.settings_dict["AUTOCOMMIT"]:
@@ -58,13 +62,13 @@ def _database() -> Iterator[CheckMessage]:
     if not router.allow_migrate(alias, "django_durable", model_name="run"):
         hint = "Let the router's allow_migrate() return True or None for the app django_durable there."
         yield Error(f"A router keeps this app's tables off the database {alias!r}.", hint, id="django_durable.E004")
-    if connection.vendor == "postgresql" and not _reads_committed(options.get("isolation_level")):
+    if connection.vendor == "postgresql" and not _is_read_committed(options.get("isolation_level")):
         message = (
             f"The database {alias!r} has an isolation level at which signal() can fail with a serialization error."
         )
         hint = "Use READ COMMITTED, or give DURABLE a database alias of its own."
         yield Warning(message, hint, id="django_durable.W003")
-    if sqlite and str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+    if is_sqlite and str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
         yield Warning(
             'Beside a worker, a SQLite transaction that reads and then writes can fail with "database is locked".',
             f'Set DATABASES["{alias}"]["OPTIONS"] = '
@@ -73,14 +77,16 @@ def _database() -> Iterator[CheckMessage]:
         )
 
 
-def _reads_committed(level: Any) -> bool:
-    # It needs a driver, and each driver numbers the levels in its own way.
+def _is_read_committed(level: Any) -> bool:
+    """Return whether PostgreSQL's `isolation_level` option is unset or READ COMMITTED."""
+    # Imported here because the module needs a PostgreSQL driver. Each driver numbers the levels differently.
     from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
     return level in (None, IsolationLevel.READ_COMMITTED)
 
 
-def _workflows() -> Iterator[CheckMessage]:
+def _check_workflows() -> Iterator[CheckMessage]:
+    """Check each workflow's annotations and cron input, and report the unsafe calls found in its source."""
     for workflow in registry.workflows.values():
         try:
             workflow.parameters.check()
@@ -95,19 +101,20 @@ def _workflows() -> Iterator[CheckMessage]:
             yield Error(f'In workflow "{workflow.name}", {finding}', hint, id="django_durable.E009")
 
 
-def _clusters() -> Iterator[CheckMessage]:
+def _check_clusters() -> Iterator[CheckMessage]:
+    """Check that django-q2 is set up to serve every cluster that a step names."""
     if not steps.clusters:
         return
-    given = getattr(settings, "Q_CLUSTER", None)
-    if not (apps.is_installed("django_q") and given):
+    q_cluster = getattr(settings, "Q_CLUSTER", None)
+    if not (apps.is_installed("django_q") and q_cluster):
         hint = 'Install the `q2` extra, add "django_q" to INSTALLED_APPS, and set Q_CLUSTER.'
         yield Error("A step has cluster=, but django-q2 is not set up.", hint, id="django_durable.E006")
         return
-    known = {given.get("cluster_name") or given.get("name", "default"), *given.get("ALT_CLUSTERS", {})}
+    known = {q_cluster.get("cluster_name") or q_cluster.get("name", "default"), *q_cluster.get("ALT_CLUSTERS", {})}
     for name in sorted(steps.clusters - known):
         hint = f'Add it to Q_CLUSTER["ALT_CLUSTERS"], and run `Q_CLUSTER_NAME={name} manage.py qcluster`.'
         yield Error(f"A step names the cluster {name!r}, which nothing would serve.", hint, id="django_durable.E007")
-    for alias in sorted({db.alias(), given.get("orm") or db.alias()} & settings.DATABASES.keys()):
+    for alias in sorted({db.alias(), q_cluster.get("orm") or db.alias()} & settings.DATABASES.keys()):
         database = settings.DATABASES[alias]
         if database.get("OPTIONS", {}).get("pool"):
             message = f"The database {alias!r} has a connection pool, whose sockets qcluster's processes would share."
