@@ -1,4 +1,4 @@
-"""Spellings of months and weekdays that people write and cronsim refuses: whole names, and ranges that wrap round."""
+"""Rewrites cron spellings that cronsim refuses: full month and weekday names, and ranges that wrap around."""
 
 import re
 
@@ -8,24 +8,32 @@ _RANGE = re.compile(r"(?P<start>[0-9]{1,2})-(?P<end>[0-9]{1,2})(?:/(?P<step>0?[1
 
 
 def plain_fields(expression: str) -> list[str]:
+    """Split a cron expression into fields, with the month and the weekday in a form that cronsim accepts."""
     fields = expression.upper().split()
     if len(fields) >= 5:
+        fields[-2] = _normalize_field(fields[-2], _MONTHS, first=1, last=12)
         # Sunday is both 0 and 7.
-        fields[-2:] = _plain(fields[-2], _MONTHS, first=1, last=12), _plain(fields[-1], _WEEKDAYS, first=0, last=7)
+        fields[-1] = _normalize_field(fields[-1], _WEEKDAYS, first=0, last=7)
     return fields
 
 
-def _plain(field: str, names: str, *, first: int, last: int) -> str:
+def _normalize_field(field: str, names: str, *, first: int, last: int) -> str:
+    """Replace the names in a field with numbers, counted from `first`, and expand ranges that wrap around."""
     cycle = dict(enumerate(names.split(), first))
     for number, name in cycle.items():
         field = re.sub(rf"\b({name}|{name[:3]})\b", str(number), field)
-    return ",".join(_listed(term, list(cycle), last) for term in field.split(","))
+    return ",".join(_expand_wrapping_range(term, list(cycle), last) for term in field.split(","))
 
 
-def _listed(term: str, cycle: list[int], last: int) -> str:
-    """A range that wraps round, as the list of its members."""
-    found = _RANGE.fullmatch(term)
-    if not found or not cycle[0] <= (end := int(found["end"])) < (start := int(found["start"])) <= last:
+def _expand_wrapping_range(term: str, cycle: list[int], last: int) -> str:
+    """Expand a range that wraps around, such as months "11-2", to "11,12,1,2". Return any other term unchanged."""
+    match = _RANGE.fullmatch(term)
+    if not match:
+        return term
+    start = int(match["start"])
+    end = int(match["end"])
+    wraps_around = cycle[0] <= end < start <= last
+    if not wraps_around:
         return term
     members = [each for each in cycle if each >= start] + [each for each in cycle if each <= end]
-    return ",".join(map(str, members[:: int(found["step"] or 1)]))
+    return ",".join(map(str, members[:: int(match["step"] or 1)]))

@@ -1,4 +1,4 @@
-"""What the engine knows of a workflow. Users hold a `Workflow`, which shows little of it."""
+"""The engine's view of a workflow. Users hold a `Workflow`, which exposes only a small part of it."""
 
 import inspect
 from collections.abc import Callable
@@ -20,6 +20,8 @@ from django_durable.payloads import Codec, Encoded, annotation_of, codec_for
 
 
 class Definition:
+    """One version of a workflow: its function, its validated options, and the codecs of its input and result."""
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -52,7 +54,7 @@ class Definition:
         self.limit = rule_of(limit)
         self.cron = None if cron is None else Cron(cron, timezone)
         self.fn = fn
-        # Behind a decorator, or as the __call__ of an object.
+        # The coroutine function may be behind a decorator, or be the __call__ of an object.
         self.is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
         self.module: str | None = getattr(named, "__module__", None)
         self.validators: dict[str, Callable[[Any, Any], object]] = {}
@@ -60,9 +62,11 @@ class Definition:
         self._module_digest = digest_of_module(self.module)
 
     def annotation(self, parameter: str, what: str) -> Any:
+        """Return the resolved annotation of a parameter, or of "return". `what` describes it in errors."""
         return annotation_of(self.fn, parameter, what)
 
-    # These two are read on first use: at definition, the names in them may not exist yet.
+    # `result_codec` and `code` are computed on first use, because the names that they look up may not exist yet when
+    # the workflow is defined.
     @cached_property
     def result_codec(self) -> Codec:
         return codec_for(self.annotation("return", self.about("result")), self.about("result"))
@@ -72,10 +76,11 @@ class Definition:
         return WorkflowCode(self.fn, self._module_digest)
 
     def about(self, part: str) -> str:
+        """Describe a part of the workflow, such as its "result", for an error message."""
         return f'The {part} of workflow "{self.name}"'
 
     def parameters_for(self, *, has_format_3_rules: bool = True) -> Parameters:
-        """Return what encodes an input, for a run that is about to be started."""
+        """Return the `Parameters` that encode the input of a run that is about to start."""
         _ = self.result_codec  # A result that could never be stored is refused before any step runs.
         return self.parameters if has_format_3_rules else self.parameters.json_only
 
@@ -83,7 +88,10 @@ class Definition:
         return self.parameters_for().encode_input(value)
 
     def line_for(self, text: str) -> LimitQueue | None:
-        """Where a run with this stored input waits its turn. It calls users' code."""
+        """Return the limit queue for a run with this stored input, or None if the workflow has no limit.
+
+        This calls user code: the limit's key function.
+        """
         if self.limit is None or self.limit.key is None:
             return self.limit and self.limit.line("")
         args, kwargs = self.parameters.for_limit_key(text)
@@ -91,6 +99,7 @@ class Definition:
 
 
 def check_priority(priority: object) -> int:
+    """Return the priority as a plain int. Raise ConfigError unless it is a whole number within the bounds."""
     if not isinstance(priority, int) or isinstance(priority, bool) or abs(priority) > bounds.PRIORITY:
         raise ConfigError(
             f"priority={priority!r} is not a priority. "

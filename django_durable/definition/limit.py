@@ -1,4 +1,4 @@
-"""`Limit`: how many may run at once, and how many may start in a period, for each key."""
+"""`Limit`: for each key, how many steps or runs may be active at once, and how many may start in a period."""
 
 import inspect
 import json
@@ -17,13 +17,15 @@ _RATE = re.compile(r"(?is)\s*(?P<count>[0-9]{1,20})\s*(?:/|per\s)\s*(?P<period>\
 
 
 class LimitConfig(NamedTuple):
+    """A limit's numbers: at most `concurrency` at once, and at most `rate` starts in `period` microseconds."""
+
     concurrency: int | None
     rate: int | None
     period: int | None
 
 
 class LimitQueue(NamedTuple):
-    """One key of one limit."""
+    """The queue in which steps or runs wait for one key of one limit. `terms` is the limit's config."""
 
     name: str
     key: str
@@ -31,6 +33,7 @@ class LimitQueue(NamedTuple):
 
     @property
     def id(self) -> int:
+        """A hash of the name and the key that fits a signed 64-bit column."""
         return int(digest(self.name, self.key)[:16], 16) >> 1
 
     def __str__(self) -> str:
@@ -38,13 +41,14 @@ class LimitQueue(NamedTuple):
 
 
 class LimitRule(NamedTuple):
-    """What the engine knows of a `Limit`."""
+    """The engine's view of a `Limit`: its name, its config and its key function."""
 
     name: str
     terms: LimitConfig
     key: Callable[..., object] | None
 
     def line_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LimitQueue:
+        """Call the key function, if there is one, with these arguments and return the queue for its result."""
         if self.key is None:
             return self.line("")
         try:
@@ -54,13 +58,17 @@ class LimitRule(NamedTuple):
                 f"The key function of limit {self.name!r} raised {type(error).__name__}: "
                 f"{first_line(message_of(error))}\nIt is given the step's arguments, or the workflow's input."
             ) from error
-        text = json.dumps(list(map(self._text, key))) if type(key) is tuple and key else self._text(key)
+        if type(key) is tuple and key:
+            text = json.dumps([self._key_as_text(part) for part in key])
+        else:
+            text = self._key_as_text(key)
         return self.line(check_name(text, f"key of limit {self.name!r}"))
 
     def line(self, key: str) -> LimitQueue:
+        """Return the queue for this key. A limit without a key function uses the empty key."""
         return LimitQueue(self.name, key, self.terms)
 
-    def _text(self, key: object) -> str:
+    def _key_as_text(self, key: object) -> str:
         if isinstance(key, str):
             return key
         if isinstance(key, int | uuid.UUID) and not isinstance(key, bool):
@@ -71,12 +79,16 @@ class LimitRule(NamedTuple):
         )
 
 
-# By name. They prevail over the terms that were stored when a turn joined its line.
+# The config of each limit that this process defines, by name. It overrides the config that was stored on a ticket when
+# the ticket joined its queue.
 defined: dict[str, LimitConfig] = {}
 
 
 class Limit:
-    """For `@step(limit=)` and `@workflow(limit=)`. It holds across all workers, for each value of `key`."""
+    """A concurrency limit, a rate limit or both, for `@step(limit=)` and `@workflow(limit=)`.
+
+    The limit applies across all workers, separately for each value that `key` returns.
+    """
 
     def __init__(
         self,
@@ -86,7 +98,10 @@ class Limit:
         rate: str | None = None,
         key: Callable[..., object] | None = None,
     ) -> None:
-        self.name, self.concurrency, self.rate, self.key = check_name(name, "limit's name"), concurrency, rate, key
+        self.name = check_name(name, "limit's name")
+        self.concurrency = concurrency
+        self.rate = rate
+        self.key = key
         if concurrency is None and rate is None:
             raise ConfigError(f'Limit {name!r} limits nothing. Give it concurrency=4, rate="10/s" or both.')
         if concurrency is not None and (type(concurrency) is not int or not 0 < concurrency <= bounds.LIMIT_COUNT):
@@ -95,34 +110,40 @@ class Limit:
             )
         if key is not None and (not callable(key) or inspect.iscoroutinefunction(key)):
             raise ConfigError(f"Limit {name!r} has key={key!r}. Give a plain function, as in `lambda tenant: tenant`.")
-        terms = LimitConfig(concurrency, *((None, None) if rate is None else _parse_rate(rate)))
-        if defined.setdefault(self.name, terms) != terms:
+        count, period = (None, None) if rate is None else _parse_rate(rate)
+        config = LimitConfig(concurrency, count, period)
+        if defined.setdefault(self.name, config) != config:
             raise ConfigError(
                 f"Limit {name!r} is already defined with another concurrency or rate. "
                 "Limits of one name are one limit: give them the same figures, or rename one."
             )
-        self._rule = LimitRule(self.name, terms, key)
+        self._rule = LimitRule(self.name, config, key)
 
     def __repr__(self) -> str:
         return f"<Limit {self.name}>"
 
 
 def rule_of(limit: Limit | None) -> LimitRule | None:
+    """Check the `limit=` argument of a decorator and return its rule, or None if there is no limit."""
     if limit is not None and not isinstance(limit, Limit):
         raise ConfigError(f'limit={limit!r} is not a Limit. Write limit=Limit("crm", concurrency=4, rate="10/s").')
     return None if limit is None else limit._rule
 
 
 def _parse_rate(rate: object) -> tuple[int, int]:
+    """Parse a rate such as "10/s" into its count and its period in microseconds."""
+
     def refuse(reason: str) -> ConfigError:
         examples = '"10/s", "100 per minute" or "5/2h"'
         return ConfigError(f"The rate {reprlib.repr(rate)} {reason}. Write it as in {examples}.")
 
-    if not isinstance(rate, str) or not (found := _RATE.fullmatch(rate)):
+    match = _RATE.fullmatch(rate) if isinstance(rate, str) else None
+    if not match:
         raise refuse("is not a whole number over a duration")
-    if not 0 < (count := int(found["count"])) <= bounds.LIMIT_COUNT:
+    count = int(match["count"])
+    if not 0 < count <= bounds.LIMIT_COUNT:
         raise refuse(f"has a count that is not from 1 to {bounds.LIMIT_COUNT:,}")
-    period = found["period"].strip()
+    period = match["period"].strip()
     try:
         span = instants.span(fixed_duration(f"1 {period}" if period.isalpha() else period))
     except ConfigError as error:

@@ -8,24 +8,26 @@ from django_durable.definition.definitions import Definition
 from django_durable.errors import ConfigError, WorkflowNotFoundError
 
 workflows: dict[tuple[str, int], Definition] = {}
-_registering = threading.Lock()
+_register_lock = threading.Lock()
 
 
 def register(workflow: Definition) -> None:
+    """Add a workflow to the registry. Raise ConfigError if its name and version are already taken."""
     global workflows
-    with _registering:
-        # A copy: a task is registered on first use, while other threads may be going through the dict.
-        grown = dict(workflows)
-        first = grown.setdefault((workflow.name, workflow.version), workflow)
-        workflows = grown
-    if first is not workflow:
+    with _register_lock:
+        # Replace the dict with a copy: a task is registered on first use, while other threads may be iterating.
+        updated = dict(workflows)
+        registered = updated.setdefault((workflow.name, workflow.version), workflow)
+        workflows = updated
+    if registered is not workflow:
         raise ConfigError(
-            f"Workflow {workflow.name!r} version {workflow.version} is already defined in {first.module}. "
+            f"Workflow {workflow.name!r} version {workflow.version} is already defined in {registered.module}. "
             "Give one of them another name= or version=."
         )
 
 
 def newest(name: str) -> Definition:
+    """Return the highest version of the named workflow, or raise WorkflowNotFoundError."""
     versions = [workflow for (known, _), workflow in workflows.items() if known == name]
     if not versions:
         known = sorted({name for name, _ in workflows})
@@ -38,6 +40,6 @@ def newest(name: str) -> Definition:
 
 
 def scheduled() -> list[tuple[Definition, Cron]]:
-    """The newest version of each workflow decides whether and when it is started."""
+    """Return each workflow whose newest version has `cron=`, with that schedule. Older versions are ignored."""
     names = {workflow.name for workflow in workflows.values() if workflow.cron}
     return [(workflow, workflow.cron) for workflow in map(newest, sorted(names)) if workflow.cron]

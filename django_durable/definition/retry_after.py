@@ -1,4 +1,4 @@
-"""How a step says when to try it again."""
+"""`RetryAfter`, the exception with which a step says when to retry it."""
 
 import time
 from datetime import UTC, datetime
@@ -11,13 +11,17 @@ from django_durable.errors import ConfigError, DurableError
 
 
 class RetryAfter(DurableError):
-    """Raised in a step: try it again then, without using an attempt. It also reads a Retry-After header as it comes."""
+    """Raise this in a step to retry the step at the given time, without using up an attempt.
+
+    `when` is a duration, a datetime, or the unparsed value of a Retry-After header.
+    """
 
     def __init__(self, when: Duration | datetime) -> None:
         super().__init__(when)
         if when is None:
             raise ConfigError('RetryAfter was given None. Give a default, as in headers.get("Retry-After", "30s").')
-        self._delay, now = delay_of(_header(when) if isinstance(when, str) else when), time.time_ns() // 1000
+        self._delay = delay_of(_from_header(when) if isinstance(when, str) else when)
+        now = time.time_ns() // 1000
         if self._delay.end(now) - now > bounds.RETRY_AFTER_DAYS * 86_400 * instants.SECOND:
             raise ConfigError(
                 f"RetryAfter({when!r}) is over {bounds.RETRY_AFTER_DAYS} days away. "
@@ -28,15 +32,17 @@ class RetryAfter(DurableError):
         return f"The step asked to be tried again after {self.args[0]}."
 
 
-def _header(text: str) -> str | datetime:
-    # A step that writes f"{header}s" does so to a date too.
-    if (date := parse_http_date_safe(text.strip().removesuffix("s"))) is not None:
+def _from_header(text: str) -> str | datetime:
+    """Convert a Retry-After header to a datetime or a duration string. Return any other text unchanged."""
+    # A step that passes f"{header}s" appends the "s" even when the header is a date.
+    date = parse_http_date_safe(text.strip().removesuffix("s"))
+    if date is not None:
         return datetime.fromtimestamp(date, UTC)
     return f"{text}s" if text.strip().isdecimal() else text
 
 
 def delays_asked_by(error: BaseException) -> list[Delay]:
-    """None, unless it is a RetryAfter or a group of nothing else."""
+    """Return the delays that a RetryAfter, or a group made only of RetryAfters, asks for. Otherwise return []."""
     if isinstance(error, BaseExceptionGroup):
         asked = list(map(delays_asked_by, error.exceptions))
         return [each for delays in asked for each in delays] if all(asked) else []

@@ -22,6 +22,8 @@ _LONGEST_BACKOFF = 3600 * instants.SECOND
 
 @dataclass(frozen=True)
 class StepOptions:
+    """The validated options of a step. `backoff` is in microseconds, and `timeout` is in seconds."""
+
     name: str | None = None
     retries: int = 0
     backoff: int = instants.SECOND
@@ -33,53 +35,65 @@ class StepOptions:
     limit: LimitRule | None = None
 
     def may_retry(self, error: BaseException, attempt: int) -> bool:
-        return attempt <= self.retries and _matches(error, self.retry_on) and not _is_hopeless(error)
+        """Return whether to retry the step after attempt number `attempt`, counted from 1, raised `error`."""
+        return attempt <= self.retries and _matches(error, self.retry_on) and not _is_never_retried(error)
 
     def delay_after(self, attempt: int) -> int:
+        """Return the microseconds to wait after this attempt has failed.
+
+        The backoff doubles with each attempt and gets up to 25% of jitter. It is capped at an hour, or at `backoff` if
+        that is longer.
+        """
         doubled = self.backoff << min(attempt - 1, 40)
-        return min(round(doubled * random.uniform(1, 1.25)), max(_LONGEST_BACKOFF, self.backoff))
+        jittered = round(doubled * random.uniform(1, 1.25))
+        return min(jittered, max(_LONGEST_BACKOFF, self.backoff))
 
 
 def _matches(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
-    """A group, such as a TaskGroup raises, also matches if every member does."""
+    """Return whether the error is one of `kinds`. A group, as from a TaskGroup, also matches if every member does."""
     if isinstance(error, kinds):
         return True
     return isinstance(error, BaseExceptionGroup) and all(_matches(member, kinds) for member in error.exceptions)
 
 
-def _is_hopeless(error: BaseException) -> bool:
+def _is_never_retried(error: BaseException) -> bool:
+    """Return whether the error is a PayloadError or a ConfigError, or a group that contains one."""
     if isinstance(error, PayloadError | ConfigError):
         return True
-    return isinstance(error, BaseExceptionGroup) and any(map(_is_hopeless, error.exceptions))
+    return isinstance(error, BaseExceptionGroup) and any(map(_is_never_retried, error.exceptions))
 
 
 _DEFAULTS = StepOptions()
-# Filled as steps are defined, for the system checks.
+# The cluster names of all the steps defined so far, for the system checks.
 clusters: set[str] = set()
 
 
 def options_of(fn: Callable[..., Any]) -> StepOptions:
+    """Return the options that @step gave the function, or the defaults if it is not decorated."""
     options = getattr(unwrapped(fn), "_durable_step", None)
     return options if isinstance(options, StepOptions) else _DEFAULTS
 
 
 def name_of(fn: Callable[..., Any]) -> str:
-    """Without its module, so that moving a step does not block the runs in flight."""
+    """Return the step's name. It omits the module, so that moving a step does not block runs in progress."""
     inner = unwrapped(fn)
     return options_of(inner).name or getattr(inner, "__name__", None) or type(inner).__name__
 
 
 def unwrapped(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function inside any `functools.partial` wrappers, stopping at one that has step options."""
     while isinstance(fn, functools.partial) and not hasattr(fn, "_durable_step"):
         fn = fn.func
     return fn
 
 
 def arguments_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Those of the call, with the ones that partials have bound to the step."""
+    """Return the call's arguments, merged with those that partials have bound to the step."""
     step = unwrapped(fn)
     while isinstance(fn, functools.partial) and fn is not step:
-        args, kwargs, fn = (*fn.args, *args), {**fn.keywords, **kwargs}, fn.func
+        args = (*fn.args, *args)
+        kwargs = {**fn.keywords, **kwargs}
+        fn = fn.func
     return args, kwargs
 
 
@@ -141,16 +155,17 @@ def step(
 
 
 def _with_options(options: StepOptions, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a wrapper of `fn` that carries the options."""
     if not callable(fn):
         raise ConfigError(f"@step takes its options by keyword. Write @step(name={fn!r}).")
 
-    # A wrapper, so that one function can be given two sets of options.
+    # The options go on a wrapper, so that one function can be given two sets of options.
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
     if not hasattr(fn, "__name__"):
-        # A partial or a callable object: every such step would otherwise be recorded as "call".
+        # `fn` is a partial or a callable object. Every such step would otherwise be recorded as "call".
         call.__name__ = name_of(fn)
     if iscoroutinefunction(fn):
         markcoroutinefunction(call)

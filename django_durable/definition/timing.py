@@ -13,12 +13,12 @@ from django_durable.names import check_name
 
 Overlap = Literal["allow", "skip"]
 
-# Thousands of schedules share a few expressions.
-_cron = lru_cache(maxsize=256)(Cron)
+# Parsed expressions are cached, because thousands of schedules may share a few of them.
+_cached_cron = lru_cache(maxsize=256)(Cron)
 
 
 class Timing(NamedTuple):
-    """In the form in which it is stored. An empty zone is the project's."""
+    """A schedule's cron expression or interval, as it is stored. An empty `timezone` means the project's zone."""
 
     cron: str
     every: timedelta | None
@@ -26,33 +26,40 @@ class Timing(NamedTuple):
 
     @classmethod
     def checked(cls, cron: str | None, every: Duration | None, timezone: str | tzinfo | None) -> Self:
+        """Validate a user's arguments and return their `Timing`. Exactly one of `cron` and `every` must be given."""
         if (cron is None) == (every is None):
             raise ConfigError('A schedule needs cron, such as "0 9 * * 1-5", or every, such as "15m", and not both.')
         if every is None:
-            expression, zone = " ".join(check_name(cron, "cron expression").split()), _zone_name(timezone)
-            _cron(expression, zone or None)
+            expression = " ".join(check_name(cron, "cron expression").split())
+            zone = _zone_name(timezone)
+            _cached_cron(expression, zone or None)  # Raises ConfigError if either is invalid.
             return cls(expression, None, zone)
         if timezone is not None:
             raise ConfigError("An interval is the same in every time zone. Drop the timezone, or use cron.")
-        if (interval := fixed_duration(every)) < timedelta(milliseconds=bounds.INTERVAL_MILLISECONDS):
+        interval = fixed_duration(every)
+        if interval < timedelta(milliseconds=bounds.INTERVAL_MILLISECONDS):
             raise ConfigError(
                 f"The interval {reprlib.repr(every)} is too short. Give {bounds.INTERVAL_MILLISECONDS}ms or more."
             )
         return cls("", interval, "")
 
     def first(self, now: int) -> int:
-        return now + instants.span(self.every) if self.every else _cron(self.cron, self.timezone or None).after(now)
+        """Return the first occurrence after `now`. An interval is counted from `now`."""
+        if self.every:
+            return now + instants.span(self.every)
+        return _cached_cron(self.cron, self.timezone or None).after(now)
 
     def around(self, now: int, due: int) -> tuple[int, int]:
-        """The latest occurrence and the next, of a schedule that has been due since `due`."""
+        """Return the latest occurrence and the next one, for a schedule that has been due since `due`."""
         if not self.every:
-            return _cron(self.cron, self.timezone or None).latest(now), self.first(now)
-        # Counted from the occurrence, so that a worker's lateness does not add up.
+            return _cached_cron(self.cron, self.timezone or None).latest(now), self.first(now)
+        # Count intervals from the due time and not from now, so that a late worker does not make the schedule drift.
         latest = now - (now - due) % instants.span(self.every)
         return latest, self.first(latest)
 
 
 def _zone_name(zone: str | tzinfo | None) -> str:
+    """Return the name under which a time zone is stored, or "" for None."""
     if zone is None:
         return ""
     name = "UTC" if zone is UTC else getattr(zone, "key", zone)
@@ -62,6 +69,7 @@ def _zone_name(zone: str | tzinfo | None) -> str:
 
 
 def check_overlap(value: object) -> str:
+    """Return the `overlap` option as a plain str. Raise ConfigError unless it is "allow" or "skip"."""
     if value not in ("allow", "skip"):
         raise ConfigError(f'overlap={reprlib.repr(value)} is not known. Use "allow" or "skip".')
     return str.__str__(value)

@@ -1,4 +1,4 @@
-"""The @workflow decorator."""
+"""The @workflow decorator, and the `Workflow` object that it returns."""
 
 import functools
 import inspect
@@ -35,13 +35,15 @@ class Workflow(Generic[R, P]):
     def __init__(self, definition: Definition) -> None:
         functools.update_wrapper(self, definition.fn, updated=())
         self._definition = definition
-        self.name, self.version, self.queue = definition.name, definition.version, definition.queue
+        self.name = definition.name
+        self.version = definition.version
+        self.queue = definition.queue
         self.cron = definition.cron
         registry.register(definition)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        # As in `report.cron = None`, which keeps a schedule out of a project's tests.
+        # Pass these on to the definition, so that `report.cron = None` can turn a schedule off in a project's tests.
         if name in ("queue", "cron"):
             setattr(self._definition, name, value)
 
@@ -54,6 +56,7 @@ class Workflow(Generic[R, P]):
         return self.using().start(*args, **kwargs)
 
     async def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> "Run":
+        """The async version of `start()`."""
         return await self.using().astart(*args, **kwargs)
 
     def using(
@@ -80,7 +83,10 @@ class Workflow(Generic[R, P]):
         return f"<Workflow {self.name} v{self.version}>"
 
     def validator(self, name: str) -> Callable[[Validator], Validator]:
-        """Register `fn(run, payload)`, which rejects an update by raising Django's ValidationError."""
+        """Return a decorator that registers `fn(run, payload)` as the validator of the update `name`.
+
+        The validator rejects an update by raising Django's ValidationError.
+        """
         name = check_name(name, "update name")
 
         def register(fn: Validator) -> Validator:
@@ -94,7 +100,7 @@ class Workflow(Generic[R, P]):
 
 
 class AsyncWorkflow(Workflow[R, P]):
-    """For type checkers: its result is an `R`, but a call of it is awaited."""
+    """An async workflow. The class tells type checkers that a run's result is an `R`, but a direct call is awaited."""
 
     def __call__(self, ctx: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:  # type: ignore[override]
         return self._definition.fn(ctx, *args, **kwargs)  # type: ignore[no-any-return]
@@ -115,6 +121,8 @@ class TakesSeveral(Protocol[R]):
 
 
 class _Decorator(Protocol):
+    """For type checkers: the decorator that `workflow(...)` returns when it is given only options."""
+
     @overload
     def __call__(self, fn: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], /) -> AsyncWorkflow[T, P]: ...
     @overload
@@ -122,6 +130,7 @@ class _Decorator(Protocol):
 
 
 def resolve(workflow: Workflow[Any] | str) -> Definition:
+    """Return the definition of a workflow. Given a name, return the newest version."""
     if isinstance(workflow, Workflow):
         return workflow._definition
     if isinstance(workflow, str):
@@ -158,7 +167,7 @@ def workflow(
     limit: Limit | None = None,
     overlap: Overlap = "allow",
 ) -> Any:
-    """Register `def f(ctx, ...)` as a workflow. It may be async."""
+    """Register `def f(ctx, ...)` or `async def f(ctx, ...)` as a workflow."""
 
     def define(fn: Callable[..., Any]) -> Workflow[Any]:
         definition = Definition(

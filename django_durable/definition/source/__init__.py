@@ -1,1 +1,1 @@
-"""What a workflow's source says: which code is workflow code, whether it has changed, and what it must not call."""
+"""Analyzes a workflow's source: which code is workflow code, whether it has changed, and its unsafe calls."""

@@ -10,25 +10,30 @@ from typing import Any
 
 from django_durable.definition.source.scan import Scan
 
-_CONSTANTS = (str, bytes, int, float, bool, type(None))
+_CONSTANT_TYPES = (str, bytes, int, float, bool, type(None))
 
 
 def digest_of_module(name: str | None) -> str:
-    """Return a digest of the module's file. Take it at import, since a deploy may replace the file later."""
+    """Return a digest of the module's file, or "" if the file cannot be read.
+
+    Call this at import time, because a deploy may replace the file later.
+    """
     with suppress(OSError):
-        return hashlib.sha256(
-            Path(getattr(sys.modules.get(name or ""), "__file__", None) or "").read_bytes()
-        ).hexdigest()
+        module = sys.modules.get(name or "")
+        path = Path(getattr(module, "__file__", None) or "")
+        return hashlib.sha256(path.read_bytes()).hexdigest()
     return ""
 
 
 class WorkflowCode:
+    """The result of scanning one workflow: its unsafe calls, a digest of its code, and the variables that it uses."""
+
     def __init__(self, fn: Callable[..., Any], module_digest: str) -> None:
         scan = Scan(fn)
-        # The calls in it that a replay could not repeat.
+        # The calls that a replay could not repeat.
         self.findings = scan.findings
-        parts = [module_digest, *map(_outline_of, scan.functions)]
-        # It changes when a deploy changes the workflow's module or a helper.
+        parts = [module_digest, *map(_fingerprint_of, scan.functions)]
+        # The digest changes when a deploy changes the workflow's module or a helper.
         self.digest = hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]
         self._global_names = [
             (function.__globals__, name)
@@ -36,19 +41,20 @@ class WorkflowCode:
             for code in (function.__code__, *_nested_in(function.__code__))
             for name in code.co_names
         ]
-        self._outer_names = {
+        # For each nested function, the variables that the scanned function around it takes from its own closure.
+        self._parent_free_variables = {
             nested: function.__code__.co_freevars
             for function in scan.functions
             for nested in _nested_in(function.__code__)
         }
 
     def is_global(self, value: object) -> bool:
-        """Whether the value is that of a module's variable which this code names."""
+        """Return whether the value is held by a module-level variable that the workflow code refers to."""
         return any(names.get(name) is value for names, name in self._global_names)
 
     def defaults_given_to(self, fn: Any) -> dict[str, Any]:
         """Return the defaults of a function that is defined in this code, as in `lambda order=order: ...`."""
-        if type(fn) is not FunctionType or fn.__code__ not in self._outer_names:
+        if type(fn) is not FunctionType or fn.__code__ not in self._parent_free_variables:
             return {}
         positional = fn.__code__.co_varnames[: fn.__code__.co_argcount]
         defaults = zip(reversed(positional), reversed(fn.__defaults__ or ()), strict=False)
@@ -56,30 +62,35 @@ class WorkflowCode:
 
     def variables_shared_with(self, fn: Any) -> dict[str, CellType]:
         """Return the workflow code's local variables that `fn` uses, if it is a function defined in that code."""
-        if type(fn) is not FunctionType or not fn.__closure__ or fn.__code__ not in self._outer_names:
+        if type(fn) is not FunctionType or not fn.__closure__ or fn.__code__ not in self._parent_free_variables:
             return {}
         cells = zip(fn.__code__.co_freevars, fn.__closure__, strict=True)
-        return {name: cell for name, cell in cells if name not in self._outer_names[fn.__code__]}
+        return {name: cell for name, cell in cells if name not in self._parent_free_variables[fn.__code__]}
 
 
 def _nested_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code objects that are defined inside this one, at any depth."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
             yield from _nested_in(constant)
 
 
-def _outline_of(function: FunctionType) -> list[Any]:
-    """Return what the function does, in a form that is the same in every process."""
+def _fingerprint_of(function: FunctionType) -> list[Any]:
+    """Return the function's bytecode, names and constants, in a form that is the same in every process."""
     code = function.__code__
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return [
-        [each for each in defaults if type(each) in _CONSTANTS],
-        [(each.co_code, each.co_names, list(map(_constant, each.co_consts))) for each in (code, *_nested_in(code))],
+        [each for each in defaults if type(each) in _CONSTANT_TYPES],
+        [
+            (each.co_code, each.co_names, list(map(_stable_constant, each.co_consts)))
+            for each in (code, *_nested_in(code))
+        ],
     ]
 
 
-def _constant(value: Any) -> Any:
+def _stable_constant(value: Any) -> Any:
+    """Return a constant without what varies between processes: a set's order, or a code object's address."""
     if isinstance(value, frozenset):
         return sorted(map(ascii, value))
     return None if isinstance(value, CodeType) else value

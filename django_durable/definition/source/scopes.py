@@ -1,4 +1,4 @@
-"""Finds a function's syntax tree, and what the names in it refer to. It runs no code of users'."""
+"""Finds a function's syntax tree, and what the names in it refer to, without running any user code."""
 
 import ast
 import builtins
@@ -14,20 +14,21 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+# What an expression resolves to if its value cannot be determined.
 UNKNOWN: Any = object()
 # What the workflow's `ctx` resolves to.
 CTX: Any = object()
 
 
 class SomeInstance(NamedTuple):
-    """Stands for an instance that the code would make."""
+    """A placeholder for an instance of the class `kind` that the scanned code would create."""
 
     kind: Any
     was_given_ctx: bool
 
 
 class NotImported(NamedTuple):
-    """Stands for what an import within a function would give, where the module has not been imported yet."""
+    """A placeholder for the result of an import inside a function, when the module has not been imported yet."""
 
     path: str
 
@@ -45,7 +46,7 @@ def node_of(function: FunctionType) -> FunctionNode | None:
 
 @functools.lru_cache(maxsize=16)
 def _functions_in(source: str) -> dict[tuple[str, int], list[FunctionNode]]:
-    """By name and first line, which is that of the first decorator."""
+    """Index the source's functions by name and first line. A decorated function starts at its first decorator."""
     found: dict[tuple[str, int], list[FunctionNode]] = defaultdict(list)
     with suppress(SyntaxError):
         for node in ast.walk(_parse(source)):
@@ -57,7 +58,10 @@ def _functions_in(source: str) -> dict[tuple[str, int], list[FunctionNode]]:
 
 
 def _parse(source: str) -> ast.Module:
-    """Parse the source. CPython 3.11 raises SystemError if another thread parses meanwhile (its issue 106905)."""
+    """Parse the source, retrying on SystemError.
+
+    CPython 3.11 raises SystemError if another thread parses at the same time (CPython issue 106905).
+    """
     for _attempt in range(10):
         with suppress(SystemError):
             return ast.parse(source)
@@ -74,27 +78,30 @@ def body_of(node: FunctionNode) -> list[ast.AST]:
 
 def own_nodes(node: FunctionNode) -> Iterator[ast.AST]:
     """Yield what the function's body contains, without the insides of the functions and classes that it defines."""
-    left = body_of(node)
-    while left:
-        yield (each := left.pop())
-        if not isinstance(each, FunctionNode | ast.ClassDef):
-            left += ast.iter_child_nodes(each)
+    pending = body_of(node)
+    while pending:
+        child = pending.pop()
+        yield child
+        if not isinstance(child, FunctionNode | ast.ClassDef):
+            pending += ast.iter_child_nodes(child)
 
 
 class Scope:
-    """The local names of one function. `function` is the outermost one, whose closure and globals are known."""
+    """The local names of one function. `function` is the outermost function, whose closure and globals are known."""
 
     def __init__(self, node: FunctionNode, function: FunctionType, outer: "Scope | None", given: dict[str, Any]):
-        """`given` has the values of those parameters that are known."""
+        """`given` has the values of the parameters that are known."""
         self.function = function
         self._outer = outer
-        # Each is a value, an expression that was assigned, a nested function, or UNKNOWN.
+        # Each name maps to a value, an assigned expression or a nested function. A name that is bound more than once,
+        # or to something that cannot be determined, maps to UNKNOWN.
         self._names: dict[str, Any] = {}
         for name, meaning in self._bindings(node):
             self._names[name] = UNKNOWN if name in self._names else meaning
         self._names.update(given)
 
     def _bindings(self, node: FunctionNode) -> Iterator[tuple[str, Any]]:
+        """Yield a name and its meaning for each parameter, assignment, definition and import in the function."""
         yield from ((each.arg, UNKNOWN) for each in ast.walk(node.args) if isinstance(each, ast.arg))
         nodes = list(own_nodes(node))
         assigned = {target: each.value for each in nodes if isinstance(each, ast.Assign) for target in each.targets}
@@ -109,6 +116,7 @@ class Scope:
                 yield from (self._imported(each, alias) for alias in each.names)
 
     def _imported(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> tuple[str, Any]:
+        """Return the local name that an import binds and what it refers to, without importing anything."""
         if isinstance(statement, ast.Import):
             name = alias.name if alias.asname else alias.name.partition(".")[0]
             return alias.asname or name, _module(name)
@@ -121,26 +129,30 @@ class Scope:
     def resolve(self, node: ast.AST, depth: int = 0) -> tuple[Any, "Scope"]:
         """Return what an expression stands for, with the scope that defines it.
 
-        That is an object, UNKNOWN, or else a syntax tree, such as that of a nested function.
+        The first item is an object, UNKNOWN, or a syntax tree, such as that of a nested function.
         """
         if depth > 20:
             return UNKNOWN, self
         if isinstance(node, ast.Attribute):
             owner, scope = self.resolve(node.value, depth + 1)
             if isinstance(owner, ast.Call):
-                # As in `Billing().charge`.
+                # An attribute of a new instance, as in `Billing().charge`.
                 given = [*owner.args, *(each.value for each in owner.keywords)]
                 was_given_ctx = any(scope.resolve(each, depth + 1)[0] is CTX for each in given)
-                return _method_of(SomeInstance(scope.resolve(owner.func, depth + 1)[0], was_given_ctx), node.attr), self
-            return UNKNOWN if isinstance(owner, ast.AST) else _attribute(owner, node.attr), self
+                kind = scope.resolve(owner.func, depth + 1)[0]
+                return _method_of(SomeInstance(kind, was_given_ctx), node.attr), self
+            if isinstance(owner, ast.AST):
+                return UNKNOWN, self
+            return _attribute(owner, node.attr), self
         if not isinstance(node, ast.Name):
             return node, self
         if node.id in self._names:
             meaning = self._names[node.id]
             return self.resolve(meaning, depth + 1) if isinstance(meaning, ast.AST) else (meaning, self)
-        return self._outer.resolve(node, depth + 1) if self._outer else (self._outside(node.id), self)
+        return self._outer.resolve(node, depth + 1) if self._outer else (self._closure_or_global(node.id), self)
 
-    def _outside(self, name: str) -> Any:
+    def _closure_or_global(self, name: str) -> Any:
+        """Look up a name in the function's closure, then in its globals, then in the builtins."""
         function = self.function
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if name not in cells:
@@ -156,6 +168,7 @@ def _module(name: str) -> Any:
 
 
 def _attribute(owner: Any, name: str) -> Any:
+    """Return what `owner.name` refers to, without running properties or `__getattr__`."""
     if owner is UNKNOWN:
         return UNKNOWN
     if type(owner) is SomeInstance:
@@ -168,13 +181,14 @@ def _attribute(owner: Any, name: str) -> Any:
     is_class = issubclass(type(owner), type)
     if type(found) is FunctionType and not is_class and found is inspect.getattr_static(type(owner), name, None):
         return MethodType(found, owner)
-    # Binding these runs no code of users'.
+    # Binding these descriptors runs no user code.
     if type(found).__name__ in ("staticmethod", "classmethod", "classmethod_descriptor"):
         return found.__get__(None, owner if is_class else type(owner))
     return found
 
 
 def _method_of(instance: SomeInstance, name: str) -> Any:
+    """Return an attribute of the placeholder's class, bound to the placeholder if it is a plain method."""
     kind = instance.kind
     if not issubclass(type(kind), type):
         return UNKNOWN

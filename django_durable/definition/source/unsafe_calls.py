@@ -1,4 +1,4 @@
-"""The functions whose answer differs on a replay, and what workflow code writes instead."""
+"""The functions whose results would differ on a replay, and what workflow code should use instead."""
 
 import ast
 import os
@@ -16,9 +16,10 @@ _SLEEP = "calls time.sleep(), which holds up the worker on every replay. Use ctx
 _RANDOM = "draws a random value outside a step, so a replay would draw another. Use ctx.random()."
 _SECRET = "makes a secret outside a step, so a replay would make another. Make it in a function, and call ctx.step()."
 _UUID = "makes a UUID outside a step, so a replay would make another. Use ctx.uuid()."
+# An argument count that no call reaches, for functions that are always unsafe.
 _ALWAYS = 99
 
-# A module, some of its functions, the problem, and how many arguments make a call harmless.
+# Each row has a module, some of its functions, the problem, and the number of arguments that makes a call safe.
 _UNSAFE: list[tuple[Any, str, str, int]] = [
     (time, "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns clock_gettime", _CLOCK, _ALWAYS),
     (time, "process_time process_time_ns thread_time thread_time_ns clock_gettime_ns", _CLOCK, _ALWAYS),
@@ -45,7 +46,8 @@ def problem_with(call: ast.Call, function: Any) -> str | None:
     for module, names, problem, harmless_from in _UNSAFE:
         if count < harmless_from and any(function is getattr(module, name, module) for name in names.split()):
             return problem
-    if not (callable(function) and type(function).__name__ in ("method", "builtin_function_or_method")):
+    is_method = callable(function) and type(function).__name__ in ("method", "builtin_function_or_method")
+    if not is_method:
         return None
     owner = function.__self__
     if isinstance(owner, type) and issubclass(owner, date) and function.__name__ in ("now", "today", "utcnow"):
