@@ -1,4 +1,4 @@
-"""A request as it came, and its stored form."""
+"""`Callback`, the payload of a webhook request that is delivered unparsed, and its stored form."""
 
 import base64
 from contextlib import suppress
@@ -11,7 +11,8 @@ from django_durable.errors import PayloadError
 from django_durable.payloads.annotations import codec_for
 from django_durable.payloads.codec import Codec
 
-# The first key of the stored form. By it a wait on an ordinary token, which knows of no hook, tells a Callback.
+# The first key of the stored form. A wait on an ordinary token knows of no webhook, and recognizes a Callback by this
+# key.
 _MARK = "durable:callback"
 
 
@@ -34,7 +35,7 @@ class Callback:
 
 
 def read_payload(text: str, codec: Codec) -> Any:
-    """A signal's payload, of which a Callback needs no schema."""
+    """Decode a signal's payload. A stored Callback is recognized and rebuilt even if the wait has no schema."""
     if not codec.is_typed and text.startswith(f'{{"{_MARK}":1,'):
         with suppress(PayloadError):
             return codec_for(Callback, "The payload").decode(text, "The payload")

@@ -1,4 +1,4 @@
-"""Stores the values of one annotation, and proves each time that the value comes back."""
+"""`Codec`, which encodes and decodes the values of one annotation and checks that each survives the round trip."""
 
 import json
 from contextlib import suppress
@@ -18,14 +18,16 @@ from django_durable.payloads.stored import Encoded, Notes
 from django_durable.payloads.writer import Writer
 
 _SCALARS = (str, int, bool, type(None))
-_SHORT = 10_000
+_FAST_PATH_LENGTH = 10_000
 
 
 class Codec:
-    """`what` names the value in an error, as in "The input of workflow x".
+    """Converts the values of one annotation to stored text and back. Without a schema, the codec is untyped.
 
-    A value that fits the annotation comes back as it went in. One that does not, such as text for a Decimal, is
+    A value that fits the annotation comes back as it went in. A value that does not, such as text for a Decimal, is
     converted by the annotation once, and the converted value is stored.
+
+    The `what` argument of the methods names the value in an error, as in "The input of workflow x".
     """
 
     def __init__(self, schema: Schema | None = None, name: str = "") -> None:
@@ -42,7 +44,7 @@ class Codec:
         return _JsonOnlyCodec(self._schema, self._name)
 
     def outline(self) -> tuple[str, Any]:
-        """For whoever has to type a value: the annotation's name, and its JSON Schema if it has one."""
+        """Return the annotation's name and its JSON Schema, or {} if it has none, to guide a person typing a value."""
         with suppress(Exception):
             return self._name, self._schema.json_schema() if self._schema else {}
         return self._name, {}
@@ -50,23 +52,29 @@ class Codec:
     # Storing.
 
     def encode(self, value: Any, what: str) -> Encoded:
-        """Return the text to store. Raises PayloadError unless reading it gives the value back."""
-        if type(value) in _SCALARS and (quick := self._encode_scalar(value)):
-            return quick
+        """Return the text to store. Raise PayloadError unless decoding the text gives the value back."""
+        if type(value) in _SCALARS:
+            scalar_text = self._encode_scalar(value)
+            if scalar_text:
+                return scalar_text
         written = self._write(value, what)
-        # JSON joins two lone surrogates into one character.
-        if not (self._schema or written.has_unknown_class or written.has_types or "\\ud" in written.json):
+        # Even plain JSON is checked if it has surrogates, because decoding joins two lone ones into one character.
+        needs_round_trip = self._schema or written.has_unknown_class or written.has_types or "\\ud" in written.json
+        if not needs_round_trip:
             return written.json
         try:
             return self._exact_text(value, written, what)
         except PayloadError:
-            if self._schema is None or (text := self._converted_text(value, written, what)) is None:
+            if self._schema is None:
+                raise
+            text = self._converted_text(value, written, what)
+            if text is None:
                 raise
         return text
 
     def _encode_scalar(self, value: Any) -> Encoded | None:
-        """The quick way for most results. Return None if the value needs the long way, or an error."""
-        if (self._schema and self._schema.has_serializers) or (type(value) is str and len(value) > _SHORT):
+        """Encode a scalar by the fast path. Return None to leave the value, or its error, to the general path."""
+        if (self._schema and self._schema.has_serializers) or (type(value) is str and len(value) > _FAST_PATH_LENGTH):
             return None
         try:
             text = stored.dumps(value)
@@ -80,14 +88,18 @@ class Codec:
             return Writer(value, self._schema)
 
     def _exact_text(self, value: Any, written: Writer, what: str) -> Encoded:
-        """Return the first way of writing the value from which it comes back unchanged."""
+        """Return text that decodes to exactly this value, or raise PayloadError.
+
+        The candidates are, in order: the JSON with its type notes, the JSON alone, and the JSON with notes that turn
+        off the validation of dataclasses and pydantic models.
+        """
         with refusing(what):
             text = written.text()
-        problem = self._problem_with(text, value, what)
+        problem = self._round_trip_error(text, value, what)
         if not written.has_types:
             annotation_suffices = False
         elif problem or written.has_type(*reader.NAMED_KINDS):
-            annotation_suffices = self.is_typed and not self._problem_with(written.json, value, what)
+            annotation_suffices = self.is_typed and not self._round_trip_error(written.json, value, what)
         else:
             return text
         if problem is None:
@@ -95,21 +107,25 @@ class Codec:
         if annotation_suffices:
             return written.json
         unchecked = stored.with_notes(text, unchecked=True)
-        if written.has_type("dataclass", "pydantic") and not self._problem_with(unchecked, value, what):
+        if written.has_type("dataclass", "pydantic") and not self._round_trip_error(unchecked, value, what):
             return unchecked
         raise problem
 
-    def _problem_with(self, text: str, value: Any, what: str) -> PayloadError | None:
+    def _round_trip_error(self, text: str, value: Any, what: str) -> PayloadError | None:
+        """Return the error to raise if the text does not decode to the value, or None if it does."""
         try:
             found = difference(value, self._decode(text, what))
         except Unstorable as error:
             return error.in_words(what)
         except PayloadError as error:
             return error
-        return found and self._would_change(found, what)
+        return found and self._change_error(found, what)
 
     def _converted_text(self, value: Any, written: Writer, what: str) -> Encoded | None:
-        """Store what the annotation makes of the value. Return None if that is no conversion, but a loss."""
+        """Convert the value with the annotation and encode the result.
+
+        Return None if the conversion changes nothing, or if it would lose data.
+        """
         assert self._schema
         text = written.text()
         try:
@@ -129,12 +145,14 @@ class Codec:
             # Validation may have filled in defaults, such as a fresh UUID, that a replay must find again.
             return self._exact_text(converted, self._write(converted, what), what)
         except PayloadError:
-            # A validator that is not idempotent must see its input once.
-            if self._problem_with(text, converted, what):
+            # The converted value changes when it is validated again, so a validator is not idempotent. Store the
+            # original text, provided that decoding it gives the converted value.
+            if self._round_trip_error(text, converted, what):
                 raise
         return text
 
-    def _would_change(self, found: Pair, what: str) -> PayloadError:
+    def _change_error(self, found: Pair, what: str) -> PayloadError:
+        """Return an error that says which part of the value would come back different, and what to do about it."""
         _, original, restored = found
         kind = type(original).__name__
         if isinstance(original, datetime | time) and type(restored) in (type(original), str):
@@ -154,7 +172,10 @@ class Codec:
     # Reading.
 
     def decode(self, text: str, what: str) -> Any:
-        """Raises PayloadError if the value does not fit, and UnreadablePayloadError if it needs code that is gone."""
+        """Return the value of stored text.
+
+        Raise PayloadError if it does not fit the annotation, and UnreadablePayloadError if it needs code that is gone.
+        """
         if "\n" not in text:
             if self._schema is None:
                 return stored.loads(text)
@@ -162,7 +183,7 @@ class Codec:
                 try:
                     return self._schema.validator.validate_json(text, by_name=True)
                 except Exception:
-                    pass  # The long way has another try, and the words for an error.
+                    pass  # The general path below tries again, and builds the error message.
         try:
             return self._decode(text, what)
         except Unstorable as error:
@@ -172,6 +193,7 @@ class Codec:
         return stored.notes_of(text)
 
     def _decode(self, text: str, what: str) -> Any:
+        """Decode by the general path, which applies the type notes. Raise Unstorable if a part cannot be rebuilt."""
         notes = self._notes_of(text)
         if self._schema is None:
             return reader.read(stored.loads(text), notes) if "types" in notes else stored.loads(text)
@@ -195,7 +217,10 @@ class Codec:
         )
 
     def with_defaults(self, text: str) -> str:
-        """Return a sender's value, with the defaults that reading it fills in. Such a default may be a fresh UUID."""
+        """Return a sender's stored value with the schema's defaults filled in.
+
+        Storing the result gives every replay the same defaults, even one such as a fresh UUID.
+        """
         if self._schema is None:
             return text
         with suppress(PayloadError):
@@ -205,7 +230,8 @@ class Codec:
             if merged == sent:
                 return text
             notes = self._notes_of(text)
-            if unset := _unset_in(restored):
+            unset = _unset_in(restored)
+            if unset:
                 notes["unset"] = unset
             filled = stored.with_notes(stored.dumps(merged), **notes)
             # A field that was sent under its alias is in `merged` twice, which a model may refuse.
@@ -213,13 +239,13 @@ class Codec:
         return text
 
     def _differs(self, text: str, value: Any) -> bool:
-        return self._problem_with(text, value, "") is not None
+        return self._round_trip_error(text, value, "") is not None
 
 
 class _JsonOnlyCodec(Codec):
-    """Runs of formats 1 and 2 get the JSON form of a value, read through its annotation.
+    """The codec for runs of formats 1 and 2, which get a value's JSON form read through its annotation.
 
-    Those formats could not hold a model instance. So a value with one in it keeps its types, as in later formats.
+    Those formats could not hold a model instance, so a value that contains one keeps its types, as in later formats.
     """
 
     def encode(self, value: Any, what: str) -> Encoded:
@@ -229,8 +255,9 @@ class _JsonOnlyCodec(Codec):
         if self._schema is None:
             return written.json
         restored = self.decode(written.json, what)
-        if swapped := swapped_class(value, restored):
-            raise self._would_change(swapped, what)
+        swapped = swapped_class(value, restored)
+        if swapped:
+            raise self._change_error(swapped, what)
         for text in (self._write(restored, what).json, written.json):
             if not self._differs(text, restored):
                 return text
@@ -258,6 +285,7 @@ def _has_instances(notes: Notes) -> bool:
 
 
 def _validate(schema: Schema, text: str, notes: Notes) -> Any:
+    """Rebuild a value from its JSON and its type notes, and validate it against the schema."""
     if "types" not in notes:
         return _validate_json(schema, text)
     try:
@@ -269,15 +297,17 @@ def _validate(schema: Schema, text: str, notes: Notes) -> Any:
     try:
         validated = schema.validator.validate_python(exact, by_name=True)
     except ValidationError as error:
-        # The JSON form of a part may fit where the part does not, as that of a UUID fits `str`.
-        misfits = {id(each["input"]) for each in error.errors()}
-        return schema.validator.validate_python(_with_json_for(misfits, exact), strict=False, by_name=True)
-    # pydantic turns an instance of a subclass, such as a member of TextChoices, into the annotated class.
+        # Retry with the rejected parts in JSON form, which may fit: a UUID is no `str`, but its JSON form is.
+        rejected_ids = {id(each["input"]) for each in error.errors()}
+        return schema.validator.validate_python(_with_json_for(rejected_ids, exact), strict=False, by_name=True)
+    # pydantic turns an instance of a subclass, such as a member of TextChoices, into the annotated class. Keep the
+    # exact value if validation changed nothing else.
     return validated if difference(exact, validated, loosely=True) else exact
 
 
 def _validate_json(schema: Schema, text: str) -> Any:
-    # pydantic's JSON reader takes every fraction through a float.
+    """Validate plain JSON text against the schema, and return the value."""
+    # pydantic's JSON reader parses every fraction as a float, which would lose a long number's digits.
     if schema.has_decimals and digits.are_in(text):
         data = json.loads(text, parse_float=digits.read_number)
         return schema.validator.validate_python(data, strict=False, by_name=True)
@@ -290,22 +320,23 @@ def _validate_json(schema: Schema, text: str) -> Any:
     return schema.validator.validate_python(json.loads(text), strict=False, by_name=True)
 
 
-def _with_json_for(misfits: set[int], value: Any) -> Any:
+def _with_json_for(rejected_ids: set[int], value: Any) -> Any:
     """Return a copy in which the objects with these ids are plain JSON."""
-    # As a bare primary key, it would be taken for a row of whichever model is annotated.
+    # Keep a model instance: its bare primary key would be taken for a row of whichever model is annotated.
     if isinstance(value, Model):
         return value
     if type(value) in (list, tuple):
-        return type(value)(_with_json_for(misfits, each) for each in value)
+        return type(value)(_with_json_for(rejected_ids, each) for each in value)
     if type(value) is dict:
-        return {_with_json_for(misfits, key): _with_json_for(misfits, each) for key, each in value.items()}
-    if id(value) not in misfits:
+        return {_with_json_for(rejected_ids, key): _with_json_for(rejected_ids, each) for key, each in value.items()}
+    if id(value) not in rejected_ids:
         return value
     written = Writer(value)
     return value if written.has_type("instance") else stored.loads(written.json)
 
 
 def _merged(sent: Any, filled: Any) -> Any:
+    """Return `sent` with the dict keys that only `filled` has added to it, at any depth."""
     if isinstance(sent, dict) and isinstance(filled, dict):
         added = {key: member for key, member in filled.items() if key not in sent}
         return {key: _merged(member, filled.get(key)) for key, member in sent.items()} | added
@@ -315,16 +346,18 @@ def _merged(sent: Any, filled: Any) -> Any:
 
 
 def _unset_in(value: Any) -> list[tuple[list[str], list[str]]]:
-    """Return the keys that lead to each pydantic model with unset fields, and those fields."""
-    return [
-        (list(map(str, keys)), unset)
-        for keys, part, _ in pairs(value, value)
-        if isinstance(part, BaseModel)
-        and (unset := [name for name in type(part).model_fields if name not in part.model_fields_set])
-    ]
+    """Return the path of each pydantic model in the value that has unset fields, with the names of those fields."""
+    found = []
+    for keys, part, _ in pairs(value, value):
+        if isinstance(part, BaseModel):
+            unset = [name for name in type(part).model_fields if name not in part.model_fields_set]
+            if unset:
+                found.append((list(map(str, keys)), unset))
+    return found
 
 
 def _mark_unset(value: Any, unset: Any) -> None:
+    """Mark the fields that `_unset_in` recorded as unset again, in the value's pydantic models."""
     if not unset:
         return
     by_keys = {tuple(keys): names for keys, names in unset}

@@ -13,8 +13,9 @@ from django_durable.payloads.digits import LongNumber
 from django_durable.payloads.references import key_of
 from django_durable.payloads.storable import is_record, members_of
 
+# The key under which a pydantic model's set of explicitly given fields is compared, as if it were a member.
 _FIELDS_SET = "model_fields_set"
-_DATA = (list, dict, str, int, float, bool)
+_JSON_TYPES = (list, dict, str, int, float, bool)
 
 
 class Pair(NamedTuple):
@@ -38,19 +39,24 @@ def difference(original: Any, restored: Any, *, loosely: bool = False) -> Pair |
 
 
 def changed_record(original: Any, restored: Any) -> Pair | None:
-    """Return a difference in a dataclass, pydantic model or enum member that has come back as one of those."""
+    """Return the first difference between two dataclasses, pydantic models or enum members at the same place."""
     for keys, left, right in pairs(original, restored):
-        if _is_users_class(left) and _is_users_class(right) and (found := difference(left, right)):
-            return found._replace(keys=keys + found.keys)
+        if _is_record_or_enum(left) and _is_record_or_enum(right):
+            found = difference(left, right)
+            if found:
+                return found._replace(keys=keys + found.keys)
     return None
 
 
 def swapped_class(original: Any, restored: Any) -> Pair | None:
-    """Return a part that has come back as an unrelated class, as `Rejected(id=1)` can from JSON and a union."""
+    """Return the first record or enum member that has come back as an unrelated class, or None.
+
+    Reading JSON through a union can do this: `Rejected(id=1)` may come back as another class with the same fields.
+    """
     for pair in pairs(original, restored):
         _, left, right = pair
         are_related = isinstance(left, type(right)) or isinstance(right, type(left))
-        if _is_users_class(left) and _is_users_class(right) and not are_related:
+        if _is_record_or_enum(left) and _is_record_or_enum(right) and not are_related:
             return pair
     return None
 
@@ -58,7 +64,8 @@ def swapped_class(original: Any, restored: Any) -> Pair | None:
 def pairs(original: Any, restored: Any, keys: tuple[Any, ...] = ()) -> Iterator[Pair]:
     """Yield both values, and then the members that both have, at any depth."""
     yield Pair(keys, original, restored)
-    if left := _members(original):
+    left = _members(original)
+    if left:
         right = _members(restored)
         for key, member in left.items():
             if key in right:
@@ -66,6 +73,7 @@ def pairs(original: Any, restored: Any, keys: tuple[Any, ...] = ()) -> Iterator[
 
 
 def _members(value: Any) -> dict[Any, Any]:
+    """Return the members to compare, by key. A record's members include state that is not in its fields."""
     if value is None or type(value) in (str, int, float, bool) or isinstance(value, Enum):
         return {}
     members = dict(members_of(value) or ())
@@ -73,18 +81,18 @@ def _members(value: Any) -> dict[Any, Any]:
         members.update(value.__pydantic_private__ or {})
         members[_FIELDS_SET] = " ".join(sorted(value.model_fields_set))
     elif is_record(type(value)):
-        # Data that __post_init__ has added, and that code may have changed since. Not a cached_property's.
+        # Include attributes that __post_init__ added, which code may have changed since. Skip cached properties.
         others = getattr(value, "__dict__", {}).items()
-        members |= {name: each for name, each in others if type(each) in _DATA and not hasattr(type(value), name)}
+        members |= {name: each for name, each in others if type(each) in _JSON_TYPES and not hasattr(type(value), name)}
     return members
 
 
-def _is_users_class(value: Any) -> bool:
+def _is_record_or_enum(value: Any) -> bool:
     return isinstance(value, Enum) or is_record(type(value))
 
 
 def _is_same(pair: Pair, loosely: bool) -> bool:
-    """Compare one part, leaving its members to their own pairs."""
+    """Return whether one part came back the same. A container's members are compared in their own pairs."""
     keys, left, right = pair
     if loosely and keys[-1:] == (_FIELDS_SET,):
         return True

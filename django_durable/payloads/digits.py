@@ -1,4 +1,4 @@
-"""A sender's numbers that have more digits than a float holds, kept whole for a `Decimal` to read."""
+"""Preserves JSON numbers that have more digits than a float holds, so that a `Decimal` can read them exactly."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class LongNumber(float):
-    """A float to all who ask for one. pydantic makes a Decimal from its `str()`."""
+    """A float that remembers its original digits. pydantic makes a Decimal from its `str()`, which returns them."""
 
     digits: str
 
@@ -17,6 +17,7 @@ class LongNumber(float):
 
 
 def read_number(digits: str) -> float:
+    """Parse a JSON fraction as a float, or as a LongNumber if a float would lose digits."""
     number = float(digits)
     try:
         if repr(number) == digits or not math.isfinite(number) or Decimal(repr(number)) == Decimal(digits):
@@ -28,20 +29,23 @@ def read_number(digits: str) -> float:
     return long
 
 
-def write(value: Any, otherwise: Callable[[Any], str]) -> str:
-    """Plain JSON, with each LongNumber whole. The json module would round it."""
+def write(value: Any, write_json: Callable[[Any], str]) -> str:
+    """Return JSON text with all the digits of each LongNumber, which the json module would round.
+
+    `write_json` encodes the keys and every other scalar.
+    """
     if isinstance(value, LongNumber):
         return f"{Decimal(value.digits):E}"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{otherwise(key)}:{write(each, otherwise)}" for key, each in value.items()) + "}"
+        return "{" + ",".join(f"{write_json(key)}:{write(each, write_json)}" for key, each in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(write(each, otherwise) for each in value) + "]"
-    return otherwise(value)
+        return "[" + ",".join(write(each, write_json) for each in value) + "]"
+    return write_json(value)
 
 
 def are_in(text: str) -> bool:
-    """Whether stored text has a LongNumber."""
-    # No float is written with a capital E, so a replay need not parse every value twice.
+    """Return whether stored text contains a LongNumber."""
+    # Only a LongNumber is written with a capital E. This check saves a replay from parsing every value twice.
     if "E+" not in text and "E-" not in text:
         return False
     numbers: list[str] = []

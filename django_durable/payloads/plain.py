@@ -1,4 +1,4 @@
-"""Plain JSON, for what people type and for what they are only shown."""
+"""Plain JSON without type notes, for values that people type in and values that are only displayed."""
 
 import json
 from typing import Any, NoReturn
@@ -22,7 +22,7 @@ def to_plain_json(value: Any, what: str) -> Encoded:
 
 
 def parse_json(text: str | bytes, what: str) -> Any:
-    """Read JSON that a person typed or a client sent."""
+    """Parse JSON that a person typed or a client sent. Raise PayloadError if it is invalid."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not a JSON value")

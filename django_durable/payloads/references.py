@@ -23,6 +23,8 @@ _MISSING = object()
 
 
 class RowKey(NamedTuple):
+    """Identifies one row of a user's model."""
+
     model: type[Model]
     database: str
     pk: Any
@@ -35,12 +37,16 @@ class LoadedRows(dict[RowKey, Model]):
         self._as_loaded: dict[RowKey, dict[str, Any]] = {}
 
     def load(self, keys: Iterable[RowKey]) -> None:
+        """Fetch the rows, and remember their field values so that changes can be detected. Missing rows are skipped."""
         for key, row in _fetch(keys).items():
             self[key] = row
             self._as_loaded[key] = _values_of(row)
 
     def unsaved_fields(self) -> list[str]:
-        """Name the fields that the step has changed, and that the database still has as they were loaded."""
+        """Describe each field that the step changed but did not save, as a phrase for an error message.
+
+        A field counts as unsaved if the database still has the value that was loaded.
+        """
         changed = {key: fields for key, row in self.items() if (fields := self._changed_in(key, row))}
         return [
             f"the {name} of {key.model._meta.label} {key.pk}, without saving it,"
@@ -50,6 +56,7 @@ class LoadedRows(dict[RowKey, Model]):
         ]
 
     def _changed_in(self, key: RowKey, row: Model) -> list[str]:
+        """Return the names of the fields in which `row` differs from the values that were loaded."""
         before = self._as_loaded[key]
         # The step has deleted the row, or saved the instance as another.
         if row.pk != key.pk:
@@ -63,20 +70,20 @@ def _values_of(row: Model) -> dict[str, Any]:
     for field in row._meta.concrete_fields:
         if field.attname in vars(row):
             value = vars(row)[field.attname]
-            values[field.attname] = copy.deepcopy(value) if type(value) in (list, dict) else _cleaned(field, value)
+            values[field.attname] = copy.deepcopy(value) if type(value) in (list, dict) else _normalized(field, value)
     return values
 
 
-def _cleaned(field: Any, value: Any) -> Any:
-    """As with the text "5" in a number's field, which is no change from 5."""
+def _normalized(field: Any, value: Any) -> Any:
+    """Convert a value to its field's type, so that "5" in an integer field does not count as a change from 5."""
     try:
         return str(value or "") if isinstance(field, FileField) else field.to_python(value)
     except Exception:
         return value
 
 
-# None outside a step.
-_loaded: ContextVar[LoadedRows | None] = ContextVar("django_durable.loaded_rows", default=None)
+# The rows that the current attempt of a step has loaded. None outside a step.
+_loaded_rows: ContextVar[LoadedRows | None] = ContextVar("django_durable.loaded_rows", default=None)
 
 
 class Reference:
@@ -97,8 +104,9 @@ class Reference:
         return vars(row_for(self))
 
     def __getattr__(self, name: str) -> Any:
+        """Return an attribute of the row, without a query if it is the primary key, a method or a class constant."""
         key = self._row_key
-        loaded = _loaded.get()
+        loaded = _loaded_rows.get()
         if loaded is not None and key in loaded:
             return getattr(loaded[key], name)
         if name in _names_of_primary_key(key.model):
@@ -109,14 +117,15 @@ class Reference:
         if declared is _MISSING and loaded is None:
             raise AttributeError(f"{key.model.__name__!r} object has no attribute {name!r}")
         if inspect.isfunction(declared) and loaded is None:
-            # So that `ctx.step(order.ship)` works, and so does a method that needs only the primary key.
+            # Bind the method to the reference, so that `ctx.step(order.ship)` works without a query, and so does a
+            # method that needs only the primary key.
             return MethodType(declared, self)
         is_constant = declared is not _MISSING and not hasattr(type(declared), "__get__")
         return declared if is_constant else getattr(row_for(self), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         row = row_for(self)
-        if _loaded.get() is None:
+        if _loaded_rows.get() is None:
             raise ConfigError(f"The {name} of {self!r} was set outside a step. Set it in a step, and save it there.")
         setattr(row, name, value)
 
@@ -143,7 +152,7 @@ class Reference:
 
 
 def _names_of_primary_key(model: type[Model]) -> set[str]:
-    """With inheritance, the key is also known by the names that it has in the parents."""
+    """Return the attribute names of the model's primary key, including those that it has in parent models."""
     field: Any = model._meta.pk
     names = {"pk", field.attname}
     while field.remote_field and field.remote_field.parent_link:
@@ -153,6 +162,7 @@ def _names_of_primary_key(model: type[Model]) -> set[str]:
 
 
 def _state_in(database: str) -> ModelState:
+    """Return the `_state` of an instance that is saved in this database."""
     state = ModelState()
     state.db = database
     state.adding = False
@@ -164,14 +174,14 @@ def key_of(instance: Any) -> RowKey:
     if type(instance) is Reference:
         return instance._row_key
     model = instance.__class__
-    # A replica that the instance was read from may not have its latest changes yet.
+    # Use the database for writes, because a replica may not have the instance's latest changes yet.
     return RowKey(model, router.db_for_write(model, instance=instance), model._meta.pk.to_python(instance.pk))
 
 
 def row_for(reference: Reference) -> Model:
-    """Return the row, which one attempt loads only once. Raises the model's DoesNotExist if it is gone."""
+    """Return the row, which is loaded only once in each attempt. Raise the model's DoesNotExist if it is gone."""
     key = reference._row_key
-    loaded = _loaded.get()
+    loaded = _loaded_rows.get()
     if loaded is None:
         loaded = LoadedRows()
     if key not in loaded:
@@ -184,17 +194,21 @@ def row_for(reference: Reference) -> Model:
 
 @contextmanager
 def rows_loaded(references: Iterable[Reference]) -> Iterator[LoadedRows]:
-    """Around one attempt of a step. These rows are loaded at once, and any others when they are first used."""
+    """Make references stand for loaded rows during one attempt of a step.
+
+    The rows of the given references are loaded at once, and any others when they are first used.
+    """
     loaded = LoadedRows()
     loaded.load(each._row_key for each in references)
-    token = _loaded.set(loaded)
+    token = _loaded_rows.set(loaded)
     try:
         yield loaded
     finally:
-        _loaded.reset(token)
+        _loaded_rows.reset(token)
 
 
 def _fetch(keys: Iterable[RowKey]) -> dict[RowKey, Model]:
+    """Load the rows that still exist, in bulk for each model and database."""
     pks_by_table = defaultdict(set)
     for model, database, pk in keys:
         pks_by_table[model, database].add(pk)

@@ -1,4 +1,4 @@
-"""What pydantic makes of an annotation, extended to Django's models."""
+"""Builds pydantic's validator and serializer for an annotation, with added support for Django models."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -14,13 +14,15 @@ from django_durable.payloads.references import Reference, RowKey
 
 # pydantic's serializers in these modules write a value as `writer.py` does, or as its annotation reads it back.
 _ORDINARY_SERIALIZERS = ("pydantic._internal", "pydantic.networks")
-_NO_SCHEMAS = ("default", "metadata", "expected", "members")
+# The keys of a core schema node that hold data, and must not be searched for nested schemas.
+_DATA_KEYS = ("default", "metadata", "expected", "members")
 
 
 class Schema:
     """Validates and serializes the values of one annotation."""
 
     def __init__(self, annotation: Any, *, has_models: bool = False) -> None:
+        """`has_models` says that the annotation contains a Django model, at any depth."""
         if has_models:
             # pydantic takes no config beside a dataclass or a TypedDict, unless that is wrapped.
             wrapped = Annotated[Any, GetPydanticSchema(lambda _, handler: handler.generate_schema(annotation))]
@@ -53,16 +55,18 @@ def _serialize_unknown(value: Any) -> Any:
 
 
 def _nodes_in(schema: Any) -> Iterator[dict[str, Any]]:
+    """Yield every node of a pydantic core schema, at any depth."""
     if isinstance(schema, dict):
         is_node = isinstance(schema.get("type"), str)
         if is_node:
             yield schema
-        schema = [member for key, member in schema.items() if not (is_node and key in _NO_SCHEMAS)]
+        schema = [member for key, member in schema.items() if not (is_node and key in _DATA_KEYS)]
     for member in schema if isinstance(schema, list | tuple) else ():
         yield from _nodes_in(member)
 
 
 def _has_custom_serializer(node: dict[str, Any]) -> bool:
+    """Return whether this node serializes its value differently from how `writer.py` would write it."""
     if node["type"] == "json" or node.get("serialization_exclude") or node.get("serialization_exclude_if"):
         return True
     serialization = node.get("serialization", {})
@@ -73,7 +77,10 @@ def _has_custom_serializer(node: dict[str, Any]) -> bool:
 
 
 def _with_primary_keys(schema: Any) -> Any:
-    """Return a copy of the schema in which a model also accepts a primary key, as the command and the route send."""
+    """Return a copy of the schema in which each Django model also accepts a primary key.
+
+    The management command and the HTTP route can only send a primary key.
+    """
     if isinstance(schema, list | tuple):
         return type(schema)(map(_with_primary_keys, schema))
     if not isinstance(schema, dict):
@@ -82,11 +89,12 @@ def _with_primary_keys(schema: Any) -> Any:
     if is_node and schema["type"] == "is-instance" and issubclass(schema["cls"], Model):
         return _instance_or_primary_key(schema)
     return {
-        key: member if is_node and key in _NO_SCHEMAS else _with_primary_keys(member) for key, member in schema.items()
+        key: member if is_node and key in _DATA_KEYS else _with_primary_keys(member) for key, member in schema.items()
     }
 
 
 def _instance_or_primary_key(instance_schema: Any) -> Any:
+    """Extend the schema of one Django model so that it turns a primary key into a `Reference`."""
     model = instance_schema["cls"]
     if model is Model or model._meta.abstract:
         return instance_schema
@@ -102,6 +110,6 @@ def _instance_or_primary_key(instance_schema: Any) -> Any:
         except ValidationError:
             raise ValueError(expected) from None
 
-    typed_in = core_schema.union_schema([core_schema.int_schema(), core_schema.str_schema()])
-    lax = core_schema.no_info_plain_validator_function(to_reference, json_schema_input_schema=typed_in)
+    primary_key_schema = core_schema.union_schema([core_schema.int_schema(), core_schema.str_schema()])
+    lax = core_schema.no_info_plain_validator_function(to_reference, json_schema_input_schema=primary_key_schema)
     return core_schema.lax_or_strict_schema(lax, instance_schema)

@@ -1,4 +1,4 @@
-"""What functions and classes declare. An annotation that cannot be evaluated is no error until it is needed."""
+"""Reads signatures and annotations, without failing on an annotation that cannot be evaluated until it is needed."""
 
 import functools
 import inspect
@@ -27,7 +27,10 @@ else:
 
 
 def declaration(fn: Any, parameter: str) -> tuple[Any, Any]:
-    """The function behind partials, methods, decorators and callable objects, and its annotation as written."""
+    """Return the function behind any partial, method, decorator or callable object, and one of its annotations.
+
+    The annotation of `parameter` is returned as written, or as Any if there is none.
+    """
     while not inspect.isclass(fn):
         if isinstance(fn, functools.partial):
             fn = fn.func
@@ -41,13 +44,15 @@ def declaration(fn: Any, parameter: str) -> tuple[Any, Any]:
             break
         else:
             fn = type(fn).__call__
-    return fn, Any if inspect.isclass(fn) else written_annotations(fn).get(parameter, Any)
+    annotation = Any if inspect.isclass(fn) else written_annotations(fn).get(parameter, Any)
+    return fn, annotation
 
 
 def _overrides(wrapper: Any, parameter: str) -> bool:
-    """Whether a decorator chose an annotation other than the one that functools.wraps copies."""
+    """Return whether a decorator chose an annotation other than the one that functools.wraps copies."""
     wrapped = wrapper.__wrapped__
-    # From a partial or an object, wraps has none to copy, and leaves the wrapper's own `-> Any` to hide the real one.
+    # A partial or a callable object has no annotations for functools.wraps to copy. The wrapper then keeps its own `->
+    # Any`, which must not hide the real annotation.
     if not (inspect.isfunction(wrapped) or inspect.ismethod(wrapped)):
         return False
     own = written_annotations(wrapper)

@@ -1,4 +1,4 @@
-"""What can never be stored, the errors that say so, and the members of what can."""
+"""The types that can never be stored, the errors that say so, and helpers that list a container's members."""
 
 import dataclasses
 from collections import deque
@@ -17,6 +17,7 @@ TOO_LARGE = f"over {bounds.PAYLOAD_BYTES // 2**20} MiB of JSON", "Save it elsewh
 TOO_DEEP = f"a value nested past {bounds.PAYLOAD_DEPTH} levels, or a circular one", "Flatten it."
 USE_KNOWN_TYPES = "Use JSON types, dates, decimals, UUIDs, enums, dataclasses, pydantic models or model instances."
 
+# Each row has the refused classes, their description in an error, and the advice to give.
 _REFUSED: list[tuple[Any, str, str]] = [
     ((QuerySet, BaseManager), "a QuerySet", "Use list(...), in a step."),
     ((MappingView, range), "a range or a view of a dict", "Use list(...)."),
@@ -28,7 +29,10 @@ _REFUSED: list[tuple[Any, str, str]] = [
 
 
 class Unstorable(Exception):
-    """A part of a value cannot be stored. Each container that it passes adds its key to `path`."""
+    """A part of a value cannot be stored or rebuilt. `found` describes the part, and `remedy` says what to do.
+
+    As the exception propagates, each enclosing container adds its key to `path`.
+    """
 
     def __init__(self, found: str, remedy: str) -> None:
         self.found = found
@@ -36,22 +40,24 @@ class Unstorable(Exception):
         self.path = ""
 
     def add_key(self, key: object) -> None:
+        """Prepend a container's key to `path`, unless the problem is the size or depth of the whole value."""
         is_about_the_whole = (self.found, self.remedy) in (TOO_LARGE, TOO_DEEP)
         if not is_about_the_whole:
             self.path = f"[{key!r}]{self.path}"
 
     def in_words(self, what: str) -> PayloadError:
+        """Return the PayloadError to show the user. `what` names the whole value."""
         kind = PayloadTooLargeError if (self.found, self.remedy) == TOO_LARGE else PayloadError
         return kind(f"{what} has {self.found}{at(self.path)}, which cannot be stored. {self.remedy}")
 
 
 def at(path: str) -> str:
-    """Word a place within a value, for an error."""
+    """Return " at <path>" for an error message, or "" if the path is empty."""
     return f" at {clipped(path, 200)}" if path else ""
 
 
 class refusing:
-    """Turns whatever goes wrong while a value is written into a PayloadError about `what`."""
+    """A context manager that turns any error while a value is written into a PayloadError about `what`."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -67,8 +73,11 @@ class refusing:
 
 
 def refusal(kind: type) -> Unstorable | None:
-    """Return why no value of this class can be stored, or None."""
-    return next((Unstorable(*words) for kinds, *words in _REFUSED if issubclass(kind, kinds)), None)
+    """Return the error to raise if no value of this class can be stored, or None."""
+    for kinds, description, remedy in _REFUSED:
+        if issubclass(kind, kinds):
+            return Unstorable(description, remedy)
+    return None
 
 
 def is_record(kind: type) -> bool:

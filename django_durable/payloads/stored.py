@@ -1,7 +1,7 @@
 """The text of a stored value: a line of plain JSON, and perhaps a line of notes.
 
 The first line is what people and other programs are shown. The notes are a JSON object that says what the first line
-cannot, such as that "49.90" is a Decimal. They are kept apart from the data, so no user's dict can be mistaken for one.
+cannot, such as that "49.90" is a Decimal. They are kept apart from the data, so no user's dict is mistaken for a note.
 
 | Note | Meaning |
 |---|---|
@@ -27,7 +27,8 @@ class Encoded(str):
 
 
 write_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-# It stops at the end of the first line. It also skips the search for spaces, which is half of json.loads()'s time.
+# raw_decode stops at the end of the first line. It also skips the search for whitespace, which takes half of
+# json.loads()'s time.
 _read_json = json.JSONDecoder().raw_decode
 
 
@@ -37,7 +38,7 @@ def dumps(value: Any) -> Encoded:
 
 
 def loads(text: str) -> Any:
-    """Return the value as plain JSON data."""
+    """Return the value as plain JSON data, ignoring its notes."""
     return _read_json(text)[0]
 
 
@@ -51,6 +52,7 @@ def has_notes(text: str) -> bool:
 
 
 def notes_of(text: str) -> Notes:
+    """Return the notes of stored text, or {} if it has none."""
     line = text.partition("\n")[2]
     return loads(line) if line else {}
 

@@ -1,4 +1,4 @@
-"""From a type to its schema. What could never be stored is refused here, before any step runs."""
+"""Builds the schema for a type. Types that could never be stored are refused here, before any step runs."""
 
 import collections.abc as abc
 import dataclasses
@@ -22,6 +22,7 @@ UNKNOWN_TO_PYDANTIC = (PydanticUserError, NameError, TypeError)
 
 
 def schema_for(annotation: Any) -> Schema:
+    """Return the annotation's schema. Raise Unstorable, or one of UNKNOWN_TO_PYDANTIC, if it cannot have one."""
     if isinstance(annotation, dict | list):
         raise TypeError("it is a value, not a type")
     reached: list[Any] = []
@@ -38,11 +39,11 @@ def schema_of_record(kind: type) -> Schema | None:
         return Schema(kind) if issubclass(kind, BaseModel) else None
 
 
-def resolve(written: Any, module: str, nearby: dict[str, Any] | None = None) -> Any:
-    """Evaluate an annotation with the names of its module, and those `nearby`."""
+def resolve(written: Any, module: str, local_names: dict[str, Any] | None = None) -> Any:
+    """Evaluate an annotation with the names of its module and `local_names`. An awaitable gives its result type."""
     holder = SimpleNamespace(__annotations__={"value": written})
     names = getattr(sys.modules.get(module), "__dict__", {})
-    resolved = get_type_hints(holder, names, nearby or {}, include_extras=True)["value"]
+    resolved = get_type_hints(holder, names, local_names or {}, include_extras=True)["value"]
     # A plain function that returns a coroutine is awaited, like an async one.
     if get_origin(resolved) in (abc.Awaitable, abc.Coroutine):
         return get_args(resolved)[-1] if get_args(resolved) else Any
@@ -60,16 +61,17 @@ def _prepare(annotation: Any, seen: list[Any]) -> None:
     if kind in (abc.Callable, abc.Iterable, type):
         raise Unstorable(f"a value of type {kind.__name__}", "Use data, such as a list or a name.")
     if inspect.isclass(kind):
-        if refused := refusal(kind):
+        refused = refusal(kind)
+        if refused:
             raise refused
         if typing.is_typeddict(kind) and sys.version_info < (3, 12):
-            _adopt_typed_dict(kind)
-    for member in (*arguments, *_parts(kind)):
+            _backport_typed_dict(kind)
+    for member in (*arguments, *_nested_annotations(kind)):
         _prepare(member, seen)
 
 
-def _parts(kind: Any) -> list[Any]:
-    """The annotations of a class's fields, or the one behind an alias."""
+def _nested_annotations(kind: Any) -> list[Any]:
+    """Return the annotations of a class's fields, or the type behind an alias or a NewType."""
     if isinstance(kind, typing.NewType):
         return [kind.__supertype__]
     if type(kind).__name__ == "TypeAliasType":
@@ -86,7 +88,10 @@ def _parts(kind: Any) -> list[Any]:
 
 
 def _field_hints(kind: Any) -> list[Any]:
-    """Of a dataclass's fields alone: a ClassVar or a mixin may name what is only imported for type checkers."""
+    """Return the resolved annotations of a dataclass's fields.
+
+    Nothing else is evaluated, because a ClassVar or a mixin may name what is only imported for type checkers.
+    """
     hints = []
     for field in dataclasses.fields(kind):
         owner = next((base for base in kind.__mro__ if field.name in written_annotations(base)), kind)
@@ -103,12 +108,15 @@ def _hints(kind: type) -> dict[str, Any]:
     try:
         return get_type_hints(kind, include_extras=True)
     except NameError:
-        # A class that is defined in a function and refers to itself.
+        # The class may be defined inside a function and refer to itself.
         return get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
 
 
-def _adopt_typed_dict(kind: Any) -> None:
-    """Before Python 3.12, pydantic reads only typing_extensions' TypedDict, so it is given a twin."""
+def _backport_typed_dict(kind: Any) -> None:
+    """Make pydantic use an equivalent `typing_extensions.TypedDict` in place of this `typing.TypedDict`.
+
+    Before Python 3.12, pydantic reads only the former.
+    """
     if "__get_pydantic_core_schema__" in vars(kind):
         return
     # With postponed annotations, __required_keys__ does not see Required and NotRequired.
@@ -121,9 +129,10 @@ def _adopt_typed_dict(kind: Any) -> None:
     parameters = getattr(kind, "__parameters__", ())
     bases = (typing_extensions.TypedDict, *([generic[parameters]] if parameters else []))
     body = {"__annotations__": fields, "__module__": kind.__module__}
-    twin: Any = new_class(kind.__name__, bases, exec_body=lambda names: names.update(body))
-    if config := getattr(kind, "__pydantic_config__", None):
-        twin.__pydantic_config__ = config
+    backport: Any = new_class(kind.__name__, bases, exec_body=lambda names: names.update(body))
+    config = getattr(kind, "__pydantic_config__", None)
+    if config:
+        backport.__pydantic_config__ = config
     kind.__get_pydantic_core_schema__ = staticmethod(
-        lambda source, handler: handler.generate_schema(twin[get_args(source)] if get_args(source) else twin)
+        lambda source, handler: handler.generate_schema(backport[get_args(source)] if get_args(source) else backport)
     )

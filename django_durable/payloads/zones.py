@@ -1,4 +1,4 @@
-"""Time zones as notes, since ISO 8601 has only the offset of the moment."""
+"""Stores time zones in the type notes, because ISO 8601 text keeps only the UTC offset."""
 
 from datetime import UTC, timedelta, timezone, tzinfo
 from typing import Any
@@ -10,11 +10,12 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 def is_storable(zone: tzinfo | None) -> bool:
+    """Return whether the zone is None, a fixed offset, or a ZoneInfo that has a name."""
     return zone is None or isinstance(zone, timezone | TzInfo) or bool(isinstance(zone, ZoneInfo) and zone.key)
 
 
 def to_note(zone: tzinfo | None) -> str | int | None:
-    """Return the zone's name, or its fixed offset in microseconds."""
+    """Return the zone's name, its fixed offset in microseconds, or None if there is no zone."""
     if isinstance(zone, ZoneInfo):
         return zone.key
     offset = None if zone is None else zone.utcoffset(None)
@@ -22,6 +23,7 @@ def to_note(zone: tzinfo | None) -> str | int | None:
 
 
 def from_note(note: Any) -> tzinfo | None:
+    """Return the zone that `to_note` recorded."""
     if isinstance(note, str):
         return ZoneInfo(note)
     if note is None:
