@@ -2,19 +2,20 @@
 
 The lock order, for every transaction in this package:
 
-1. A run's row, then what belongs to it: checkpoints, waiters, approvals, events, turns. Whoever changes those
-   holds that row, so it is the only lock there is to think about. A parent comes before its children.
+1. A run's row, then the rows that belong to the run: checkpoints, waiters, approvals, events and limit tickets.
+   Code that changes these rows holds the run's row, so the run's lock is the only one to think about. A parent run
+   comes before its children.
 2. The locks of topics, by name.
 3. Subscribers and buffered signals.
 
-A limit's line has a lock too, which nothing ever waits for. Admission takes it, and then only rows that are free.
+A limit queue has a lock too, but nothing ever waits for it. Admission takes that lock, and then only unlocked rows.
 
-An atomic step comes to its run's row last, after whatever its code has locked, so it never waits there: it looks
-again and again, and rolls back if it is in someone's way.
+An atomic step locks its run's row last, after whatever its own code has locked. That breaks the order, so the step
+never waits for the lock: it polls, and rolls back if it is blocking another transaction.
 
-Whoever else would go against this order, or must not wait at all, uses SKIP LOCKED and has a way to come back:
-a sender buffers its signal, the router leaves it unrouted, a run that wants another run's waiter tries
-again, and the worker passes the row by.
+Any other code that would break the order, or must not wait at all, uses SKIP LOCKED and has a fallback: a sender
+buffers its signal, the router leaves the signal unrouted, a run that wants another run's waiter tries again, and
+the worker skips the row.
 """
 
 from django_durable.db.clock import now

@@ -10,12 +10,16 @@ M = TypeVar("M", bound=models.Model)
 
 
 class PinnedQuerySet(models.QuerySet[M]):
+    """A queryset that uses DURABLE["DATABASE"] unless `using()` names another database."""
+
     @property
     def db(self) -> str:
         return self._db or db.alias()  # type: ignore[attr-defined]
 
 
 class PinnedModel(models.Model):
+    """A model that is saved to and deleted from DURABLE["DATABASE"] unless `using` names another database."""
+
     class Meta:
         abstract = True
         base_manager_name = "objects"

@@ -12,26 +12,28 @@ SQLITE_NOW = "%(now)s"
 
 
 class Override(Protocol):
-    """Whoever has stopped the clock. No worker shares that time, so they do the work that is due themselves."""
+    """The test kit, while it controls the clock. No worker shares its time, so `drain()` does the work that is due."""
 
     def drain(self) -> int: ...
 
 
-# Set by the test kit, which moves this process's time. The server's is then not read.
+# Set by the test kit, which moves this process's time. The server's clock is not read while this is set.
 override: Override | None = None
 
 
-def local_reading(current: BaseDatabaseWrapper) -> int | None:
-    """The value of the `now` parameter: None where the server's clock is to be read."""
-    if current.vendor == "postgresql" and not override:
+def local_reading(wrapper: BaseDatabaseWrapper) -> int | None:
+    """Return the value for a statement's `now` parameter: this process's time, or None to use the server's clock."""
+    if wrapper.vendor == "postgresql" and not override:
         return None
     return time.time_ns() // 1000
 
 
 def now() -> int:
-    current = connection()
-    if (reading := local_reading(current)) is not None:
+    """Return the current time in microseconds since the epoch. On PostgreSQL this normally takes a query."""
+    wrapper = connection()
+    reading = local_reading(wrapper)
+    if reading is not None:
         return reading
-    with current.cursor() as cursor:
+    with wrapper.cursor() as cursor:
         cursor.execute(f"SELECT {POSTGRES_NOW}", {"now": None})
         return int(cursor.fetchone()[0])

@@ -11,14 +11,16 @@ from django.db.transaction import atomic
 
 from django_durable import conf
 
-_SQLITE_PATIENCE = 60
+_SQLITE_LOCK_WAIT_SECONDS = 60
 
 
 def alias() -> str:
+    """Return the alias of the database that holds the engine's tables."""
     return conf.get().database
 
 
 def connection() -> BaseDatabaseWrapper:
+    """Return this thread's connection to the database that holds the engine's tables."""
     return connections[alias()]
 
 
@@ -32,29 +34,31 @@ def in_transaction() -> bool:
 
 @contextmanager
 def transaction(*, savepoint: bool = True) -> Iterator[None]:
-    """A transaction that will write, or a part of the caller's.
+    """Open a transaction that will write, or an atomic block inside the caller's transaction.
 
-    On SQLite it takes the write lock first: a transaction that reads and then writes fails at once if
-    another has written meanwhile, whatever the timeout.
+    On SQLite it takes the write lock first: a transaction that reads and then writes fails at once if another has
+    written meanwhile, whatever the timeout.
     """
-    current = connection()
-    give_up = 0 if current.in_atomic_block else time.monotonic() + _SQLITE_PATIENCE
+    wrapper = connection()
+    deadline = 0 if wrapper.in_atomic_block else time.monotonic() + _SQLITE_LOCK_WAIT_SECONDS
     while True:
         try:
-            with ExitStack() as opening:
-                opening.enter_context(atomic(using=current.alias, savepoint=savepoint))
-                if current.vendor == "sqlite":
-                    with current.cursor() as cursor:
+            with ExitStack() as stack:
+                stack.enter_context(atomic(using=wrapper.alias, savepoint=savepoint))
+                if wrapper.vendor == "sqlite":
+                    with wrapper.cursor() as cursor:
+                        # This deletes nothing, but takes the write lock.
                         cursor.execute("DELETE FROM durable_schedules WHERE 0")
-                opened = opening.pop_all()
+                open_transaction = stack.pop_all()
             break
         except OperationalError as error:
-            if sqlite_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+            if sqlite_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.005)
-    with opened:
+    with open_transaction:
         yield
 
 
 def sqlite_code(error: BaseException) -> int:
+    """Return the primary SQLite result code behind one of Django's errors, or 0 if it has none."""
     return int(getattr(error.__cause__, "sqlite_errorcode", 0)) & 0xFF

@@ -1,4 +1,7 @@
-"""What Django leaves to the driver, for psycopg 3 and psycopg2 alike. `raw` is always the driver's own connection."""
+"""Low-level operations that Django leaves to the driver, for both psycopg 3 and psycopg2.
+
+`raw` is always the driver's own connection.
+"""
 
 import os
 import socket
@@ -13,7 +16,7 @@ IDLE, ACTIVE, IN_TRANSACTION, FAILED = range(4)
 
 # libpq's PGRES_COMMAND_OK and PGRES_TUPLES_OK.
 _SUCCEEDED = (1, 2)
-_PATIENCE = 2
+_CLOSE_TIMEOUT_SECONDS = 2
 
 
 def is_psycopg3(raw: Any) -> bool:
@@ -21,39 +24,41 @@ def is_psycopg3(raw: Any) -> bool:
 
 
 def state_of(raw: Any) -> int:
-    """Safe to ask from any thread."""
+    """Return the connection's transaction state, such as IDLE. Safe to call from any thread."""
     return int(raw.info.transaction_status)
 
 
 def sqlstate(error: BaseException) -> str:
-    """Of one of Django's errors. Empty if the server did not send it."""
+    """Return the SQLSTATE behind one of Django's errors, or "" if the error did not come from the server."""
     driver = error.__cause__
     return getattr(driver, "sqlstate", None) or getattr(driver, "pgcode", None) or ""
 
 
 def watched(raw: Any) -> Any:
-    """Returns `raw`, whose calls `waiting_call` now knows of."""
-    # One from Django's pool may be watched already.
+    """Track the connection's blocking calls for `waiting_call`, and return the connection."""
+    # A connection from Django's pool may be tracked already.
     if is_psycopg3(raw) and not isinstance(raw.wait, partial):
-        # Weakly, so that a connection which is dropped is closed at once.
-        raw.wait = partial(_wait, weakref.WeakMethod(raw.wait))
+        # A weak reference avoids a cycle, so that a connection which is dropped is closed at once.
+        raw.wait = partial(_tracked_wait, weakref.WeakMethod(raw.wait))
     return raw
 
 
-def _wait(method: Callable[[], Any], *arguments: Any, **options: Any) -> Any:
+def _tracked_wait(method: Callable[[], Any], *arguments: Any, **options: Any) -> Any:
     wait = method()
-    return _noting(wait.__self__, wait, *arguments, **options)
+    return _tracked_call(wait.__self__, wait, *arguments, **options)
 
 
 def waiting_call(raw: Any) -> object | None:
-    """What stands for the call that a thread is blocked in under psycopg 3. Safe to ask from any thread.
+    """Return an object that identifies the psycopg 3 call in which a thread is blocked, or None.
 
-    A query is also active while its caller reads a COPY or a stream at leisure. psycopg2 has no such state.
+    Safe to call from any thread. The ACTIVE state does not tell this, because a query is also active while its caller
+    slowly reads a COPY or a stream. Under psycopg2 that cannot happen.
     """
     return getattr(raw, "_durable_call", None)
 
 
-def _noting(raw: Any, blocking: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _tracked_call(raw: Any, blocking: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Call `blocking`, and let `waiting_call` report the call until it returns."""
     raw._durable_call = object()
     try:
         return blocking(*arguments, **options)
@@ -62,62 +67,68 @@ def _noting(raw: Any, blocking: Callable[..., Any], *arguments: Any, **options: 
 
 
 def run(raw: Any, sql: str, parameters: Sequence[Any] | None = None) -> list[Any]:
-    """Housekeeping, which no wrapper or query log need see."""
+    """Run a housekeeping statement and return its rows, bypassing Django's execute wrappers and query log."""
     with raw.cursor() as cursor:
         cursor.execute(sql, parameters)
         return list(cursor.fetchall()) if cursor.description else []
 
 
 def command(raw: Any, sql: str) -> int:
-    """As `run`, for several statements with no parameters, in one round trip. Returns how many rows the last gave."""
+    """Like `run`, but for several statements without parameters, in one round trip. Return the last one's row count."""
     if not is_psycopg3(raw):
         return len(run(raw, sql))
-    # Straight to libpq, at a third of a cursor's cost. So the BEGIN that the driver has put off is ours to send.
+    # Call libpq directly, at a third of a cursor's cost. That skips the driver's deferred BEGIN, so send it here.
     if not raw.autocommit and state_of(raw) == IDLE:
         level = raw.isolation_level and f" ISOLATION LEVEL {raw.isolation_level.name.replace('_', ' ')}"
         sql = f"BEGIN{level or ''}; {sql}"
     with raw.lock:
-        result = _noting(raw, raw.pgconn.exec_, sql.encode())
+        result = _tracked_call(raw, raw.pgconn.exec_, sql.encode())
     if result.status not in _SUCCEEDED:
         raise raw.OperationalError(result.error_message.decode(errors="replace").strip())
     return int(result.ntuples)
 
 
 def is_direct(raw: Any) -> bool:
-    """A pooler such as pgbouncer gives a process id of its own, and may send each transaction elsewhere."""
+    """Return whether the connection goes straight to the server, and not through a pooler such as pgbouncer.
+
+    A pooler reports a process id of its own, and may send each transaction to a different session.
+    """
     return bool(run(raw, "SELECT pg_backend_pid()")[0][0] == raw.info.backend_pid)
 
 
 def driver_settings(raw: Any) -> list[Any]:
-    """The settings that live in the driver, where no SQL resets them."""
+    """Return the values of the settings that live in the driver, where no SQL can reset them."""
     names = "autocommit", "isolation_level", "read_only", "readonly", "deferrable", "cursor_factory", "row_factory"
     return [getattr(raw, name, None) for name in names]
 
 
 def listen(raw: Any, channel: str) -> Callable[[], bool]:
-    """Returns a function that says, without waiting, whether a notification has come since it was last called."""
-    heard: list[Any] = [] if is_psycopg3(raw) else raw.notifies
+    """LISTEN on the channel, and return a function that checks for notifications without waiting.
+
+    The function returns whether any notification has arrived since it was last called.
+    """
+    notifications: list[Any] = [] if is_psycopg3(raw) else raw.notifies
     if is_psycopg3(raw):
-        # For those that arrive during a query.
-        raw.add_notify_handler(heard.append)
+        # The handler collects the notifications that arrive during a query.
+        raw.add_notify_handler(notifications.append)
     run(raw, f"LISTEN {channel}")
 
     def has_heard() -> bool:
         if is_psycopg3(raw):
             raw.pgconn.consume_input()
-            heard.extend(iter(raw.pgconn.notifies, None))
+            notifications.extend(iter(raw.pgconn.notifies, None))
         else:
             raw.poll()
-        news = bool(heard)
-        heard.clear()
-        return news
+        has_notifications = bool(notifications)
+        notifications.clear()
+        return has_notifications
 
     return has_heard
 
 
 def disconnect(raw: Any) -> None:
-    """From any thread: make the query that is waiting on this connection, and every later one, fail at once."""
-    # Whatever the driver raises here says that the connection is closed already.
+    """Shut down the socket, so that the current query and every later one fail at once. Safe from any thread."""
+    # Any error here means that the connection is already closed.
     with suppress(Exception), socket.socket(fileno=os.dup(raw.fileno())) as duplicate:
         duplicate.shutdown(socket.SHUT_RDWR)
 
@@ -126,12 +137,15 @@ def end(raw: Any) -> None:
     """Close a connection that another thread may be using, and stop its query on the server."""
     with suppress(Exception):
         if state_of(raw) == ACTIVE:
-            raw.cancel_safe(timeout=_PATIENCE) if is_psycopg3(raw) else raw.cancel()
+            if is_psycopg3(raw):
+                raw.cancel_safe(timeout=_CLOSE_TIMEOUT_SECONDS)
+            else:
+                raw.cancel()
     disconnect(raw)
-    # Freeing the connection under a query would crash the process. psycopg2 takes its lock itself.
+    # Freeing the connection during a query would crash the process, so take its lock. psycopg2 does that itself.
     if not is_psycopg3(raw):
         raw.close()
-    elif raw.lock.acquire(timeout=_PATIENCE):
+    elif raw.lock.acquire(timeout=_CLOSE_TIMEOUT_SECONDS):
         try:
             raw.close()
         finally:

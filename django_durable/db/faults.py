@@ -1,4 +1,4 @@
-"""Tells the database's faults from those of users' code, and puts connections right after them."""
+"""Tells database faults from errors in user code, and closes the connections that a fault has left unusable."""
 
 import functools
 import sqlite3
@@ -20,27 +20,35 @@ from django_durable.errors import ConfigError
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# The SQLSTATE of a write in a read-only transaction.
 _READ_ONLY = "25006"
 # A serialization failure, a deadlock, a full disk, no memory, an I/O error.
 _POSTGRES_DOUBTFUL = ("40001", "40P01", "53100", "53200", "58030")
 _SQLITE_DOUBTFUL = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL)
-_NO_ROOM = ("too many connections", "too many clients", "remaining connection slots")
+_CONNECTION_LIMIT_MESSAGES = ("too many connections", "too many clients", "remaining connection slots")
 
 
 class Blame(IntEnum):
+    """What caused an error. A higher value points more strongly at the database."""
+
+    # The code that made the query, or anything else that is not the database.
     CODE = 0
-    # A sick server raises it, but so can a query that would fail on any server.
+    # An unhealthy server can cause the error, but so can a query that would fail on any server.
     DOUBTFUL = 1
     # The connection was lost, refused or busy. The same work may well succeed later.
     DATABASE = 2
 
 
 def blame_for(error: BaseException) -> Blame:
-    """Only what was raised on a connection to our own database can be that database's fault."""
+    """Return the highest blame recorded on the error or on any of its causes.
+
+    Only an error that was raised on a connection to the engine's database can be that database's fault.
+    """
     return max((vars(each).get("durable_blame", Blame.CODE) for each in _causes(error, set())), default=Blame.CODE)
 
 
 def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    """Yield the error, its chain of causes and the members of any exception groups, each once."""
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
@@ -50,7 +58,7 @@ def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseExcepti
 
 
 class _ClassifyingWrapper(DatabaseErrorWrapper):
-    """Judges each error as it is raised. By the time that it is caught, Django may have reconnected."""
+    """Records the blame on each error as it is raised. By the time it is caught, Django may have reconnected."""
 
     wrapper: BaseDatabaseWrapper
 
@@ -65,35 +73,46 @@ class _ClassifyingWrapper(DatabaseErrorWrapper):
 
 @receiver(connection_created)
 def classify_errors(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
-    """Let `blame_for` know about this connection's errors. As a receiver, it reaches the threads that steps start."""
+    """Record the blame on this connection's errors from now on, for `blame_for`.
+
+    It receives connection_created so that it also covers the threads that steps start.
+    """
     if not isinstance(vars(connection).get("wrap_database_errors"), _ClassifyingWrapper):
         vars(connection)["wrap_database_errors"] = _ClassifyingWrapper(connection)
 
 
 def _classify(wrapper: BaseDatabaseWrapper, error: Error) -> Blame:
+    """Decide the blame for an error that was just raised, from its code and the state of the connection."""
     raw = wrapper.connection
     if wrapper.closed_in_transaction:
-        # By the code itself. Had it been lost, the error that said so would have been judged first.
+        # The code closed the connection itself. A lost connection would have raised an earlier error.
         return Blame.CODE
     if raw is None:
-        # It could not connect, unless this is a cursor that outlived connection.close().
+        # Connecting failed, unless the error comes from a cursor that outlived connection.close().
         refused = isinstance(error, OperationalError) and "the connection is closed" not in str(error)
         return Blame.DATABASE if refused else Blame.CODE
     if wrapper.vendor == "sqlite":
         code = sqlite_code(error)
-        return Blame.DATABASE if code == sqlite3.SQLITE_BUSY else Blame(code in _SQLITE_DOUBTFUL)
+        if code == sqlite3.SQLITE_BUSY:
+            return Blame.DATABASE
+        return Blame.DOUBTFUL if code in _SQLITE_DOUBTFUL else Blame.CODE
     if raw.closed:
         return Blame.DATABASE
     if drivers.sqlstate(error) == _READ_ONLY:
-        # Unless one of these is on, it was the code's own SET TRANSACTION READ ONLY.
-        return Blame("on" in map(raw.info.parameter_status, ("default_transaction_read_only", "in_hot_standby")))
-    return Blame(drivers.sqlstate(error) in _POSTGRES_DOUBTFUL)
+        # Unless one of these settings is on, the cause is the code's own SET TRANSACTION READ ONLY.
+        statuses = map(raw.info.parameter_status, ("default_transaction_read_only", "in_hot_standby"))
+        return Blame.DOUBTFUL if "on" in statuses else Blame.CODE
+    return Blame.DOUBTFUL if drivers.sqlstate(error) in _POSTGRES_DOUBTFUL else Blame.CODE
 
 
 def classify_driver_error(error: BaseException, wrapper: BaseDatabaseWrapper) -> None:
-    """COPY, streams and the driver's own cursors raise errors that Django never sees."""
+    """Blame the database if the error is the driver's report of a lost connection.
+
+    COPY, streams and the driver's own cursors raise errors that Django, and so `classify_errors`, never sees.
+    """
     raw = wrapper.connection
-    if wrapper.alias == alias() and wrapper.vendor == "postgresql" and raw is not None and raw.closed:
+    is_engine_postgres = wrapper.alias == alias() and wrapper.vendor == "postgresql"
+    if is_engine_postgres and raw is not None and raw.closed:
         lost = any(isinstance(each, raw.OperationalError) for each in _causes(error, set()))
         if lost and not wrapper.closed_in_transaction:
             vars(error)["durable_blame"] = Blame.DATABASE
@@ -104,17 +123,21 @@ def is_lock_timeout(error: BaseException) -> bool:
 
 
 def is_refusal_for_room(error: BaseException) -> bool:
-    """An error while connecting has no SQLSTATE, so only its words tell."""
-    return any(words in str(error) for words in _NO_ROOM)
+    """Return whether the server refused a connection because it has too many.
+
+    An error while connecting has no SQLSTATE, so this goes by the message.
+    """
+    return any(words in str(error) for words in _CONNECTION_LIMIT_MESSAGES)
 
 
 def lacks_tables(error: BaseException) -> bool:
+    """Return whether the error says that one of the engine's tables does not exist."""
     missing = drivers.sqlstate(error) == "42P01" or "no such table" in str(error)
     return missing and "durable_" in str(error)
 
 
 def needs_tables(fn: Callable[P, R]) -> Callable[P, R]:
-    """Turn the database's complaint about a missing table into the remedy."""
+    """Decorate a function so that a missing engine table raises a ConfigError that says to run `migrate`."""
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -132,8 +155,9 @@ def needs_tables(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def recover(error: BaseException) -> None:
-    """Close this thread's connections that are of no more use, so that the next query opens new ones."""
-    # A session can answer, and yet be read-only after a failover, or have lost its way to our tables.
+    """Close this thread's unusable connections after an error, so that the next query opens new ones."""
+    # A session can respond and still be unfit: read-only after a failover, unable to find the engine's tables (42P01),
+    # or not allowed to use them (42501).
     is_unfit = any(drivers.sqlstate(each) in (_READ_ONLY, "42P01", "42501") for each in _causes(error, set()))
     for each in connections.all(initialized_only=True):
         if each.in_atomic_block or each.connection is None:

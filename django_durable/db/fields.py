@@ -1,4 +1,4 @@
-"""Columns that give back exactly what was put in, on both databases and under any time zone setting."""
+"""Model fields that return exactly what was stored, on both databases and under any time zone setting."""
 
 import json
 from datetime import datetime
@@ -33,7 +33,7 @@ class JSONTextField(Field):
             return None
         return str(value if isinstance(value, Encoded) else dumps(value))
 
-    # These two are for dumpdata and loaddata, which pass None and numbers through as they are.
+    # `value_to_string` and `to_python` are for dumpdata and loaddata, which pass None and numbers through unchanged.
     def value_to_string(self, obj: models.Model) -> str:
         return str(self.get_prep_value(self.value_from_object(obj)) or "null")
 
@@ -47,11 +47,15 @@ class ValueField(JSONTextField):
     """A value that a workflow reads. It loads as plain JSON, and keeps its type notes when it is saved or dumped."""
 
     def deconstruct(self) -> Any:
-        # The column is the same, so migrations need not tell the two apart.
+        # The column is the same as a JSONTextField's, so migrations need not tell the two fields apart.
         name, _, args, kwargs = super().deconstruct()
         return name, dotted_name(JSONTextField), args, kwargs
 
     def value_from_object(self, obj: models.Model) -> Any:
+        """Return the stored text with its type notes if the value is unchanged, and otherwise the value itself.
+
+        Loading drops the notes, so for a saved row this reads the column again.
+        """
         value = super().value_from_object(obj)
         if obj._state.adding or isinstance(value, Encoded):
             return value
@@ -65,7 +69,7 @@ class ValueField(JSONTextField):
 
 
 class InstantField(Field):
-    """A datetime, stored as microseconds since the epoch. With USE_TZ off, a local time can be ambiguous."""
+    """A datetime that is stored as microseconds since the epoch, since with USE_TZ off local times can be ambiguous."""
 
     empty_strings_allowed = False
 

@@ -1,4 +1,4 @@
-"""Transactions in which the engine holds a run's row, and how it gets out of others' way."""
+"""Timeouts and lock handling for the transactions in which the engine locks a run's row."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,10 @@ from django_durable.names import digest
 
 @contextmanager
 def engine_transaction() -> Iterator[None]:
-    """One of the engine's own, which runs no code of users and so is never idle for long."""
+    """Open a transaction for the engine's own work, which runs no user code and so is never idle for long.
+
+    Log records are delayed until the block ends. An outermost transaction waits at most a third of a lease for a lock.
+    """
     outermost = not connection().in_atomic_block
     with log.held_back(), transaction():
         if outermost:
@@ -20,29 +23,33 @@ def engine_transaction() -> Iterator[None]:
 
 
 def set_transaction_timeouts(lock_timeout: int = 0) -> None:
-    """For the rest of this transaction: have no limit but `lock_timeout`, and lose the session if we vanish.
+    """Set PostgreSQL's timeouts for the rest of this transaction. `lock_timeout` is in milliseconds; 0 means none.
 
-    A host that dies before its COMMIT arrives leaves its session open, and the run's row locked, for hours.
+    Statements get no timeout, and the server ends the session if it stays idle for a whole lease. Otherwise a host that
+    dies before its COMMIT arrives would leave its session open, and the run's row locked, for hours.
+
+    If user code may have changed synchronous_commit, its original value is restored for this transaction too.
     """
-    current = connection()
-    if current.vendor == "postgresql":
+    wrapper = connection()
+    if wrapper.vendor == "postgresql":
         settings: dict[str, object] = {
             "statement_timeout": 0,
             "lock_timeout": lock_timeout,
             "idle_in_transaction_session_timeout": _lease_in_milliseconds(),
         }
-        if (session := sessions.of(current)) and session.durability:
+        session = sessions.of(wrapper)
+        if session and session.durability:
             settings["synchronous_commit"] = session.durability
         _command(";".join(f"SET LOCAL {name} = '{value}'" for name, value in settings.items()))
 
 
 def wait_briefly_for_locks() -> None:
-    """For the rest of a session that renews leases, which a locked table must not keep it from."""
-    current = connection()
-    if current.vendor == "postgresql":
-        with current.wrap_database_errors:
-            # Through a pooler the setting would reach others' sessions.
-            if drivers.is_direct(current.connection):
+    """Limit this session's lock waits to a sixth of a lease, so that a locked table cannot stop it renewing leases."""
+    wrapper = connection()
+    if wrapper.vendor == "postgresql":
+        with wrapper.wrap_database_errors:
+            # Behind a connection pooler, the setting would leak into other clients' sessions.
+            if drivers.is_direct(wrapper.connection):
                 _command(f"SET lock_timeout = {_lease_in_milliseconds() // 6}")
 
 
@@ -51,33 +58,41 @@ def _lease_in_milliseconds() -> int:
 
 
 def mark_atomic_step(run_id: str, lease: str) -> None:
-    """Mark this transaction as an atomic step of the run. Users' code may idle for any time, so it is not braced."""
-    _command(f"SET LOCAL application_name = '{_signature(run_id)}{lease[:8]}'")
+    """Label this transaction as an atomic step of the run, so that `evict_earlier_steps` can find it.
+
+    No idle timeout is set, because the step's code may be idle for any length of time.
+    """
+    _command(f"SET LOCAL application_name = '{_application_name_prefix(run_id)}{lease[:8]}'")
 
 
 def evict_earlier_steps(run_id: str, lease: str) -> None:
-    """End what an earlier holder of the run left of an atomic step. It can never commit, but its locks would stay."""
-    # A role may end only its own sessions, and these are the login role's, whichever it has assumed.
+    """Terminate any session that is still in an atomic step of this run under another lease.
+
+    Such a step can never commit, but it would keep its locks.
+    """
+    # A role may terminate only its own sessions. These belong to the login role, so drop any assumed role first.
     _command(
         "SET LOCAL ROLE NONE; SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-        f"WHERE starts_with(application_name, '{_signature(run_id)}') AND right(application_name, 8) <> '{lease[:8]}' "
+        f"WHERE starts_with(application_name, '{_application_name_prefix(run_id)}') "
+        f"AND right(application_name, 8) <> '{lease[:8]}' "
         "AND datname = current_database() AND usename = session_user"
     )
 
 
 def is_blocking_others() -> bool:
-    """Whether another transaction is waiting for this one."""
+    """Return whether another transaction is waiting for a lock that this one holds."""
     return _command("SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))") > 0
 
 
-def _signature(run_id: str) -> str:
+def _application_name_prefix(run_id: str) -> str:
     return f"django_durable step {digest(run_id)} "
 
 
 def _command(sql: str) -> int:
-    current = connection()
-    if current.vendor != "postgresql":
+    """Run SQL on PostgreSQL and return the last statement's row count. On SQLite, do nothing and return 0."""
+    wrapper = connection()
+    if wrapper.vendor != "postgresql":
         return 0
-    current.ensure_connection()
-    with current.wrap_database_errors:
-        return drivers.command(current.connection, sql)
+    wrapper.ensure_connection()
+    with wrapper.wrap_database_errors:
+        return drivers.command(wrapper.connection, sql)
