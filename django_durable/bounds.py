@@ -9,11 +9,11 @@ DURATION_YEARS = 100
 ERROR_LENGTH = 20_000
 COMMENT_LENGTH = 10_000
 QUORUM = 50
-# In an approval's `exclude`, and in each argument of `escalate()`.
+# Entries in an approval's `exclude`, and in each argument of `escalate()`.
 APPROVERS = 1000
-# What all middleware captures for one run, as JSON.
+# The JSON size of what all middleware captures for one run.
 CAPTURED_BYTES = 16_384
-# What one attempt of a step may emit, as JSON, and how much of its newest a run's stream keeps.
+# The JSON size of what one attempt of a step may emit. A run's stream keeps this much of its newest output.
 STREAM_BYTES = 16 * 1024 * 1024
 # How long a live address lasts, and how many responses to such addresses an ASGI process keeps open.
 LIVE_SECONDS = 3600
@@ -22,14 +22,14 @@ BRANCHES = 1000
 PRIORITY = 100
 # Workers under one supervisor.
 PROCESSES = 256
-# Of a Limit: its concurrency, and the count of its rate.
+# The highest concurrency of a Limit, and the highest count in its rate.
 LIMIT_COUNT = 100_000
-# How often in a row a step may raise RetryAfter without using an attempt.
+# How many times in a row a step may raise RetryAfter without using an attempt.
 POSTPONEMENTS = 100
 RETRY_AFTER_DAYS = 366
 # How far a signature's timestamp may be from now. The standardwebhooks package has the same figure.
 SIGNATURE_SECONDS = 300
-# Of one part of a multipart body, as in Django.
+# The headers of one part of a multipart body. Django has the same limit.
 PART_HEADER_BYTES = 1024
 WAIT_SOURCES = 100
 INTERVAL_MILLISECONDS = 100
@@ -38,23 +38,25 @@ SCHEDULE_INPUT_BYTES = 64 * 1024
 SCHEDULE_BATCH = 50
 MAP_INPUTS = 100_000
 MAP_RESULT_BYTES = 64 * 1024 * 1024
-# The latest that a run remembers, so that none of them rewinds it twice.
+# How many of its latest bulk rewinds a run remembers, so that none of them rewinds the run twice.
 BULK_REWINDS = 20
-# The Overview and stats(): rows that are counted before the rest is estimated, and then those of each lane.
+# How many rows the Overview page and stats() count before they estimate the rest: in total, and in each lane.
 COUNTED = 2000
 COUNTED_IN_LANE = 500
-# Failures that they read to make groups, and endings that no worker has tallied.
+# How many failures the Overview and stats() read to group them, and how many ended runs they read that no worker has
+# added to the hourly counts.
 GROUPED = 250
 CHARTED = 1000
-# Keys of limits that they look at, and the runs that they count in the line of each.
+# How many limit queues the Overview and stats() look at, and how many runs they count in each queue.
 LINES_READ = 50
 COUNTED_IN_LINE = 200
-# Of one worker's passes in flight, those that its row names.
+# How many of a worker's running passes are listed in the worker's row.
 LISTED_PASSES = 100
+# How many groups of failures the Overview shows.
 SHOWN_GROUPS = 20
 # A run whose worker dies this many times in a row, with no new checkpoint, is blocked.
 CRASHES = 5
-# A run whose passes are put back this many times in a row, with no new checkpoint, is blocked. It is still tried.
+# A run is blocked after this many failed passes in a row with no new checkpoint. Workers still retry it.
 FAILED_PASSES = 5
-# In one process, of one step: attempts that overran their timeout, and whose threads have not ended.
+# For each step in a process, how many attempts may still be running in their threads after timing out.
 ABANDONED_ATTEMPTS = 32

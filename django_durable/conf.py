@@ -19,6 +19,8 @@ from django_durable.errors import ConfigError
 
 @dataclass(frozen=True)
 class Conf:
+    """The validated DURABLE setting. Each field is the key of the same name in lower case."""
+
     database: str
     poll_interval: timedelta
     lease: timedelta
@@ -31,6 +33,7 @@ class Conf:
 
 
 def positive_duration(value: Any) -> timedelta:
+    """Parse a duration, and raise ConfigError if it is zero."""
     duration = fixed_duration(value)
     if not duration:
         raise ConfigError('The duration is zero. Give a longer one, such as "1s".')
@@ -43,19 +46,21 @@ def _database(value: Any) -> str:
     return value
 
 
-def _flag(value: Any) -> bool:
+def _boolean(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"{value!r} is not a boolean. Use True or False.")
     return value
 
 
 def _base_url(value: Any) -> str | None:
+    """Return an absolute HTTP or HTTPS URL without its trailing slash, or None if the setting is None."""
     if value is None:
         return None
     text = str(value).strip().rstrip("/")
     try:
         url = urlsplit(text)
-        if url.scheme in ("http", "https") and url.hostname and not url.query and not url.fragment:
+        is_absolute = url.scheme in ("http", "https") and url.hostname
+        if is_absolute and not url.query and not url.fragment:
             return text
     except ValueError:
         pass
@@ -74,7 +79,7 @@ def _verifiers(value: Any) -> Mapping[str, Any]:
     return value
 
 
-def _paths(value: Any) -> tuple[str, ...]:
+def _dotted_paths(value: Any) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
         raise ConfigError(
             'It is not a list of dotted paths. Use the form ["django_durable.middleware.LocaleMiddleware"].'
@@ -82,27 +87,29 @@ def _paths(value: Any) -> tuple[str, ...]:
     return tuple(path.strip() for path in value)
 
 
-def _labels(value: Any) -> tuple[str, ...]:
+def _model_labels(value: Any) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
         raise ConfigError('It is not a list of models\' labels. Use the form ["shop.Order"].')
     return tuple(label.strip() for label in value)
 
 
+# For each key of the setting: its default, and the function that validates and converts its value.
 _OPTIONS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "DATABASE": ("default", _database),
     "POLL_INTERVAL": ("1s", positive_duration),
     "LEASE": ("30s", positive_duration),
-    "NOTIFY": (True, _flag),
+    "NOTIFY": (True, _boolean),
     "BASE_URL": (None, _base_url),
     "AUTHENTICATE": (None, _function),
     "WEBHOOK_VERIFIERS": ({}, _verifiers),
-    "MIDDLEWARE": ((), _paths),
-    "WATCH": ((), _labels),
+    "MIDDLEWARE": ((), _dotted_paths),
+    "WATCH": ((), _model_labels),
 }
 
 
 @cache
 def get() -> Conf:
+    """Return the validated settings. Raise ConfigError for an unknown key or a bad value."""
     given = getattr(settings, "DURABLE", {})
     if not isinstance(given, Mapping):
         raise ConfigError('The DURABLE setting must be a dict, such as {"LEASE": "30s"}.')
@@ -110,20 +117,21 @@ def get() -> Conf:
         likely = difflib.get_close_matches(str(name).upper(), _OPTIONS, n=1) or _OPTIONS
         raise ConfigError(f"DURABLE[{name!r}] is not a setting. Use {' or '.join(likely)}.")
     values = {}
-    for name, (default, read) in _OPTIONS.items():
+    for name, (default, validate) in _OPTIONS.items():
         try:
-            values[name.lower()] = read(given.get(name, default))
+            values[name.lower()] = validate(given.get(name, default))
         except ConfigError as error:
             raise ConfigError(f"DURABLE[{name!r}]: {error}") from None
     return Conf(**values)
 
 
 @receiver(setting_changed)
-def _forget(**kwargs: Any) -> None:
+def _clear_cache(**kwargs: Any) -> None:
     get.cache_clear()
 
 
 def load_function(value: Any, setting: str) -> Callable[..., Any]:
+    """Return a callable that is given directly or as a dotted path. `setting` names the setting in errors."""
     try:
         function: object = import_string(value) if isinstance(value, str) else value
     except ImportError as error:
@@ -134,10 +142,12 @@ def load_function(value: Any, setting: str) -> Callable[..., Any]:
 
 
 def verifier(name: str) -> Callable[..., Any]:
+    """Return the webhook verifier that has this name in DURABLE["WEBHOOK_VERIFIERS"]."""
     verifiers = get().webhook_verifiers
     if not isinstance(name, str) or name not in verifiers:
         raise ConfigError(f'There is no webhook verifier {name!r}. Add it to DURABLE["WEBHOOK_VERIFIERS"].')
     setting = f'DURABLE["WEBHOOK_VERIFIERS"][{name!r}]'
-    if isinstance(found := load_function(verifiers[name], setting), type) and hasattr(found, "delivery_id"):
+    found = load_function(verifiers[name], setting)
+    if isinstance(found, type) and hasattr(found, "delivery_id"):
         raise ConfigError(f"{setting} is a class. Give it its secret: {found.__name__}(secret).")
     return found

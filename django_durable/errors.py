@@ -1,4 +1,4 @@
-"""The errors that users catch, and how any exception is put into words."""
+"""The errors that users catch, and helpers that format any exception as text."""
 
 import asyncio
 import os
@@ -8,9 +8,10 @@ from typing import Any
 
 from django_durable import bounds
 
+# This package's directory, for telling the engine's code from user code by file name.
 PACKAGE = os.path.dirname(__file__) + os.sep
 
-# What counts as the failure of users' code. sys.exit() in a step must not end the worker's thread.
+# The exceptions that count as a failure of user code. sys.exit() in a step must not end the worker's thread.
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 
 
@@ -27,7 +28,7 @@ class PayloadError(DurableError):
 
 
 class PayloadTooLargeError(PayloadError):
-    """The HTTP routes answer this one with 413."""
+    """A value is over the size limit. The HTTP routes answer this error with status 413."""
 
 
 class UnreadablePayloadError(PayloadError):
@@ -39,6 +40,8 @@ class WorkflowNotFoundError(ConfigError):
 
 
 class RunNotFoundError(DurableError):
+    """There is no run with the given id."""
+
     def __init__(self, run_id: str) -> None:
         super().__init__(run_id)
         self.run_id = run_id
@@ -52,11 +55,11 @@ class RunConflictError(DurableError):
 
 
 class RewindError(DurableError):
-    """The run cannot go again from that checkpoint. Nothing has changed."""
+    """The run cannot be rewound to the given checkpoint. Nothing has changed."""
 
 
 class RunTimeoutError(DurableError, TimeoutError):
-    """`run.wait()` gave up."""
+    """`run.wait()` reached its timeout."""
 
 
 class ApprovalClosedError(DurableError):
@@ -68,11 +71,11 @@ class AlreadyVotedError(ApprovalClosedError):
 
 
 class ApprovalNotFoundError(DurableError):
-    """There is no approval with that id."""
+    """There is no approval with the given id."""
 
 
 class SignalTimeoutError(DurableError):
-    """A bounded wait reached its deadline."""
+    """A wait with a timeout reached its deadline."""
 
     def __init__(self, token: str) -> None:
         super().__init__(token)
@@ -86,9 +89,9 @@ class SignalTimeoutError(DurableError):
 
 
 class StepError(DurableError):
-    """A step has used up its attempts. It is built from the checkpoint, so every pass sees the same one."""
+    """A step has used up its attempts. The error is built from the checkpoint, so every pass sees the same one."""
 
-    # The step's own exception, in the pass in which it failed. For the log alone.
+    # The step's original exception, set only in the pass in which the step failed. It is used only for logging.
     _raised: BaseException | None = None
 
     def __init__(self, step: str, message: str, traceback: str = "", types: Sequence[str] = ()) -> None:
@@ -112,11 +115,11 @@ class StepError(DurableError):
 
 
 class StepPayloadError(StepError, PayloadError):
-    """A step failed over a value that cannot be stored. Either base class catches it."""
+    """A step failed because a value cannot be stored. Either base class catches this error."""
 
 
 class StepConfigError(StepError, ConfigError):
-    """A step misused this package, such as by making a durable call. Either base class catches it."""
+    """A step misused this package, such as by making a durable call. Either base class catches this error."""
 
 
 class ChildError(DurableError):
@@ -146,6 +149,7 @@ def short_path(file: str) -> str:
 
 
 def clipped(text: str, length: int = bounds.ERROR_LENGTH) -> str:
+    """Shorten text that is longer than `length` by replacing its middle with "[...]"."""
     return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
 
 
@@ -155,6 +159,7 @@ def printable(text: str) -> str:
 
 
 def message_of(error: BaseException) -> str:
+    """Return the error's message, clipped, or a placeholder if its `__str__` raises."""
     try:
         return clipped(str(error))
     except Exception:
@@ -162,7 +167,7 @@ def message_of(error: BaseException) -> str:
 
 
 def traceback_of(error: BaseException) -> str:
-    """The traceback, without the engine's frames."""
+    """Format the error's traceback, without the engine's frames."""
     report = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = report
     while link:
@@ -172,4 +177,5 @@ def traceback_of(error: BaseException) -> str:
 
 
 def first_line(text: str) -> str:
+    """Return the first line of the text, made printable and clipped to about 400 characters."""
     return clipped(printable(text.strip().partition("\n")[0]), 400)

@@ -1,4 +1,4 @@
-"""One readable line per event."""
+"""The package's logger, and helpers that log one readable line for each event in a run."""
 
 import logging
 import sys
@@ -12,59 +12,72 @@ logger = logging.getLogger("django_durable")
 
 
 @dataclass
-class _Held:
-    # None once they are out, since a copy of the context may last longer.
+class _Buffer:
+    """The log records that `held_back()` has delayed."""
+
+    # None once the records have been emitted, because a copy of the context may outlive the block.
     records: list[logging.LogRecord] | None
 
 
-_held: ContextVar[_Held] = ContextVar("django_durable.held_lines")
+_buffer: ContextVar[_Buffer] = ContextVar("django_durable.held_lines")
 
 
 @contextmanager
 def held_back() -> Iterator[None]:
-    """While the engine holds a lock in the database. A handler may be busy with another thread, which waits for it."""
+    """Delay this package's log records until the block ends. Use it while holding a database lock.
+
+    Logging there could deadlock: a handler may be busy with another thread that is waiting for the same lock.
+    """
     records: list[logging.LogRecord] = []
-    token = _held.set(held := _Held(records))
+    buffer = _Buffer(records)
+    token = _buffer.set(buffer)
     try:
         yield
     finally:
-        _held.reset(token)
-        held.records = None
+        _buffer.reset(token)
+        buffer.records = None
         for record in records:
             logger.handle(record)
 
 
-def _goes_now(record: logging.LogRecord) -> bool:
-    if (held := _held.get(None)) is None or held.records is None:
+def _emit_or_buffer(record: logging.LogRecord) -> bool:
+    """Filter a log record: inside `held_back()`, buffer it and return False."""
+    buffer = _buffer.get(None)
+    if buffer is None or buffer.records is None:
         return True
-    held.records.append(record)
+    buffer.records.append(record)
     return False
 
 
-logger.addFilter(_goes_now)
+logger.addFilter(_emit_or_buffer)
 
 
 class About(Protocol):
+    """Any object that identifies the run which a log line is about."""
+
     run_id: str
     workflow: str
 
 
 def event(run: About, message: str, *args: object, level: int = logging.INFO) -> None:
+    """Log a message, prefixed with the run's workflow and id."""
     if logger.isEnabledFor(level):
         # The id goes through repr(), so that a newline in it cannot forge a line.
         logger.log(level, f"%s %r {message}", run.workflow, run.run_id, *args, extra={"run_id": run.run_id})
 
 
 def failure(run: About, cause: BaseException, message: str, *args: object) -> None:
-    """At ERROR, with the exception."""
-    raised, sentry = (type(cause), cause, cause.__traceback__), sys.modules.get("sentry_sdk")
-    # Version 1 has no new_scope(), and needs only the log record.
+    """Log a message about the run at ERROR with the exception, and report the exception to Sentry if it is loaded."""
+    raised = (type(cause), cause, cause.__traceback__)
+    sentry = sys.modules.get("sentry_sdk")
+    # sentry-sdk 1 has no new_scope(), and needs only the log record.
     sentry = sentry if hasattr(sentry, "new_scope") else None
     with sentry.new_scope() if sentry else nullcontext() as scope:
         if scope:
             scope.set_tag("workflow", run.workflow)
             scope.set_extra("run_id", run.run_id)
         logger.error(f"%s %r {message}", run.workflow, run.run_id, *args, exc_info=raised, extra={"run_id": run.run_id})
-        # Since version 3, sentry-sdk makes no event of a log record unless it is told to. It drops this one if it has.
+        # Since version 3, sentry-sdk does not turn log records into events unless it is configured to. If the record
+        # did become an event, sentry-sdk drops this one as a duplicate.
         if sentry:
             sentry.capture_exception(raised)

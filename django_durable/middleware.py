@@ -1,4 +1,4 @@
-"""Carries something, such as a tenant, from where a run is started to where its code runs."""
+"""Middleware, which carries context such as a tenant from where a run is started to where its code runs."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -29,32 +29,42 @@ class Step(Protocol):
 
 
 class Middleware:
-    """List subclasses in DURABLE["MIDDLEWARE"], outermost first. One instance serves all of a process's threads."""
+    """The base class for middleware. List subclasses in DURABLE["MIDDLEWARE"], outermost first.
 
-    # What its capture is stored under, if not its path in the setting. Give the old path when the class moves.
+    One instance serves all of a process's threads.
+    """
+
+    # The key under which the captured value is stored. It defaults to the class's path in the setting, so set it to the
+    # old path when the class moves.
     key: str | None = None
     # Whether `around_pass` also wraps the replays of `manage.py durable check`.
     wraps_checks = True
 
     def capture(self) -> Any:
-        """Called where a run is started. The JSON that it returns is the `captured` of the other two."""
+        """Return JSON data to store with a run that is being started. The other methods receive it as `captured`."""
         return None
 
     def around_pass(self, run: "Run", captured: Any) -> AbstractContextManager[object]:
-        """Around the workflow's code. It sees the exception that fails or blocks the run, and none for a wait."""
+        """Return a context manager that wraps the workflow's code.
+
+        It sees the exception that fails or blocks the run. It sees no exception when the run suspends to wait.
+        """
         return nullcontext()
 
     def around_step(self, step: Step, captured: Any) -> AbstractContextManager[object]:
-        """Around each real attempt, in the thread that runs it."""
+        """Return a context manager that wraps one attempt of a step, in the thread that runs the attempt.
+
+        It is not called for a step whose result is replayed.
+        """
         return nullcontext()
 
 
 class LocaleMiddleware(Middleware):
-    """A run has the language and the time zone that were active where it was started."""
+    """Gives a run the language and the time zone that were active where it was started."""
 
     def capture(self) -> dict[str, Any]:
         zone = timezone.get_current_timezone()
-        # A zone with no name, such as a fixed offset, is carried as its minutes.
+        # A zone with no name, such as a fixed offset, is stored as its offset in minutes.
         name = getattr(zone, "key", None) or getattr(zone, "zone", None)
         return {
             "language": translation.get_language(),
@@ -68,7 +78,8 @@ class LocaleMiddleware(Middleware):
         return _locale(captured["language"], zone if isinstance(zone, str) else timezone.get_fixed_timezone(zone))
 
     def around_step(self, step: Step, captured: Any) -> AbstractContextManager[object]:
-        # A step has the workflow's locale already. What it activates must not outlast it, since a replay would differ.
+        # The step already has the workflow's locale. Restore it afterwards: a replay skips the step, so a locale that
+        # the step activates must not leak into the workflow.
         return _locale(translation.get_language(), timezone.get_current_timezone())
 
 

@@ -7,12 +7,14 @@ import reprlib
 from django_durable import bounds
 from django_durable.errors import ConfigError
 
+# Tokens with this prefix are reserved for the engine.
 ENGINE_PREFIX = "durable:"
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def check_name(value: object, what: str) -> str:
+    """Return the value as a plain str, or raise ConfigError if it is not a valid name. `what` names it in errors."""
     if not isinstance(value, str):
         raise ConfigError(
             f"The {what} must be a string, not {type(value).__name__} ({reprlib.repr(value)}). Pass it as text."
@@ -26,11 +28,12 @@ def check_name(value: object, what: str) -> str:
         )
     if _UNSTORABLE.search(value):
         raise ConfigError(f"The {what} {value!r} contains NUL or a lone surrogate. Remove that character.")
-    # The text of a str subclass, such as an enum's member, is what the database sees.
+    # Reduce a str subclass, such as an enum member, to the text that the database would store.
     return str.__str__(value)
 
 
 def check_token(value: object) -> str:
+    """Check a user's token as `check_name` does, and also refuse the engine's reserved prefix."""
     token = check_name(value, "token")
     if token.startswith(ENGINE_PREFIX):
         raise ConfigError(f"The token {token!r} starts with {ENGINE_PREFIX!r}, which is reserved. Rename it.")
@@ -38,9 +41,10 @@ def check_token(value: object) -> str:
 
 
 def could_be_stored(value: str) -> bool:
-    """False for a string that no row can have as its name, and that PostgreSQL may refuse to look up."""
+    """Return whether a row could have this string as a name. If not, PostgreSQL may refuse even to look it up."""
     return len(value) <= bounds.NAME_LENGTH and not _UNSTORABLE.search(value)
 
 
 def digest(*parts: str) -> str:
+    """Return a stable hash of the strings, as 32 hexadecimal digits."""
     return hashlib.sha256("\0".join(parts).encode("utf-8", "backslashreplace")).hexdigest()[:32]
