@@ -31,4 +31,4 @@ def apply() -> None:
     elif os.environ.get("CHAOS_SABOTAGE") == "routing":
         signal_sql.wake = lambda run_ids: [[each] for each in json.loads(run_ids)]
     elif os.environ.get("CHAOS_SABOTAGE") == "limits":
-        admission._room = lambda terms, held, counted: 100
+        admission._free_capacity = lambda terms, held, counted: 100

@@ -48,8 +48,8 @@ COUNTED_IN_LANE = 500
 GROUPED = 250
 CHARTED = 1000
 # How many limit queues the Overview and stats() look at, and how many runs they count in each queue.
-LINES_READ = 50
-COUNTED_IN_LINE = 200
+LIMIT_QUEUES_READ = 50
+COUNTED_IN_LIMIT_QUEUE = 200
 # How many of a worker's running passes are listed in the worker's row.
 LISTED_PASSES = 100
 # How many groups of failures the Overview shows.

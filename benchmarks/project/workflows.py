@@ -14,7 +14,7 @@ from django_durable import AsyncContext, Context, Limit, step, workflow
 from django_durable.engine import pass_cache
 
 if "BENCHMARK_ALWAYS_REPLAY" in os.environ:
-    pass_cache.LONG = math.inf
+    pass_cache.MIN_CHECKPOINTS = math.inf
 
 
 def add_up_signals(ctx: Context) -> int:

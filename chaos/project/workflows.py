@@ -15,7 +15,7 @@ from django_durable.engine import pass_cache
 sabotage.apply()
 # These histories are short. So that passes linger all the same, in about every other worker.
 if os.getpid() % 2:
-    pass_cache.LONG = 2
+    pass_cache.MIN_CHECKPOINTS = 2
 
 
 @workflow

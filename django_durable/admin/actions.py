@@ -17,23 +17,25 @@ from django_durable.features.updates import admin as update_admin
 from django_durable.features.webhooks import admin as webhook_admin
 from django_durable.presentation import waits
 from django_durable.presentation.admin import forms, preconditions
-from django_durable.presentation.admin.action_view import Action, Done, waiter_on
+from django_durable.presentation.admin.action_view import Action, ActionResult, waiter_on
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import Run
 from django_durable.signals import api as signal_api
 
 
-def _signal(request: HttpRequest, run: Run, token: str, payload: Any) -> Done:
+def _signal(request: HttpRequest, run: Run, token: str, payload: Any) -> ActionResult:
     """Send a signal, and log it on the run that receives it, which may not be the run whose page this is."""
     waiter = waiter_on(token)
     sent = signal_api.signal(token, payload)
     affected = Run(pk=sent.run_id) if sent.run_id else waiter
     if affected:
-        return Done(_("Sent a signal on “%(token)s” to run “%(run)s”.") % {"token": token, "run": affected}, affected)
-    return Done(_("Sent a signal on “%(token)s”. It is buffered until a run takes it.") % {"token": token})
+        return ActionResult(
+            _("Sent a signal on “%(token)s” to run “%(run)s”.") % {"token": token, "run": affected}, affected
+        )
+    return ActionResult(_("Sent a signal on “%(token)s”. It is buffered until a run takes it.") % {"token": token})
 
 
-def _answer(approved: bool, request: HttpRequest, run: Run, position: int, index: int) -> Done:
+def _answer(approved: bool, request: HttpRequest, run: Run, position: int, index: int) -> ActionResult:
     """Approve or reject: send `{"approved": ...}` to the wait at `position`, if that wait is still open.
 
     `index` selects one of the wait's `approve_tokens`.
@@ -45,7 +47,7 @@ def _answer(approved: bool, request: HttpRequest, run: Run, position: int, index
         forms.check_fit(token, {"approved": approved})
     if token is None or not signal_api.answer(run.pk, position, token, {"approved": approved}):
         raise ValidationError(_("The run is no longer waiting for that answer."))
-    return Done((_("Approved “%(token)s”.") if approved else _("Rejected “%(token)s”.")) % {"token": token})
+    return ActionResult((_("Approved “%(token)s”.") if approved else _("Rejected “%(token)s”.")) % {"token": token})
 
 
 def approve_tokens(wait: Checkpoint) -> list[str]:
@@ -55,7 +57,7 @@ def approve_tokens(wait: Checkpoint) -> list[str]:
 
 def _answer_action(label: Any, approved: bool) -> Action:
     perform = partial(_answer, approved)
-    return Action(label, "send_signal", perform, forms.AnswerForm, asks=False, obstacle=preconditions.not_listening)
+    return Action(label, "send_signal", perform, forms.AnswerForm, asks=False, precondition=preconditions.not_listening)
 
 
 # In the order of their buttons.
@@ -71,7 +73,7 @@ ACTIONS = {
         "send_signal",
         _signal,
         forms.SignalForm,
-        obstacle=preconditions.not_listening,
+        precondition=preconditions.not_listening,
     ),
     "update": update_admin.UPDATE,
     "mint": webhook_admin.MINT,

@@ -50,7 +50,9 @@ def for_run(request: HttpRequest, run: Run, sole: Checkpoint | None, now: int) -
     """Return the buttons for the top of the run's page. They include those of its only open checkpoint, `sole`."""
     candidates = _one_click_candidates(run, sole, now) if sole else []
     candidates += [
-        _Candidate(name, {}, reason=each.obstacle(run)) for name, each in ACTIONS.items() if name not in ON_CHECKPOINTS
+        _Candidate(name, {}, reason=each.precondition(run))
+        for name, each in ACTIONS.items()
+        if name not in ON_CHECKPOINTS
     ]
     return _to_buttons(request, candidates)
 

@@ -45,7 +45,7 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
     children = list(Run.objects.filter(parent=run.pk).without_values().order_by(*CHILDREN_ORDER)[: _MAX_ITEMS + 1])
     display.describe([run, *children])
     approvals = list(Approval.objects.filter(run=run.pk).defer("details", "data").order_by("-created_at")[:_MAX_ITEMS])
-    events = run.events.defer("value").annotate(text=display.start_of("value"))
+    events = run.events.defer("value").annotate(text=display.value_prefix("value"))
     values = [(_("Input"), run.input)] if run.input is not None else []
     values += [(_("Result"), run.result)] if run.status == "completed" else []
     children_url = f"{admin_url(site, Run, 'changelist')}?{urlencode({'parent': run.pk})}"

@@ -75,7 +75,7 @@ class RunAdmin(ReadOnlyAdmin):
 
     @admin.display(description=gettext_lazy("started"))
     def started(self, run: Run) -> str:
-        return display.moment(run.created_at, "SHORT_DATETIME_FORMAT")
+        return display.format_time(run.created_at, "SHORT_DATETIME_FORMAT")
 
     def has_steer_permission(self, request: HttpRequest) -> bool:
         return may(request, "change_run")
@@ -101,7 +101,7 @@ class RunAdmin(ReadOnlyAdmin):
 
     def get_urls(self) -> list[URLPattern]:
         return [
-            self.route("", bulk_views.unatomic(self.changelist_view), "changelist"),
+            self.route("", bulk_views.non_atomic(self.changelist_view), "changelist"),
             self.route("<str:object_id>/do/<slug:name>/", self.action_view, "do"),
             *super().get_urls(),
             # This repeats Django's pattern with our converter. Of two patterns with one name, reverse() uses the later.

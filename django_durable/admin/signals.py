@@ -9,12 +9,12 @@ from django.utils.translation import gettext_lazy as _
 
 from django_durable.presentation.admin import display
 from django_durable.presentation.admin.base import may
-from django_durable.presentation.admin.lists import ListenerAdmin, MessageAdmin
+from django_durable.presentation.admin.lists import MessageAdmin, WaiterListAdmin
 from django_durable.signals import sending
 from django_durable.signals.models import BufferedSignal, SignalWaiter
 
 
-class SignalWaiterAdmin(ListenerAdmin):
+class SignalWaiterAdmin(WaiterListAdmin):
     """Lists the tokens that runs are waiting on."""
 
     list_display = fields = readonly_fields = ("token", "run_", "since", "until")
@@ -23,7 +23,7 @@ class SignalWaiterAdmin(ListenerAdmin):
 
     @admin.display(description=_("deadline"))
     def until(self, waiter: SignalWaiter) -> str | None:
-        return display.moment(waiter.deadline) if waiter.deadline else None
+        return display.format_time(waiter.deadline) if waiter.deadline else None
 
 
 class BufferedSignalAdmin(MessageAdmin):
@@ -35,7 +35,7 @@ class BufferedSignalAdmin(MessageAdmin):
     search_help_text = SignalWaiterAdmin.search_help_text
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[BufferedSignal]:
-        return BufferedSignal.objects.defer("payload", "restart_with").annotate(text=display.start_of("payload"))
+        return BufferedSignal.objects.defer("payload", "restart_with").annotate(text=display.value_prefix("payload"))
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         """Allow deleting only a signal that can be discarded safely.
@@ -58,4 +58,4 @@ class BufferedSignalAdmin(MessageAdmin):
 
     @admin.display(description=_("expires"))
     def expires(self, signal: BufferedSignal) -> str | None:
-        return display.moment(signal.expires_at) if signal.expires_at else None
+        return display.format_time(signal.expires_at) if signal.expires_at else None

@@ -44,7 +44,7 @@ def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_
     }
     page = paginator.get_page(request.GET.get("page") or _page_with(open_or_failed, order) or paginator.num_pages)
 
-    found = checkpoints.filter(position__in=list(page)).defer("result").annotate(text=display.start_of("result"))
+    found = checkpoints.filter(position__in=list(page)).defer("result").annotate(text=display.value_prefix("result"))
     shown = sorted(found, key=lambda each: page.index(each.position))
     awaited = Approval.objects.filter(pk__in=approval_wording.approvals_awaited(shown)).defer("details", "data")
     approvals = {approval_token(each.pk): each for each in awaited}
@@ -68,7 +68,7 @@ def timeline(request: HttpRequest, site: AdminSite, run: Run, now: int, *, with_
 def set_aside(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
     """Return the context for one page of the checkpoints that repairs set aside, grouped by repair, latest first."""
     found = SetAside.objects.of(run).order_by("-round", "position")
-    paginator = Paginator(found.defer("result").annotate(text=display.start_of("result")), _PER_PAGE)
+    paginator = Paginator(found.defer("result").annotate(text=display.value_prefix("result")), _PER_PAGE)
     page = paginator.get_page(request.GET.get("aside"))
     rounds = []
     for _round, members in groupby(page, lambda each: each.round):
@@ -76,7 +76,7 @@ def set_aside(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]
         order = in_reading_order((each.position, each.path, each.kind) for each in records.values())
         rows = [_row_set_aside(site, records[position]) for position in order]
         first = records[order[0]]
-        heading = f"{first.get_action_display()}, {display.moment(first.set_aside_at)}"
+        heading = f"{first.get_action_display()}, {display.format_time(first.set_aside_at)}"
         rounds.append({"heading": heading, "entries": nesting.nest(rows, [], [])})
     return {"rounds": rounds, "page": page, "numbers": paginator.get_elided_page_range(page.number)}
 
@@ -110,7 +110,7 @@ def _row(site: AdminSite, checkpoint: Any, approvals: dict[str, Approval], now: 
         "name": "" if name in (kind, "webhook", "approval") else name,
         "badge": display.badge(checkpoint.status, checkpoint.get_status_display()),
         "is_open": is_open,
-        "took": formatting.length_of(until - instants.from_datetime(checkpoint.created_at)),
+        "took": formatting.format_duration(until - instants.from_datetime(checkpoint.created_at)),
         "replaced_by": display.run_link(site, checkpoint.replaced_by),
         "progress": detail if kind == "map" and detail.get("total") else None,
     }

@@ -122,7 +122,7 @@ def is_lock_timeout(error: BaseException) -> bool:
     return drivers.sqlstate(error) == "55P03"
 
 
-def is_refusal_for_room(error: BaseException) -> bool:
+def is_too_many_connections(error: BaseException) -> bool:
     """Return whether the server refused a connection because it has too many.
 
     An error while connecting has no SQLSTATE, so this goes by the message.

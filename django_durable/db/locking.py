@@ -43,7 +43,7 @@ def set_transaction_timeouts(lock_timeout: int = 0) -> None:
         _command(";".join(f"SET LOCAL {name} = '{value}'" for name, value in settings.items()))
 
 
-def wait_briefly_for_locks() -> None:
+def set_session_lock_timeout() -> None:
     """Limit this session's lock waits to a sixth of a lease, so that a locked table cannot stop it renewing leases."""
     wrapper = connection()
     if wrapper.vendor == "postgresql":

@@ -188,7 +188,7 @@ def reset(wrapper: BaseDatabaseWrapper) -> bool:
     return not drivers.command(wrapper.connection, _RESET_SESSION.format(zone or ""))
 
 
-def contained(wrappers: Sequence[BaseDatabaseWrapper], step: Callable[[], None]) -> None:
+def call_with_transaction_cleanup(wrappers: Sequence[BaseDatabaseWrapper], step: Callable[[], None]) -> None:
     """Call a step, and roll back any transaction that it leaves open.
 
     A transaction that is already open, such as a test's, gets a savepoint so that the step cannot leave it broken.
@@ -259,13 +259,13 @@ def revoke(wrapper: BaseDatabaseWrapper) -> None:
         interrupt_timer.cancel()
 
 
-def time_waited(wrapper: BaseDatabaseWrapper) -> float:
+def connection_wait_seconds(wrapper: BaseDatabaseWrapper) -> float:
     """Return the seconds spent waiting for the server to have a free connection, which a step's timeout excludes."""
     return float(vars(wrapper).get("durable_waited", 0))
 
 
 def note_wait(wrapper: BaseDatabaseWrapper, total: float) -> None:
-    """Record the total that `time_waited` returns."""
+    """Record the total that `connection_wait_seconds` returns."""
     vars(wrapper)["durable_waited"] = total
 
 

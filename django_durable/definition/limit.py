@@ -25,11 +25,11 @@ class LimitConfig(NamedTuple):
 
 
 class LimitQueue(NamedTuple):
-    """The queue in which steps or runs wait for one key of one limit. `terms` is the limit's config."""
+    """The queue in which steps or runs wait for one key of one limit."""
 
     name: str
     key: str
-    terms: LimitConfig
+    config: LimitConfig
 
     @property
     def id(self) -> int:
@@ -44,13 +44,13 @@ class LimitRule(NamedTuple):
     """The engine's view of a `Limit`: its name, its config and its key function."""
 
     name: str
-    terms: LimitConfig
+    config: LimitConfig
     key: Callable[..., object] | None
 
-    def line_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LimitQueue:
+    def limit_queue_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LimitQueue:
         """Call the key function, if there is one, with these arguments and return the queue for its result."""
         if self.key is None:
-            return self.line("")
+            return self.queue("")
         try:
             key = self.key(*args, **kwargs)
         except FAILURES as error:
@@ -62,11 +62,11 @@ class LimitRule(NamedTuple):
             text = json.dumps([self._key_as_text(part) for part in key])
         else:
             text = self._key_as_text(key)
-        return self.line(check_name(text, f"key of limit {self.name!r}"))
+        return self.queue(check_name(text, f"key of limit {self.name!r}"))
 
-    def line(self, key: str) -> LimitQueue:
+    def queue(self, key: str) -> LimitQueue:
         """Return the queue for this key. A limit without a key function uses the empty key."""
-        return LimitQueue(self.name, key, self.terms)
+        return LimitQueue(self.name, key, self.config)
 
     def _key_as_text(self, key: object) -> str:
         if isinstance(key, str):

@@ -245,8 +245,8 @@ def _store_outcome(current: Pass, outcome: Outcome) -> Outcome:
         endings.finish(claim, stored, has_open=current.leaves_open or journal.cancelling)
         return stored
 
-    is_one_row = endings.is_one_row(claim, outcome, has_open=current.leaves_open)
-    may_share_commit = is_one_row and not any(
+    can_share_commit = endings.can_share_commit(claim, outcome, has_open=current.leaves_open)
+    may_share_commit = can_share_commit and not any(
         each.writes_with_outcome(current, outcome) for each in hooks.of(PassHooks)
     )
     if not (may_share_commit and journal.try_write(run_sql.finish, [outcome.row(claim.lease)])):

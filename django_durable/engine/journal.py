@@ -29,7 +29,7 @@ class LeaseLost(BaseException):
     """The run was cancelled, or another worker has it."""
 
 
-class GaveWay(BaseException):
+class PossibleDeadlock(BaseException):
     """Rolls back an atomic step that may be deadlocked with the transaction that holds its run's row."""
 
 
@@ -58,7 +58,7 @@ class Journal:
         """Write an atomic step's checkpoint at the end of the step's transaction.
 
         Locking the run at this point is against the lock order, so this polls instead of waiting for the lock. Raise
-        GaveWay if that may be a deadlock, or if the runner is stopping and will wait no longer.
+        PossibleDeadlock if that may be a deadlock, or if the runner is stopping and will wait no longer.
         """
         row = self._row(entry, took)
         since = time.monotonic()
@@ -71,13 +71,13 @@ class Journal:
                     waited = time.monotonic() - since
                     is_leaving = self._runner.stopping and not self._runner.keeps_trying(waited)
                     if is_leaving or (waited > _LONGEST_ENGINE_LOCK and locking.is_blocking_others()):
-                        raise GaveWay
+                        raise PossibleDeadlock
                     time.sleep(min(0.001 + waited, 0.05))
                 aware = self.cancelling
         finally:
             self.lease.stalled_since = None
         if self.lease.crashes:
-            run_store.forgive_crashes(self.lease.run_id)
+            run_store.reset_crashes(self.lease.run_id)
 
     def _row(self, entry: Entry, took: int) -> Row:
         """Return the parameters of `run_sql.record` for one checkpoint."""
@@ -99,7 +99,7 @@ class Journal:
 
     def _reset_crashes(self) -> None:
         """Reset the run's count of crashes, now that it has made progress."""
-        self.persist(lambda: run_store.forgive_crashes(self.lease.run_id))
+        self.persist(lambda: run_store.reset_crashes(self.lease.run_id))
         self.lease.crashes = 0
 
     def try_write(self, write: FencedWrite, rows: list[Row]) -> bool:

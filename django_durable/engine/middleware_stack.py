@@ -98,7 +98,7 @@ class MiddlewareStack:
     def _call_middleware(self, where: str, wrappers: Wrappers, call: Callable[[], None]) -> None:
         """Call a middleware's code, and wrap its failure in a MiddlewareError."""
         try:
-            sessions.contained(wrappers, call)
+            sessions.call_with_transaction_cleanup(wrappers, call)
         except self._interruptions:
             raise
         except FAILURES as error:

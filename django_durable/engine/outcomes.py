@@ -42,7 +42,7 @@ REPLAYED = Outcome("replayed", status=None)
 CANCELLED = Outcome("cancelled", status="cancelled")
 
 
-def crowded_out(run: Snapshot) -> Outcome:
+def no_slot(run: Snapshot) -> Outcome:
     """Return the outcome that hands a run back for lack of a step slot. The run keeps its place in the queue.
 
     Other workers find the run at their next poll, since notifying them would need a slot.
@@ -92,7 +92,7 @@ def crashed_too_often(run: Snapshot) -> Outcome:
     return blocked(run, error, heals=False)
 
 
-def put_back(failed_passes: int, reason: str) -> Outcome:
+def failed_pass(failed_passes: int, reason: str) -> Outcome:
     """Return the outcome for a pass that failed through no fault of the workflow.
 
     The run is retried at once, and then with backoff. After FAILED_PASSES in a row it is marked as blocked, so that a

@@ -16,7 +16,7 @@ from django_durable.runs import run_sql
 from django_durable.runs.leases import Snapshot
 
 # The fewest checkpoints for which a pass is cached. A shorter history is replayed in about a millisecond.
-LONG = 200
+MIN_CHECKPOINTS = 200
 # About what a checkpoint takes in memory, apart from its values.
 _ENTRY_BYTES = 500
 
@@ -52,8 +52,8 @@ def pause(current: Pass, entry: Entry, note: str) -> bool:
 def _may_cache(current: Pass) -> bool:
     """Return whether the pass is worth caching, and holds nothing that has to be released or set up again."""
     return (
-        current.runner.keeps_passes
-        and current.history.length >= LONG
+        current.runner.caches_passes
+        and current.history.length >= MIN_CHECKPOINTS
         and not (current.mode.in_branches or current.middleware or current.run.rewind_state)
         and all(each.may_cache(current) for each in hooks.of(PassHooks))
         and all(map(sessions.is_plain, current.connections))

@@ -271,14 +271,14 @@ class Pass:
         """The number of failed passes since the run last made progress."""
         return 0 if self.has_written else self.run.failed_passes
 
-    def put_back(self, reason: str) -> Outcome:
+    def failed_pass(self, reason: str) -> Outcome:
         """Return the outcome that counts this pass as failed, and has the run retried."""
-        return outcomes.put_back(self._failed_passes, reason)
+        return outcomes.failed_pass(self._failed_passes, reason)
 
     def dropped(self, fault: BaseException) -> Outcome:
         """Recover from a database fault, and return the outcome that has the run retried."""
         faults.recover(fault)
-        return self.put_back(f"a database fault: {first_line(message_of(fault))}")
+        return self.failed_pass(f"a database fault: {first_line(message_of(fault))}")
 
     def is_databases_fault(self, error: BaseException) -> bool:
         """Return whether an error from user code is to be blamed on the database.
@@ -351,8 +351,8 @@ class Pass:
 
     def acquire_slot(self) -> None:
         """Take a step slot or hand the run back, before a step or a query that another worker could make."""
-        if not self.runner.has_room(self.claim):
-            self.stop(outcomes.crowded_out(self.run))
+        if not self.runner.acquire_slot(self.claim):
+            self.stop(outcomes.no_slot(self.run))
 
     def before_step(self) -> None:
         """Stop the pass unless a step may start: it needs a slot, a running worker, the lease, and no cancel."""
@@ -387,7 +387,7 @@ class Pass:
             self.patches[patch_id] = not self.mode.has_been_past
             if not self.replay_only:
                 with self.engine_queries(), self.journal.fenced():
-                    run_store.keep_patches(self.run.run_id, self.patches)
+                    run_store.save_patches(self.run.run_id, self.patches)
         return self.patches[patch_id]
 
 

@@ -36,7 +36,7 @@ class Runner:
     # thread.
     overlaps_steps = False
     # The runner implements `cache_pass`.
-    keeps_passes = False
+    caches_passes = False
     # The exceptions that the runner's host raises in user code to end the process. They are not failures of that code.
     interruptions: tuple[type[BaseException], ...] = ()
 
@@ -55,7 +55,7 @@ class Runner:
         """Return a context manager that wraps one attempt of a step."""
         return nullcontext()
 
-    def stand_in(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def step_function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Return the function to call for the step `fn`."""
         return fn
 
@@ -63,7 +63,7 @@ class Runner:
         """Call `work` and afterwards `then`, in another thread. Neither may raise."""
         threading.Thread(target=lambda: (work(), then()), daemon=True).start()
 
-    def has_room(self, claim: Claim) -> bool:
+    def acquire_slot(self, claim: Claim) -> bool:
         """Take a slot for a step or a query, and return whether that succeeded.
 
         This may wait briefly. The pass keeps the slot until `between_steps`.

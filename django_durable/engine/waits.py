@@ -62,7 +62,7 @@ class Handle:
         self._pass = current
         self._source = source
 
-    def _stand_for(self, other: "Handle") -> None:
+    def _copy_from(self, other: "Handle") -> None:
         """Make this handle refer to the same pass and source as `other`."""
         self._pass = other._pass
         self._source = other._source
@@ -295,7 +295,7 @@ def _take(current: Pass, cutoffs: Mapping[str, int], now: int, is_resumed: bool)
     while head := waiters.oldest(cutoffs):
         if head.expires_at is not None and head.expires_at <= now:
             # Subtract 1 for a resumed wait, which counts as earlier than a signal of the same instant.
-            began = waiters.open_since(head.token, current.signalled_at) - is_resumed
+            began = waiters.effective_wait_start(head.token, current.signalled_at) - is_resumed
             if head.expires_at <= began:
                 waiters.drop_expired(head.token, began)
                 if current.mode.in_branches:

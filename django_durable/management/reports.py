@@ -11,9 +11,9 @@ from django_durable.features.repairs.models import SetAside
 from django_durable.payloads import dumps
 from django_durable.presentation import waits
 from django_durable.presentation.documents import checkpoint_document
-from django_durable.presentation.formatting import length_of, relative
+from django_durable.presentation.formatting import format_duration, relative
 from django_durable.presentation.reading_order import in_reading_order
-from django_durable.presentation.situations import situations
+from django_durable.presentation.run_summaries import situations
 from django_durable.presentation.terminal import brief, table, when
 from django_durable.runs.checkpoint_model import OPEN, Checkpoint
 from django_durable.runs.run_model import ENDED, Run
@@ -100,7 +100,7 @@ def _checkpoint_row(checkpoint: Checkpoint, now: int) -> dict[str, object]:
         "status": checkpoint.status,
         "attempts": checkpoint.attempts if checkpoint.attempts > 1 else "",
         "began": instants.in_words(began),
-        "took": ended and length_of(instants.from_datetime(ended) - began),
+        "took": ended and format_duration(instants.from_datetime(ended) - began),
         "detail": detail,
     }
 
@@ -135,7 +135,7 @@ def stats_page(stats: Mapping[str, Any]) -> list[str]:
 
 
 def _format_seconds(seconds: float | None) -> str:
-    return "" if seconds is None else length_of(round(seconds * instants.SECOND))
+    return "" if seconds is None else format_duration(round(seconds * instants.SECOND))
 
 
 def _worker_row(worker: Mapping[str, Any]) -> dict[str, object]:

@@ -10,7 +10,7 @@ from django.utils.functional import cached_property
 from pydantic import BaseModel, ValidationError
 
 from django_durable.errors import PayloadError, UnreadablePayloadError, clipped, message_of
-from django_durable.payloads import digits, reader, stored
+from django_durable.payloads import long_numbers, reader, stored
 from django_durable.payloads.comparison import Pair, changed_record, difference, pairs, swapped_class
 from django_durable.payloads.schemas import Schema
 from django_durable.payloads.storable import USE_KNOWN_TYPES, Unstorable, at, refusing
@@ -308,8 +308,8 @@ def _validate(schema: Schema, text: str, notes: Notes) -> Any:
 def _validate_json(schema: Schema, text: str) -> Any:
     """Validate plain JSON text against the schema, and return the value."""
     # pydantic's JSON reader parses every fraction as a float, which would lose a long number's digits.
-    if schema.has_decimals and digits.are_in(text):
-        data = json.loads(text, parse_float=digits.read_number)
+    if schema.has_decimals and long_numbers.are_in(text):
+        data = json.loads(text, parse_float=long_numbers.read_number)
         return schema.validator.validate_python(data, strict=False, by_name=True)
     try:
         return schema.validator.validate_json(text, by_name=True)

@@ -9,7 +9,7 @@ from django.db.models import Model
 from pydantic import BaseModel
 
 from django_durable.payloads import zones
-from django_durable.payloads.digits import LongNumber
+from django_durable.payloads.long_numbers import LongNumber
 from django_durable.payloads.references import key_of
 from django_durable.payloads.storable import is_record, members_of
 

@@ -4,7 +4,7 @@ import json
 from typing import Any, NoReturn
 
 from django_durable.errors import PayloadError
-from django_durable.payloads import digits
+from django_durable.payloads import long_numbers
 from django_durable.payloads.storable import TOO_DEEP, Unstorable, refusing
 from django_durable.payloads.stored import Encoded
 from django_durable.payloads.writer import Writer
@@ -29,7 +29,7 @@ def parse_json(text: str | bytes, what: str) -> Any:
 
     try:
         source = text.removeprefix("\ufeff") if isinstance(text, str) else text
-        value = json.loads(source, parse_constant=refuse, parse_float=digits.read_number)
+        value = json.loads(source, parse_constant=refuse, parse_float=long_numbers.read_number)
     except RecursionError:
         raise Unstorable(*TOO_DEEP).in_words(what) from None
     except ValueError as error:

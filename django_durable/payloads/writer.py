@@ -20,8 +20,8 @@ from pydantic import BaseModel, RootModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from django_durable import bounds
-from django_durable.payloads import digits, zones
-from django_durable.payloads.digits import LongNumber
+from django_durable.payloads import long_numbers, zones
+from django_durable.payloads.long_numbers import LongNumber
 from django_durable.payloads.references import key_of
 from django_durable.payloads.schemas import Schema
 from django_durable.payloads.storable import (
@@ -63,7 +63,7 @@ class Writer:
         self.has_unknown_class = False
         serialized = schema.serialize(value) if schema and schema.has_serializers else _NO_SERIALIZER
         data, self._root = self._write(value, 0, serialized)
-        self.json = Encoded(digits.write(data, write_json)) if self._has_long_number else dumps(data)
+        self.json = Encoded(long_numbers.write(data, write_json)) if self._has_long_number else dumps(data)
         if len(self.json) > bounds.PAYLOAD_BYTES:
             raise Unstorable(*TOO_LARGE)
 
@@ -76,11 +76,11 @@ class Writer:
         """Return whether the table has a row of any of these kinds, such as "instance"."""
         return any(row[0] in names for row in self._rows)
 
-    def text(self, **notes: Any) -> Encoded:
-        """Return the JSON with its table of types, and any further notes about that table."""
+    def text(self) -> Encoded:
+        """Return the JSON with its table of types."""
         if self._root == PLAIN:
             return self.json
-        text = with_notes(self.json, types=list(self._rows)[: self._root + 1], **notes)
+        text = with_notes(self.json, types=list(self._rows)[: self._root + 1])
         if len(text) - len(self.json) > bounds.PAYLOAD_BYTES:
             raise Unstorable(*TOO_LARGE)
         return text

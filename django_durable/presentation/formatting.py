@@ -12,7 +12,7 @@ from django_durable import instants
 from django_durable.errors import clipped, printable
 
 # A function that formats a time. Its second argument is the current time.
-When = Callable[[datetime, int], str]
+TimeFormatter = Callable[[datetime, int], str]
 
 UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
@@ -27,7 +27,7 @@ def number(count: int) -> str:
     return number_format(count, use_l10n=True, force_grouping=True)
 
 
-def length_of(span: int) -> str:
+def format_duration(span: int) -> str:
     """Format a span of microseconds in its two largest units, such as "2h 5m"."""
     if span < instants.SECOND:
         return f"{max(span, 0) // 1000}ms"
@@ -45,4 +45,4 @@ def relative(moment: datetime, now: int) -> str:
     span = instants.from_datetime(moment) - now
     if abs(span) < instants.SECOND:
         return _("just now")
-    return (_("in %(length)s") if span > 0 else _("%(length)s ago")) % {"length": length_of(abs(span))}
+    return (_("in %(length)s") if span > 0 else _("%(length)s ago")) % {"length": format_duration(abs(span))}

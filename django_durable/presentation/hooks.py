@@ -6,7 +6,7 @@ from typing import Any
 from django.contrib.admin import AdminSite
 from django.db.models import Model, QuerySet
 
-from django_durable.presentation.formatting import When
+from django_durable.presentation.formatting import TimeFormatter
 from django_durable.runs.checkpoint_model import Checkpoint
 
 
@@ -16,11 +16,11 @@ class PageHooks:
     def register(self, site: AdminSite) -> None:
         """Add the feature's pages to an admin site. Import them here, since a project may have no admin."""
 
-    def awaited(self, checkpoint: Checkpoint, now: int, when: When) -> str | None:
+    def awaited(self, checkpoint: Checkpoint, now: int, when: TimeFormatter) -> str | None:
         """Return the words that follow "Waits for", if the open checkpoint is one that the feature describes."""
         return None
 
-    def queue_positions(self, run_ids: Sequence[str], now: int, when: When) -> Mapping[str, str]:
+    def queue_positions(self, run_ids: Sequence[str], now: int, when: TimeFormatter) -> Mapping[str, str]:
         """Return the words that follow "Waits for", by run id, for the runs that the feature holds in a queue."""
         return {}
 

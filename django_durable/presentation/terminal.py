@@ -36,7 +36,7 @@ def check_limit(limit: int) -> None:
         raise CommandError(f"--limit {limit} would show nothing. Give 1 or more.")
 
 
-def inert(line: str) -> str:
+def escape(line: str) -> str:
     """Escape unprintable characters, so that users' text cannot move the terminal's cursor or start a new line."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
@@ -47,7 +47,7 @@ def table(rows: Sequence[Mapping[str, object]]) -> list[str]:
         return []
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     cells = [[column.upper() for column in columns]]
-    cells += [[inert(str(row[column] or "")) for column in columns] for row in rows]
+    cells += [[escape(str(row[column] or "")) for column in columns] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(_padded, line, widths)).rstrip() for line in cells]
 
@@ -71,9 +71,9 @@ def when(moment: datetime | None, now: int) -> str:
     return "" if moment is None else f"{instants.in_words(instants.from_datetime(moment))} ({relative(moment, now)})"
 
 
-def agrees(stream: OutputWrapper, *lines: str) -> bool:
+def confirm(stream: OutputWrapper, *lines: str) -> bool:
     """Ask a yes-or-no question, and return whether the answer is yes. If no answer can be read, it is no."""
-    stream.write("\n".join(map(inert, lines)) + " [y/N] ", style_func=str, ending="")
+    stream.write("\n".join(map(escape, lines)) + " [y/N] ", style_func=str, ending="")
     stream.flush()
     try:
         return input().strip().lower() in ("y", "yes")

@@ -7,14 +7,14 @@ from django.utils.translation import gettext as _
 
 from django_durable import hooks
 from django_durable.names import ENGINE_PREFIX
-from django_durable.presentation.formatting import When
+from django_durable.presentation.formatting import TimeFormatter
 from django_durable.presentation.hooks import PageHooks
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.signals import token_prefixes
 from django_durable.signals.token_prefixes import TokenPrefix
 
 
-def activity(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, str]) -> str:
+def activity(checkpoint: Checkpoint, now: int, when: TimeFormatter, titles: Mapping[str, str]) -> str:
     """Return a sentence that says what an open checkpoint waits for, and until when.
 
     `titles` is the result of `titles_of`.
@@ -28,7 +28,7 @@ def activity(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, 
     return replaced(checkpoint.replaced_by, text) if checkpoint.replaced_by else text
 
 
-def awaited(checkpoint: Checkpoint, now: int, when: When, titles: Mapping[str, str]) -> str:
+def awaited(checkpoint: Checkpoint, now: int, when: TimeFormatter, titles: Mapping[str, str]) -> str:
     """Return what an open checkpoint waits for as a phrase, which can follow "Waits for" in a list."""
     params = _message_params(checkpoint, now, when)
     if checkpoint.status == "sleeping":
@@ -50,7 +50,7 @@ def replaced(run_id: str, waits: str) -> str:
     return _("Replaced as the waiter by run “%(run)s”. %(waits)s") % {"run": run_id, "waits": waits}
 
 
-def _message_params(checkpoint: Checkpoint, now: int, when: When) -> dict[str, object]:
+def _message_params(checkpoint: Checkpoint, now: int, when: TimeFormatter) -> dict[str, object]:
     """Return the values for the placeholders in this module's messages."""
     moment = checkpoint.wake_at and when(checkpoint.wake_at, now)
     return {**(checkpoint.detail or {}), "name": checkpoint.name, "when": moment}

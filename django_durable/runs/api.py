@@ -88,7 +88,7 @@ def plan_start(workflow: Definition, input: str, options: StartOptions) -> resta
         priority=None if priority is None else check_priority(priority),
         captured=captures.capture(),
     )
-    return restarts.Start(NewRun(run_id, input, line=workflow.line_for(input)), shared, delay_of(delay))
+    return restarts.Start(NewRun(run_id, input, limit_queue=workflow.limit_queue_for(input)), shared, delay_of(delay))
 
 
 def launch(planned: restarts.Start, *, restart: bool) -> Run:
@@ -98,7 +98,7 @@ def launch(planned: restarts.Start, *, restart: bool) -> Run:
     between.
     """
     run_id = planned.run.run_id
-    name = planned.terms["workflow"]
+    name = planned.shared_columns["workflow"]
     while True:
         for columns in planned.insert():
             return _new_run(columns, planned.run.input)

@@ -45,14 +45,14 @@ class CheckpointQuerySet(PinnedQuerySet["Checkpoint"]):
         """Return the waits that lost a token to another run."""
         return self.filter(_REPLACED)
 
-    def untaken(self, before: int) -> Self:
+    def stuck_on_cluster(self, before: int) -> Self:
         """Return the steps, begun by `before`, that were sent to their cluster again and have still not been taken."""
         sent = self.filter(_DISPATCHED, kind__in=["step", "undo"], created_at__lte=before)
         # Lower() hides the status index from SQLite, which would otherwise start from every suspended run.
         sent = sent.alias(state=Lower("run__status")).filter(state="suspended")
         return sent.alias(text=Cast("detail", models.TextField())).exclude(text__contains='"sent":1,')
 
-    def cut_short(self) -> Self:
+    def closed_by_run_end(self) -> Self:
         """Return the calls that were closed because their run ended, so the workflow never saw their outcome."""
         return self.filter(Q(seen=None) | Q(seen=0), status="cancelled")
 

@@ -58,13 +58,13 @@ def poll(
     )
     now, next_due, top_priority, unserved, *job_times = poll_status
     claimed = _claims(rows, parameters["lease"], asked_at)
-    has_new_code = unserved and finds_code_for(name for (name,) in json.loads(unserved))
+    has_new_code = unserved and load_missing_workflows(name for (name,) in json.loads(unserved))
     if has_new_code and not claimed:
         return poll(limit, queues, jobs=jobs, take_over=take_over, spared=spared, unflushed=unflushed)
     return Poll(claimed, now, next_due, top_priority, job_times)
 
 
-def finds_code_for(workflows: Iterable[str]) -> bool:
+def load_missing_workflows(workflows: Iterable[str]) -> bool:
     """Send `workflow_missing` once for each of these workflows. Return whether a receiver registered a workflow."""
     known = len(registry.workflows)
     for name in set(workflows) - _missed:

@@ -56,7 +56,7 @@ class NextState:
         }
 
 
-def is_one_row(claim: Claim, state: NextState, *, has_open: bool) -> bool:
+def can_share_commit(claim: Claim, state: NextState, *, has_open: bool) -> bool:
     """Return whether `finish` would write only the run's row, so that the write can share a commit with other runs."""
     needs_cleanup = state.status in ENDED and (claim.run.parent_id or has_open)
     return not (state.continuation or needs_cleanup)
@@ -65,8 +65,8 @@ def is_one_row(claim: Claim, state: NextState, *, has_open: bool) -> bool:
 def finish(claim: Claim, state: NextState, *, has_open: bool = False) -> None:
     """Store the run's next state and give up its lease.
 
-    Unless `is_one_row` is true, the caller must have locked the run's row. `has_open` means that the pass may have left
-    a wait open.
+    Unless `can_share_commit` is true, the caller must have locked the run's row. `has_open` means that the pass may
+    have left a wait open.
     """
     run = claim.run
     run_sql.finish([state.row(claim.lease)], aware=True)

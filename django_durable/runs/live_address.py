@@ -7,7 +7,7 @@ from django.core import signing
 
 from django_durable import bounds
 from django_durable.names import digest
-from django_durable.runs.addresses import path_to
+from django_durable.runs.site_urls import path_to
 
 _SALT = "django_durable.live"
 

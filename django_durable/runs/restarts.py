@@ -14,14 +14,14 @@ class Start(NamedTuple):
     """Everything that `start()` was given, in a form that can be stored and used without the workflow's code."""
 
     run: NewRun
-    terms: SharedColumns
+    shared_columns: SharedColumns
     delay: Delay
 
     def insert(self) -> list[dict[str, Any]]:
-        return store.insert(self.terms, [self.run], self.delay)
+        return store.insert(self.shared_columns, [self.run], self.delay)
 
     def dumps(self) -> str:
-        return json.dumps([self.run.input, self.terms, self.delay])
+        return json.dumps([self.run.input, self.shared_columns, self.delay])
 
     @staticmethod
     def loads(run_id: str, text: str) -> "Start":
@@ -35,7 +35,9 @@ def restart(start: Start) -> list[dict[str, Any]]:
     Return an empty list if the old run has meanwhile been reopened or replaced.
     """
     with db.transaction():
-        ended = Run.objects.filter(pk=start.run.run_id, workflow=start.terms["workflow"]).exclude(ended_at=None)
+        ended = Run.objects.filter(pk=start.run.run_id, workflow=start.shared_columns["workflow"]).exclude(
+            ended_at=None
+        )
         return replace(start) if ended.locked().values_list("pk") else []
 
 

@@ -62,7 +62,7 @@ class RunQuerySet(PinnedQuerySet["Run"]):
     def overdue(self, now: int) -> Self:
         return self.due(now - instants.span(OVERDUE))
 
-    def troubled(self) -> Self:
+    def blocked_or_failed(self) -> Self:
         """Return the blocked and failed runs that have not been acknowledged."""
         return self.filter(_TROUBLED)
 

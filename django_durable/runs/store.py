@@ -28,7 +28,7 @@ class NewRun(NamedTuple):
     # The run is inserted with no due time, so it does not start until something makes it due.
     held: bool = False
     # The queue of the workflow's limit. If this is not given, the run joins that queue in its first pass.
-    line: LimitQueue | None = None
+    limit_queue: LimitQueue | None = None
 
 
 def new_generation() -> str:
@@ -72,7 +72,9 @@ def create(workflow: Definition, runs: Sequence[NewRun], **options: Any) -> list
 def insert(shared: SharedColumns, runs: Sequence[NewRun], delay: Delay = NO_DELAY) -> list[dict[str, Any]]:
     """Insert each run whose id is not taken, notify the workers, and return the inserted runs' columns."""
     # A held or delayed run does not join its limit queue yet, since it would hold up the runs behind it.
-    limit_queues = {run.run_id: run.line for run in runs if run.line and not run.held and delay == NO_DELAY}
+    limit_queues = {
+        run.run_id: run.limit_queue for run in runs if run.limit_queue and not run.held and delay == NO_DELAY
+    }
     rows = [
         {"run_id": run_id, "input": input, "held": held or run_id in limit_queues, "generation": new_generation()}
         for run_id, input, held, _ in runs
@@ -93,12 +95,12 @@ def insert(shared: SharedColumns, runs: Sequence[NewRun], delay: Delay = NO_DELA
     return [{**shared, **dict(zip(returned, row, strict=True))} for row in inserted]
 
 
-def keep_patches(run_id: str, answers: dict[str, bool]) -> None:
+def save_patches(run_id: str, answers: dict[str, bool]) -> None:
     """Store the run's answer for each patch."""
     Run.objects.filter(pk=run_id).update(patches=answers)
 
 
-def forgive_crashes(run_id: str) -> None:
+def reset_crashes(run_id: str) -> None:
     """Reset the run's count of crashes."""
     Run.objects.filter(pk=run_id).update(crashes=0)
 

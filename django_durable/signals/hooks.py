@@ -6,7 +6,7 @@ from django_durable.db.dialects import Dialect
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.leases import Snapshot
 from django_durable.runs.periodic_jobs import PeriodicJob, WorkerState
-from django_durable.signals import restarts, routing, token_prefixes
+from django_durable.signals import restart_routing, routing, token_prefixes
 from django_durable.signals.models import BufferedSignal, SignalWaiter
 
 
@@ -18,7 +18,7 @@ class SignalHooks(RunHooks):
     def on_end(self, run: Snapshot, status: str) -> None:
         # A child is never restarted.
         if status == "completed" and not run.parent_id:
-            restarts.note_completion(run.run_id)
+            restart_routing.note_completion(run.run_id)
 
     def on_close(self, run_ids: Sequence[str]) -> None:
         SignalWaiter.objects.filter(run__in=run_ids).delete()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from django_durable import hooks
 from django_durable.db import locking
 from django_durable.db.dialects import to_json
-from django_durable.signals import restarts, signal_sql
+from django_durable.signals import restart_routing, signal_sql
 from django_durable.signals.models import BufferedSignal, SignalWaiter
 from django_durable.signals.token_prefixes import TokenPrefix
 
@@ -38,7 +38,7 @@ def route(after: int = 0) -> tuple[int, int]:
             BufferedSignal.objects.filter(pk__in=keyed).repeats().delete()
         relayed = tuple(prefix for each in hooks.of(TokenPrefix) if each.is_relayed for prefix in each.prefixes)
         signals = [each for each in batch if not each.token.startswith(relayed)]
-        restarted, locked = restarts.route({each.restarts for each in signals if each.restarts})
+        restarted, locked = restart_routing.route({each.restarts for each in signals if each.restarts})
         woken = _wake_waiters([each for each in signals if each.restarts not in locked])
         has_more = len(signals) < len(batch) and _relay(batch)
     if has_more:

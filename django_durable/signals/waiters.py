@@ -116,7 +116,7 @@ def take(run_id: str, head: Head) -> Taken | None:
     return None
 
 
-def open_since(token: str, signalled_at: int | None) -> int:
+def effective_wait_start(token: str, signalled_at: int | None) -> int:
     """Return when the wait on this token would have begun, if its run had not had to wait for a worker."""
     row = SignalWaiter.objects.filter(token=token).values_list("created_at", "run__claimed_at", "run__was_due_at")
     parked, claimed, due = (instants.from_datetime(each) if each else 0 for each in row.get())
@@ -127,7 +127,7 @@ def open_since(token: str, signalled_at: int | None) -> int:
     return parked - waited_for_worker
 
 
-def keep_keys(expired: QuerySet[BufferedSignal]) -> None:
+def store_receipts(expired: QuerySet[BufferedSignal]) -> None:
     """Store receipts for the idempotency keys of expired signals that are about to be deleted.
 
     A repeat is then refused whether or not the first signal has been deleted yet.
@@ -139,5 +139,5 @@ def keep_keys(expired: QuerySet[BufferedSignal]) -> None:
 def drop_expired(token: str, by: int) -> None:
     """Delete the token's signals that expire at or before `by`, and keep their idempotency keys."""
     expired = BufferedSignal.objects.filter(token=token, expires_at__lte=by)
-    keep_keys(expired)
+    store_receipts(expired)
     expired.delete()

@@ -42,7 +42,7 @@ class KitRunner(Runner):
         if outcome.is_replayable and claim.run.has_format_3_rules:
             final_replay.check(claim, outcome)
 
-    def stand_in(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def step_function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Return the stub for `fn`, or `fn` itself if it has none.
 
         A stub also replaces partials, bound methods and decorated forms of its step, or else the real step would run.
@@ -51,12 +51,12 @@ class KitRunner(Runner):
             if original == fn:
                 return stub
         if isinstance(fn, partial):
-            inner = self.stand_in(fn.func)
+            inner = self.step_function(fn.func)
             return fn if inner is fn.func else partial(inner, *fn.args, **fn.keywords)
         wrapped = fn.__func__ if ismethod(fn) else getattr(fn, "__wrapped__", None)
         if wrapped is None:
             return fn
-        inner = self.stand_in(wrapped)
+        inner = self.step_function(wrapped)
         return fn if inner is wrapped else inner
 
     @contextmanager

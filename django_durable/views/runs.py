@@ -128,7 +128,7 @@ def change(request: HttpRequest, path: str) -> JsonResponse:
 
 def _retry(run_id: str, body: Any) -> JsonResponse:
     """Retry the run with the options in the body. The response says whether it was retried, and if not, why."""
-    given = body or {}
+    given = {} if body is None else body
     is_valid = isinstance(given, dict) and given.keys() <= {"force", "as_is"}
     if not is_valid or not all(isinstance(flag, bool) for flag in given.values()):
         raise Refusal(400, "invalid_argument", 'Send no body, {"force": true} or {"as_is": true}.')
@@ -145,7 +145,7 @@ def _retry(run_id: str, body: Any) -> JsonResponse:
 
 def _compensate_flag(body: Any) -> bool:
     """Return the "compensate" flag from the body of a cancel request."""
-    flag = bodies.json_object(body, "The body", "compensate")["compensate"] if body else False
+    flag = bodies.json_object(body, "The body", "compensate")["compensate"] if body not in (None, {}) else False
     if not isinstance(flag, bool):
         raise Refusal(400, "invalid_argument", '"compensate" is not a boolean. Use true or false.')
     return flag

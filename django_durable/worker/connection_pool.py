@@ -176,7 +176,7 @@ class PooledConnection(BaseDatabaseWrapper):
         if self._is_pooled:
             pool.adopt(self.alias, self.pool)  # type: ignore[attr-defined]
         since = time.monotonic()
-        waited = sessions.time_waited(self)
+        waited = sessions.connection_wait_seconds(self)
         give_up = time.monotonic() + conf.get().lease.total_seconds()
         pause = 0.02
         while (raw := self._reuse(pool)) is None:
@@ -187,14 +187,14 @@ class PooledConnection(BaseDatabaseWrapper):
             except self.Database.OperationalError as error:  # type: ignore[attr-defined]
                 # Wait for another pass's connection instead of failing: the step may already have had effects, and
                 # would run a second time.
-                if not faults.is_refusal_for_room(error) or time.monotonic() > give_up:
+                if not faults.is_too_many_connections(error) or time.monotonic() > give_up:
                     raise
                 pool.note_refusal(self.alias, error)
             # Record the wait in advance, with time to connect, since the step's timeout is being watched meanwhile.
             sessions.note_wait(self, waited + time.monotonic() - since + 2)
             pause = min(pause * 2, 1)
             time.sleep(random.uniform(0, pause))
-        if sessions.time_waited(self) > waited:
+        if sessions.connection_wait_seconds(self) > waited:
             sessions.note_wait(self, waited + time.monotonic() - since)
         return raw
 

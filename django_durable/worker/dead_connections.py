@@ -104,6 +104,6 @@ class DeadConnections:
                 )
             return [each for each, pid in pids.items() if pid in found]
         except asker.Database.Error as error:  # type: ignore[attr-defined]
-            return None if faults.is_refusal_for_room(error) else []
+            return None if faults.is_too_many_connections(error) else []
         finally:
             self._pool.lent.discard(asker)

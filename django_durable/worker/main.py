@@ -44,7 +44,7 @@ class WorkerProcess(Runner):
     """The `Runner` behind `durable_worker`. It owns the worker's threads and its connection pool."""
 
     overlaps_steps = True
-    keeps_passes = True
+    caches_passes = True
 
     def __init__(
         self,
@@ -164,7 +164,7 @@ class WorkerProcess(Runner):
     def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
         return self._slots.activities.attempting(claim, call.name)
 
-    def has_room(self, claim: Claim) -> bool:
+    def acquire_slot(self, claim: Claim) -> bool:
         return self._slots.acquire_slot(claim)
 
     def between_steps(self, claim: Claim, wrappers: Sequence[BaseDatabaseWrapper]) -> None:

@@ -69,7 +69,7 @@ class Worker(PinnedModel):
         return has_code and self.serves(work.queue)
 
 
-def lacking(workers: Sequence[Worker], work: Requirements) -> Literal["worker", "queue", "code"] | None:
+def missing_requirement(workers: Sequence[Worker], work: Requirements) -> Literal["worker", "queue", "code"] | None:
     """Return what is missing for one of these workers to take `work`, or None if one can.
 
     "worker" means that none is claiming, "queue" that none serves the queue, and "code" that none of those that do has

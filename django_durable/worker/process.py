@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from django_durable.engine.steps import overruns
+from django_durable.engine.steps import abandoned_attempts
 from django_durable.log import logger
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -69,7 +69,7 @@ def exit_past_abandoned_threads() -> None:
 
     At exit Python waits for the threads of executors, and would wait for ever if such an attempt is in one.
     """
-    abandoned = overruns.still_running()
+    abandoned = abandoned_attempts.still_running()
     if abandoned:
         logger.warning("Exiting with abandoned attempts still running: %s", dict(abandoned))
         atexit._run_exitfuncs()

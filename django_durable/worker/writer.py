@@ -120,7 +120,7 @@ class Writer:
         # server's.
         if self._connection.wrapper.connection is None:
             self._connection.wrapper.ensure_connection()
-            locking.wait_briefly_for_locks()
+            locking.set_session_lock_timeout()
         now = time.monotonic()
         if now < self._heartbeat_at and not self._connection.failures:
             return

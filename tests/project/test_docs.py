@@ -82,6 +82,13 @@ def test_links_lead_to_a_page_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
+def test_the_architecture_names_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    files = [path.relative_to(ROOT).as_posix() for path in ROOT.glob("[dt]*/**/*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", text)
+    assert named and [name for name in named if not any(f"/{file}".endswith(f"/{name}") for file in files)] == []
+
+
 def test_the_index_lists_every_page():
     index = (ROOT / "docs/README.md").read_text()
     assert [page.name for page in (ROOT / "docs").glob("*.md") if f"({page.name})" not in index] == ["README.md"]
@@ -89,7 +96,7 @@ def test_the_index_lists_every_page():
 
 def test_the_reference_has_every_name_setting_and_limit():
     names = [name for name in django_durable.__all__ if not (name[0] == "a" and name[1:] in django_durable.__all__)]
-    names += [*conf._OPTIONS, *(name for name in vars(django_durable.Context) if not name.startswith("_"))]
+    names += [*conf._OPTIONS, *(name for name in dir(django_durable.Context) if not name.startswith("_"))]
     assert [name for name in names if not re.search(f"`@?{name}[`(]", REFERENCE)] == []
     stated = re.findall(r"\| ([\d,]+)( MiB)?", REFERENCE.partition("## Limits")[2])
     figures = [int(number.replace(",", "")) * (2**20 if unit else 1) for number, unit in stated]

@@ -186,7 +186,7 @@ def test_the_new_run_has_no_stream_vote_turn_or_offer_of_the_old_one(durable, ad
     send("old", "first"), durable.drain()
     decide(Approval.objects.get().pk, admin_user, approved=True)
     rewind("r", 2), cancel("r")
-    assert SetAside.objects.offered().exists()
+    assert SetAside.objects.awaiting_redelivery().exists()
     send("a", "second"), durable.drain()
     assert ([chunk.data for chunk in read_stream("r")], Approval.objects.get().title) == (["second"], "second")
     assert (Vote.objects.count(), Exclusion.objects.count(), SetAside.objects.count()) == (0, 1, 0)

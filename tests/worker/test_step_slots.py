@@ -147,7 +147,7 @@ def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(one_pass_
 def test_a_patch_that_finds_no_room_hands_its_run_back(durable, monkeypatch):
     run = start(workflow(name="patches")(lambda ctx: ctx.patched("new")))
     rooms = [False]
-    monkeypatch.setattr(Runner, "has_room", lambda self, claim: not rooms or rooms.pop())
+    monkeypatch.setattr(Runner, "acquire_slot", lambda self, claim: not rooms or rooms.pop())
     assert (durable.advance("1s"), run.wait().result) == (2, True)
 
 
@@ -159,7 +159,7 @@ def test_a_new_async_run_that_finds_no_room_still_takes_the_patch(durable, monke
         await ctx.step(lambda: rooms.append(False))
         return ctx.patched("new")
 
-    monkeypatch.setattr(Runner, "has_room", lambda self, claim: not rooms or rooms.pop())
+    monkeypatch.setattr(Runner, "acquire_slot", lambda self, claim: not rooms or rooms.pop())
     run = start(patches)
     durable.advance("1s")
     assert run.wait().result is True
@@ -230,10 +230,10 @@ def test_a_run_that_finds_no_room_does_not_begin_under_its_rate(durable, monkeyp
     job = workflow(name="job", limit=Limit("paced", rate="1/h"))(lambda ctx: ctx.step(abs, 1))
     answers, states = iter([False]), []
 
-    def has_room(self, claim):
+    def acquire_slot(self, claim):
         states.append(LimitTicket.objects.get().state)
         return next(answers, True)
 
-    monkeypatch.setattr(Runner, "has_room", has_room)
+    monkeypatch.setattr(Runner, "acquire_slot", acquire_slot)
     assert start(job).wait().result == 1
     assert states[:2] == ["admitted", "admitted"]

@@ -25,7 +25,7 @@ from django_durable.engine.hooks import StepStreams, StreamWriter
 from django_durable.engine.journal import LeaseLost
 from django_durable.engine.passes import Pass
 from django_durable.engine.runner import StepCall
-from django_durable.engine.steps import overruns, step_loop
+from django_durable.engine.steps import abandoned_attempts, step_loop
 from django_durable.engine.steps.watched_inputs import WatchedInputs
 from django_durable.errors import FAILURES, ConfigError, first_line, message_of
 from django_durable.names import digest
@@ -154,7 +154,7 @@ class Attempt:
     @property
     def _elapsed(self) -> float:
         """Seconds since the attempt began, without the time spent waiting for a connection."""
-        return time.monotonic() - self._started - sum(map(sessions.time_waited, self._lent))
+        return time.monotonic() - self._started - sum(map(sessions.connection_wait_seconds, self._lent))
 
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Run the attempt, in its own thread if it has a timeout or is cancellable. Keep any exception in `error`."""
@@ -250,7 +250,9 @@ class Attempt:
     def _perform(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Call the step in this thread, inside the middleware."""
         work = partial(
-            sessions.contained, wrappers, self._perform_atomically if self._options.atomic else self._call_function
+            sessions.call_with_transaction_cleanup,
+            wrappers,
+            self._perform_atomically if self._options.atomic else self._call_function,
         )
         middleware = self.current.middleware
         if middleware:
@@ -341,7 +343,7 @@ class Attempt:
         running = threading.Lock()
         lent = runner.connections_to_lend(wrappers)
         self._lent = lent
-        self._started -= sum(map(sessions.time_waited, lent))
+        self._started -= sum(map(sessions.connection_wait_seconds, lent))
         for each in lent:
             each.inc_thread_sharing()
         running.acquire()
@@ -399,9 +401,9 @@ class Attempt:
         name = self.entry.name
         for each in lent:
             sessions.revoke(each)
-        overruns.add(name, running)
+        abandoned_attempts.add(name, running)
         message = "step %r ran past its timeout, and its thread is abandoned (%d of this step are still running)"
-        log.event(self.current.run, message, name, overruns.still_running()[name], level=logging.WARNING)
+        log.event(self.current.run, message, name, abandoned_attempts.still_running()[name], level=logging.WARNING)
 
     def _time_out(self) -> TimeoutError:
         """Mark the attempt as timed out, and return the error to raise."""

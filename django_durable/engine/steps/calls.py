@@ -20,12 +20,12 @@ from django_durable.engine.checks.outlines import SCALARS
 from django_durable.engine.checks.step_inputs import inputs_of
 from django_durable.engine.history import Entry
 from django_durable.engine.hooks import LimitGates, StepGate
-from django_durable.engine.journal import GaveWay, LeaseLost
+from django_durable.engine.journal import LeaseLost, PossibleDeadlock
 from django_durable.engine.middleware_stack import MiddlewareError
 from django_durable.engine.mismatches import place_of
 from django_durable.engine.passes import Pass
 from django_durable.engine.runner import StepCall
-from django_durable.engine.steps import dispatch, overruns, watched_inputs
+from django_durable.engine.steps import abandoned_attempts, dispatch, watched_inputs
 from django_durable.engine.steps.attempts import Attempt
 from django_durable.engine.steps.watched_inputs import WatchedInputs
 from django_durable.errors import (
@@ -120,13 +120,15 @@ def run_step(
         code = current.workflow.code
         entry = current.advance(kind, plan.name, inputs_of(fn, args, kwargs, code).identifying(code))
     if entry.status not in SETTLED:
-        call = StepCall(plan.name, current.runner.stand_in(fn), args, kwargs)
+        call = StepCall(plan.name, current.runner.step_function(fn), args, kwargs)
         names = (*branch.lineage, kind, plan.name, str(entry.number))
         inputs = _watched_inputs(current, entry, plan, fn, args, kwargs, is_checked)
         attempt = partial(Attempt, current, entry, names, plan.options, current.codec(plan.codec), call, inputs)
         limit = plan.options.limit
         if limit:
-            _settle_limited(current, entry, plan, attempt, partial(limit.line_for, *arguments_of(fn, args, kwargs)))
+            _settle_limited(
+                current, entry, plan, attempt, partial(limit.limit_queue_for, *arguments_of(fn, args, kwargs))
+            )
         else:
             _settle(current, entry, plan, attempt)
         current.mode.deliver(entry)
@@ -213,12 +215,12 @@ def _settle(current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt
 
 def _run_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> None:
     """Run one attempt, and record its outcome."""
-    if plan.options.timeout and overruns.still_running()[plan.name] >= bounds.ABANDONED_ATTEMPTS:
+    if plan.options.timeout and abandoned_attempts.still_running()[plan.name] >= bounds.ABANDONED_ATTEMPTS:
         reason = (
             f'{bounds.ABANDONED_ATTEMPTS} attempts of step "{plan.name}" overran their timeout and still hold a thread '
             "in this process. Give the step's own calls a timeout, and restart the worker."
         )
-        current.stop(current.put_back(reason))
+        current.stop(current.failed_pass(reason))
     current.mode.perform(entry, attempt)
     if not attempt.has_begun:
         return
@@ -248,8 +250,8 @@ def _handle_failure(current: Pass, entry: Entry, plan: StepPlan, attempt: Attemp
         current.stop(outcomes.LEASE_LOST)
     if isinstance(error, MiddlewareError):
         current.stop(failures.refused(current, error))
-    if isinstance(error, GaveWay):
-        current.stop(current.put_back(f'step "{plan.name}" gave way to a transaction that holds its run.'))
+    if isinstance(error, PossibleDeadlock):
+        current.stop(current.failed_pass(f'step "{plan.name}" gave way to a transaction that holds its run.'))
     if isinstance(error, current.runner.interruptions) or not isinstance(error, FAILURES):
         current.interrupt(error)
         raise error

@@ -19,14 +19,14 @@ from django_durable.features.approvals.inbox import InboxAdmin
 from django_durable.features.approvals.models import Approval
 from django_durable.features.approvals.voting import Ballot, TooLate
 from django_durable.presentation.admin import action_view, display
-from django_durable.presentation.admin.action_view import Action, ActionView, Done
+from django_durable.presentation.admin.action_view import Action, ActionResult, ActionView
 from django_durable.presentation.admin.base import may
 
 
-def _withdraw(request: HttpRequest, approval: Approval) -> Done:
+def _withdraw(request: HttpRequest, approval: Approval) -> ActionResult:
     if not withdraw(approval.pk):
         raise ValidationError(_("It was decided first."))
-    return Done(_("Withdrew “%(title)s”.") % {"title": approval.title})
+    return ActionResult(_("Withdrew “%(title)s”.") % {"title": approval.title})
 
 
 def _why_not_open(approval: Approval) -> str:
@@ -39,7 +39,7 @@ _WITHDRAW = Action(
     "change_run",
     _withdraw,
     explanation=gettext_lazy("Nobody will be able to decide it. Its run goes on, and gets ApprovalClosedError."),
-    obstacle=_why_not_open,
+    precondition=_why_not_open,
 )
 
 

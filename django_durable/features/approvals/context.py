@@ -40,7 +40,7 @@ class AsyncApprovalRequest(waits.Handle):
     """The async version of `ApprovalRequest`."""
 
     def __init__(self, loop: Loop, approval: ApprovalRequest) -> None:
-        self._stand_for(approval)
+        self._copy_from(approval)
         self._loop = loop
         self._approval = approval
         self.id = approval.id

@@ -95,7 +95,7 @@ class InboxAdmin(ReadOnlyAdmin):
         now = db.now()
         prefetch_related_objects([each for each in rows if each.quorum > 1 and each.decided_at], "votes")
         listed = Approval.objects.filter(pk__in=[each.pk for each in rows])
-        facts = listed.values_list("pk", display.start_of("details"), "run__subject_type", "run__subject_id")
+        facts = listed.values_list("pk", display.value_prefix("details"), "run__subject_type", "run__subject_id")
         about = {pk: (details, subject) for pk, details, *subject in facts}
         # Mask secrets before the summary shortens the details, which could leave a part of a secret.
         mask = masker(" ".join(details or "" for details, _subject in about.values()))
@@ -128,7 +128,7 @@ class InboxAdmin(ReadOnlyAdmin):
         if instants.from_datetime(approval.expires_at) - approval.now > _URGENT_WITHIN:
             return display.when(approval.expires_at, approval.now)
         due = _("Due %(when)s") % {"when": formatting.relative(approval.expires_at, approval.now)}
-        return format_html("{} {}", display.badge("urgent", due), display.moment(approval.expires_at))
+        return format_html("{} {}", display.badge("urgent", due), display.format_time(approval.expires_at))
 
 
 def _summary(start: str) -> str:

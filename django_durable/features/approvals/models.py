@@ -18,7 +18,7 @@ from django_durable.db.fields import InstantField, JSONTextField, ValueField
 from django_durable.features.webhooks.models import SECRET_DIGITS
 from django_durable.names import ENGINE_PREFIX
 from django_durable.payloads import dumps
-from django_durable.runs.addresses import absolute_url, path_to
+from django_durable.runs.site_urls import absolute_url, path_to
 
 # The columns that a decided approval shares with its last vote.
 VOTE_COLUMNS = ("user_id", "username", "comment", "data", "decided_at")

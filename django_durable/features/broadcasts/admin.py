@@ -13,10 +13,10 @@ from django.utils.translation import gettext_lazy as _
 from django_durable.features.broadcasts.api import broadcast
 from django_durable.features.broadcasts.models import Broadcast, Subscriber
 from django_durable.presentation.admin import display
-from django_durable.presentation.admin.action_view import Action, ActionView, Done
+from django_durable.presentation.admin.action_view import Action, ActionResult, ActionView
 from django_durable.presentation.admin.base import may
 from django_durable.presentation.admin.forms import PayloadForm
-from django_durable.presentation.admin.lists import ListenerAdmin, MessageAdmin
+from django_durable.presentation.admin.lists import MessageAdmin, WaiterListAdmin
 
 
 class _BroadcastForm(PayloadForm):
@@ -24,9 +24,9 @@ class _BroadcastForm(PayloadForm):
         return str(self.initial["token"])
 
 
-def _send(request: HttpRequest, subscriber: Subscriber, payload: Any) -> Done:
+def _send(request: HttpRequest, subscriber: Subscriber, payload: Any) -> ActionResult:
     broadcast(subscriber.topic, payload)
-    return Done(_("Sent to every subscriber of “%(topic)s”.") % {"topic": subscriber.topic})
+    return ActionResult(_("Sent to every subscriber of “%(topic)s”.") % {"topic": subscriber.topic})
 
 
 _SEND = Action(
@@ -38,7 +38,7 @@ _SEND = Action(
 )
 
 
-class SubscriberAdmin(ListenerAdmin):
+class SubscriberAdmin(WaiterListAdmin):
     """Lists the subscriptions of unfinished runs, each with a link to broadcast to its topic."""
 
     list_display = fields = readonly_fields = ("topic", "run_", "since")
@@ -75,4 +75,4 @@ class BroadcastAdmin(MessageAdmin):
     actions = None
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Broadcast]:
-        return Broadcast.objects.defer("payload").annotate(text=display.start_of("payload"))
+        return Broadcast.objects.defer("payload").annotate(text=display.value_prefix("payload"))

@@ -24,7 +24,7 @@ class AsyncSubscription(waits.Handle):
     """The async version of `Subscription`."""
 
     def __init__(self, loop: Loop, subscription: Subscription) -> None:
-        self._stand_for(subscription)
+        self._copy_from(subscription)
         self._loop = loop
         self._subscription = subscription
         self.topic = subscription.topic

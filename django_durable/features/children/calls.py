@@ -66,7 +66,7 @@ def start_child(current: Pass, workflow: Definition, args: tuple[Any, ...], kwar
 
     def start(entry: Entry, now: int) -> str:
         run_id = child_id(current, entry, workflow)
-        store.create_children(current.run, CHILD_PREFIX + run_id, workflow, [NewRun(run_id, text, line=queue)])
+        store.create_children(current.run, CHILD_PREFIX + run_id, workflow, [NewRun(run_id, text, limit_queue=queue)])
         return run_id
 
     return Child(current, workflow, current.once("child", workflow.name, start, labelled(args, kwargs)))
@@ -117,7 +117,7 @@ def limit_queues_for(current: Pass, kind: str, workflow: Definition, inputs: Seq
     if recorded or not workflow.limit:
         return [None] * len(inputs)
     try:
-        queues = [workflow.line_for(text) for text in inputs]
+        queues = [workflow.limit_queue_for(text) for text in inputs]
         refuse_held(current, [queue for queue in queues if queue], f"A child run of {workflow.name!r}")
     except ConfigError as error:
         current.stop_if_databases_fault(error)

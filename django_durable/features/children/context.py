@@ -102,7 +102,7 @@ class AsyncChild(waits.Handle, Generic[R_co]):
     """The async version of `Child`."""
 
     def __init__(self, loop: Loop, child: Child[R_co]) -> None:
-        self._stand_for(child)
+        self._copy_from(child)
         self._loop = loop
         self._child = child
         self.run_id = child.run_id

@@ -16,7 +16,7 @@ from django_durable.engine.passes import Pass
 from django_durable.features.children import map_calls, maps, store
 from django_durable.features.children.store import lock_with_descendants
 from django_durable.features.children.tokens import CHILD_PREFIX, DISOWNED_PREFIX, MAP_PREFIX
-from django_durable.presentation.formatting import When
+from django_durable.presentation.formatting import TimeFormatter
 from django_durable.presentation.hooks import PageHooks
 from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_kinds import CheckpointKind
@@ -97,7 +97,7 @@ class ChildTokens(TokenPrefix):
 
 
 class MapPages(PageHooks):
-    def awaited(self, checkpoint: Checkpoint, now: int, when: When) -> str | None:
+    def awaited(self, checkpoint: Checkpoint, now: int, when: TimeFormatter) -> str | None:
         if checkpoint.kind != "map":
             return None
         return _("its “%(name)s” children, %(done)s of %(total)s done") % {**checkpoint.detail, "name": checkpoint.name}
@@ -127,11 +127,11 @@ def _close_children(truncation: Truncation) -> Iterator[str]:
         children.update(parent_token=Concat(Value(DISOWNED_PREFIX), F("pk")))
         yield from (CHILD_PREFIX + each for each in ids)
     for progress in (each.detail for each in truncation.removed if each.kind == "map" and each.detail):
-        groups.append(maps.members_of(truncation.run.pk, progress))
+        groups.append(maps.children_of(truncation.run.pk, progress))
         yield MAP_PREFIX + progress["prefix"]
     for group in groups:
         unfinished = [pk for pk, is_unfinished in lock_with_descendants(group).items() if is_unfinished]
-        store.cancel_families(unfinished, compensate=False)
+        store.cancel_with_descendants(unfinished, compensate=False)
 
 
 HOOKS = (

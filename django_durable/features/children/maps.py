@@ -92,9 +92,9 @@ def collect(run_id: str, position: int, now: int) -> MapState:
     store.mark_passed_on([report["run_id"] for report in failures])
     width = _width(progress)
     progress["done"] += len(reports)
-    members = members_of(run_id, progress)
+    members = children_of(run_id, progress)
     if failures and not progress.get("collects"):
-        store.cancel_families(members.lock_unfinished(), compensate=False)
+        store.cancel_with_descendants(members.lock_unfinished(), compensate=False)
         state.fail(failures[0], f"Child run {failures[0]['run_id']!r} {failures[0]['status']}.")
     elif progress["done"] == progress["total"]:
         _gather(state, members)
@@ -110,10 +110,10 @@ def collect(run_id: str, position: int, now: int) -> MapState:
 
 def abandon(run_id: str, progress: str | None) -> None:
     """Cancel the children that have not ended."""
-    store.cancel_families(members_of(run_id, json.loads(progress or "")).lock_unfinished(), compensate=False)
+    store.cancel_with_descendants(children_of(run_id, json.loads(progress or "")).lock_unfinished(), compensate=False)
 
 
-def members_of(run_id: str, progress: dict[str, Any]) -> RunQuerySet:
+def children_of(run_id: str, progress: dict[str, Any]) -> RunQuerySet:
     """Return the children of the map that has this progress."""
     return Run.objects.filter(parent=run_id, parent_token=MAP_PREFIX + progress["prefix"])
 
@@ -133,7 +133,7 @@ def reopen(checkpoint: Checkpoint) -> None:
     """
     run_id = checkpoint.run_id
     progress = checkpoint.detail
-    members = members_of(run_id, progress)
+    members = children_of(run_id, progress)
     token = MAP_PREFIX + progress["prefix"]
     total = progress["total"]
     width = _width(progress)

@@ -53,7 +53,7 @@ def tell_parent(run_id: str) -> None:
                 mark_passed_on([run_id])
 
 
-def cancel_families(run_ids: Sequence[str], *, compensate: bool) -> None:
+def cancel_with_descendants(run_ids: Sequence[str], *, compensate: bool) -> None:
     """Cancel locked, unfinished runs and all their descendants."""
     for batch in batches(run_ids):
         endings.cancel_locked(batch, compensate=compensate)

@@ -122,14 +122,14 @@ def _admit(queues: dict[int, LimitQueue], awake: Container[tuple[str, str]]) -> 
     """
     if not queues:
         return
-    survey_rows = [{"line": queue_id, "concurrency": queue.terms.concurrency} for queue_id, queue in queues.items()]
-    max_tickets = min(max(_room(queue.terms, 0, 0) for queue in queues.values()), _MAX_ADMITTED)
+    survey_rows = [{"line": queue_id, "concurrency": queue.config.concurrency} for queue_id, queue in queues.items()]
+    max_tickets = min(max(_free_capacity(queue.config, 0, 0) for queue in queues.values()), _MAX_ADMITTED)
     chosen = []
     recheck_in = {}
-    for queue_id, held, counted, paused_until, lowest_admitted, waiting_json in admission_sql.survey(
+    for queue_id, held, counted, paused_until, lowest_admitted, waiting_json in admission_sql.queue_usage(
         rows=to_json(survey_rows), limit=max_tickets
     ):
-        room = 0 if paused_until else _room(queues[queue_id].terms, held, counted)
+        room = 0 if paused_until else _free_capacity(queues[queue_id].config, held, counted)
         waiting = sorted(json.loads(waiting_json or "[]"))
         if lowest_admitted is not None and not paused_until:
             # A ticket's rank is its priority negated.
@@ -139,7 +139,7 @@ def _admit(queues: dict[int, LimitQueue], awake: Container[tuple[str, str]]) -> 
             recheck_in[queue_id] = 0
     if not chosen:
         return
-    rows = [{"id": ticket_id, "period": queues[queue_id].terms.period} for queue_id, ticket_id, _, _ in chosen]
+    rows = [{"id": ticket_id, "period": queues[queue_id].config.period} for queue_id, ticket_id, _, _ in chosen]
     granted = {ticket_id for (ticket_id,) in admission_sql.grant(rows=to_json(rows))}
     asleep = [run_id for _, ticket_id, run_id, call in chosen if ticket_id in granted and (run_id, call) not in awake]
     if asleep:
@@ -162,7 +162,7 @@ def _revoke_lower_priority(queue_id: int, lowest_admitted: int, priorities: list
     return revoked
 
 
-def _room(config: LimitConfig, held: int, counted: int) -> int:
+def _free_capacity(config: LimitConfig, held: int, counted: int) -> int:
     """Return how many more tickets the limit can admit, given the slots `held` and the starts `counted` in its rate."""
     rooms = [allowed - used for allowed, used in ((config.concurrency, held), (config.rate, counted)) if allowed]
     return max(min(rooms), 0)
@@ -177,4 +177,4 @@ def add_marker(queue: LimitQueue, state: str, moment: int) -> None:
 
 def columns_of(queue: LimitQueue) -> dict[str, object]:
     """Return the columns that a ticket copies from its queue."""
-    return {"line": queue.id, "name": queue.name, "key": queue.key, **queue.terms._asdict()}
+    return {"line": queue.id, "name": queue.name, "key": queue.key, **queue.config._asdict()}

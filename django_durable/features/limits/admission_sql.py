@@ -81,7 +81,7 @@ def _usage(sql: Dialect, queue_id: str, concurrency: str) -> str:
 
 
 @Statement
-def survey(sql: Dialect) -> str:
+def queue_usage(sql: Dialect) -> str:
     """Select each queue's usage, the lowest priority among its admitted tickets, and its first waiting tickets."""
     waiting = "FROM durable_turns WHERE line = given.line AND state = 'waiting' ORDER BY priority DESC, id"
     first = sql.limit(f"SELECT id, priority, run_id, call {waiting}")

@@ -16,7 +16,7 @@ from django_durable.features.limits import admission, admission_sql, run_gate, t
 from django_durable.features.limits.models import WHOLE_RUN
 from django_durable.features.limits.pass_tickets import TICKETS, has_tickets, tickets_of
 from django_durable.features.limits.step_gate import StepLimitGate
-from django_durable.presentation.formatting import When
+from django_durable.presentation.formatting import TimeFormatter
 from django_durable.presentation.hooks import PageHooks
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.hooks import RunHooks
@@ -116,13 +116,13 @@ class AdmissionJob(PeriodicJob):
 
 
 class LimitPages(PageHooks):
-    def awaited(self, checkpoint: Checkpoint, now: int, when: When) -> str | None:
+    def awaited(self, checkpoint: Checkpoint, now: int, when: TimeFormatter) -> str | None:
         limit = (checkpoint.detail or {}).get("limit")
         if limit is None:
             return None
         return _("its turn at limit %(limit)s, for step “%(name)s”") % {"limit": limit, "name": checkpoint.name}
 
-    def queue_positions(self, run_ids: Sequence[str], now: int, when: When) -> Mapping[str, str]:
+    def queue_positions(self, run_ids: Sequence[str], now: int, when: TimeFormatter) -> Mapping[str, str]:
         return wording.waits_for_limits(run_ids, now, when)
 
 

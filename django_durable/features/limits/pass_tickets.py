@@ -114,7 +114,7 @@ class PassTickets:
         # A run that is blocked before it began keeps its concurrency slot. Under a limit with only a rate it gives up
         # the ticket, or the queue would lose that share of the rate for as long as the run is blocked.
         rule = registry.workflows[self._run.workflow, self._run.version].limit
-        return self.unused - ({WHOLE_RUN} if rule and rule.terms.concurrency else set())
+        return self.unused - ({WHOLE_RUN} if rule and rule.config.concurrency else set())
 
     def close(self) -> None:
         """Release every ticket that is still in use, at the end of the pass."""

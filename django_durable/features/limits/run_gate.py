@@ -32,13 +32,13 @@ def enter(current: Pass, workflow: Definition, input: str) -> None:
     if run.cancelling and not run.last and states.get(WHOLE_RUN) != "taken":
         # The run has not begun, so there is nothing to undo.
         current.stop(CANCELLED)
-    if workflow.limit and workflow.limit.terms.rate:
+    if workflow.limit and workflow.limit.config.rate:
         # Get a step slot before taking the ticket. Otherwise runs that each began within the rate could reach their
         # first steps all at once.
         current.acquire_slot()
     if WHOLE_RUN in states and tickets_of(current).take(tickets.start, row_for(current, WHOLE_RUN)):
         return
-    queue = workflow.line_for(input)
+    queue = workflow.limit_queue_for(input)
     if queue is None:
         # The limit has been taken out of the code.
         drop_tickets(current, [WHOLE_RUN])
@@ -82,7 +82,7 @@ def refuse_held(current: Pass, queues: Sequence[LimitQueue], who: str, within: s
     That is so if a run or one of its ancestors has a whole-run ticket in one of the queues. The run is the one with the
     id `within`, or else the current one.
     """
-    may_deadlock = queues and queues[0].terms.concurrency and (current.run.parent_id or has_tickets(current))
+    may_deadlock = queues and queues[0].config.concurrency and (current.run.parent_id or has_tickets(current))
     if not may_deadlock:
         return
     limits_a_workflow = any(each.limit and each.limit.name == queues[0].name for each in registry.workflows.values())

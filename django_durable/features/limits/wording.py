@@ -9,10 +9,10 @@ from django_durable.db.dialects import to_json
 from django_durable.definition import limit
 from django_durable.definition.limit import LimitConfig
 from django_durable.features.limits import admission_sql
-from django_durable.presentation.formatting import When, length_of, number
+from django_durable.presentation.formatting import TimeFormatter, format_duration, number
 
 
-def waits_for_limits(run_ids: Sequence[str], now: int, when: When) -> dict[str, str]:
+def waits_for_limits(run_ids: Sequence[str], now: int, when: TimeFormatter) -> dict[str, str]:
     """Return a phrase to follow "Waits for", for each of the runs that waits in a limit's queue.
 
     The phrase is about the run's first waiting ticket. One query serves all the runs.
@@ -40,6 +40,6 @@ def _reasons(config: LimitConfig, held: int, counted: int) -> list[str]:
     if config.concurrency:
         reasons.append(_("%(used)s of %(most)s in use") % {"used": number(held), "most": number(config.concurrency)})
     if config.rate and (counted >= config.rate or not reasons):
-        words = {"used": number(counted), "most": number(config.rate), "period": length_of(config.period or 0)}
+        words = {"used": number(counted), "most": number(config.rate), "period": format_duration(config.period or 0)}
         reasons.append(_("%(used)s of %(most)s started in the last %(period)s") % words)
     return reasons

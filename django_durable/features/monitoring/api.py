@@ -13,7 +13,7 @@ from django_durable.features.webhooks.models import Webhook
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import OVERDUE, Run
 from django_durable.signals.models import BufferedSignal, SignalWaiter
-from django_durable.signals.restarts import runs_with_unread_signals
+from django_durable.signals.restart_routing import runs_with_unread_signals
 from django_durable.worker.models import Worker
 
 
@@ -59,7 +59,7 @@ def stats(*, exact: bool = False) -> dict[str, Any]:
 
 def _count_stranded_waits(now: int) -> int:
     """Count the waits that may never end: steps that no cluster takes, and waits on revoked webhooks."""
-    untaken = Checkpoint.objects.untaken(now - instants.span(OVERDUE))
+    untaken = Checkpoint.objects.stuck_on_cluster(now - instants.span(OVERDUE))
     return untaken.count() + Webhook.objects.waiters_cut_off(now).count()
 
 

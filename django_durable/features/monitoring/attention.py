@@ -4,7 +4,7 @@ from django_durable import instants
 from django_durable.features.webhooks.models import Webhook
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import OVERDUE, Run, RunQuerySet
-from django_durable.signals.restarts import runs_with_unread_signals
+from django_durable.signals.restart_routing import runs_with_unread_signals
 
 
 def needing_attention(runs: RunQuerySet, now: int) -> RunQuerySet:
@@ -13,15 +13,15 @@ def needing_attention(runs: RunQuerySet, now: int) -> RunQuerySet:
     A run needs attention if it is blocked, has an unacknowledged failure, is overdue, has a replaced wait, ended with a
     signal unread, or is in a wait that may never end. So does a failed child whose parent failed with a ChildError.
     """
-    stopped = Run.objects.troubled().values("pk")
-    failed_by_child = Run.objects.troubled().filter(error__startswith="ChildError").values("pk")
+    stopped = Run.objects.blocked_or_failed().values("pk")
+    failed_by_child = Run.objects.blocked_or_failed().filter(error__startswith="ChildError").values("pk")
     failed_children = Run.objects.filter(parent__in=failed_by_child, acknowledged=Run.PASSED_ON, status="failed")
     others = [
         failed_children.values("pk"),
         Run.objects.overdue(now).values("pk"),
         Checkpoint.objects.replaced().order_by().values("run"),
         runs_with_unread_signals().values("pk"),
-        Checkpoint.objects.untaken(now - instants.span(OVERDUE)).order_by().values("run"),
+        Checkpoint.objects.stuck_on_cluster(now - instants.span(OVERDUE)).order_by().values("run"),
         Webhook.objects.waiters_cut_off(now).values("run"),
     ]
     # A union lets each of these queries use its own index.

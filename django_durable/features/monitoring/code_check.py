@@ -13,7 +13,7 @@ def check() -> Iterator[tuple[Snapshot, str | None]]:
     """Yield each unfinished run, with the reason why this process's code cannot continue it, or None."""
     for run in claims.unfinished():
         if (run.workflow, run.version) not in registry.workflows:
-            claims.finds_code_for([run.workflow])
+            claims.load_missing_workflows([run.workflow])
         yield run, _problem(run)
 
 

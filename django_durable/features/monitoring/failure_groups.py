@@ -82,7 +82,7 @@ def count(*, exact: bool) -> counting.Counted:
     found = statements.open_failures(limit=NO_LIMIT if exact else bounds.COUNTED + 1)[0][0]
     if exact:
         return counting.Counted(found, True)
-    return counting.exact_or_estimated(found, Run.objects.troubled().filter(status="failed"))
+    return counting.exact_or_estimated(found, Run.objects.blocked_or_failed().filter(status="failed"))
 
 
 def groups(*, exact: bool = False) -> list[FailureGroup]:

@@ -12,7 +12,7 @@ from django_durable.features.monitoring.failure_groups import NO_LIMIT, FailureG
 from django_durable.features.monitoring.models import HourlyCount
 from django_durable.features.monitoring.statements import HOUR
 from django_durable.runs.run_model import ENDED, Run
-from django_durable.worker.models import Worker, lacking
+from django_durable.worker.models import Worker, missing_requirement
 
 Document = dict[str, Any]
 
@@ -94,7 +94,7 @@ def unserved(lanes: Sequence[Lane], workers: Sequence[Worker], now: int) -> list
     """Describe the due runs that no live worker can take, and what the workers lack."""
     grouped = defaultdict(list)
     for each in lanes:
-        lack = lacking(workers, each)
+        lack = missing_requirement(workers, each)
         if lack:
             grouped[each.queue, each.workflow, each.version, lack].append(each)
     return [
@@ -129,8 +129,8 @@ def endings(now: int, *, exact: bool) -> list[Document]:
 
 def busy_limits(*, exact: bool) -> tuple[list[Document], bool]:
     """Return the limit keys that have waiting tickets, the longest queue first, and whether all keys were read."""
-    max_queues = NO_LIMIT if exact else bounds.LINES_READ
-    limit = NO_LIMIT if exact else bounds.COUNTED_IN_LINE
+    max_queues = NO_LIMIT if exact else bounds.LIMIT_QUEUES_READ
+    limit = NO_LIMIT if exact else bounds.COUNTED_IN_LIMIT_QUEUE
     rows = statements.lines(lines=max_queues + 1, limit=limit + 1)
     found = [
         dict(zip(("name", "key", "concurrency"), json.loads(config), strict=True))

@@ -10,8 +10,9 @@ from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from django.db.models import Exists, F, OuterRef, Q
+from django.db.models import F, OuterRef, Q, Subquery
 from django.db.models.functions import Coalesce
+from django.db.models.lookups import Exact
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
@@ -85,9 +86,11 @@ def select(
     if status is not None:
         runs = runs.filter(status=status)
     if failed_at is not None:
-        named = Checkpoint.objects.filter(run=OuterRef("pk"), name=check_name(failed_at, "step's name"))
         position = Coalesce(OuterRef("failed_position"), OuterRef("cause_position"))
-        runs = runs.filter(Exists(named.filter(position=position)), status__in=["failed", "blocked"])
+        # PostgreSQL would make a join of EXISTS, and with stale statistics read each run once for every other.
+        step = Checkpoint.objects.filter(run=OuterRef("pk"), position=position).order_by().values("name")
+        failed_there = Exact(Subquery(step), check_name(failed_at, "step's name"))
+        runs = runs.filter(failed_there, status__in=["failed", "blocked"])
     if error is not None:
         runs = runs.filter(error__contains=printable(error))
     if since is not None:

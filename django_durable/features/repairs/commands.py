@@ -15,7 +15,7 @@ from django_durable.features.repairs import bulk, plans, retries
 from django_durable.features.repairs.models import SetAside
 from django_durable.features.repairs.types import RepairPlan, Retry, Rewind
 from django_durable.presentation.documents import checkpoint_document, timestamp
-from django_durable.presentation.terminal import ProgressBar, Report, add_noinput, agrees, count_runs, inert
+from django_durable.presentation.terminal import ProgressBar, Report, add_noinput, confirm, count_runs, escape
 from django_durable.runs.api import cancel, get_run
 from django_durable.runs.run_model import Run, RunQuerySet
 
@@ -51,7 +51,7 @@ def _add_selection_arguments(sub: ArgumentParser) -> ArgumentParser:
 
 
 @dataclass
-class Repairing:
+class RepairCommands:
     """Carries out one of the subcommands. The management command calls the method of the same name."""
 
     # For questions and the progress bar, so that standard output has only the result.
@@ -108,7 +108,7 @@ class Repairing:
         return plans.plan(run, repair) if self._is_dry_run else plans.apply(run.pk, repair)
 
     def _agrees_to_force(self, steps: Sequence[str]) -> bool:
-        return agrees(
+        return confirm(
             self.stderr,
             f"These steps followed the failure, and may have been a refund: {', '.join(steps) or 'none'}.",
             "Set them aside, and try the failed step again?",
@@ -129,7 +129,7 @@ class Repairing:
         run = get_run(self.options["run_id"])
         plan = self._plan_or_apply(run, Rewind(to, redeliver))
         if plan.refusal:
-            raise CommandError(inert(f"Run {run.pk} was not rewound. {plan.refusal}"))
+            raise CommandError(escape(f"Run {run.pk} was not rewound. {plan.refusal}"))
         steps = plan.steps
         line = f"Run {run.pk} {'would' if self._is_dry_run else 'will'} go again from {to!r}."
         notes = filter(None, [self._set_aside_line(steps), retries.parent_warning(run)])

@@ -18,7 +18,7 @@ class SetAsideQuerySet(PinnedQuerySet["SetAside"]):
         """Return the run's set-aside checkpoints. This needs no query if no repair has truncated its history."""
         return self.none() if run.rewind_state is None else self.filter(run=run.pk)
 
-    def offered(self) -> Self:
+    def awaiting_redelivery(self) -> Self:
         """Return the checkpoints whose signals await redelivery, in the order of redelivery."""
         return self.filter(offer__isnull=False).order_by("offer")
 

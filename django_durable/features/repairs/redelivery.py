@@ -13,7 +13,7 @@ class SetAsideSignals(RedeliveredSignals):
     """The signals that await redelivery to one run. A wait takes these before any in the buffer."""
 
     def __init__(self, run_id: str) -> None:
-        rows = SetAside.objects.filter(run=run_id).offered().values_list("pk", "token")
+        rows = SetAside.objects.filter(run=run_id).awaiting_redelivery().values_list("pk", "token")
         self._tokens = {pk: str(token) for pk, token in rows}
 
     def __bool__(self) -> bool:

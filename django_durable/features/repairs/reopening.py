@@ -69,7 +69,7 @@ class Reopening:
         """Add the children that were cancelled along with their parent, and not by a cancel of their own."""
         token = OuterRef("parent_token")
         parent = OuterRef("parent")
-        awaits_redelivery = Exists(SetAside.objects.filter(token=token, run=parent).offered())
+        awaits_redelivery = Exists(SetAside.objects.filter(token=token, run=parent).awaiting_redelivery())
         parent_was_told = Exists(Checkpoint.objects.filter(token=token, run=parent)) | awaits_redelivery
         # A child that is cancelled with its parent sends the parent a report only if the cancel has compensation.
         cancelled_together = ~Exists(BufferedSignal.objects.filter(token=token)) | Q(
@@ -85,7 +85,7 @@ class Reopening:
     def _add_map(self, checkpoint: Checkpoint) -> None:
         """Add a map and its stopped children. If the map collects failures, its failed children stay failed."""
         progress = checkpoint.detail
-        members = maps.members_of(checkpoint.run_id, progress)
+        members = maps.children_of(checkpoint.run_id, progress)
         self._add_children(members, progress["total"], include_failed=not progress.get("collects"))
         self._maps.append(checkpoint)
 
@@ -109,7 +109,7 @@ class Reopening:
             self.add_stopped(run)
         for ids in batches([pk for pk, status in statuses.items() if status == "cancelled"]):
             self._cancelled += ids
-            for each in Checkpoint.objects.filter(run__in=ids, kind="map", detail__isnull=False).cut_short():
+            for each in Checkpoint.objects.filter(run__in=ids, kind="map", detail__isnull=False).closed_by_run_end():
                 self._add_map(each)
             self.add_cancelled_with_parent(Run.objects.filter(parent__in=ids))
 
@@ -122,7 +122,7 @@ class Reopening:
             if failure.checkpoint:
                 _reopen_from(failure.checkpoint)
         for ids in batches(self._cancelled):
-            _resume_cancelled(Checkpoint.objects.filter(run__in=ids).cut_short())
+            _resume_cancelled(Checkpoint.objects.filter(run__in=ids).closed_by_run_end())
         for ids in batches([*(run.pk for run, _failure in self.failures), *self._cancelled]):
             make_due(ids)
         for ids in batches(self._awaited):

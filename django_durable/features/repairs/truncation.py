@@ -39,7 +39,7 @@ def _drop_earlier_redeliveries(run_id: str) -> None:
 
     Signals that are only ever sent once are still redelivered, because their waits could not end without them.
     """
-    dropped = SetAside.objects.filter(run=run_id).offered()
+    dropped = SetAside.objects.filter(run=run_id).awaiting_redelivery()
     for rules in hooks.of(TokenPrefix):
         for prefix in rules.prefixes if rules.is_sent_once else ():
             dropped = dropped.exclude(token__startswith=prefix)

@@ -16,7 +16,7 @@ from django_durable import hooks
 from django_durable.errors import ConfigError
 from django_durable.features.retention import forgetting
 from django_durable.features.schedules.models import Schedule
-from django_durable.presentation.admin.action_view import Action, Done
+from django_durable.presentation.admin.action_view import Action, ActionResult
 from django_durable.presentation.formatting import number
 from django_durable.presentation.hooks import PageHooks
 from django_durable.runs.batches import batches
@@ -67,7 +67,7 @@ def page(run: Run, form: Form) -> dict[str, Any]:
     return {} if _forget_precondition(run) else {"warning": warning(run)}
 
 
-def forget(request: HttpRequest, run: Run) -> Done:
+def forget(request: HttpRequest, run: Run) -> ActionResult:
     """Blank the admin's log entries about the run's subject, forget the subject, and log that this was done.
 
     The new entry has neither the subject's key nor a run's id, since either may name a person.
@@ -89,7 +89,7 @@ def forget(request: HttpRequest, run: Run) -> Done:
         user_id=user.pk, content_type=content_type, object_repr=text[:200], action_flag=DELETION, change_message=text
     )
     site = request.resolver_match.namespace if request.resolver_match else "admin"
-    return Done(text, url=reverse(f"{site}:django_durable_run_changelist"), is_logged=True)
+    return ActionResult(text, url=reverse(f"{site}:django_durable_run_changelist"), is_logged=True)
 
 
 def _blank_log_entries_of(querysets: Sequence[QuerySet[Any]]) -> None:
@@ -113,7 +113,7 @@ FORGET = Action(
         "Runs that have not ended are cancelled, and no undo step runs. Their checkpoints, approvals, webhooks and "
         "events are deleted, and their lines in the admin's log are blanked. The object itself is not deleted."
     ),
-    obstacle=_forget_precondition,
+    precondition=_forget_precondition,
     warns=warning,
     page=page,
 )

@@ -7,7 +7,7 @@ from typing import Any
 from django.core.management.base import CommandError, OutputWrapper
 
 from django_durable.features.retention import api, forgetting
-from django_durable.presentation.terminal import Report, add_noinput, agrees, count_runs
+from django_durable.presentation.terminal import Report, add_noinput, confirm, count_runs
 from django_durable.runs.run_model import Run
 
 
@@ -29,7 +29,7 @@ def forget(stderr: OutputWrapper, options: dict[str, Any]) -> Report:
     found = f"{count_runs(count)} about {label} {pk}"
     if options["dry_run"]:
         return {"runs": count, "dry_run": True}, [f"Would delete {found}, with any descendants and schedules."]
-    if options["asks"] and not agrees(stderr, f"Delete {found} for good, with any descendants and schedules?"):
+    if options["asks"] and not confirm(stderr, f"Delete {found} for good, with any descendants and schedules?"):
         raise CommandError("Nothing was deleted. To go on without being asked, add --noinput.")
     deleted = api.forget(subject)
     return {"runs": deleted, "dry_run": False}, [f"Deleted {count_runs(deleted)}."]

@@ -39,7 +39,9 @@ def forget(subject: Model) -> int:
         for each in hooks.of(RunHooks):
             each.on_forget_subject(subject)
         runs = lock_with_descendants(Run.objects.for_subject(subject))
-        children_store.cancel_families([pk for pk, is_unfinished in runs.items() if is_unfinished], compensate=False)
+        children_store.cancel_with_descendants(
+            [pk for pk, is_unfinished in runs.items() if is_unfinished], compensate=False
+        )
         # Delete children before parents. Otherwise each batch would update the `parent` of the next batch's rows.
         for ids in batches(list(reversed(runs))):
             for each in hooks.of(RunHooks):
@@ -60,6 +62,6 @@ def _forget_restarts(subject: Model) -> None:
     key = subject_key(subject)
     candidates = BufferedSignal.objects.filter(restarts__isnull=False, restart_with__contains=json.dumps(key[1]))
     for pk, run_id, text in candidates.values_list("pk", "restarts", "restart_with"):
-        config = Start.loads(str(run_id), str(text)).terms
-        if (config["subject_type"], config["subject_id"]) == key:
+        columns = Start.loads(str(run_id), str(text)).shared_columns
+        if (columns["subject_type"], columns["subject_id"]) == key:
             BufferedSignal.objects.filter(pk=pk).delete()

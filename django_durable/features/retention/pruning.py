@@ -65,7 +65,7 @@ def _delete(rows: QuerySet[Any]) -> int:
             # Lock the rows, so that a run is not deleted in the middle of its retry.
             batch = list(rows.order_by().select_for_update(skip_locked=True).values_list("pk", flat=True)[:_BATCH_SIZE])
             if rows.model is BufferedSignal:
-                waiters.keep_keys(BufferedSignal.objects.filter(pk__in=batch, expires_at__isnull=False))
+                waiters.store_receipts(BufferedSignal.objects.filter(pk__in=batch, expires_at__isnull=False))
             rows.model.objects.filter(pk__in=batch).only("pk").delete()
         if not batch:
             return deleted

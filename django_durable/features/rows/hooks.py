@@ -8,7 +8,7 @@ from django.utils.translation import gettext_lazy, ngettext_lazy
 from django_durable import instants
 from django_durable.features.rows import store
 from django_durable.features.rows.tokens import ROW_PREFIX, SAVED_PREFIX
-from django_durable.presentation.formatting import When
+from django_durable.presentation.formatting import TimeFormatter
 from django_durable.presentation.hooks import PageHooks
 from django_durable.runs.checkpoint_kinds import CheckpointKind
 from django_durable.runs.checkpoint_model import Checkpoint
@@ -33,7 +33,7 @@ class WatcherTokens(TokenPrefix):
 
 
 class RowPages(PageHooks):
-    def awaited(self, checkpoint: Checkpoint, now: int, when: When) -> str | None:
+    def awaited(self, checkpoint: Checkpoint, now: int, when: TimeFormatter) -> str | None:
         if checkpoint.kind != "until":
             return None
         deadline = checkpoint.detail.get("deadline")

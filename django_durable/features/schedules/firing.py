@@ -225,8 +225,8 @@ def _new_run(workflow: Definition, run_id: str, row: Schedule, occurrence: int) 
     function is user code, which must not hold up the claimer.
     """
     limit = workflow.limit
-    limit_queue = limit.line("") if limit and limit.key is None else None
-    return NewRun(run_id, _input(workflow, row, occurrence), line=limit_queue)
+    limit_queue = limit.queue("") if limit and limit.key is None else None
+    return NewRun(run_id, _input(workflow, row, occurrence), limit_queue=limit_queue)
 
 
 def _run_id(row: Schedule, occurrence: int) -> str:

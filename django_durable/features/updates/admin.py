@@ -11,7 +11,7 @@ from django_durable.definition import registry
 from django_durable.features.updates import api
 from django_durable.features.updates.forms import UpdateForm
 from django_durable.presentation.admin import preconditions
-from django_durable.presentation.admin.action_view import Action, Done
+from django_durable.presentation.admin.action_view import Action, ActionResult
 from django_durable.runs.run_model import Run
 
 
@@ -28,11 +28,11 @@ def unknown_update(run: Run, name: str, **given: Any) -> str:
     return text % {"name": name}
 
 
-def _update(request: HttpRequest, run: Run, name: str, payload: Any) -> Done:
+def _update(request: HttpRequest, run: Run, name: str, payload: Any) -> ActionResult:
     result = api.update(run.pk, name, payload)
     if not result.accepted:
         raise ValidationError(_("The update was rejected: %(reason)s") % {"reason": result.reason})
-    return Done(_("Sent update “%(name)s”.") % {"name": name})
+    return ActionResult(_("Sent update “%(name)s”.") % {"name": name})
 
 
 UPDATE = Action(
@@ -40,6 +40,6 @@ UPDATE = Action(
     "send_signal",
     _update,
     UpdateForm,
-    obstacle=preconditions.not_listening,
+    precondition=preconditions.not_listening,
     warns=unknown_update,
 )

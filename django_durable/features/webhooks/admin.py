@@ -17,22 +17,22 @@ from django_durable.features.webhooks import api
 from django_durable.features.webhooks.api import revoke_webhook
 from django_durable.features.webhooks.forms import MintForm
 from django_durable.features.webhooks.models import Webhook
-from django_durable.features.webhooks.store import list_with
+from django_durable.features.webhooks.store import show_on_run_page
 from django_durable.presentation.admin import action_view, display, preconditions
-from django_durable.presentation.admin.action_view import Action, ActionView, Done, waiter_on
+from django_durable.presentation.admin.action_view import Action, ActionResult, ActionView, waiter_on
 from django_durable.presentation.admin.base import ReadOnlyAdmin, admin_url, may
 from django_durable.runs.run_model import Run
 
 
-def _revoke(request: HttpRequest, hook: Webhook) -> Done:
+def _revoke(request: HttpRequest, hook: Webhook) -> ActionResult:
     """Revoke the webhook, and report the run that this affects, if there is one."""
     if not revoke_webhook(hook.token):
         raise ValidationError(_already_revoked())
     affected = hook.run or action_view.waiter_on(hook.signal_token) or Run.objects.filter(pk=hook.minted_from).first()
     if hook.run_id:
-        return Done(_("Revoked the run's own webhook. Its URL now answers 410."), affected)
+        return ActionResult(_("Revoked the run's own webhook. Its URL now answers 410."), affected)
     text = _("Revoked a webhook for “%(token)s”. Its URL now answers 410.")
-    return Done(text % {"token": hook.signal_token}, affected)
+    return ActionResult(text % {"token": hook.signal_token}, affected)
 
 
 def _already_revoked() -> str:
@@ -44,7 +44,7 @@ _REVOKE = Action(
     "add_webhook",
     _revoke,
     explanation=gettext_lazy("Its URL will answer 410 from now on. This cannot be undone."),
-    obstacle=lambda hook: _already_revoked() if hook.revoked_at else "",
+    precondition=lambda hook: _already_revoked() if hook.revoked_at else "",
 )
 
 
@@ -100,7 +100,7 @@ class WebhookAdmin(ReadOnlyAdmin):
 
     @admin.display(description=gettext_lazy("minted"))
     def minted(self, hook: Webhook) -> str:
-        return display.moment(hook.created_at)
+        return display.format_time(hook.created_at)
 
     def get_urls(self) -> list[URLPattern]:
         return [self.route("<str:object_id>/revoke/", self.revoke_view, "revoke"), *super().get_urls()]
@@ -122,11 +122,11 @@ class WebhookAdmin(ReadOnlyAdmin):
         return self.render(request, "webhook", title=_("Webhook"), hooks=[shown], facts=facts)
 
     def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        def mint(request: HttpRequest, target: None, **given: Any) -> Done:
+        def mint(request: HttpRequest, target: None, **given: Any) -> ActionResult:
             hook, done = mint_for(request, None, **given)
             return done._replace(url=self.url("change", hook.pk))
 
-        action = MINT._replace(perform=mint, obstacle=lambda target: "")
+        action = MINT._replace(perform=mint, precondition=lambda target: "")
         return ActionView(self, request, "mint", action, None, self.url("changelist")).respond()
 
     def revoke_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -142,7 +142,7 @@ class WebhookAdmin(ReadOnlyAdmin):
 
 def mint_for(
     request: HttpRequest, run: Run | None, token: str, expires: Any, verifier: str, raw: bool
-) -> tuple[Webhook, Done]:
+) -> tuple[Webhook, ActionResult]:
     """Mint a webhook for `token`, and return it with the action's result.
 
     The webhook is listed on the page of `run`, or else of the run that waits on the token.
@@ -152,12 +152,12 @@ def mint_for(
     affected = waiter_on(token) or run
     shown_on = run or affected
     if shown_on:
-        list_with(hook, shown_on.pk)
+        show_on_run_page(hook, shown_on.pk)
     text = _("Minted a webhook for “%(token)s”. Its URL is under Webhooks.") % {"token": token}
-    return hook, Done(text, affected or hook)
+    return hook, ActionResult(text, affected or hook)
 
 
-def _mint(request: HttpRequest, run: Run, **given: Any) -> Done:
+def _mint(request: HttpRequest, run: Run, **given: Any) -> ActionResult:
     return mint_for(request, run, **given)[1]
 
 
@@ -169,5 +169,5 @@ MINT = Action(
     explanation=gettext_lazy(
         "Each POST to the new URL becomes a signal on this token. Whoever has the URL can send one."
     ),
-    obstacle=preconditions.not_listening,
+    precondition=preconditions.not_listening,
 )

@@ -23,7 +23,7 @@ class AsyncHook(waits.Handle):
     """The async version of `Hook`."""
 
     def __init__(self, loop: Loop, hook: Hook) -> None:
-        self._stand_for(hook)
+        self._copy_from(hook)
         self._loop = loop
         self._hook = hook
         self.token = hook.token

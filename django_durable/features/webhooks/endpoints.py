@@ -36,7 +36,7 @@ def webhook_endpoint(
             # Refuse a body that is too large or incomplete before verifying it.
             bodies.raw(request)
             verifiers_reader = deliveries.verify(verifier, request)
-            event = bodies.callback_value(request, as_it_came=raw)
+            event = bodies.callback_value(request, raw=raw)
             if not raw:
                 # A body that no signal could carry is the sender's fault. Refuse it here, so that it does not become an
                 # error in `fn`.

@@ -12,7 +12,7 @@ from django_durable import instants
 from django_durable.db.base_models import PinnedModel, PinnedQuerySet
 from django_durable.db.fields import InstantField
 from django_durable.names import ENGINE_PREFIX
-from django_durable.runs.addresses import absolute_url, path_to
+from django_durable.runs.site_urls import absolute_url, path_to
 from django_durable.signals.models import SignalWaiter
 
 SECRET_DIGITS = 64

@@ -21,7 +21,7 @@ def mint(hook: Webhook, signal_token: str, now: int, span: int | None = None) ->
     hook.save()
 
 
-def list_with(hook: Webhook, run_id: str) -> None:
+def show_on_run_page(hook: Webhook, run_id: str) -> None:
     """List the webhook on this run's page, whatever the run goes on to wait for."""
     Webhook.objects.filter(pk=hook.pk).update(minted_from=run_id)
 

@@ -35,7 +35,7 @@ def call(request: HttpRequest, token: str) -> JsonResponse:
     outcome = "gone"
     # A webhook whose run has ended still acknowledges a repeat.
     if hook.status_at(db.now()) in ("open", "ended"):
-        value = bodies.callback_value(request, as_it_came=bool(hook.raw))
+        value = bodies.callback_value(request, raw=bool(hook.raw))
         delivery_id = deliveries.id_of(id_reader, request, value) or deliveries.id_in_headers(request)
         outcome = api.receive(hook, value, delivery_id, bodies.query_string(request))
     if outcome == "gone":

@@ -15,7 +15,7 @@ from django_durable.features.monitoring import api as monitoring_api
 from django_durable.features.monitoring import code_check
 from django_durable.features.repairs import api as repair_api
 from django_durable.features.repairs import commands as repair_commands
-from django_durable.features.repairs.commands import Repairing
+from django_durable.features.repairs.commands import RepairCommands
 from django_durable.features.repairs.models import SetAside
 from django_durable.features.retention import commands as retention_commands
 from django_durable.features.retention import pruning
@@ -23,7 +23,7 @@ from django_durable.features.schedules import commands as schedule_commands
 from django_durable.management import reports
 from django_durable.names import check_name
 from django_durable.presentation import documents
-from django_durable.presentation.terminal import add_json_argument, check_limit, inert, read_json
+from django_durable.presentation.terminal import add_json_argument, check_limit, escape, read_json
 from django_durable.runs import api as run_api
 from django_durable.runs.run_model import OVERDUE, Run
 from django_durable.signals import api as signal_api
@@ -85,7 +85,7 @@ class Command(BaseCommand):
 
     def _print(self, document: Any, *lines: str) -> None:
         """Print the document if `--json` was given, and otherwise the lines, escaped for a terminal."""
-        self.stdout.write(json.dumps(document, indent=2) if self._json else "\n".join(map(inert, lines)))
+        self.stdout.write(json.dumps(document, indent=2) if self._json else "\n".join(map(escape, lines)))
 
     def _list(self, status: str | None, workflow: str | None, limit: int, **options: Any) -> None:
         check_limit(limit)
@@ -133,7 +133,7 @@ class Command(BaseCommand):
 
     def _repair(self, **options: Any) -> None:
         """Handle `retry`, `rewind` and `cancel`, which the repairs feature implements."""
-        document, lines = getattr(Repairing(self.stderr, options), options["action"])()
+        document, lines = getattr(RepairCommands(self.stderr, options), options["action"])()
         self._print(document, *lines)
 
     _retry = _rewind = _cancel = _repair

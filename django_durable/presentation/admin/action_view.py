@@ -21,7 +21,7 @@ from django_durable.runs.run_model import Run
 from django_durable.signals.models import SignalWaiter
 
 
-class Done(NamedTuple):
+class ActionResult(NamedTuple):
     """The result of an action. `text` is shown to the operator, and written to the admin's log."""
 
     text: str
@@ -39,14 +39,14 @@ class Action(NamedTuple):
     label: Any
     permission: str
     # Called with the request, the target and the form's fields. It refuses by raising ValidationError or DurableError.
-    perform: Callable[..., Done]
+    perform: Callable[..., ActionResult]
     form: type[Form] = Form
     # True if the action always has a confirmation page. Otherwise it is a button, with a page only when it `warns`.
     asks: bool = True
     # The text at the top of the confirmation page.
     explanation: Any = ""
     # The precondition. It returns why the action cannot apply to the target now, or "".
-    obstacle: Callable[[Any], str] = lambda target: ""
+    precondition: Callable[[Any], str] = lambda target: ""
     # Returns a warning that must be confirmed first, or "". Called with the target and the form's fields.
     warns: Callable[..., str] = lambda target, **given: ""
     template: str = "action"
@@ -74,7 +74,7 @@ def repeated(admin: ReadOnlyAdmin, request: HttpRequest, back: str) -> HttpRespo
 
 def perform(
     admin: ReadOnlyAdmin, request: HttpRequest, action: Action, target: Any, given: dict[str, Any], key: str = ""
-) -> Done | None:
+) -> ActionResult | None:
     """Perform the action and log it, in one transaction. Return None if the submission key was already used.
 
     If the action refuses, raise ValidationError and leave the key unused.
@@ -137,7 +137,7 @@ class ActionView(NamedTuple):
         form = action.form(request.POST if is_posted else None, initial=initial)
         # Check the precondition before the key. Otherwise, if the first click of a double click committed between the
         # two checks, the second would be reported as a failed precondition and not as a repeat.
-        reason = action.obstacle(self.target)
+        reason = action.precondition(self.target)
         key = key_of(request)
         if key and submissions.was_made(key):
             if is_posted:

@@ -47,10 +47,10 @@ def may(request: HttpRequest, permission: str) -> bool:
 def admin_url(site: admin.AdminSite, model: type[Model], page: str, *arguments: object) -> str:
     """Return the URL of one of a model's admin pages, such as "change", with the arguments quoted."""
     name = f"{site.name}:{model._meta.app_label}_{model._meta.model_name}_{page}"
-    return reverse(name, args=[in_address(str(each)) for each in arguments])
+    return reverse(name, args=[quote_pk(str(each)) for each in arguments])
 
 
-def in_address(key: str) -> str:
+def quote_pk(key: str) -> str:
     """Quote a primary key for use in an admin URL."""
     return _QUOTED_DOTS.get(key) or quote(key)
 

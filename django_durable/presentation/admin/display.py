@@ -17,22 +17,22 @@ from django_durable import db
 from django_durable.errors import printable
 from django_durable.payloads import stored
 from django_durable.presentation import formatting
-from django_durable.presentation.admin.base import admin_url, in_address
-from django_durable.presentation.situations import has_lost_its_worker, situations
+from django_durable.presentation.admin.base import admin_url, quote_pk
+from django_durable.presentation.run_summaries import has_lost_its_worker, situations
 from django_durable.runs.run_model import Run
 
 # How many characters of a stored value are fetched for a preview.
 _PREVIEW_LENGTH = 10_000
 
 
-def moment(value: datetime, form: str = "DATETIME_FORMAT") -> str:
+def format_time(value: datetime, form: str = "DATETIME_FORMAT") -> str:
     """Format a time in the current time zone. `form` names one of Django's formats."""
     return formats.date_format(timezone.localtime(value) if timezone.is_aware(value) else value, form)
 
 
 def when(value: datetime | None, now: int) -> str:
     """Format a time as both absolute and relative, or return "" for None."""
-    return "" if value is None else f"{moment(value)} ({formatting.relative(value, now)})"
+    return "" if value is None else f"{format_time(value)} ({formatting.relative(value, now)})"
 
 
 def badge(status: str, label: object) -> SafeString:
@@ -45,13 +45,13 @@ def run_link(site: AdminSite, run_id: str | None) -> str:
     return format_html('<a href="{}">{}</a>', admin_url(site, Run, "change", run_id), run_id) if run_id else ""
 
 
-def start_of(column: str) -> Expression:
+def value_prefix(column: str) -> Expression:
     """Return an expression for the start of a stored value, so that a list does not fetch 2 MiB for each row."""
     return Substr(Cast(column, TextField()), 1, _PREVIEW_LENGTH)
 
 
 def preview(text: str | None, indent: int | None = None) -> str:
-    """Format the text that `start_of` fetched. Null gives "", and a value that was cut off ends in "[…]"."""
+    """Format the text that `value_prefix` fetched. Null gives "", and a value that was cut off ends in "[…]"."""
     text = stored.json_of(text or "null")
     if text == "null":
         return ""
@@ -67,6 +67,6 @@ def describe(runs: list[Any]) -> None:
     sentences = situations(runs, now, when)
     for run in runs:
         run.situation = sentences[run.pk]
-        run.address = in_address(run.pk)
+        run.address = quote_pk(run.pk)
         is_lost = has_lost_its_worker(run, now)
         run.badge = badge("lost", _("Worker lost")) if is_lost else badge(run.status, run.get_status_display())

@@ -11,7 +11,7 @@ from django_durable.presentation.admin.base import ReadOnlyAdmin
 from django_durable.presentation.formatting import pretty
 
 
-class ListenerAdmin(ReadOnlyAdmin):
+class WaiterListAdmin(ReadOnlyAdmin):
     """The base of the lists of waiters and of subscribers, whose rows each have a token and a run."""
 
     list_display_links = None
@@ -24,7 +24,7 @@ class ListenerAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("since"))
     def since(self, row: Any) -> str:
-        return display.moment(row.created_at)
+        return display.format_time(row.created_at)
 
 
 class MessageAdmin(ReadOnlyAdmin):
@@ -45,4 +45,4 @@ class MessageAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("sent"))
     def sent(self, message: Any) -> str:
-        return display.moment(message.sent_at)
+        return display.format_time(message.sent_at)

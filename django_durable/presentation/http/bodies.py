@@ -66,13 +66,13 @@ def json_object(value: Any, what: str, required: str, *optional: str) -> dict[st
     return value
 
 
-def callback_value(request: HttpRequest, *, as_it_came: bool) -> Any:
+def callback_value(request: HttpRequest, *, raw: bool) -> Any:
     """Return the payload of a webhook call: JSON or a form as data, and anything else as text.
 
-    With `as_it_came`, return a Callback that holds the unparsed body.
+    With `raw`, return a Callback that holds the unparsed body.
     """
     body = _decompressed(request)
-    if as_it_came:
+    if raw:
         query = forms.urlencoded(query_string(request), "utf-8", "surrogateescape")
         return Callback(body, request.headers.get("Content-Type", ""), query)
     try:

@@ -484,7 +484,7 @@ def test_a_key_that_fails_only_in_the_worker_fails_that_run(durable):
 def test_keys_of_several_types():
     rule = Limit("crm", concurrency=1, key=lambda key: key)._rule
     same = uuid.uuid4()
-    keys = [rule.line_for([each], {}).key for each in (7, "7", same, str(same), ("a, b", "c"), ("a", "b, c"))]
+    keys = [rule.limit_queue_for([each], {}).key for each in (7, "7", same, str(same), ("a, b", "c"), ("a", "b, c"))]
     assert keys[0] == keys[1] and keys[2] == keys[3] and keys[4] != keys[5]
 
 
@@ -502,7 +502,7 @@ def test_keys_of_several_types():
     ],
 )
 def test_rates_as_people_write_them(rate, count, seconds):
-    assert Limit("crm", rate=rate)._rule.terms[1:] == (count, seconds * 1e6)
+    assert Limit("crm", rate=rate)._rule.config[1:] == (count, seconds * 1e6)
 
 
 @pytest.mark.parametrize(

@@ -197,9 +197,9 @@ def test_limits_at_which_runs_wait_are_listed(durable, admin_client, monkeypatch
     durable.drain()
     assert [(each["key"], each["in_use"], each["waiting"]) for each in stats()["limits"]] == [("a", 1, 2), ("b", 1, 1)]
     assert "Busy limits" in admin_client.get("/admin/django_durable/overview/").text
-    monkeypatch.setattr(bounds, "COUNTED_IN_LINE", 1)
+    monkeypatch.setattr(bounds, "COUNTED_IN_LIMIT_QUEUE", 1)
     assert stats()["approximate"] == ["limits"]
-    monkeypatch.setattr(bounds, "LINES_READ", 2)
+    monkeypatch.setattr(bounds, "LIMIT_QUEUES_READ", 2)
     assert "limits.keys" in stats()["approximate"] and len(stats(exact=True)["limits"]) == 2
 
 

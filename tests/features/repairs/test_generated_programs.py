@@ -187,7 +187,7 @@ class World:
         run = get_run(self.run_id)
         assert run.status == "completed", run.error
         assert not (run.checkpoints.open().exists() or SignalWaiter.objects.exists())
-        assert not (SetAside.objects.offered().exists() or BufferedSignal.objects.filter(run=None).exists())
+        assert not (SetAside.objects.awaiting_redelivery().exists() or BufferedSignal.objects.filter(run=None).exists())
         assert not LimitTicket.objects.filter(state__in=["waiting", "admitted"]).exists()
         calls = sorted(run.checkpoints.values_list("kind", "name", "status"))
         return run.result, calls, dict(run.events.values_list("key", "value"))

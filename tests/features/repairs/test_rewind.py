@@ -374,7 +374,7 @@ def test_forget_leaves_no_row_in_any_table(durable, admin_user, settings):
     update(run.id, "taken", idempotency_key="ada@example.com"), durable.drain()
     decide(Approval.objects.get().pk, admin_user, approved=True)
     rewind(run.id, "taken", redeliver=False)
-    webhook_store.list_with(Webhook.objects.get(token=mint_webhook("t").token), run.id)
+    webhook_store.show_on_run_page(Webhook.objects.get(token=mint_webhook("t").token), run.id)
     broadcast("news"), durable.drain()
     assert forget(person) == 1
     durable.advance("1m")

@@ -9,7 +9,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 from django_durable import instants
-from django_durable.features.monitoring.admin import words
+from django_durable.features.monitoring.admin import formatting
 from django_durable.presentation.admin import display
 from django_durable.runs.run_model import Run
 
@@ -25,13 +25,13 @@ def draw(hours: list[dict[str, Any]]) -> dict[str, Any]:
     exact = all(each["exact"] for each in hours)
     totals = {status: sum(each[status] for each in hours) for status in _STACK}
     top = _round_up(max(sum(each[status] for status in _STACK) for each in hours))
-    counts = {status: words.number(total, exact) for status, total in totals.items()}
+    counts = {status: formatting.number(total, exact) for status, total in totals.items()}
     return {
         "exact": exact,
         "is_empty": not any(totals.values()),
         "summary": _summary(counts),
         "legend": [(status, Run.Status(status).label, counts[status]) for status in reversed(_STACK)],
-        "lines": [("0%", words.number(top)), ("50%", words.number(top // 2)), ("100%", "0")],
+        "lines": [("0%", formatting.number(top)), ("50%", formatting.number(top // 2)), ("100%", "0")],
         "bars": [_bar(each, index, len(hours), top) for index, each in enumerate(hours)],
     }
 
@@ -50,7 +50,7 @@ def _summary(counts: dict[str, str]) -> str:
 def _bar(hour: dict[str, Any], index: int, bar_count: int, top: int) -> dict[str, Any]:
     """Return the labels and the coordinates of one hour's stacked bar."""
     began = instants.to_datetime(instants.from_datetime(datetime.fromisoformat(hour["hour"])))
-    counts = {status: words.number(hour[status], hour["exact"]) for status in reversed(_STACK)}
+    counts = {status: formatting.number(hour[status], hour["exact"]) for status in reversed(_STACK)}
     width = 100 / bar_count
     level = 100.0
     parts = []
@@ -60,7 +60,7 @@ def _bar(hour: dict[str, Any], index: int, bar_count: int, top: int) -> dict[str
             level -= height
             parts.append({"status": status, "y": f"{level:.2f}%", "height": f"{height:.2f}%"})
     return {
-        "time": display.moment(began, "TIME_FORMAT"),
+        "time": display.format_time(began, "TIME_FORMAT"),
         "is_labelled": index % _LABEL_EVERY == _LABEL_EVERY - 1,
         "exact": hour["exact"],
         "counts": counts.values(),

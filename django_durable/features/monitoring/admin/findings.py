@@ -8,7 +8,7 @@ from django.contrib.admin import AdminSite
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_durable.features.monitoring.admin import words
+from django_durable.features.monitoring.admin import formatting
 from django_durable.runs.run_model import OVERDUE
 
 Stats = dict[str, Any]
@@ -44,10 +44,10 @@ def _no_worker(stats: Stats, site: AdminSite) -> Finding:
     if not due:
         return Finding("bad" if stats["oldest_due_seconds"] else "warning", problem, advice, "manage.py durable_worker")
     waiting = ngettext("%(count)s run is due, for %(age)s.", "%(count)s runs are due, the oldest for %(age)s.", due) % {
-        "count": words.figure(stats, "due"),
-        "age": words.duration(stats["oldest_due_seconds"]),
+        "count": formatting.figure(stats, "due"),
+        "age": formatting.duration(stats["oldest_due_seconds"]),
     }
-    url = words.runs_url(site, due="now")
+    url = formatting.runs_url(site, due="now")
     return Finding("bad", f"{problem} {waiting}", advice, "manage.py durable_worker", _("Show runs"), url)
 
 
@@ -55,7 +55,7 @@ def _unserved(stats: Stats, site: AdminSite) -> Iterator[Finding]:
     """Report the due runs that no worker can take: the oldest groups one by one, and the rest as a total."""
     oldest_first = sorted(stats["unserved"], key=lambda each: -each["oldest_due_seconds"])
     for each in oldest_first[:_MAX_UNSERVED]:
-        values = {**each, "count": words.number(each["due"], each["exact"])}
+        values = {**each, "count": formatting.number(each["due"], each["exact"])}
         problem = ngettext(
             "No worker can take %(count)s due run of “%(workflow)s”.",
             "No worker can take %(count)s due runs of “%(workflow)s”.",
@@ -66,11 +66,11 @@ def _unserved(stats: Stats, site: AdminSite) -> Iterator[Finding]:
         else:
             advice = _("None that serves “%(queue)s” has the code of version %(version)s. Deploy it, and restart them.")
         command = f"manage.py durable_worker --queue {shlex.quote(each['queue'])}" if each["lacks"] == "queue" else ""
-        url = words.runs_url(site, due="now", queue=each["queue"], workflow=each["workflow"])
+        url = formatting.runs_url(site, due="now", queue=each["queue"], workflow=each["workflow"])
         yield Finding("bad", problem % values, advice % values, command, _("Show runs"), url)
     rest = oldest_first[_MAX_UNSERVED:]
     if rest:
-        count = words.number(sum(each["due"] for each in rest), all(each["exact"] for each in rest))
+        count = formatting.number(sum(each["due"] for each in rest), all(each["exact"] for each in rest))
         problem = _("Other due runs that no worker can take: %(count)s.") % {"count": count}
         yield Finding("bad", problem, _("List them with"), "manage.py durable stats")
 
@@ -82,14 +82,14 @@ def _overdue(stats: Stats) -> Iterator[Finding]:
         unserved_ages = [each["oldest_due_seconds"] for each in stats["unserved"] if each["queue"] == queue["name"]]
         age = queue["oldest_due_seconds"] or 0
         if age > max([threshold, *unserved_ages]):
-            problem = _("The queue “%(name)s” is %(age)s behind.") % {**queue, "age": words.duration(age)}
+            problem = _("The queue “%(name)s” is %(age)s behind.") % {**queue, "age": formatting.duration(age)}
             advice = _("Look for a step that hangs. If there is none, add workers or raise their concurrency.")
             yield Finding("warning", problem, advice, link=_("Show workers"), url="#workers")
     ages = [each["oldest_due_seconds"] or 0 for each in stats["queues"]]
     # The overall age also covers unrouted signals. If it exceeds every queue's age, it is a signal's.
     age = stats["oldest_due_seconds"] or 0
     if age > max([threshold, *ages]):
-        problem = _("A signal has waited %(age)s for a worker.") % {"age": words.duration(age)}
+        problem = _("A signal has waited %(age)s for a worker.") % {"age": formatting.duration(age)}
         yield Finding("warning", problem, _("Look for an open transaction that holds its run."))
 
 
@@ -113,7 +113,7 @@ def _failures(stats: Stats) -> Iterator[Finding]:
         else:
             problem = ngettext("%(count)s run is blocked.", "%(count)s runs are blocked.", count)
             advice = _("Nothing is lost. Fix what the error says, and retry.")
-        problem %= {"count": words.figure(stats, name)}
+        problem %= {"count": formatting.figure(stats, name)}
         yield Finding("bad", problem, advice, link=_("Show causes"), url="#failures")
 
 
@@ -125,9 +125,11 @@ def _replaced(stats: Stats, site: AdminSite) -> Iterator[Finding]:
             "%(count)s wait has lost its token to another run.",
             "%(count)s waits have lost their tokens to other runs.",
             count,
-        ) % {"count": words.figure(stats, "replaced_waits")}
+        ) % {"count": formatting.figure(stats, "replaced_waits")}
         advice = _("Give each run its own token. A retry makes a run wait again.")
-        yield Finding("warning", problem, advice, link=_("Show runs"), url=words.runs_url(site, attention="needed"))
+        yield Finding(
+            "warning", problem, advice, link=_("Show runs"), url=formatting.runs_url(site, attention="needed")
+        )
 
 
 def _stranded(stats: Stats, site: AdminSite) -> Iterator[Finding]:
@@ -136,8 +138,8 @@ def _stranded(stats: Stats, site: AdminSite) -> Iterator[Finding]:
     if count:
         problem = ngettext("%(count)s wait may never end.", "%(count)s waits may never end.", count)
         advice = _("A webhook was revoked, or a cluster is not taking steps. Each run says which.")
-        url = words.runs_url(site, attention="needed")
-        yield Finding("warning", problem % {"count": words.number(count)}, advice, link=_("Show runs"), url=url)
+        url = formatting.runs_url(site, attention="needed")
+        yield Finding("warning", problem % {"count": formatting.number(count)}, advice, link=_("Show runs"), url=url)
 
 
 def _unread_signals(stats: Stats, site: AdminSite) -> Iterator[Finding]:
@@ -147,6 +149,8 @@ def _unread_signals(stats: Stats, site: AdminSite) -> Iterator[Finding]:
         problem = ngettext(
             "%(count)s run ended with a signal unread.", "%(count)s runs ended with signals unread.", count
         )
-        problem %= {"count": words.figure(stats, "left_signals_unread")}
+        problem %= {"count": formatting.figure(stats, "left_signals_unread")}
         advice = _("Restart or retry the run, or delete the buffered signal.")
-        yield Finding("warning", problem, advice, link=_("Show runs"), url=words.runs_url(site, attention="needed"))
+        yield Finding(
+            "warning", problem, advice, link=_("Show runs"), url=formatting.runs_url(site, attention="needed")
+        )

@@ -8,7 +8,7 @@ from django.utils.translation import gettext as _
 
 from django_durable import bounds, db, instants
 from django_durable.features.monitoring import api
-from django_durable.features.monitoring.admin import chart, findings, words
+from django_durable.features.monitoring.admin import chart, findings, formatting
 from django_durable.presentation.admin import display
 from django_durable.presentation.admin.base import admin_url
 from django_durable.runs.run_model import OVERDUE, Run
@@ -20,7 +20,7 @@ def context(site: AdminSite, *, exact: bool) -> dict[str, Any]:
     found = findings.find(stats, site)
     return {
         "title": _("Overview"),
-        "as_of": display.moment(instants.to_datetime(db.now()), "TIME_FORMAT"),
+        "as_of": display.format_time(instants.to_datetime(db.now()), "TIME_FORMAT"),
         "findings": found,
         "tone": found[0].tone if found else "good",
         "tiles": _tiles(stats, site),
@@ -29,7 +29,7 @@ def context(site: AdminSite, *, exact: bool) -> dict[str, Any]:
         "chart": chart.draw(stats["endings"]),
         "workers": [_worker(each, site) for each in stats["workers"]],
         "queues": [_queue(each) for each in stats["queues"]],
-        "limits": [{**each, "waiting": words.number(each["waiting"], each["exact"])} for each in stats["limits"]],
+        "limits": [{**each, "waiting": formatting.number(each["waiting"], each["exact"])} for each in stats["limits"]],
         "approximate": stats["approximate"],
     }
 
@@ -40,25 +40,25 @@ def _tiles(stats: dict[str, Any], site: AdminSite) -> list[dict[str, Any]]:
     def status_tile(status: str) -> dict[str, str]:
         return {
             "label": str(Run.Status(status).label),
-            "figure": words.figure(stats, f"runs.{status}"),
-            "url": words.runs_url(site, status__exact=status),
+            "figure": formatting.figure(stats, f"runs.{status}"),
+            "url": formatting.runs_url(site, status__exact=status),
         }
 
     workers = stats["workers"]
-    age = words.duration(stats["oldest_due_seconds"])
+    age = formatting.duration(stats["oldest_due_seconds"])
     slots = {"busy": sum(each["busy"] for each in workers), "all": sum(each["concurrency"] for each in workers)}
     return [
         {
             "label": _("Workers"),
-            "figure": words.number(len(workers)),
+            "figure": formatting.number(len(workers)),
             "note": _("%(busy)s of %(all)s slots in use") % slots if workers else _("none is running"),
             "url": "#workers",
         },
         {
             "label": _("Due now"),
-            "figure": words.figure(stats, "due"),
+            "figure": formatting.figure(stats, "due"),
             "note": _("the oldest for %(age)s") % {"age": age} if stats["due"] else _("no run waits for a worker"),
-            "url": words.runs_url(site, due="now"),
+            "url": formatting.runs_url(site, due="now"),
         },
         {**status_tile("running"), "note": _("taken by a worker")},
         {**status_tile("suspended"), "note": _("asleep or waiting")},
@@ -69,9 +69,9 @@ def _group(group: dict[str, Any], site: AdminSite) -> dict[str, Any]:
     """Add display text and links to a failure group of `stats()`."""
     return {
         **group,
-        "count": words.number(group["count"], group["exact"]),
-        "error": words.error(group["error"]),
-        "age": words.duration(group["last_failed_seconds"]),
+        "count": formatting.number(group["count"], group["exact"]),
+        "error": formatting.error(group["error"]),
+        "age": formatting.duration(group["last_failed_seconds"]),
         "query": urlencode({name: group[name] for name in ("status", "workflow", "cause")}),
         "run_url": admin_url(site, Run, "change", group["run_id"]),
     }
@@ -83,8 +83,8 @@ def _worker(worker: dict[str, Any], site: AdminSite) -> dict[str, Any]:
     return {
         **worker,
         "name": f"{worker['host']}:{worker['pid']}",
-        "up": words.duration(worker["up_seconds"]),
-        "last_beat": words.duration(worker["last_beat_seconds"]),
+        "up": formatting.duration(worker["up_seconds"]),
+        "last_beat": formatting.duration(worker["last_beat_seconds"]),
         "running": running,
         "unlisted": max(worker["busy"] - len(running), 0),
     }
@@ -94,7 +94,7 @@ def _queue(queue: dict[str, Any]) -> dict[str, Any]:
     """Add display text to a queue of `stats()`."""
     return {
         **queue,
-        "figure": words.estimated(queue["due"], queue["exact"]),
-        "age": words.duration(queue["oldest_due_seconds"]),
+        "figure": formatting.estimated(queue["due"], queue["exact"]),
+        "age": formatting.duration(queue["oldest_due_seconds"]),
         "is_late": (queue["oldest_due_seconds"] or 0) > OVERDUE.total_seconds(),
     }

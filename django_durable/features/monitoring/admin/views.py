@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_durable.features.monitoring import failure_groups
-from django_durable.features.monitoring.admin import page, words
+from django_durable.features.monitoring.admin import formatting, page
 from django_durable.features.monitoring.admin.selection import FailureSelection
 from django_durable.features.monitoring.failure_groups import FailedRun
 from django_durable.features.repairs.admin import bulk_views
@@ -39,7 +39,7 @@ class OverviewAdmin(ReadOnlyAdmin):
         return [
             self.route("", self.changelist_view, "changelist"),
             self.route("failures/", self.group_view, "group"),
-            self.route("failures/<slug:name>/", bulk_views.unatomic(self.bulk_action_view), "do"),
+            self.route("failures/<slug:name>/", bulk_views.non_atomic(self.bulk_action_view), "do"),
         ]
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
@@ -95,7 +95,7 @@ class OverviewAdmin(ReadOnlyAdmin):
             "query": urlencode(selection._asdict()),
             "count": count,
             "step": example.step,
-            "error": words.error(example.error),
+            "error": formatting.error(example.error),
             "runs": runs,
             "has_more": count > len(newest),
         }
@@ -113,4 +113,4 @@ def _title(status: str, count: int) -> str:
     return {
         "failed": ngettext("%(count)s failed run", "%(count)s failed runs", count),
         "blocked": ngettext("%(count)s blocked run", "%(count)s blocked runs", count),
-    }[status] % {"count": words.number(count)}
+    }[status] % {"count": formatting.number(count)}

@@ -31,7 +31,7 @@ _SELECTION_FIELDS = ("action", "select_across", ACTION_CHECKBOX_NAME)
 _SAMPLE = 100
 
 
-def unatomic(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+def non_atomic(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
     """Exempt a view from ATOMIC_REQUESTS, under which every repaired run would stay locked until the request ended."""
     return transaction.non_atomic_requests(db.alias())(lambda request, **arguments: view(request, **arguments))
 

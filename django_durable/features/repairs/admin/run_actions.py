@@ -16,8 +16,8 @@ from django_durable.features.repairs.admin.forms import CancelForm, RetryForm, R
 from django_durable.features.repairs.locks import lock_for_repair
 from django_durable.features.repairs.types import RepairPlan, Retry, Rewind
 from django_durable.presentation.admin import preconditions
-from django_durable.presentation.admin.action_view import Action, Done, require_consent
-from django_durable.presentation.admin.base import in_address
+from django_durable.presentation.admin.action_view import Action, ActionResult, require_consent
+from django_durable.presentation.admin.base import quote_pk
 from django_durable.presentation.admin.forms import PositionForm
 from django_durable.presentation.admin.preconditions import ended
 from django_durable.runs import api as run_api
@@ -77,11 +77,11 @@ def retry_page(run: Run, form: Form) -> dict[str, Any]:
     return {
         "needs_force": plan.needs_force,
         "may_accept_arguments": plan.may_accept_arguments,
-        "parent": run.parent_id and in_address(run.parent_id),
+        "parent": run.parent_id and quote_pk(run.parent_id),
     }
 
 
-def retry(request: HttpRequest, run: Run, as_is: bool, accept_arguments: bool) -> Done:
+def retry(request: HttpRequest, run: Run, as_is: bool, accept_arguments: bool) -> ActionResult:
     """Lock the run, check that the operator has confirmed the current warning, and retry the run."""
     run = lock_for_repair(run.pk)
     require_consent(request, retry_warning(run))
@@ -92,7 +92,7 @@ def retry(request: HttpRequest, run: Run, as_is: bool, accept_arguments: bool) -
     plan = plans.apply(run.pk, Retry(force=force, as_is=as_is))
     if plan.refusal:
         raise ValidationError(plan.refusal)
-    return Done(_("Retried, accepting the arguments as they are now.") if accepts else retried(plan.steps))
+    return ActionResult(_("Retried, accepting the arguments as they are now.") if accepts else retried(plan.steps))
 
 
 def rewind_warning(run: Run, to: int | str, **given: Any) -> str:
@@ -130,14 +130,14 @@ def rewind_page(run: Run, form: Form) -> dict[str, Any]:
     }
 
 
-def rewind(request: HttpRequest, run: Run, to: int | str, redeliver: bool) -> Done:
+def rewind(request: HttpRequest, run: Run, to: int | str, redeliver: bool) -> ActionResult:
     """Lock the run, check that the operator has confirmed the current warning, and rewind the run."""
     run = lock_for_repair(run.pk)
     require_consent(request, rewind_warning(run, to))
     refusal = plans.apply(run.pk, Rewind(to, redeliver)).refusal
     if refusal:
         raise ValidationError(refusal)
-    return Done(rewound(to, redeliver))
+    return ActionResult(rewound(to, redeliver))
 
 
 def _dismiss_precondition(run: Run) -> str:
@@ -156,21 +156,21 @@ def to_wake(run: Run, timer: Checkpoint, now: int) -> str:
     return ""
 
 
-def cancel(request: HttpRequest, run: Run, compensate: bool) -> Done:
+def cancel(request: HttpRequest, run: Run, compensate: bool) -> ActionResult:
     if compensate and run.cancelling:
         raise ValidationError(_("The run is already being cancelled, with its undo steps."))
     if not run_api.cancel(run.pk, compensate=compensate):
         raise ValidationError(_("The run has ended."))
-    return Done(cancelled(compensate))
+    return ActionResult(cancelled(compensate))
 
 
-def dismiss(request: HttpRequest, run: Run) -> Done:
+def dismiss(request: HttpRequest, run: Run) -> ActionResult:
     if not api.dismiss(run.pk):
         raise ValidationError(_("There is nothing to dismiss."))
-    return Done(_("Dismissed."))
+    return ActionResult(_("Dismissed."))
 
 
-def wake(request: HttpRequest, run: Run, position: int) -> Done:
+def wake(request: HttpRequest, run: Run, position: int) -> ActionResult:
     """End the run's sleep, or its step's backoff, at `position` now."""
     run = Run.objects.locked().named(run.pk)
     timer = run.checkpoints.filter(position=position, status__in=["sleeping", "retrying"]).first()
@@ -179,7 +179,7 @@ def wake(request: HttpRequest, run: Run, position: int) -> Done:
         raise ValidationError(refusal)
     if not retries.wake_now(run.pk, position):
         raise ValidationError(_("The run is no longer asleep there."))
-    return Done(_("Woken."))
+    return ActionResult(_("Woken."))
 
 
 WAKE = Action(
@@ -188,7 +188,7 @@ WAKE = Action(
     wake,
     PositionForm,
     asks=False,
-    obstacle=preconditions.ended,
+    precondition=preconditions.ended,
 )
 
 
@@ -199,7 +199,7 @@ RETRY = Action(
     RetryForm,
     asks=False,
     explanation=gettext_lazy("A run goes on from where it stopped. Steps that have completed do not run again."),
-    obstacle=lambda run: plan_forced_retry(run).refusal,
+    precondition=lambda run: plan_forced_retry(run).refusal,
     warns=retry_warning,
     template="retry",
     page=retry_page,
@@ -221,7 +221,7 @@ REWIND = Action(
 )
 
 
-DISMISS = Action(gettext_lazy("Dismiss"), "change_run", dismiss, asks=False, obstacle=_dismiss_precondition)
+DISMISS = Action(gettext_lazy("Dismiss"), "change_run", dismiss, asks=False, precondition=_dismiss_precondition)
 
 
 CANCEL = Action(
@@ -230,5 +230,5 @@ CANCEL = Action(
     cancel,
     CancelForm,
     explanation=gettext_lazy("A cancelled run cannot be retried, and its children are cancelled too."),
-    obstacle=preconditions.ended,
+    precondition=preconditions.ended,
 )

@@ -13,7 +13,7 @@ from django_durable import hooks, instants
 from django_durable.errors import first_line
 from django_durable.presentation import formatting
 from django_durable.presentation import waits as wait_words
-from django_durable.presentation.formatting import When
+from django_durable.presentation.formatting import TimeFormatter
 from django_durable.presentation.hooks import PageHooks
 from django_durable.runs import checkpoint_kinds
 from django_durable.runs.checkpoint_model import Checkpoint
@@ -43,7 +43,7 @@ class _CheckpointGroup(NamedTuple):
     in_branches: int
 
 
-def situations(runs: Sequence[Run], now: int, when: When) -> dict[str, str]:
+def situations(runs: Sequence[Run], now: int, when: TimeFormatter) -> dict[str, str]:
     """Return a sentence about each run's state, by run id. It takes at most seven queries for all the runs."""
     run_ids = [run.pk for run in runs]
     groups = _open_groups(run_ids)
@@ -78,7 +78,7 @@ def _wait_warnings(run_ids: list[str], now: int) -> dict[str, str]:
     warnings: dict[str, str] = {}
     for each in hooks.of(PageHooks):
         warnings.update(each.warnings(run_ids, now))
-    untaken = Checkpoint.objects.untaken(now - instants.span(OVERDUE)).filter(run__in=run_ids).order_by()
+    untaken = Checkpoint.objects.stuck_on_cluster(now - instants.span(OVERDUE)).filter(run__in=run_ids).order_by()
     for run_id in untaken.values_list("run", flat=True):
         warnings[run_id] = _("No cluster has taken its step. Is qcluster running?")
     return {run_id: f"{text} " for run_id, text in warnings.items()}
@@ -112,7 +112,7 @@ def _open_groups(run_ids: list[str]) -> list[_CheckpointGroup]:
     return [_CheckpointGroup(*each) for each in groups]
 
 
-def _situation(run: Run, groups: list[_CheckpointGroup], waits: str, now: int, when: When) -> str:
+def _situation(run: Run, groups: list[_CheckpointGroup], waits: str, now: int, when: TimeFormatter) -> str:
     """Return the sentence for one run. `waits` describes its open checkpoints, or is empty."""
     if run.error and run.status != "running":
         return first_line(run.error)
@@ -124,7 +124,7 @@ def _situation(run: Run, groups: list[_CheckpointGroup], waits: str, now: int, w
     late = now - instants.from_datetime(run.due_at) if run.due_at else 0
     if late >= instants.span(OVERDUE):
         text = _("Overdue by %(late)s. Is a worker running that has this workflow and queue?")
-        return text % {"late": formatting.length_of(late)}
+        return text % {"late": formatting.format_duration(late)}
     is_waiting = run.status == "suspended" or (run.status == "pending" and not run.due_at)
     if waits and is_waiting:
         return waits
@@ -143,7 +143,7 @@ def _describe_waits(
     groups: list[_CheckpointGroup],
     loaded: Mapping[int, Checkpoint],
     now: int,
-    when: When,
+    when: TimeFormatter,
     titles: dict[str, str],
     queue_position: str | None,
 ) -> str:
@@ -191,7 +191,7 @@ def _join_phrases(phrases: list[str]) -> str:
     return template % {"first": "; ".join(others), "last": last}
 
 
-def _describe_by_count(group: _CheckpointGroup, now: int, when: When) -> str:
+def _describe_by_count(group: _CheckpointGroup, now: int, when: TimeFormatter) -> str:
     """Describe a large group by its size and, where that applies, its earliest wake time."""
     size = group.size
     if group.status == "retrying":

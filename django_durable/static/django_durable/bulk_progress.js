@@ -3,5 +3,5 @@
 // Coming back to the page must not start again what was stopped.
 if (performance.getEntriesByType("navigation")[0]?.type !== "back_forward") {
     // Once it has been drawn, or no progress would ever be seen.
-    addEventListener("load", () => setTimeout(() => document.getElementById("sweep").submit(), 50));
+    addEventListener("load", () => setTimeout(() => document.getElementById("bulk-progress").submit(), 50));
 }

@@ -35,7 +35,7 @@ def figure(stats: dict[str, Any], name: str) -> str:
 
 def duration(seconds: float | None) -> str:
     """Format a number of seconds as a duration of at least one second, or return "" for None."""
-    return "" if seconds is None else formatting.length_of(max(round(seconds), 1) * instants.SECOND)
+    return "" if seconds is None else formatting.format_duration(max(round(seconds), 1) * instants.SECOND)
 
 
 def error(line: str) -> str:
