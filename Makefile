@@ -46,7 +46,7 @@ $(VENV)/installed: INSTALL = -e ".[postgres,pydantic-ai,q2,testing]" --group tes
 	$(PYTHON) -m tools.floors >$@
 
 %/installed: pyproject.toml
-	$(PYTHON) -m venv $*
+	test -x $*/bin/python || $(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet "pip>=25.1"
 	$*/bin/python -m pip install --quiet $(INSTALL)
 	@touch $@

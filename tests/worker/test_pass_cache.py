@@ -17,7 +17,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 @pytest.fixture(autouse=True)
 def every_history_is_long(monkeypatch):
-    monkeypatch.setattr(pass_cache, "LONG", 1)
+    monkeypatch.setattr(pass_cache, "MIN_CHECKPOINTS", 1)
 
 
 @pytest.fixture
