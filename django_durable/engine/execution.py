@@ -44,7 +44,7 @@ def run_pass(claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrappe
         try:
             with runner.around_workflow(wrappers):
                 current = Pass(claim, runner, wrappers)
-                outcome = _decide(current)
+                outcome = _run_in_middleware(current)
         except BaseException:
             _expire_lease(claim)
             raise
@@ -70,25 +70,25 @@ def replay(run: Snapshot, prepare: Callable[[Pass], None] | None = None) -> Outc
     current = Pass(claim, Runner(), connections.all(), replay_only=True)
     if prepare:
         prepare(current)
-    return _decide(current)
+    return _run_in_middleware(current)
 
 
-def _decide(current: Pass) -> Outcome:
+def _run_in_middleware(current: Pass) -> Outcome:
     """Run the pass inside the middleware, and return its outcome without storing it."""
     run = current.run
     if run.crashes >= bounds.CRASHES and not current.replay_only:
         return outcomes.crashed_too_often(run)
     try:
-        return failures.within_middleware(current, lambda: _on_own_stack(current))
+        return failures.within_middleware(current, lambda: _run_in_greenlet(current))
     finally:
         # From here on, a `ctx` that the workflow leaked does no work.
         current.close()
 
 
-def _on_own_stack(current: Pass) -> Outcome:
+def _run_in_greenlet(current: Pass) -> Outcome:
     """Run the pass in a greenlet, which can be abandoned if the workflow refuses to unwind."""
     decided: list[Outcome | None] = []
-    stacks.Stack(lambda: decided.append(_run(current))).resume()
+    stacks.Stack(lambda: decided.append(_run_and_compensate(current))).resume()
     if current.interruption is not None:
         raise current.interruption
     # An abandoned greenlet returns nothing, so its outcome is read from the pass.
@@ -97,7 +97,7 @@ def _on_own_stack(current: Pass) -> Outcome:
     return outcome
 
 
-def _run(current: Pass) -> Outcome | None:
+def _run_and_compensate(current: Pass) -> Outcome | None:
     """Load the history, run the workflow, and then run its undo steps if it failed or is being cancelled."""
     run = current.run
     try:
@@ -106,7 +106,7 @@ def _run(current: Pass) -> Outcome | None:
                 each.before_replay(current)
             current.history = history.load(run, claimed=not current.replay_only, before_query=current.acquire_slot)
             text = run.input or Run.objects.encoded_input(run.run_id)
-        outcome = _run_forward(current, current.workflow, text)
+        outcome = _run_workflow(current, current.workflow, text)
         has_failure_to_undo = outcome.status == "failed" and (current.undo_steps or current.history.unused)
         # Other statuses follow a fault or a mismatch, when the replay has not collected all of the undo steps.
         has_cancel_to_undo = current.journal.cancelling and outcome.status in (*ENDED, "suspended")
@@ -117,7 +117,7 @@ def _run(current: Pass) -> Outcome | None:
         return current.outcome
 
 
-def _run_forward(current: Pass, workflow: Definition, text: str) -> Outcome:
+def _run_workflow(current: Pass, workflow: Definition, text: str) -> Outcome:
     """Decode the input, wait for the workflow's limit, call the workflow, and turn its ending into an outcome."""
     try:
         arguments = workflow.parameters.decode(text)
@@ -133,14 +133,16 @@ def _run_forward(current: Pass, workflow: Definition, text: str) -> Outcome:
     result, error = _call_and_catch(current, lambda: _call_workflow(current, workflow, arguments))
     if current.outcome and not current.outcome.continuation:
         return current.outcome
+    continuation = current.outcome
     if error and current.is_databases_fault(error):
         return current.dropped(error)
     unused = current.history.unused
-    if unused and not (unused.kind == "undo" and (error or current.journal.cancelling)):
+    will_compensate = error or current.journal.cancelling
+    if unused and not (unused.kind == "undo" and will_compensate):
         ending = f"raises {_describe(error)}" if error else "returns."
-        return current.mismatch(unused, "calls continue_as_new." if current.outcome else ending)
-    if current.outcome:
-        return outcomes.CANCELLED if current.journal.cancelling else current.outcome
+        return current.mismatch(unused, "calls continue_as_new." if continuation else ending)
+    if continuation:
+        return outcomes.CANCELLED if current.journal.cancelling else continuation
     if not error:
         try:
             encoded = current.codec(workflow.result_codec).encode(result, workflow.about("result"))
@@ -246,10 +248,9 @@ def _store_outcome(current: Pass, outcome: Outcome) -> Outcome:
         return stored
 
     can_share_commit = endings.can_share_commit(claim, outcome, has_open=current.leaves_open)
-    may_share_commit = can_share_commit and not any(
-        each.writes_with_outcome(current, outcome) for each in hooks.of(PassHooks)
-    )
-    if not (may_share_commit and journal.try_write(run_sql.finish, [outcome.row(claim.lease)])):
+    if can_share_commit:
+        can_share_commit = not any(each.writes_with_outcome(current, outcome) for each in hooks.of(PassHooks))
+    if not (can_share_commit and journal.try_write(run_sql.finish, [outcome.row(claim.lease)])):
         with sessions.for_engine(db.connection()):
             outcome = journal.persist(store_locked)
     endings.after_finish(claim, outcome)

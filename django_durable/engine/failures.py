@@ -87,8 +87,8 @@ def refused(current: Pass, refusal: MiddlewareError) -> Outcome:
     if current.is_databases_fault(refusal.error):
         return current.dropped(refusal.error)
     text = f"{refusal}\nFix the middleware. The run is tried again by itself.\n\n{traceback_of(refusal.error)}"
-    # Sending a step to a cluster clears the run's error. So count up from FAILED_PASSES, which shows that the run was
-    # blocked.
+    # Keep `failed_passes` at FAILED_PASSES or above, so that the next pass knows that the run was blocked even after a
+    # dispatch to a cluster has cleared its error. The backoff comes from the excess.
     tries = max(current.run.failed_passes + 1 - bounds.FAILED_PASSES, 0)
     blocked = outcomes.blocked(replace(current.run, failed_passes=tries), text.rstrip())
     return replace(blocked, failed_passes=bounds.FAILED_PASSES + tries, cause=original(refusal.error))

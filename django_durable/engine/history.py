@@ -53,7 +53,7 @@ class Entry:
         """Whether the step changed the workflow's objects. A text search saves a replay from parsing every detail."""
         return '"changed":' in (self.detail or "")
 
-    def place(self) -> run_sql.Row:
+    def identity_columns(self) -> run_sql.Row:
         """Return the columns that identify the call."""
         path = None if self.path in (None, self.position) else str(self.path)
         return {"position": self.position, "kind": self.kind, "name": self.name, "path": path}
@@ -102,7 +102,7 @@ class History:
         """The first checkpoint that the replay has not taken, if there is one."""
         return next(iter(self._unused.values() or self._undo), None)
 
-    def next_seen(self) -> Entry | None:
+    def next_recorded_delivery(self) -> Entry | None:
         """Return the unused branch outcome that the workflow was given first, if there is one."""
         if self._by_seen is None:
             self._by_seen = deque(sorted((each for each in self.loaded if each.seen), key=lambda e: e.seen or 0))
@@ -110,7 +110,7 @@ class History:
             self._by_seen.popleft()
         return self._by_seen[0] if self._by_seen else None
 
-    def next_in_order(self, at_least: int) -> int:
+    def allocate_delivery_order(self, at_least: int) -> int:
         """Allocate and return the `seen` of a new outcome."""
         if self._last_seen is None:
             self._last_seen = max((each.seen or 0 for each in self.loaded), default=0)
@@ -123,7 +123,7 @@ class History:
         has_left_branches = bool(self._undo) or any(each.seen is None for each in self._unused.values())
         return has_begun_call or has_left_branches or self._last_cancelled > seen
 
-    def place(self, entry: Entry) -> None:
+    def assign_position(self, entry: Entry) -> None:
         """Give a checkpoint its position, just before its first write. An atomic step's thread may call this too."""
         if not entry.position:
             with self._lock:
@@ -133,7 +133,7 @@ class History:
     def note_written(self, entry: Entry) -> None:
         """Update the history's size and length for a checkpoint that has been written."""
         self._bytes_written += len(entry.result or "") + len(entry.error or "")
-        # This happens only outside branches, where a call gets its position without `place()`.
+        # This happens only outside branches, where a call gets its position without `assign_position()`.
         if entry.position > self.length:
             self.length = entry.position
 

@@ -62,18 +62,19 @@ class Journal:
         """
         row = self._row(entry, took)
         since = time.monotonic()
-        aware = self.cancelling
+        knew_of_cancel = self.cancelling
         try:
-            while not run_sql.record([row], aware=aware):
+            while not run_sql.record([row], aware=knew_of_cancel):
                 self._check_lease(run_sql.holds(**self.lease.fence()))
-                if aware == self.cancelling:
+                if knew_of_cancel == self.cancelling:
+                    # No cancel has arrived, so the write failed because the run's row is locked.
                     self.lease.stalled_since = since
                     waited = time.monotonic() - since
                     is_leaving = self._runner.stopping and not self._runner.keeps_trying(waited)
                     if is_leaving or (waited > _LONGEST_ENGINE_LOCK and locking.is_blocking_others()):
                         raise PossibleDeadlock
                     time.sleep(min(0.001 + waited, 0.05))
-                aware = self.cancelling
+                knew_of_cancel = self.cancelling
         finally:
             self.lease.stalled_since = None
         if self.lease.crashes:
@@ -83,7 +84,7 @@ class Journal:
         """Return the parameters of `run_sql.record` for one checkpoint."""
         return {
             **self.lease.fence(),
-            **entry.place(),
+            **entry.identity_columns(),
             "status": entry.status,
             "result": entry.result,
             "error": entry.error,

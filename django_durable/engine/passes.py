@@ -71,7 +71,7 @@ class Pass:
         self.interruption: BaseException | None = None
         self.most_branches = 0
         # The `seen` of the latest outcome that was delivered to a branch.
-        self.shown = 0
+        self.last_delivered = 0
         self.rewind_state = RewindState.read(claim.run.rewind_state)
         # Whether approvals or waits may be open, which the end of the run has to close.
         self.leaves_open = False
@@ -126,7 +126,7 @@ class Pass:
     @property
     def is_replaying(self) -> bool:
         """Whether the running code may have run before, or is only unwinding, so that it should not log."""
-        return self.replay_only or self.outcome is not None or self.mode.is_behind
+        return self.replay_only or self.outcome is not None or self.mode.may_be_replaying
 
     def check_call(self) -> "Pass":
         """Raise if a durable call is not allowed here, or else return the pass. Every durable call starts here."""
@@ -297,7 +297,7 @@ class Pass:
     def transaction(self, entry: Entry) -> Iterator[int]:
         """Lock the run, for a checkpoint that commits together with other rows. Yield the time."""
         self.acquire_slot()
-        self.history.place(entry)
+        self.history.assign_position(entry)
         with self.engine_queries(), self.journal.fenced() as now:
             self.mode.stop_if_cancelling()
             yield now
@@ -384,7 +384,7 @@ class Pass:
             # Do not risk being handed back among branches: the next pass could not tell that this one had stopped here.
             if not self.mode.in_branches:
                 self.acquire_slot()
-            self.patches[patch_id] = not self.mode.has_been_past
+            self.patches[patch_id] = not self.mode.is_known_replay
             if not self.replay_only:
                 with self.engine_queries(), self.journal.fenced():
                     run_store.save_patches(self.run.run_id, self.patches)
@@ -406,17 +406,17 @@ class SequentialMode:
         self.current = current
 
     @property
-    def is_behind(self) -> bool:
+    def may_be_replaying(self) -> bool:
         """Whether an earlier pass may have been past this point."""
         return not self.current.history.is_spent
 
     @property
-    def has_been_past(self) -> bool:
+    def is_known_replay(self) -> bool:
         """Whether an earlier pass is known to have been past this point."""
-        return self.is_behind
+        return self.may_be_replaying
 
     @property
-    def has_followers(self) -> bool:
+    def has_later_checkpoints(self) -> bool:
         """Whether later checkpoints exist, which may depend on what the workflow did with the latest outcome."""
         return not self.current.history.is_spent
 

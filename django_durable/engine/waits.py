@@ -11,7 +11,7 @@ from django_durable.db.connections import is_postgres
 from django_durable.durations import Duration, timeout_span
 from django_durable.engine import outcomes, pass_cache
 from django_durable.engine.history import NEW, Entry
-from django_durable.engine.mismatches import place_of
+from django_durable.engine.mismatches import describe_position
 from django_durable.engine.outcomes import Outcome
 from django_durable.engine.passes import Pass
 from django_durable.errors import ChildError, ConfigError, PayloadError, SignalTimeoutError, UnreadablePayloadError
@@ -36,12 +36,12 @@ class Source:
     """Something to wait for: a token, and how to read what arrives on it."""
 
     # Only one signal ever arrives, and later waits return it again.
-    single: ClassVar[bool] = False
+    is_sent_once: ClassVar[bool] = False
     # A signal that was sent is taken, even if the deadline has passed.
     beats_deadline: ClassVar[bool] = False
     expires_at: int | None = None
-    # The payload of a `single` source, once this pass has seen it.
-    known: str | None = None
+    # The payload of an `is_sent_once` source, once this pass has seen it.
+    cached_payload: str | None = None
 
     def __init__(self, token: str) -> None:
         self.token = token
@@ -85,8 +85,8 @@ def wait_for(
     """Wait for a signal from one source, and return its decoded payload. Raise SignalTimeoutError after `span`."""
     if current.schemas is not None:
         current.schemas[source.token] = codec
-    if source.known:
-        return source.read(source.known, current.codec(codec))
+    if source.cached_payload:
+        return source.read(source.cached_payload, current.codec(codec))
     return _read(current, _wait(current, kind, name, [source], span, label or name), source, codec)
 
 
@@ -109,8 +109,8 @@ def wait_for_any(current: Pass, given: Mapping[str, str | Handle], span: int | N
     if len({source.token for source in sources}) < len(sources):
         raise ConfigError("wait_for_any was given the same token or handle twice. Remove one.")
     for key, source in zip(keys, sources, strict=True):
-        if source.known:
-            return key, source.read(source.known, current.codec(UNTYPED))
+        if source.cached_payload:
+            return key, source.read(source.cached_payload, current.codec(UNTYPED))
     if current.schemas is not None:
         current.schemas.update({source.token: UNTYPED for source in sources})
     name = ", ".join(ascii(key).strip("'") for key in keys)
@@ -140,14 +140,14 @@ def _begin_or_resume(current: Pass, entry: Entry, sources: Sequence[Source], spa
     poll = partial(_poll, current, entry, sources, span, is_resumed=is_resumed)
     if entry.status == NEW and len(sources) == 1 and not needs_filling and _may_share_commit(current):
         if not _begin_in_shared_commit(current, entry, sources[0], span):
-            poll(takes=True, may_have_begun=True)
+            poll(may_take_signal=True, may_have_begun=True)
     elif mode.must_poll(entry, len(sources)) or needs_filling:
         # Among branches, take a signal only after the pause has found it to be the run's earliest.
-        poll(takes=not mode.in_branches)
+        poll(may_take_signal=not mode.in_branches)
     while entry.status == "waiting":
         if pass_cache.pause(current, entry, f"waits for {awaited}"):
             return
-        poll(takes=True)
+        poll(may_take_signal=True)
     log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
     mode.deliver(entry)
 
@@ -164,7 +164,7 @@ def _begin_in_shared_commit(current: Pass, entry: Entry, source: Source, span: i
     """Begin a wait as `_poll` would, but in a commit that other passes share. Return whether the write succeeded."""
     row: dict[str, Any] = {
         **current.claim.lease.fence(),
-        **entry.place(),
+        **entry.identity_columns(),
         "token": source.token,
         "detail": _detail_of([source]),
         "span": span,
@@ -188,15 +188,15 @@ def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
     payload = entry.result or "null"
     codec = current.codec(codec)
     # Once a later checkpoint exists, the run may have acted on what it read here.
-    is_latest = not current.mode.has_followers
+    is_latest = not current.mode.has_later_checkpoints
     if is_latest and not current.replay_only:
         filled = codec.with_defaults(payload)
         if filled != payload:
             payload = filled
             entry.result = filled
             current.write([(entry, 0)])
-    if source.single:
-        source.known = payload
+    if source.is_sent_once:
+        source.cached_payload = payload
     was_refused = _REFUSED in (entry.detail or "")
     try:
         value = source.read(payload, codec)
@@ -204,7 +204,7 @@ def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
         current.note_source(error, entry)
         raise
     except UnreadablePayloadError as error:
-        current.block(f'The wait for "{entry.name}" at {place_of(entry)} cannot be read. {error}')
+        current.block(f'The wait for "{entry.name}" at {describe_position(entry)} cannot be read. {error}')
     except PayloadError as schema_error:
         # Format 1 did not record refusals, so such a run may have met this refusal before.
         if not was_refused and (is_latest or current.run.format > 1):
@@ -218,7 +218,7 @@ def _read(current: Pass, entry: Entry, source: Source, codec: Codec) -> Any:
 def _record_refusal(current: Pass, entry: Entry, is_latest: bool, refused: bool, change: str) -> None:
     """Record whether the payload is refused now. Block the run instead if later checkpoints rely on the old answer."""
     if not is_latest:
-        current.block(f'The wait for "{entry.name}" at {place_of(entry)} cannot be replayed. {change}')
+        current.block(f'The wait for "{entry.name}" at {describe_position(entry)} cannot be replayed. {change}')
     if not current.replay_only:
         entry.detail = dumps({**json.loads(entry.detail or ""), "refused": refused})
         current.write([(entry, 0)])
@@ -244,13 +244,13 @@ def _poll(
     span: int | None,
     *,
     is_resumed: bool,
-    takes: bool,
+    may_take_signal: bool,
     may_have_begun: bool = False,
 ) -> None:
     """Lock the run and park on the tokens. Then take a signal, time out, or leave the wait open.
 
-    `is_resumed` says that the wait was open already. Without `takes`, only park. `may_have_begun` says that a shared
-    commit was tried first.
+    `is_resumed` says that the wait was open already. Without `may_take_signal`, only park. `may_have_begun`
+    says that a shared commit was tried first.
     """
     with current.transaction(entry) as now:
         # A shared commit whose reply was lost may have succeeded, and taken a signal.
@@ -270,32 +270,45 @@ def _poll(
             rules.fill(tokens)
         deadline = _NEVER if entry.wake_at is None else entry.wake_at
         cutoffs = {token: _NEVER if is_new or by_token[token].beats_deadline else deadline for token in held}
-        arrived = None
-        try:
-            if takes:
-                arrived = (
-                    current.redelivered.take(by_token) if is_redelivered else _take(current, cutoffs, now, is_resumed)
-                )
-        except _SignalExpired:
-            return
-        if arrived is None and takes and now >= deadline:
-            expired = [token for token, source in by_token.items() if (source.expires_at or _NEVER) <= now]
-            arrived = (expired[0], by_token[expired[0]].expire()) if expired else None
-        elif arrived is None:
-            if is_new:
-                current.record(entry, "waiting")
-            return
-        waiters.unpark(entry.run_id, entry.position)
-        entry.token, entry.result = arrived or (None, None)
-        current.record(entry, "completed" if arrived else "timed_out")
+        signal = None
+        if may_take_signal and is_redelivered:
+            signal = current.redelivered.take(by_token)
+        elif may_take_signal:
+            try:
+                signal = _take(current, cutoffs, now, is_resumed)
+            except _SignalExpired:
+                return
+        if signal:
+            _end(current, entry, signal)
+        elif may_take_signal and now >= deadline:
+            _end(current, entry, _expiry_signal(by_token, now))
+        elif is_new:
+            current.record(entry, "waiting")
+
+
+def _expiry_signal(sources: Mapping[str, Source], now: int) -> tuple[str, str] | None:
+    """Return the token of the first source that has expired, and the payload that says so. None if none has."""
+    for token, source in sources.items():
+        if source.expires_at is not None and source.expires_at <= now:
+            return token, source.expire()
+    return None
+
+
+def _end(current: Pass, entry: Entry, signal: tuple[str, str] | None) -> None:
+    """Record that the wait has ended with this token and payload, or else that it has timed out."""
+    waiters.unpark(entry.run_id, entry.position)
+    entry.token, entry.result = signal or (None, None)
+    current.record(entry, "completed" if signal else "timed_out")
 
 
 def _take(current: Pass, cutoffs: Mapping[str, int], now: int, is_resumed: bool) -> tuple[str, str] | None:
     """Consume the oldest signal that had not expired when the wait began. Return its token and payload, or None."""
     while head := waiters.oldest(cutoffs):
         if head.expires_at is not None and head.expires_at <= now:
-            # Subtract 1 for a resumed wait, which counts as earlier than a signal of the same instant.
-            began = waiters.effective_wait_start(head.token, current.signalled_at) - is_resumed
+            began = waiters.effective_wait_start(head.token, current.signalled_at)
+            if is_resumed:
+                # A resumed wait began before any signal of the same microsecond.
+                began -= 1
             if head.expires_at <= began:
                 waiters.drop_expired(head.token, began)
                 if current.mode.in_branches:

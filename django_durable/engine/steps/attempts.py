@@ -279,7 +279,7 @@ class Attempt:
             # Lock the run last. Locking it first would deadlock with a view that saves a row and then cancels the run.
             if outermost:
                 locking.set_transaction_timeouts()
-            self.current.history.place(self.entry)
+            self.current.history.assign_position(self.entry)
             try:
                 with sessions.for_engine(db.connection()):
                     journal.record_last(self.entry, round(self._elapsed * instants.SECOND))

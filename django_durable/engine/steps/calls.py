@@ -22,7 +22,7 @@ from django_durable.engine.history import Entry
 from django_durable.engine.hooks import LimitGates, StepGate
 from django_durable.engine.journal import LeaseLost, PossibleDeadlock
 from django_durable.engine.middleware_stack import MiddlewareError
-from django_durable.engine.mismatches import place_of
+from django_durable.engine.mismatches import describe_position
 from django_durable.engine.passes import Pass
 from django_durable.engine.runner import StepCall
 from django_durable.engine.steps import abandoned_attempts, dispatch, watched_inputs
@@ -139,7 +139,7 @@ def run_step(
     try:
         return current.codec(plan.codec).decode(entry.result or "null", "Its stored result")
     except PayloadError as error:
-        current.block(f'Step "{plan.name}" at {place_of(entry)} cannot be replayed. {error}')
+        current.block(f'Step "{plan.name}" at {describe_position(entry)} cannot be replayed. {error}')
 
 
 def _watched_inputs(

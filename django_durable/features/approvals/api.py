@@ -34,8 +34,7 @@ def decide(
     if user is not None and not hasattr(user, "is_authenticated"):
         raise ConfigError(f"{user!r} is not a user. Pass the user who decides, such as request.user.")
     approval = _find(approval_id)
-    if not Approval.objects.filter(pk=approval.pk).addressed_to(user).exists():
-        raise PermissionDenied(_("You may not decide this approval."))
+    _require_approver(approval, user)
     _require_open(approval, user, db.now())
     cleaned = _clean_data(approval, data, approved)
     vote = Vote(
@@ -48,6 +47,8 @@ def decide(
     )
     with db.transaction():
         approval, now = _lock(approval)
+        # A rewind may have taken back an escalation meanwhile.
+        _require_approver(approval, user)
         _require_open(approval, user, now)
         store.cast(approval, vote, now)
     return Decision(approved, vote.user_id, vote.username, vote.comment, cleaned, instants.to_datetime(now))
@@ -93,6 +94,11 @@ def closed_reason(approval: Approval, now: int) -> str | None:
     return reasons.get(approval.status_at(now))
 
 
+def _require_approver(approval: Approval, user: Any) -> None:
+    if not Approval.objects.filter(pk=approval.pk).addressed_to(user).exists():
+        raise PermissionDenied(_("You may not decide this approval."))
+
+
 def _require_open(approval: Approval, user: Any, now: int) -> None:
     """Raise AlreadyVotedError if the user has voted, or ApprovalClosedError if the approval is not open."""
     reason = closed_reason(approval, now)
@@ -111,7 +117,9 @@ def _clean_data(approval: Approval, data: Mapping[str, Any] | None, approved: bo
             raise ValidationError(_("This approval has no form, so it takes no data."))
         return {}
     form = approval.form_class(data or {})
-    if not approved and not any(form[name].data for name in form.fields):
+    # An unticked checkbox is False, and counts as empty. The number 0 does not.
+    is_empty = all(each.data is False or each.data in each.field.empty_values for each in form)
+    if is_empty and not approved:
         return {}
     errors = dict(form.errors.as_data())
     if not approved:

@@ -77,7 +77,7 @@ def _vote_from(vote: dict[str, Any], notes: Notes | None, codec: Codec) -> Decis
 class _DecisionSource(waits.Source):
     """The source that a run waits on for the end of an approval: a decision, expiry or withdrawal."""
 
-    single = True
+    is_sent_once = True
     # decide() and the deadline are both judged under the run's lock, so a decision that was accepted is in time.
     beats_deadline = True
 
@@ -140,11 +140,11 @@ class ApprovalRequest(waits.Handle):
             entry.token = source.token
             return store.withdraw(self.id, now, is_awaited=current.mode.listens_on(source.token))
 
-        if source.known is None:
-            source.known = current.once_encoded("withdrawal", "approval", withdraw)
-        if "closed" in stored.loads(source.known):
+        if source.cached_payload is None:
+            source.cached_payload = current.once_encoded("withdrawal", "approval", withdraw)
+        if "closed" in stored.loads(source.cached_payload):
             return None
-        return decision_from(source.known, current.codec(UNTYPED))
+        return decision_from(source.cached_payload, current.codec(UNTYPED))
 
 
 def request(

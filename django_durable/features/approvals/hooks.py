@@ -1,7 +1,9 @@
 """How approvals join the kernel."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
 from typing import Any
+from uuid import UUID
 
 from django.contrib.admin import AdminSite
 from django.db.models import QuerySet
@@ -69,17 +71,18 @@ class ApprovalPages(PageHooks):
         return [Approval.objects.filter(run__in=run_ids)]
 
 
-def _withdraw_approvals(truncation: Truncation) -> Iterator[str]:
-    """Withdraw the approvals whose requests are removed, and yield their tokens."""
-    for ids in batches([result[0] for result in truncation.results(truncation.removed, "approval").values()]):
+def _withdraw_approvals(truncation: Truncation) -> set[str]:
+    """Withdraw the approvals whose requests are removed, and return their tokens."""
+    approval_ids = [result[0] for result in truncation.results(truncation.removed, "approval").values()]
+    for ids in batches(approval_ids):
         # The status is not "closed", because a retry reopens closed approvals.
         Approval.objects.filter(pk__in=ids, status__in=["open", "closed"]).update(status="withdrawn")
-        yield from map(approval_token, ids)
+    return set(map(approval_token, approval_ids))
 
 
 def _reopen_approvals(truncation: Truncation, now: int) -> set[str]:
     """Reopen the approvals whose request is kept and whose ending is removed. Return their tokens."""
-    ended = {each.token for each in truncation.removed} - {each.token for each in truncation.kept}
+    tokens_with_ending_removed = {each.token for each in truncation.removed} - {each.token for each in truncation.kept}
     # Format 1 did not record which approval a withdrawal belonged to, so its checkpoint has no token.
     keeps_old_withdrawal = any(each.kind == "withdrawal" and not each.token for each in truncation.kept)
     removes_old_withdrawal = any(each.kind == "withdrawal" and not each.token for each in truncation.removed)
@@ -88,24 +91,27 @@ def _reopen_approvals(truncation: Truncation, now: int) -> set[str]:
     for position, (approval_id, _expires_at) in truncation.results(truncation.kept, "approval").items():
         row = Approval.objects.filter(pk=approval_id)
         token = approval_token(approval_id)
-        if token in ended or (may_undo_withdrawal and row.filter(status="withdrawn").exists()):
+        if token in tokens_with_ending_removed or (may_undo_withdrawal and row.filter(status="withdrawn").exists()):
             expires_at = store.reopen(approval_id, now)
             Checkpoint.objects.filter(run=truncation.run.pk, position=position).update(result=[approval_id, expires_at])
             reopened.add(token)
     return reopened
 
 
-def _undo_escalations(truncation: Truncation, closed: set[str]) -> None:
+def _undo_escalations(truncation: Truncation, withdrawn_tokens: set[str]) -> None:
     """Remove the approvers that the removed escalations added.
 
-    Their votes are removed too, unless the approval's token is in `closed` or the kept history has seen it end.
+    Their votes are removed too, unless the approval has been withdrawn or the kept history has seen it end.
     """
-    ended_tokens = closed | {each.token for each in truncation.kept}
-    escalations = truncation.results(truncation.removed, "escalation").values()
-    approval_ids = {each for added in escalations for each in store.undo_escalation(added)}
-    for approval_id in approval_ids:
-        if approval_token(approval_id) not in ended_tokens:
-            store.recount(approval_id)
+    tokens_still_ended = withdrawn_tokens | {each.token for each in truncation.kept}
+    added_by_position = truncation.results(truncation.removed, "escalation")
+    escalated_at: dict[UUID, datetime] = {}
+    for checkpoint in truncation.removed:
+        for approval_id in store.undo_escalation(added_by_position.get(checkpoint.position, ())):
+            escalated_at.setdefault(approval_id, checkpoint.created_at)
+    for approval_id, since in escalated_at.items():
+        if approval_token(approval_id) not in tokens_still_ended:
+            store.recount(approval_id, since)
 
 
 HOOKS = (

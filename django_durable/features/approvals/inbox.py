@@ -110,8 +110,8 @@ class InboxAdmin(ReadOnlyAdmin):
 
     @admin.display(description=gettext_lazy("status"), ordering="status")
     def status_(self, approval: Any) -> str:
-        badge = approval_badge(approval, approval.now)
-        return format_html('{} <span class="durable-about">{}</span>', badge, wording.tally(approval))
+        status = approval_badge(approval, approval.now)
+        return format_html('{} <span class="durable-about">{}</span>', status, wording.tally(approval))
 
     @admin.display(description=gettext_lazy("requested"), ordering="created_at")
     def requested(self, approval: Any) -> str:

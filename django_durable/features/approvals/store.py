@@ -1,6 +1,7 @@
 """An approval's changes of state. The caller holds the run's row, which orders the changes against each other."""
 
 from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -49,21 +50,24 @@ def escalate(approval_id: str, approvers: Iterable[tuple[str, str]]) -> list[int
 
 def undo_escalation(added: Sequence[int]) -> set[UUID]:
     """Delete the approvers that one escalation added. Return a set of their approval's id, empty if it added nobody."""
+    if not added:
+        return set()
     approval_ids = set(Approver.objects.filter(pk__in=added[:1]).values_list("approval", flat=True))
     for keys in batches(added):
         Approver.objects.filter(pk__in=keys).delete()
     return approval_ids
 
 
-def recount(approval_id: UUID) -> None:
-    """Delete the votes of users who may no longer decide the approval.
+def recount(approval_id: UUID, since: datetime) -> None:
+    """Delete the votes that were cast since an escalation by users who may no longer decide the approval.
 
     A decision that rested on those votes, and that the run has not read, is undone too.
     """
     row = Approval.objects.filter(pk=approval_id)
     votes = Vote.objects.filter(approval=approval_id)
     users = get_user_model()._base_manager
-    invalid = [each.pk for each in votes if not row.addressed_to(users.filter(pk=each.user_key).first()).exists()]
+    recent = votes.filter(decided_at__gte=since)
+    invalid = [each.pk for each in recent if not row.addressed_to(users.filter(pk=each.user_key).first()).exists()]
     if not invalid:
         return
     votes.filter(pk__in=invalid).delete()
@@ -126,9 +130,10 @@ def withdraw(approval_id: str, now: int, *, is_awaited: bool) -> str:
         approval.status = "withdrawn" if approval.status_at(now) == "open" else "expired"
         approval.save(update_fields=["status"])
     BufferedSignal.objects.filter(token=approval_token(approval_id)).delete()
+    report = _report(approval)
     if is_awaited:
-        sending.buffer(approval_token(approval_id), _report(approval), owner=approval.run_id)
-    return _report(approval)
+        sending.buffer(approval_token(approval_id), report, owner=approval.run_id)
+    return report
 
 
 def expire(approval_id: str) -> str:

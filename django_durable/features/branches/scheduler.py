@@ -157,7 +157,7 @@ class BranchScheduler(SequentialMode):
             elif self._settled and self._is_next(self._settled[0][0]):
                 self._steps.watch_arguments(False)
                 self.seen, _, fiber = heapq.heappop(self._settled)
-                current.shown = self.seen
+                current.last_delivered = self.seen
                 self._resume(fiber)
             elif self._settled or self._working or self._writes or self._pauses or self._steps or self._has_held_calls:
                 self._check_may_work()
@@ -169,13 +169,13 @@ class BranchScheduler(SequentialMode):
 
     def _is_next(self, seen: int) -> bool:
         """Return whether this outcome comes before every recorded outcome that the replay has not reached yet."""
-        earliest = self.current.history.next_seen()
+        earliest = self.current.history.next_recorded_delivery()
         return earliest is None or seen < (earliest.seen or 0)
 
     def _check_may_work(self) -> None:
         """Stop the pass unless the whole history has been replayed and new work is allowed."""
         current = self.current
-        unused = current.history.next_seen() or current.history.unused
+        unused = current.history.next_recorded_delivery() or current.history.unused
         if unused and not (unused.kind == "undo" and current.run.cancelling):
             current.stop(current.mismatch(unused, "does not ask for it."))
         if current.replay_only:
@@ -206,7 +206,7 @@ class BranchScheduler(SequentialMode):
         elif self._has_held_calls:
             self.current.stop(outcomes.CANCELLED if self.current.run.cancelling else outcomes.HANDED_BACK)
         else:
-            self.current.stop(replace(self._pauses.suspension(), suspended_after=self.current.shown))
+            self.current.stop(replace(self._pauses.suspension(), suspended_after=self.current.last_delivered))
 
     def _flush(self) -> None:
         """Commit the pending checkpoints together, and resume their fibers."""
@@ -220,12 +220,12 @@ class BranchScheduler(SequentialMode):
 
     def _assign_order(self, entry: Entry) -> Entry:
         """Give the checkpoint its position, and its `seen` if it has an outcome. Return the checkpoint."""
-        self.current.history.place(entry)
+        self.current.history.assign_position(entry)
         # A pass that is ending delivers nothing more, so it leaves the order to the next pass.
         is_leaving = self.current.outcome or (self.current.runner.dispatch_id and entry.status != "cancelled")
         if entry.status not in OPEN and not is_leaving:
             since = 0 if self._origin is None else self.current.clock.estimate() - self._origin
-            entry.seen = self.current.history.next_in_order(since)
+            entry.seen = self.current.history.allocate_delivery_order(since)
         return entry
 
     def _unpause(self, fiber: Fiber) -> None:
@@ -260,24 +260,26 @@ class BranchScheduler(SequentialMode):
     # The methods of the mode, which durable calls use from within a fiber.
 
     @property
-    def is_behind(self) -> bool:
-        return (self._is_replayed and self.seen != self.current.rewind_state.last_seen) or self.has_followers
+    def may_be_replaying(self) -> bool:
+        return (self._is_replayed and self.seen != self.current.rewind_state.last_seen) or self.has_later_checkpoints
 
     @property
-    def has_been_past(self) -> bool:
+    def is_known_replay(self) -> bool:
         """Whether an earlier pass is known to have been past this point.
 
         A recorded outcome is no proof, since a crash may have come between its commit and the code that follows it.
         """
         current = self.current
         if not current.run.has_format_3_rules:
-            return self.is_behind
+            return self.may_be_replaying
         suspended_after = current.run.suspended_after
-        was_suspended_since = self._is_replayed and suspended_after is not None and suspended_after >= current.shown
-        return was_suspended_since or current.history.shows_work_after(current.shown)
+        was_suspended_since = (
+            self._is_replayed and suspended_after is not None and suspended_after >= current.last_delivered
+        )
+        return was_suspended_since or current.history.shows_work_after(current.last_delivered)
 
     @property
-    def has_followers(self) -> bool:
+    def has_later_checkpoints(self) -> bool:
         return not self.current.history.is_spent or (self._is_replayed and bool(self._settled))
 
     def begin_call(self, kind: str = "") -> None:
@@ -306,7 +308,7 @@ class BranchScheduler(SequentialMode):
         run = current.run
         entry.seen = 0
         if entry.status == NEW:
-            entry.began_after = current.shown
+            entry.began_after = current.last_delivered
         self._is_replayed |= entry.status != NEW
         is_closed_by_cancel = run.cancelling and entry.status not in SETTLED
         is_cluster_for_other_step = current.runner.dispatch_id not in (None, entry.token)

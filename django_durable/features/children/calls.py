@@ -28,7 +28,7 @@ class _ChildResultSource(waits.Source):
     Reading it raises ChildError unless the child completed.
     """
 
-    single = True
+    is_sent_once = True
 
     def __init__(self, current: Pass, workflow: Definition, run_id: str) -> None:
         super().__init__(CHILD_PREFIX + run_id)
@@ -111,6 +111,7 @@ def limit_queues_for(current: Pass, kind: str, workflow: Definition, inputs: Seq
     admitted, the ConfigError is recorded at that position instead, since a replay might not find its cause.
     """
     recorded = current.peek()
+    # A failed map has a detail. The error of a limit has none.
     if recorded and recorded.status == "failed" and not recorded.detail:
         entry = current.advance(kind, workflow.name)
         raise current.note_source(ConfigError(json.loads(entry.error or "")["message"]), entry)

@@ -1,7 +1,6 @@
 """How child runs and maps join the kernel."""
 
 import json
-from collections.abc import Iterator
 
 from django.db.models import F, Value
 from django.db.models.functions import Concat
@@ -118,20 +117,22 @@ def _collect_without_replay(current: Pass, position: int) -> None:
         current.stop(outcomes.suspended(state.note, None))
 
 
-def _close_children(truncation: Truncation) -> Iterator[str]:
-    """Cancel the children whose starts are removed, and yield the tokens on which they would report."""
+def _close_children(truncation: Truncation) -> set[str]:
+    """Cancel the children whose starts are removed, and return the tokens on which they would report."""
     groups = []
+    tokens: set[str] = set()
     for ids in batches(list(truncation.results(truncation.removed, "child").values())):
         children = Run.objects.filter(pk__in=ids)
         groups.append(children)
         children.update(parent_token=Concat(Value(DISOWNED_PREFIX), F("pk")))
-        yield from (CHILD_PREFIX + each for each in ids)
+        tokens.update(CHILD_PREFIX + each for each in ids)
     for progress in (each.detail for each in truncation.removed if each.kind == "map" and each.detail):
         groups.append(maps.children_of(truncation.run.pk, progress))
-        yield MAP_PREFIX + progress["prefix"]
+        tokens.add(MAP_PREFIX + progress["prefix"])
     for group in groups:
         unfinished = [pk for pk, is_unfinished in lock_with_descendants(group).items() if is_unfinished]
         store.cancel_with_descendants(unfinished, compensate=False)
+    return tokens
 
 
 HOOKS = (

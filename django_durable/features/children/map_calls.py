@@ -6,6 +6,7 @@ from typing import Any
 
 from django_durable import bounds
 from django_durable.definition.definitions import Definition
+from django_durable.definition.limit import LimitQueue
 from django_durable.engine import guard
 from django_durable.engine.history import NEW, Entry
 from django_durable.engine.passes import Pass
@@ -30,28 +31,22 @@ def run_map(
     # Among branches, each child's end replays this call. So the inputs are not encoded again once the map has begun.
     recorded = current.peek()
     recorded_total = recorded and recorded.kind == "map" and json.loads(recorded.detail or "{}").get("total")
-    texts = (
-        [] if recorded_total == len(inputs) else list(map(calls.parameters_of(current, workflow).encode_input, inputs))
-    )
+    has_begun = recorded_total == len(inputs)
+    encode = calls.parameters_of(current, workflow).encode_input
+    texts = [] if has_begun else [encode(each) for each in inputs]
     queues = calls.limit_queues_for(current, "map", workflow, texts)
-    is_waiting = recorded is not None and recorded.status == "waiting"
-    entry = current.advance("map", workflow.name, None if is_waiting else (inputs,))
-    was_open = entry.status not in SETTLED
-    if entry.status == NEW:
-        with current.transaction(entry):
-            prefix = calls.child_id(current, entry, workflow)
-            members = list(zip(texts, queues, strict=True))
-            width = concurrency or len(texts)
-            state = maps.start(current.run, entry.position, workflow, prefix, members, width, bool(return_exceptions))
-            entry.detail = dumps(state.progress)
-            entry.result = state.result
-            current.record(entry, state.status)
-    if was_open:
+    # For the same reason, the inputs of a map that is waiting are checked only once it has ended.
+    defers_check = recorded is not None and recorded.status == "waiting"
+    entry = current.advance("map", workflow.name, None if defers_check else (inputs,))
+    if entry.status not in SETTLED:
+        if entry.status == NEW:
+            children = list(zip(texts, queues, strict=True))
+            _start(current, entry, workflow, children, concurrency or len(texts), bool(return_exceptions))
         while entry.status == "waiting":
             current.mode.pause(entry, MapState(entry.name, json.loads(entry.detail or "")).note)
             with current.transaction(entry) as now:
                 update_checkpoint(current, entry, now)
-        if is_waiting:
+        if defers_check:
             current.check_arguments(entry, (inputs,))
         current.mode.deliver(entry)
     results = _results(current, entry, workflow, inputs)
@@ -61,6 +56,23 @@ def run_map(
             if isinstance(each, ChildError):
                 raise each
     return results
+
+
+def _start(
+    current: Pass,
+    entry: Entry,
+    workflow: Definition,
+    children: list[tuple[str, LimitQueue | None]],
+    concurrency: int,
+    return_exceptions: bool,
+) -> None:
+    """Create the children, each from its encoded input and its limit queue, and record that the map has begun."""
+    with current.transaction(entry):
+        prefix = calls.child_id(current, entry, workflow)
+        state = maps.start(current.run, entry.position, workflow, prefix, children, concurrency, return_exceptions)
+        entry.detail = dumps(state.progress)
+        entry.result = state.result
+        current.record(entry, state.status)
 
 
 def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any]) -> list[Any]:
@@ -82,7 +94,7 @@ def _results(current: Pass, entry: Entry, workflow: Definition, inputs: list[Any
 
 def _error(report: dict[str, Any], workflow: Definition, inputs: list[Any], *, is_raised: bool) -> ChildError:
     """Build the ChildError for one of a map's children, with the child's index and input."""
-    index = int(report["run_id"].rpartition("-")[2])
+    index = maps.index_of(report["run_id"])
     shown = stored.json_of(workflow.parameters.json_only.encode_input(inputs[index]))
     about = f", for input {index} ({clipped(shown, 200)}),"
     return calls.child_error(report, workflow, about, is_raised=is_raised, index=index, input=inputs[index])

@@ -60,19 +60,22 @@ def start(
     workflow: Definition,
     prefix: str,
     inputs: Sequence[tuple[str, LimitQueue | None]],
-    width: int,
-    collects: bool,
+    concurrency: int,
+    return_exceptions: bool,
 ) -> MapState:
     """Create the children, make the parent wait for their reports, and return the map's first state."""
     token = MAP_PREFIX + prefix
     total = len(inputs)
-    counts = {"total": total, "width": width, "released": min(width, total), "done": 0}
-    state = MapState(workflow.name, {"prefix": prefix, **counts, "collects": collects})
+    counts = {"total": total, "width": concurrency, "released": min(concurrency, total), "done": 0}
+    state = MapState(workflow.name, {"prefix": prefix, **counts, "collects": return_exceptions})
     if not inputs:
         state.status = "completed"
         state.result = "[]"
         return state
-    children = [NewRun(f"{prefix}-{index}", text, index >= width, queue) for index, (text, queue) in enumerate(inputs)]
+    children = [
+        NewRun(f"{prefix}-{index}", text, held=index >= concurrency, limit_queue=queue)
+        for index, (text, queue) in enumerate(inputs)
+    ]
     size = min(_BATCH, _BATCH_BYTES // max(len(text) for text, _ in inputs))
     for batch in batches(children, size):
         store.create_children(run, token, workflow, batch)
@@ -90,7 +93,7 @@ def collect(run_id: str, position: int, now: int) -> MapState:
     BufferedSignal.objects.filter(pk__in=reports).delete()
     failures = [report for report in reports.values() if report["status"] != "completed"]
     store.mark_passed_on([report["run_id"] for report in failures])
-    width = _width(progress)
+    progress["width"] = _width(progress)
     progress["done"] += len(reports)
     members = children_of(run_id, progress)
     if failures and not progress.get("collects"):
@@ -99,13 +102,39 @@ def collect(run_id: str, position: int, now: int) -> MapState:
     elif progress["done"] == progress["total"]:
         _gather(state, members)
     else:
-        indexes = range(progress["released"], min(progress["done"] + width, progress["total"]))
-        if indexes:
-            store.release([f"{progress['prefix']}-{index}" for index in indexes], now)
-            progress["released"] = indexes.stop
+        _release(progress, [report["run_id"] for report in reports.values()], now)
     if state.status != "waiting":
         waiters.unpark(run_id, position)
     return state
+
+
+def _release(progress: dict[str, Any], ended_ids: Sequence[str], now: int) -> None:
+    """Release held children until as many are under way as the map's concurrency allows.
+
+    A child that was cancelled while it was held frees no place. Such children are listed in "ended_early".
+    """
+    released = progress["released"]
+    early = set(progress.pop("ended_early", ()))
+    early.update(index for index in map(index_of, ended_ids) if index >= released)
+    under_way = released - (progress["done"] - len(early))
+    run_ids = []
+    while released < progress["total"] and under_way < progress["width"]:
+        if released in early:
+            early.remove(released)
+        else:
+            run_ids.append(f"{progress['prefix']}-{released}")
+            under_way += 1
+        released += 1
+    if run_ids:
+        store.release(run_ids, now)
+    progress["released"] = released
+    if early:
+        progress["ended_early"] = sorted(early)
+
+
+def index_of(run_id: str) -> int:
+    """Return the index of the input that a map's child was started with."""
+    return int(run_id.rpartition("-")[2])
 
 
 def abandon(run_id: str, progress: str | None) -> None:
@@ -147,6 +176,7 @@ def reopen(checkpoint: Checkpoint) -> None:
         done -= 1
         store.tell_parent(f"{progress['prefix']}-0")
     progress.pop("failure", None)
+    progress.pop("ended_early", None)
     detail = {**progress, "done": done, "released": released}
     seen = None if checkpoint.seen is None else 0
     Checkpoint.objects.filter(pk=checkpoint.pk).update(
@@ -170,6 +200,8 @@ def uncount(child: Run) -> None:
         if not deleted:
             row = Checkpoint.objects.filter(run=waiter.run_id, position=waiter.position)
             progress = row.values_list("detail", flat=True).get()
+            if index_of(child.pk) in progress.get("ended_early", ()):
+                progress["ended_early"].remove(index_of(child.pk))
             row.update(detail={**progress, "width": _width(progress), "done": progress["done"] - 1})
 
 
@@ -185,7 +217,7 @@ def _gather(state: MapState, members: QuerySet[Run]) -> None:
         text = result or "null"
         if state.progress.get("collects"):
             text = stored.join(["null" if status == "completed" else store.report_of(run_id, status, error), text])
-        results[int(run_id.rpartition("-")[2])] = text
+        results[index_of(run_id)] = text
         size += len(text)
         if size > bounds.MAP_RESULT_BYTES:
             message = (

@@ -243,3 +243,17 @@ def test_a_cancel_records_the_step_in_flight_so_that_it_is_undone(worker, gate):
     assert cancel(run.id, compensate=True) and get_run(run.id).status == "running"
     gate.open()
     assert (run.wait("45s").status, marks(), len(gate.arrivals)) == ("cancelled", ["undone"], 1)
+
+
+def test_a_child_that_is_cancelled_while_it_is_held_frees_no_place_in_its_map(durable):
+    child = workflow(name="held")(lambda ctx, number: ctx.wait_for_signal(f"go:{number}"))
+    parent = workflow(name="holds")(lambda ctx: len(ctx.map(child, range(5), concurrency=1, return_exceptions=True)))
+    run = start(parent)
+    durable.drain()
+    for each in run.children.filter(input__in=[1, 4]):
+        cancel(each.pk)
+    for number in 0, 2, 3:
+        durable.drain()
+        assert [each.input for each in run.children.filter(status="suspended")] == [number]
+        signal(f"go:{number}")
+    assert run.wait().result == 5
