@@ -20,7 +20,7 @@ class Reader:
         self.is_refused = False
         self.has_ended = False
         # The latest poll found chunks, and there may be more.
-        self.may_be_replaying = False
+        self.is_behind = False
         # The client was already sent the end event, and has reconnected anyway, as a browser does.
         self.is_repeating = store.end_after(after) == after
         self._after = after
@@ -52,7 +52,7 @@ class Reader:
         self.state = state
         if state is None or state.identity != self.address.identity:
             self.is_refused = True
-            self.may_be_replaying = False
+            self.is_behind = False
         elif state.status not in ENDED:
             self.is_repeating = False
             self._queue_status(state)
@@ -62,7 +62,7 @@ class Reader:
 
         The state is read before the page. So if the run had ended and there is no page, no more chunks will come.
         """
-        self.may_be_replaying = page is not None
+        self.is_behind = page is not None
         if page:
             self._events.append(page.events)
             self._after = page.after

@@ -73,13 +73,13 @@ def _catch_up(reader: Reader) -> bytes:
     try:
         for _ in range(_MAX_PAGES):
             poll([reader])
-            if not reader.may_be_replaying:
+            if not reader.is_behind:
                 break
     except Error as error:
         if faults.lacks_tables(error):
             raise
         faults.recover(error)
-    is_busy = reader.may_be_replaying or (reader.state and reader.state.status in ("pending", "running"))
+    is_busy = reader.is_behind or (reader.state and reader.state.status in ("pending", "running"))
     return b"retry: %d\n\n%b" % (_RECONNECT_BUSY_MS if is_busy else _RECONNECT_IDLE_MS, reader.collect())
 
 
