@@ -60,3 +60,11 @@ CRASHES = 5
 FAILED_PASSES = 5
 # For each step in a process, how many attempts may still be running in their threads after timing out.
 ABANDONED_ATTEMPTS = 32
+# Callbacks that are buffered on a webhook's token. Further ones are refused until a run takes some.
+UNREAD_CALLBACKS = 10_000
+# Missed occurrences of one schedule that are made up for after downtime.
+MISSED_OCCURRENCES = 1000
+# Dropped passes in a row after which a lost connection counts against the step, like any error of its own.
+FREE_REPEATS = 10
+# The length of a column's text, in a watched row, up to which a `wait_until` sees each saved value.
+WATCHED_COLUMN_LENGTH = 8192

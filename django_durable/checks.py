@@ -8,7 +8,7 @@ from typing import Any
 from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning, register
-from django.db import router
+from django.db import DatabaseError, router
 
 from django_durable import conf, db, instants
 from django_durable.definition import registry, steps
@@ -27,7 +27,27 @@ def check(**kwargs: Any) -> list[CheckMessage]:
         conf.get()
     except DurableError as error:
         return [Error(str(error), id="django_durable.E001")]
-    return [*_check_settings(), *_check_database(), *_check_workflows(), *_check_clusters()]
+    # Django says which databases a check may query. `migrate` and `check --database` name some.
+    of_server = check_server() if db.alias() in (kwargs.get("databases") or ()) else []
+    return [*_check_settings(), *_check_database(), *of_server, *_check_workflows(), *_check_clusters()]
+
+
+def check_server() -> list[CheckMessage]:
+    """Check the isolation level that PostgreSQL gives to a session which asks for none."""
+    connection = db.connection()
+    if connection.vendor != "postgresql":
+        return []
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute("SHOW default_transaction_isolation")
+            (level,) = cursor.fetchone()
+    except DatabaseError:
+        return []
+    if level in ("read committed", "read uncommitted"):
+        return []
+    message = f"The database {db.alias()!r} defaults to {level.upper()}, at which signal() can fail to serialize."
+    hint = "Run ALTER ROLE ... SET default_transaction_isolation = 'read committed' for the site's role."
+    return [Warning(message, hint, id="django_durable.W003")]
 
 
 def _check_settings() -> Iterator[CheckMessage]:
@@ -68,11 +88,10 @@ def _check_database() -> Iterator[CheckMessage]:
         )
         hint = "Use READ COMMITTED, or give DURABLE a database alias of its own."
         yield Warning(message, hint, id="django_durable.W003")
-    if is_sqlite and str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+    if is_sqlite and str(options.get("transaction_mode")).upper() == "DEFERRED":
         yield Warning(
             'Beside a worker, a SQLite transaction that reads and then writes can fail with "database is locked".',
-            f'Set DATABASES["{alias}"]["OPTIONS"] = '
-            '{"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode=WAL"}.',
+            f'Remove "transaction_mode" from DATABASES["{alias}"]["OPTIONS"].',
             id="django_durable.W001",
         )
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from django_durable import bounds
+from django_durable.redaction import without_settings
 
 # This package's directory, for telling the engine's code from user code by file name.
 PACKAGE = os.path.dirname(__file__) + os.sep
@@ -159,9 +160,9 @@ def printable(text: str) -> str:
 
 
 def message_of(error: BaseException) -> str:
-    """Return the error's message, clipped, or a placeholder if its `__str__` raises."""
+    """Return the error's message, clipped and without secret settings, or a placeholder if its `__str__` raises."""
     try:
-        return clipped(str(error))
+        return clipped(without_settings(str(error)))
     except Exception:
         return f"<{type(error).__name__}, whose __str__ raised>"
 
@@ -173,7 +174,7 @@ def traceback_of(error: BaseException) -> str:
     while link:
         link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(PACKAGE)]
         link = link.__cause__ or link.__context__
-    return clipped("".join(report.format()))
+    return clipped(without_settings("".join(report.format())))
 
 
 def first_line(text: str) -> str:

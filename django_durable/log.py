@@ -3,10 +3,12 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
+
+from django_durable import redaction
 
 logger = logging.getLogger("django_durable")
 
@@ -50,6 +52,9 @@ def _emit_or_buffer(record: logging.LogRecord) -> bool:
 
 
 logger.addFilter(_emit_or_buffer)
+# Only these lines quote errors.
+logger.addFilter(redaction.RedactingFilter(logging.WARNING))
+logging.getLogger("django_durable.workflow").addFilter(redaction.RedactingFilter())
 
 
 class About(Protocol):
@@ -69,15 +74,40 @@ def event(run: About, message: str, *args: object, level: int = logging.INFO) ->
 def failure(run: About, cause: BaseException, message: str, *args: object) -> None:
     """Log a message about the run at ERROR with the exception, and report the exception to Sentry if it is loaded."""
     raised = (type(cause), cause, cause.__traceback__)
-    sentry = sys.modules.get("sentry_sdk")
-    # sentry-sdk 1 has no new_scope(), and needs only the log record.
-    sentry = sentry if hasattr(sentry, "new_scope") else None
+    sentry = _sentry()
     with sentry.new_scope() if sentry else nullcontext() as scope:
         if scope:
             scope.set_tag("workflow", run.workflow)
             scope.set_extra("run_id", run.run_id)
+            scope.add_event_processor(_redact_event)
         logger.error(f"%s %r {message}", run.workflow, run.run_id, *args, exc_info=raised, extra={"run_id": run.run_id})
         # Since version 3, sentry-sdk does not turn log records into events unless it is configured to. If the record
         # did become an event, sentry-sdk drops this one as a duplicate.
         if sentry:
             sentry.capture_exception(raised)
+
+
+def own_sentry_scope() -> AbstractContextManager[object]:
+    """Return a context manager that keeps what its block tells Sentry, such as a user, from any other run's events.
+
+    A copy of the context would not do that, because Sentry changes its scopes in place.
+    """
+    sentry = _sentry()
+    return sentry.isolation_scope() if sentry else nullcontext()
+
+
+def _sentry() -> Any:
+    """Return sentry-sdk if the project has imported it. Version 1 has no scopes, and needs only the log record."""
+    sentry = sys.modules.get("sentry_sdk")
+    return sentry if hasattr(sentry, "new_scope") else None
+
+
+def _redact_event(event: dict[str, Any], hint: object) -> dict[str, Any]:
+    """Mask secrets in the messages and the local variables of a Sentry event's exceptions."""
+    for exception in event.get("exception", {}).get("values", ()):
+        if exception.get("value"):
+            exception["value"] = redaction.for_log(exception["value"])
+        for frame in exception.get("stacktrace", {}).get("frames", ()):
+            variables = frame.get("vars", {})
+            variables.update({name: redaction.for_log(each) for name, each in variables.items() if type(each) is str})
+    return event

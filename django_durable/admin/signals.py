@@ -10,7 +10,7 @@ from django.utils.translation import gettext_lazy as _
 from django_durable.presentation.admin import display
 from django_durable.presentation.admin.base import may
 from django_durable.presentation.admin.lists import MessageAdmin, WaiterListAdmin
-from django_durable.signals import sending
+from django_durable.signals import sending, token_prefixes
 from django_durable.signals.models import BufferedSignal, SignalWaiter
 
 
@@ -31,11 +31,12 @@ class BufferedSignalAdmin(MessageAdmin):
 
     list_display = ("token", "run_", "payload_start", "sent", "expires")
     fields = readonly_fields = ("token", "run_", "payload_", "idempotency_key", "sent", "expires")
-    search_fields = ("token", "run__id", "restarts")
+    search_fields = ("token", "run__id", "addressee")
     search_help_text = SignalWaiterAdmin.search_help_text
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[BufferedSignal]:
-        return BufferedSignal.objects.defer("payload", "restart_with").annotate(text=display.value_prefix("payload"))
+        listed = BufferedSignal.objects.exclude(token_prefixes.private()).defer("payload", "restart_with")
+        return listed.annotate(text=display.value_prefix("payload"))
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         """Allow deleting only a signal that can be discarded safely.
@@ -54,7 +55,7 @@ class BufferedSignalAdmin(MessageAdmin):
 
     @admin.display(description=_("for run"))
     def run_(self, signal: BufferedSignal) -> str | None:
-        return display.run_link(self.admin_site, signal.run_id or signal.restarts) or None
+        return display.run_link(self.admin_site, signal.run_id or signal.addressee) or None
 
     @admin.display(description=_("expires"))
     def expires(self, signal: BufferedSignal) -> str | None:

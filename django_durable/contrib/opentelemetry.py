@@ -59,11 +59,17 @@ def _use_span(span: trace.Span) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+        span.set_attribute("error.type", _name_of(type(error)))
         span.record_exception(error)
         raise
     finally:
         context.detach(token)
         span.end()
+
+
+def _name_of(kind: type) -> str:
+    """Return a class's name as OpenTelemetry's conventions give it."""
+    return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _links(traceparent: str | None) -> list[trace.Link]:

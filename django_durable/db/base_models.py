@@ -1,6 +1,6 @@
 """Keeps every query on DURABLE["DATABASE"], whatever the project's routers say."""
 
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from django.db import models
 
@@ -19,8 +19,6 @@ class PinnedQuerySet(models.QuerySet[M]):
 
 class PinnedModel(models.Model):
     """A model that is saved to and deleted from DURABLE["DATABASE"] unless `using` names another database."""
-
-    objects: ClassVar[Any] = PinnedQuerySet.as_manager()
 
     class Meta:
         abstract = True

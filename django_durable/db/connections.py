@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from django.db import OperationalError, connections
@@ -11,7 +11,7 @@ from django.db.transaction import atomic
 
 from django_durable import conf
 
-_SQLITE_LOCK_WAIT_SECONDS = 60
+SQLITE_LOCK_WAIT_SECONDS = 60
 
 
 def alias() -> str:
@@ -40,7 +40,7 @@ def transaction(*, savepoint: bool = True) -> Iterator[None]:
     written meanwhile, whatever the timeout.
     """
     wrapper = connection()
-    deadline = 0 if wrapper.in_atomic_block else time.monotonic() + _SQLITE_LOCK_WAIT_SECONDS
+    deadline = 0 if wrapper.in_atomic_block else time.monotonic() + SQLITE_LOCK_WAIT_SECONDS
     while True:
         try:
             with ExitStack() as stack:
@@ -62,3 +62,18 @@ def transaction(*, savepoint: bool = True) -> Iterator[None]:
 def sqlite_code(error: BaseException) -> int:
     """Return the primary SQLite result code behind one of Django's errors, or 0 if it has none."""
     return int(getattr(error.__cause__, "sqlite_errorcode", 0)) & 0xFF
+
+
+def in_turns(batch: Callable[[], bool]) -> None:
+    """Call `batch`, each time in a transaction of its own, until it returns False.
+
+    On SQLite other writers get a turn in between. They only poll for the lock, so it has to stay free for a while.
+    """
+    while True:
+        with transaction():
+            began = time.monotonic()
+            has_more = batch()
+        if not has_more:
+            return
+        if not (is_postgres() or in_transaction()):
+            time.sleep(time.monotonic() - began)

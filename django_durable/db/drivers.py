@@ -4,6 +4,7 @@
 """
 
 import os
+import selectors
 import socket
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ IDLE, ACTIVE, IN_TRANSACTION, FAILED = range(4)
 # libpq's PGRES_COMMAND_OK and PGRES_TUPLES_OK.
 _SUCCEEDED = (1, 2)
 _CLOSE_TIMEOUT_SECONDS = 2
+
+_is_direct: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def is_psycopg3(raw: Any) -> bool:
@@ -93,7 +96,16 @@ def is_direct(raw: Any) -> bool:
 
     A pooler reports a process id of its own, and may send each transaction to a different session.
     """
-    return bool(run(raw, "SELECT pg_backend_pid()")[0][0] == raw.info.backend_pid)
+    if raw not in _is_direct:
+        _is_direct[raw] = run(raw, "SELECT pg_backend_pid()")[0][0] == raw.info.backend_pid
+    return _is_direct[raw]
+
+
+def has_unread_input(raw: Any) -> bool:
+    """Return whether the server has sent something to an idle connection, as it does when it ends the session."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(raw.fileno(), selectors.EVENT_READ)
+        return bool(selector.select(0))
 
 
 def driver_settings(raw: Any) -> list[Any]:
@@ -111,12 +123,16 @@ def listen(raw: Any, channel: str) -> Callable[[], bool]:
     if is_psycopg3(raw):
         # The handler collects the notifications that arrive during a query.
         raw.add_notify_handler(notifications.append)
-    run(raw, f"LISTEN {channel}")
+    # Behind a pooler, the notifications would go to whichever client has the session next.
+    if is_direct(raw):
+        run(raw, f"LISTEN {channel}")
 
     def has_heard() -> bool:
         if is_psycopg3(raw):
             raw.pgconn.consume_input()
             notifications.extend(iter(raw.pgconn.notifies, None))
+            # psycopg 3.2.4 to 3.2.9 keep each notification as well as giving it to the handler.
+            (getattr(raw, "_notifies_backlog", None) or []).clear()
         else:
             raw.poll()
         has_notifications = bool(notifications)

@@ -1,6 +1,7 @@
 """Tells database faults from errors in user code, and closes the connections that a fault has left unusable."""
 
 import functools
+import re
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -24,6 +25,9 @@ R = TypeVar("R")
 _READ_ONLY = "25006"
 # A serialization failure, a deadlock, a full disk, no memory, an I/O error.
 _POSTGRES_DOUBTFUL = ("40001", "40P01", "53100", "53200", "58030")
+# idle_session_timeout, idle_in_transaction_session_timeout and transaction_timeout.
+_SESSION_TIMEOUTS = ("57P05", "25P03", "25P04")
+_TIMEOUT_MESSAGE = re.compile("terminating connection due to (idle-session|idle-in-transaction|transaction) timeout")
 _SQLITE_DOUBTFUL = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL)
 _CONNECTION_LIMIT_MESSAGES = ("too many connections", "too many clients", "remaining connection slots")
 
@@ -35,8 +39,10 @@ class Blame(IntEnum):
     CODE = 0
     # An unhealthy server can cause the error, but so can a query that would fail on any server.
     DOUBTFUL = 1
-    # The connection was lost, refused or busy. The same work may well succeed later.
-    DATABASE = 2
+    # The connection was lost or busy. The same work may well succeed later, unless it brings that about itself.
+    LIKELY = 2
+    # No connection could be had.
+    DATABASE = 3
 
 
 def blame_for(error: BaseException) -> Blame:
@@ -72,11 +78,19 @@ class _ClassifyingWrapper(DatabaseErrorWrapper):
 
 
 @receiver(connection_created)
-def classify_errors(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
-    """Record the blame on this connection's errors from now on, for `blame_for`.
+def _prepare(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+    """Set up every new connection, and so also those of the threads that steps start."""
+    classify_errors(connection)
+    # By default a SQLite transaction that reads and then writes fails at once if a worker has written meanwhile.
+    # One that takes the write lock as it begins waits for its turn instead.
+    if connection.vendor == "sqlite" and not vars(connection).get("transaction_mode"):
+        with suppress(ConfigError):
+            if connection.alias == alias():
+                vars(connection)["transaction_mode"] = "IMMEDIATE"
 
-    It receives connection_created so that it also covers the threads that steps start.
-    """
+
+def classify_errors(connection: BaseDatabaseWrapper) -> None:
+    """Record the blame on this connection's errors from now on, for `blame_for`."""
     if not isinstance(vars(connection).get("wrap_database_errors"), _ClassifyingWrapper):
         vars(connection)["wrap_database_errors"] = _ClassifyingWrapper(connection)
 
@@ -94,15 +108,22 @@ def _classify(wrapper: BaseDatabaseWrapper, error: Error) -> Blame:
     if wrapper.vendor == "sqlite":
         code = sqlite_code(error)
         if code == sqlite3.SQLITE_BUSY:
-            return Blame.DATABASE
+            return Blame.LIKELY
         return Blame.DOUBTFUL if code in _SQLITE_DOUBTFUL else Blame.CODE
     if raw.closed:
-        return Blame.DATABASE
+        # The code kept the session idle, or its transaction open, for longer than the server allows.
+        return Blame.CODE if _has_timed_out(error) else Blame.LIKELY
     if drivers.sqlstate(error) == _READ_ONLY:
         # Unless one of these settings is on, the cause is the code's own SET TRANSACTION READ ONLY.
         statuses = map(raw.info.parameter_status, ("default_transaction_read_only", "in_hot_standby"))
         return Blame.DOUBTFUL if "on" in statuses else Blame.CODE
     return Blame.DOUBTFUL if drivers.sqlstate(error) in _POSTGRES_DOUBTFUL else Blame.CODE
+
+
+def _has_timed_out(error: Error) -> bool:
+    """Return whether the server ended the session for one of its own time limits."""
+    # A driver may report the server's last message as text alone.
+    return drivers.sqlstate(error) in _SESSION_TIMEOUTS or bool(_TIMEOUT_MESSAGE.search(str(error)))
 
 
 def classify_driver_error(error: BaseException, wrapper: BaseDatabaseWrapper) -> None:
@@ -115,7 +136,7 @@ def classify_driver_error(error: BaseException, wrapper: BaseDatabaseWrapper) ->
     if is_engine_postgres and raw is not None and raw.closed:
         lost = any(isinstance(each, raw.OperationalError) for each in _causes(error, set()))
         if lost and not wrapper.closed_in_transaction:
-            vars(error)["durable_blame"] = Blame.DATABASE
+            vars(error)["durable_blame"] = Blame.LIKELY
 
 
 def is_lock_timeout(error: BaseException) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 
 from django.db import Error, InterfaceError
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.transaction import TransactionManagementError
 
 from django_durable.db import drivers, faults
-from django_durable.log import logger
 
 # The settings that decide which tables the engine's statements reach, with which rights, and how durably.
 _ENGINE_SETTINGS = ("role", "search_path", "synchronous_commit")
@@ -72,10 +72,20 @@ class Session:
             if not self._original_settings:
                 # Unlike a query, SHOW leaves a transaction free to choose its isolation level.
                 self._original_settings = {each: self._run(f"SHOW {each}")[0][0] for each in _ENGINE_SETTINGS}
-            if self._restores and not local:
+            if self._restores_settings and not local:
                 given = parameters.values() if isinstance(parameters, dict) else parameters or ()
                 names = [*_ALIASED_SETTINGS, name, configured, *(each for each in given if isinstance(each, str))]
                 self._original_settings = dict(self._run(_READ_SETTINGS, [names])) | self._original_settings
+
+    @property
+    def _restores_settings(self) -> bool:
+        """Whether the user's SETs are undone one by one. Behind a pooler, a `reset` would hit other clients."""
+        return self._restores or not drivers.is_direct(self._wrapper.connection)
+
+    def restore(self) -> None:
+        """Undo the user's SETs."""
+        self._set(self._original_settings, False)
+        self._original_settings = {}
 
     @contextmanager
     def _with_original_settings(self) -> Iterator[None]:
@@ -126,7 +136,7 @@ class Session:
             wrapper.execute_wrappers.remove(self)
         if self._restores and wrapper.connection is not None:
             try:
-                self._set(self._original_settings, False)
+                self.restore()
             except Error:
                 wrapper.close()
 
@@ -183,17 +193,23 @@ def for_engine(wrapper: BaseDatabaseWrapper) -> Iterator[None]:
 
 def reset(wrapper: BaseDatabaseWrapper) -> bool:
     """Reset a PostgreSQL session to its state when it was opened. Return False if it must be closed instead."""
+    if not drivers.is_direct(wrapper.connection):
+        # The session is the pooler's, and has settings that the site relies on.
+        session = of(wrapper)
+        if session:
+            session.restore()
+        return True
     # Set the time zone here too. Django would otherwise do it next, with a round trip of its own.
     zone = wrapper.timezone_name and "SET TIME ZONE '{}'".format(wrapper.timezone_name.replace("'", "''"))
     return not drivers.command(wrapper.connection, _RESET_SESSION.format(zone or ""))
 
 
 def call_with_transaction_cleanup(wrappers: Sequence[BaseDatabaseWrapper], step: Callable[[], None]) -> None:
-    """Call a step, and roll back any transaction that it leaves open.
+    """Call a step. If it leaves a transaction open, roll that back, and raise unless the step has.
 
     A transaction that is already open, such as a test's, gets a savepoint so that the step cannot leave it broken.
     """
-    savepoints = {wrapper: wrapper.savepoint() for wrapper in wrappers if wrapper.in_atomic_block}
+    savepoints = {each: (each.savepoint(), len(each.atomic_blocks)) for each in wrappers if each.in_atomic_block}
     try:
         step()
     except Exception as error:
@@ -201,17 +217,57 @@ def call_with_transaction_cleanup(wrappers: Sequence[BaseDatabaseWrapper], step:
             faults.classify_driver_error(error, wrapper)
         raise
     finally:
-        for wrapper in wrappers:
-            savepoint = savepoints.get(wrapper)
-            if savepoint:
-                if wrapper.needs_rollback or _transaction_state(wrapper) == drivers.FAILED:
-                    wrapper.needs_rollback = False
-                    wrapper.savepoint_rollback(savepoint)
-                wrapper.savepoint_commit(savepoint)
-            elif wrapper.connection is None or is_revoked(wrapper):
-                continue
-            elif not wrapper.autocommit or _transaction_state(wrapper) in (drivers.IN_TRANSACTION, drivers.FAILED):
-                _abandon_transaction(wrapper)
+        rolled_back = [each for each in wrappers if _clean_up(each, savepoints.get(each))]
+    if rolled_back:
+        raise left_open(rolled_back[0])
+
+
+def _clean_up(wrapper: BaseDatabaseWrapper, outer: tuple[Any, int] | None) -> bool:
+    """End what a step has left open on the connection, and return whether there was anything.
+
+    `outer` has the savepoint and the depth of atomic blocks from before the step, if a transaction was open then.
+    """
+    if outer:
+        savepoint, depth = outer
+        was_open = _drop_blocks(wrapper, depth)
+        if was_open or wrapper.needs_rollback or _transaction_state(wrapper) == drivers.FAILED:
+            wrapper.needs_rollback = False
+            wrapper.savepoint_rollback(savepoint)
+        wrapper.savepoint_commit(savepoint)
+        return was_open
+    if wrapper.connection is None or is_revoked(wrapper):
+        return False
+    was_open = _transaction_state(wrapper) in (drivers.IN_TRANSACTION, drivers.FAILED)
+    if was_open or not wrapper.autocommit:
+        _abandon_transaction(wrapper)
+    return was_open
+
+
+def _drop_blocks(wrapper: BaseDatabaseWrapper, depth: int) -> bool:
+    """Forget the nested atomic blocks beyond this depth, and return whether there were any."""
+    extra = len(wrapper.atomic_blocks) - depth
+    if extra > 0:
+        del wrapper.atomic_blocks[-extra:], wrapper.savepoint_ids[-extra:]
+    return extra > 0
+
+
+@contextmanager
+def leaving_no_block_open(wrapper: BaseDatabaseWrapper) -> Iterator[None]:
+    """Raise if the block enters an atomic() within the present transaction, and does not leave it."""
+    depth = len(wrapper.atomic_blocks)
+    try:
+        yield
+    finally:
+        was_open = _drop_blocks(wrapper, depth)
+    if was_open:
+        raise left_open(wrapper)
+
+
+def left_open(wrapper: BaseDatabaseWrapper) -> TransactionManagementError:
+    """Return the error for a step that has left a transaction open."""
+    return TransactionManagementError(
+        f"The step left a transaction open on {wrapper.alias!r}, so its writes were rolled back. Use `with atomic():`."
+    )
 
 
 def _transaction_state(wrapper: BaseDatabaseWrapper) -> int:
@@ -222,7 +278,6 @@ def _transaction_state(wrapper: BaseDatabaseWrapper) -> int:
 
 def _abandon_transaction(wrapper: BaseDatabaseWrapper) -> None:
     """Roll back the transaction that a step left open and restore autocommit. Close the connection if that fails."""
-    logger.warning("A step left a transaction open on %r. It was rolled back; use `with atomic():`.", wrapper.alias)
     wrapper.in_atomic_block = False
     wrapper.needs_rollback = False
     wrapper.savepoint_ids.clear()

@@ -2,8 +2,12 @@
 
 import re
 
+from django_durable.errors import ConfigError
+
 _MONTHS = "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER"
 _WEEKDAYS = "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY"
+# From the last field to the first.
+_LENGTHS = (("weekdays", 7), ("months", 12), ("days", 31), ("hours", 24), ("minutes", 60), ("seconds", 60))
 _RANGE = re.compile(r"(?P<start>[0-9]{1,2})-(?P<end>[0-9]{1,2})(?:/(?P<step>0?[1-9][0-9]?))?")
 
 
@@ -15,6 +19,17 @@ def plain_fields(expression: str) -> list[str]:
         # Sunday is both 0 and 7.
         fields[-1] = _normalize_field(fields[-1], _WEEKDAYS, first=0, last=7)
     return fields
+
+
+def check_steps(expression: str) -> None:
+    """Raise ConfigError for a step that is longer than its field, as in "*/90" minutes. Cron would ignore it."""
+    for field, (unit, length) in zip(reversed(expression.split()), _LENGTHS, strict=False):
+        for step in re.findall("/([0-9]+)", field):
+            if int(step) > length:
+                raise ConfigError(
+                    f"The cron expression {expression!r} steps by {step} {unit}, but that field starts again after "
+                    f'{length}. For an interval, call schedule() with every=, such as "90m".'
+                )
 
 
 def _normalize_field(field: str, names: str, *, first: int, last: int) -> str:

@@ -9,6 +9,7 @@ from django.utils.functional import cached_property
 
 from django_durable import bounds
 from django_durable.definition.cron import Cron
+from django_durable.definition.cron_spellings import check_steps
 from django_durable.definition.limit import Limit, LimitQueue, rule_of
 from django_durable.definition.parameters import Parameters
 from django_durable.definition.source.code import WorkflowCode, digest_of_module
@@ -53,6 +54,8 @@ class Definition:
         self.priority = check_priority(priority)
         self.limit = rule_of(limit)
         self.cron = None if cron is None else Cron(cron, timezone)
+        if self.cron:
+            check_steps(self.cron.expression)
         self.fn = fn
         # The coroutine function may be behind a decorator, or be the __call__ of an object.
         self.is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))

@@ -1,13 +1,19 @@
 """`RetryAfter`, the exception with which a step says when to retry it."""
 
+import re
 import time
 from datetime import UTC, datetime
+from decimal import Decimal
 
 from django.utils.http import parse_http_date_safe
 
 from django_durable import bounds, instants
 from django_durable.durations import Delay, Duration, delay_of
 from django_durable.errors import ConfigError, DurableError
+
+_SECONDS = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+# For a header that is empty.
+_DEFAULT_DELAY = "1s"
 
 
 class RetryAfter(DurableError):
@@ -32,13 +38,18 @@ class RetryAfter(DurableError):
         return f"The step asked to be tried again after {self.args[0]}."
 
 
-def _from_header(text: str) -> str | datetime:
-    """Convert a Retry-After header to a datetime or a duration string. Return any other text unchanged."""
+def _from_header(text: str) -> Duration | datetime:
+    """Convert a Retry-After header to a datetime or a duration. Return any other text unchanged."""
     # A step that passes f"{header}s" appends the "s" even when the header is a date.
-    date = parse_http_date_safe(text.strip().removesuffix("s"))
+    bare = text.strip().removesuffix("s")
+    date = parse_http_date_safe(bare)
     if date is not None:
         return datetime.fromtimestamp(date, UTC)
-    return f"{text}s" if text.strip().isdecimal() else text
+    if not bare:
+        return _DEFAULT_DELAY
+    if _SECONDS.fullmatch(bare):
+        return "0s" if bare.startswith("-") else f"{Decimal(bare):f}s"
+    return text
 
 
 def delays_asked_by(error: BaseException) -> list[Delay]:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 from django_durable import bounds, instants
 from django_durable.definition.cron import Cron
+from django_durable.definition.cron_spellings import check_steps
 from django_durable.durations import Duration, fixed_duration
 from django_durable.errors import ConfigError
 from django_durable.names import check_name
@@ -33,6 +34,7 @@ class Timing(NamedTuple):
             expression = " ".join(check_name(cron, "cron expression").split())
             zone = _zone_name(timezone)
             _cached_cron(expression, zone or None)  # Raises ConfigError if either is invalid.
+            check_steps(expression)
             return cls(expression, None, zone)
         if timezone is not None:
             raise ConfigError("An interval is the same in every time zone. Drop the timezone, or use cron.")
@@ -43,16 +45,20 @@ class Timing(NamedTuple):
             )
         return cls("", interval, "")
 
+    @property
+    def parsed_cron(self) -> Cron:
+        return _cached_cron(self.cron, self.timezone or None)
+
     def first(self, now: int) -> int:
         """Return the first occurrence after `now`. An interval is counted from `now`."""
         if self.every:
             return now + instants.span(self.every)
-        return _cached_cron(self.cron, self.timezone or None).after(now)
+        return self.parsed_cron.after(now)
 
     def around(self, now: int, due: int) -> tuple[int, int]:
         """Return the latest occurrence and the next one, for a schedule that has been due since `due`."""
         if not self.every:
-            return _cached_cron(self.cron, self.timezone or None).latest(now), self.first(now)
+            return self.parsed_cron.latest(now), self.first(now)
         # Count intervals from the due time and not from now, so that a late worker does not make the schedule drift.
         latest = now - (now - due) % instants.span(self.every)
         return latest, self.first(latest)

@@ -56,12 +56,12 @@ class CoreContext:
         return calls.run_step(current, "step", self._latest_plan[1], fn, args, kwargs)
 
     def compensate(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Register an undo step. Undo steps run newest first if the run fails, or is cancelled with compensation."""
+        """Register an undo step. Undo steps run newest first if the run fails or is cancelled."""
         current = self._pass.check_call()
         plan = calls.plan_for(fn)
         if plan.options.cluster:
             calls.check_arguments(plan, args, kwargs)
-        current.undo_steps.append(partial(calls.run_step, current, "undo", plan, fn, args, kwargs))
+        current.add_undo_step(partial(calls.run_step, current, "undo", plan, fn, args, kwargs))
 
     def now(self) -> datetime:
         """Return the time when the run first reached this call."""

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from django.conf import settings
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.urls import set_script_prefix
 
 from django_durable import bounds, db, hooks, log
 from django_durable.db import faults, sessions
@@ -35,12 +37,15 @@ def run_pass(claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrappe
     """
     run = claim.run
     wrappers = wrappers or connections.all()
+    if settings.FORCE_SCRIPT_NAME:
+        # Django sets the prefix of reverse() only in the main thread and for requests.
+        set_script_prefix(settings.FORCE_SCRIPT_NAME)
     if run.crashes:
         # Log a warning, which is printed at once, because this run may be about to kill its worker again.
         log.event(run, "taken over", level=logging.WARNING)
     else:
         log.event(run, "resumed" if run.last else "started")
-    with runner.around_pass(claim):
+    with runner.around_pass(claim), log.own_sentry_scope():
         try:
             with runner.around_workflow(wrappers):
                 current = Pass(claim, runner, wrappers)
@@ -212,7 +217,8 @@ def _compensate(current: Pass, failure: Outcome) -> Outcome:
         except StepError as error:
             reason = (
                 f"An undo step failed, so compensation is incomplete. {first_line(str(error))}\n"
-                f"Fix the cause and retry the run, or cancel it to skip the rest.\n\n{error.traceback}"
+                "Fix the cause and retry the run. To skip the rest, cancel it without its undo steps.\n\n"
+                f"{error.traceback}"
             )
             blocked = outcomes.blocked(current.run, reason, heals=False, failed_position=current.position_behind(error))
             return replace(blocked, cause=failures.original(error))

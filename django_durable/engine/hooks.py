@@ -89,6 +89,9 @@ class StreamWriter(Protocol):
     def take_over(self) -> None:
         """Withdraw what an earlier attempt of the step emitted."""
 
+    def replace(self, stream_id: str) -> None:
+        """Emit under this id instead of the step's own, and withdraw what was emitted under it."""
+
     def emit(self, chunk: Any) -> None:
         """Add a chunk, from any thread."""
 

@@ -80,6 +80,12 @@ class Journal:
         if self.lease.crashes:
             run_store.reset_crashes(self.lease.run_id)
 
+    def note_undo(self) -> None:
+        """Record that the run has an undo step."""
+        rows = [self.lease.fence()]
+        if not self.try_write(run_sql.note_undo, rows):
+            self.persist(lambda: run_sql.note_undo(rows, aware=True))
+
     def _row(self, entry: Entry, took: int) -> Row:
         """Return the parameters of `run_sql.record` for one checkpoint."""
         return {

@@ -287,7 +287,11 @@ class Pass:
         rise while the database cannot be written to.
         """
         blame = faults.blame_for(error)
-        return blame is Blame.DATABASE or (blame is Blame.DOUBTFUL and self._failed_passes < _MAX_DOUBTFUL_PASSES)
+        return blame > Blame.DOUBTFUL or (blame is Blame.DOUBTFUL and self._failed_passes < _MAX_DOUBTFUL_PASSES)
+
+    def is_own_fault_by_now(self, error: BaseException) -> bool:
+        """Return whether a step has met this fault so often in a row, on a working database, that it is the cause."""
+        return faults.blame_for(error) is Blame.LIKELY and self._failed_passes >= bounds.FREE_REPEATS
 
     def stop_if_databases_fault(self, error: BaseException) -> None:
         if self.is_databases_fault(error):
@@ -338,6 +342,15 @@ class Pass:
                 self.complete(entry, work(entry, now))
             self.mode.deliver(entry)
         return entry.result or "null"
+
+    def add_undo_step(self, undo: Callable[[], object]) -> None:
+        """Register an undo step. The run's first one is noted on its row, for `cancel()` to find."""
+        run = self.run
+        is_first = not (self.undo_steps or run.has_undo)
+        self.undo_steps.append(undo)
+        if is_first and run.has_format_3_rules and not self.replay_only:
+            with self.engine_queries():
+                self.journal.note_undo()
 
     def now(self) -> int:
         """Read the database's clock."""

@@ -19,7 +19,7 @@ from django_durable.names import check_token
 from django_durable.payloads import UNTYPED, Codec, codec_for, dumps
 from django_durable.payloads.callback import read_payload
 from django_durable.runs import checkpoint_kinds, run_sql
-from django_durable.runs.checkpoint_model import SETTLED
+from django_durable.runs.checkpoint_model import SETTLED, Checkpoint
 from django_durable.signals import token_prefixes, wait_sql, waiters
 
 _NEVER = 2**62
@@ -281,9 +281,26 @@ def _poll(
         if signal:
             _end(current, entry, signal)
         elif may_take_signal and now >= deadline:
+            if len(held) < len(by_token):
+                block_if_replaced(current)
             _end(current, entry, _expiry_signal(by_token, now))
         elif is_new:
             current.record(entry, "waiting")
+
+
+def block_if_replaced(current: Pass) -> None:
+    """Block the run if one of its open waits has lost a token to another run. Call this before a timer ends a wait.
+
+    The wait's signal may have gone to the other run, so a timeout would not mean that none was sent.
+    """
+    if not current.run.has_format_3_rules:
+        return
+    for wait in Checkpoint.objects.filter(run=current.run.run_id).replaced().without_values()[:1]:
+        error = (
+            f'Its time is up, but the wait for "{wait.name}" has lost its token to run {wait.replaced_by!r}, which may '
+            "have taken its signal.\nCancel the run, or retry it to make it wait again. Give each run its own token."
+        )
+        current.stop(outcomes.blocked(current.run, error, heals=False, failed_position=wait.position))
 
 
 def _expiry_signal(sources: Mapping[str, Source], now: int) -> tuple[str, str] | None:

@@ -11,14 +11,16 @@ from django.utils.translation import ngettext
 
 from django_durable import hooks, instants
 from django_durable.errors import first_line
+from django_durable.names import ENGINE_PREFIX
 from django_durable.presentation import formatting
 from django_durable.presentation import waits as wait_words
 from django_durable.presentation.formatting import TimeFormatter
 from django_durable.presentation.hooks import PageHooks
+from django_durable.presentation.masking import masked
 from django_durable.runs import checkpoint_kinds
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import OVERDUE, Run
-from django_durable.signals.models import BufferedSignal
+from django_durable.signals.models import UNREAD_PREFIX, BufferedSignal
 
 # A group of up to this many checkpoints is listed one by one, and a larger group is only counted. It cannot be more
 # than 2, because only a group's first and last checkpoints are loaded.
@@ -53,7 +55,7 @@ def situations(runs: Sequence[Run], now: int, when: TimeFormatter) -> dict[str, 
     pks_to_load = {pk for group in groups if group.size <= _MAX_LISTED for pk in (group.first_pk, group.last_pk)}
     loaded = {each.pk: each for each in Checkpoint.objects.filter(pk__in=pks_to_load).open().without_values()}
     titles = wait_words.titles_of(loaded.values())
-    warnings = {**_wait_warnings(run_ids, now), **_unread_signal_warnings(runs)}
+    warnings = {**_wait_warnings(run_ids, now), **_callback_warnings(runs), **_unread_signal_warnings(runs)}
     queue_positions: dict[str, str] = {}
     for each in hooks.of(PageHooks):
         queue_positions.update(each.queue_positions(run_ids, now, when))
@@ -85,11 +87,26 @@ def _wait_warnings(run_ids: list[str], now: int) -> dict[str, str]:
 
 
 def _unread_signal_warnings(runs: Sequence[Run]) -> dict[str, str]:
-    """Return a warning, by run id, for each restartable run that ended and left a signal unread."""
-    ended = [run.pk for run in runs if run.restartable and run.has_ended]
-    tokens = BufferedSignal.objects.filter(restarts__in=ended, routed=True).values_list("restarts", "token")
-    text = _("It ended without reading a signal on “%(token)s”. Restart or retry it, or delete the buffered signal.")
-    return {str(run_id): f"{text % {'token': token}} " for run_id, token in tokens.order_by().distinct()}
+    """Return a warning, by run id, for each run that has left a signal unread."""
+    unread = BufferedSignal.objects.filter(addressee__in=[run.pk for run in runs]).unread()
+    warnings = {}
+    for run_id, token in unread.values_list("addressee", "token").order_by().distinct():
+        if token.startswith(UNREAD_PREFIX):
+            text = _("It went on without reading a callback or an update. See to that buffered signal, and delete it.")
+        elif token.startswith(ENGINE_PREFIX):
+            text = _("It ended without reading a callback or an update. See to that buffered signal, and delete it.")
+        else:
+            text = _(
+                "It ended without reading a signal on “%(token)s”. Restart or retry it, or delete the buffered signal."
+            ) % {"token": token}
+        warnings[str(run_id)] = f"{text} "
+    return warnings
+
+
+def _callback_warnings(runs: Sequence[Run]) -> dict[str, str]:
+    """Return a warning, by run id, for each run in which an on_commit callback has raised."""
+    text = _("%(error)s Do its work by other means, and dismiss the run.")
+    return {run.pk: f"{text % {'error': masked(run.callback_error)}} " for run in runs if run.callback_error}
 
 
 def _open_groups(run_ids: list[str]) -> list[_CheckpointGroup]:

@@ -15,9 +15,10 @@ from django_durable.durations import Duration, delay_of
 from django_durable.errors import ConfigError, RunConflictError
 from django_durable.names import check_name
 from django_durable.payloads import stored
-from django_durable.runs import captures, endings, restarts, store
-from django_durable.runs.run_model import Run, subject_key
+from django_durable.runs import captures, endings, restarts, store, subjects
+from django_durable.runs.run_model import Run
 from django_durable.runs.store import NewRun
+from django_durable.runs.undo import Undo
 
 P = ParamSpec("P")
 
@@ -83,7 +84,7 @@ def plan_start(workflow: Definition, input: str, options: StartOptions) -> resta
     run_id = str(uuid.uuid4()) if run_id is None else check_name(run_id, "run id")
     shared = store.shared_columns(
         workflow,
-        subject=(None, None) if subject is None else subject_key(subject),
+        subject=subjects.key_of(subject),
         queue=None if queue is None else check_name(queue, "queue name"),
         priority=None if priority is None else check_priority(priority),
         captured=captures.capture(),
@@ -141,9 +142,10 @@ def get_run(run_id: str) -> Run:
 
 
 @db.needs_tables
-def cancel(run_id: str, *, compensate: bool = False) -> bool:
-    """Cancel a run and its children. Return False if the run had already ended.
+def cancel(run_id: str, *, compensate: bool | None = None) -> bool:
+    """Cancel a run and its descendants. Return False if the run had already ended.
 
-    With `compensate`, their undo steps run first.
+    Those that have registered undo steps run them first, and the others end at once. `compensate=False` skips the undo
+    steps. With `compensate=True`, every run waits for a worker to find out whether it has any.
     """
-    return endings.cancel(run_id, compensate=compensate)
+    return endings.cancel(run_id, Undo.asked_by(compensate))

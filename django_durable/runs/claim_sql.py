@@ -29,8 +29,8 @@ def _columns(sql: Dialect) -> str:
     is_small_result = f"COALESCE({sql.size('result')}, 0) <= {_INLINE_SIZE}"
     kernel_columns = f"""
         id, workflow, version, format, generation, CASE WHEN {is_small_input} THEN input END,
-        patches, suspended_after, mended, crashes, setbacks, cancelling, error <> '', parent_id, captured, priority,
-        was_due_at, {sql.now},
+        patches, suspended_after, mended, crashes, setbacks, cancelling, has_undo, error <> '', parent_id, captured,
+        priority, was_due_at, {sql.now},
         (SELECT {sql.as_json(ENTRY_COLUMNS)} FROM durable_checkpoints
          WHERE run_id = durable_runs.id AND position <= {_INLINE_CHECKPOINTS} AND {is_small_result}),
         {_summary_of_last(sql, "durable_runs.id")}"""

@@ -41,16 +41,18 @@ def poll(
     *,
     jobs: Sequence[PeriodicJob] = (),
     take_over: bool = True,
+    take_over_until: int = 2**62,
     spared: Sequence[str] = (),
     unflushed: bool = False,
 ) -> Poll:
     """Claim up to `limit` runs that are due and that this process has code for.
 
-    With `take_over`, that includes runs whose lease has expired, except those whose ids are in `spared`. With
-    `unflushed`, the commit does not wait for the disk; use it only outside a transaction.
+    With `take_over`, that includes runs whose lease has expired, except those whose ids are in `spared`, and unless
+    the clock has jumped past `take_over_until`. With `unflushed`, the commit does not wait for the disk; use it only
+    outside a transaction.
     """
     asked_at = time.monotonic()
-    parameters = _parameters(queues)
+    parameters = {**_parameters(queues), "take_over_until": take_over_until}
     for job in jobs or hooks.of(PeriodicJob):
         parameters.update(job.poll_parameters())
     poll_status, rows = claim_sql.poll(
@@ -60,7 +62,15 @@ def poll(
     claimed = _claims(rows, parameters["lease"], asked_at)
     has_new_code = unserved and load_missing_workflows(name for (name,) in json.loads(unserved))
     if has_new_code and not claimed:
-        return poll(limit, queues, jobs=jobs, take_over=take_over, spared=spared, unflushed=unflushed)
+        return poll(
+            limit,
+            queues,
+            jobs=jobs,
+            take_over=take_over,
+            take_over_until=take_over_until,
+            spared=spared,
+            unflushed=unflushed,
+        )
     return Poll(claimed, now, next_due, top_priority, job_times)
 
 

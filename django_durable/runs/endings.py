@@ -7,17 +7,18 @@ from django.db import OperationalError
 from django.db.models import Case, F, Value, When
 from django.db.models.functions import Coalesce
 
-from django_durable import db, hooks, lifecycle
+from django_durable import db, hooks
 from django_durable.db import drivers
 from django_durable.db.fields import InstantField
 from django_durable.definition.definitions import Definition
 from django_durable.errors import RunNotFoundError
 from django_durable.payloads import Encoded
-from django_durable.runs import run_sql, store
+from django_durable.runs import notices, run_sql, store
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.hooks import RunHooks, in_use_by
 from django_durable.runs.leases import Claim, Lease, Snapshot
 from django_durable.runs.run_model import ENDED, FORMAT, Run
+from django_durable.runs.undo import Undo
 
 _DEADLOCK_SQLSTATE = "40P01"
 _CANCEL_RETRIES = 4
@@ -83,7 +84,7 @@ def after_finish(claim: Claim, state: NextState) -> None:
     """Send the lifecycle signal for a state that has been committed, or notify workers if the run is pending again."""
     is_newly_blocked = state.status == "blocked" and not claim.run.was_blocked
     if state.status in ENDED or is_newly_blocked:
-        _send_lifecycle_signal([claim.run.run_id], blocked=state.status == "blocked")
+        notices.after_pass(claim.run, str(state.status), state.result, state.error)
     elif state.status == "pending" and state.due_in is not None:
         db.notify()
 
@@ -98,11 +99,11 @@ def _close_waits(run_ids: Sequence[str], now: int, run_hooks: Sequence[RunHooks]
         each.on_close(run_ids)
 
 
-def cancel(run_id: str, *, compensate: bool) -> bool:
+def cancel(run_id: str, undo: Undo) -> bool:
     """Cancel a run and its children, retrying after a deadlock. Return False if the run had already ended."""
     for _ in range(_CANCEL_RETRIES):
         try:
-            return _cancel(run_id, compensate)
+            return _cancel(run_id, undo)
         except OperationalError as error:
             # Retry after a deadlock. Users' transactions may lock related runs in any order, and this rollback has let
             # the other transaction go on.
@@ -112,45 +113,47 @@ def cancel(run_id: str, *, compensate: bool) -> bool:
             # Retry if the run exists after all: a restart replaced the row while this call waited for its lock.
             if not Run.objects.filter(pk=run_id).exists():
                 raise
-    return _cancel(run_id, compensate)
+    return _cancel(run_id, undo)
 
 
-def _cancel(run_id: str, compensate: bool) -> bool:
+def _cancel(run_id: str, undo: Undo) -> bool:
     """Make one attempt at `cancel`, in its own transaction."""
     with db.transaction():
         run = Run.objects.locked().named(run_id)
         if run.has_ended:
             return False
         run_hooks = in_use_by([run.pk])
-        _cancel_locked([run.pk], compensate, run_hooks)
+        _cancel_locked([run.pk], undo, run_hooks)
         for each in run_hooks:
-            each.on_cancel_request(run, compensate=compensate)
+            each.on_cancel_request(run, undo)
     return True
 
 
-def cancel_locked(run_ids: Sequence[str], *, compensate: bool) -> None:
+def cancel_locked(run_ids: Sequence[str], undo: Undo) -> None:
     """Cancel unfinished runs whose rows the caller has locked. Their relatives are not cancelled."""
-    _cancel_locked(run_ids, compensate, in_use_by(run_ids))
+    _cancel_locked(run_ids, undo, in_use_by(run_ids))
 
 
-def _cancel_locked(run_ids: Sequence[str], compensate: bool, run_hooks: Sequence[RunHooks]) -> None:
-    """End the runs now or, with `compensate`, mark them as cancelling so that a pass runs their undo steps."""
+def _cancel_locked(run_ids: Sequence[str], undo: Undo, run_hooks: Sequence[RunHooks]) -> None:
+    """Mark the runs that `undo` selects as cancelling, so that a pass runs their undo steps. End the others now."""
     now = db.now()
-    selected = Run.objects.filter(pk__in=run_ids)
-    if compensate:
+    undoing = undo.select(run_ids)
+    if undoing:
         # A running pass keeps its lease, so that its current step is still recorded.
-        selected.update(
+        Run.objects.filter(pk__in=undoing).update(
             cancelling=True,
             status=Case(When(status="running", then=F("status")), default=Value("pending")),
             due_at=Case(When(status="running", then=F("due_at")), default=Value(now), output_field=InstantField()),
         )
         db.notify()
-    else:
-        selected.update(status="cancelled", lease=None, due_at=None, ended_at=now, error="")
+        _close_waits(undoing, now, run_hooks, keep_undo=True)
+    ending = sorted(set(run_ids).difference(undoing))
+    if ending:
+        Run.objects.filter(pk__in=ending).update(status="cancelled", lease=None, due_at=None, ended_at=now, error="")
         for each in run_hooks:
-            each.on_cancel(run_ids, now)
-        _send_lifecycle_signal(run_ids)
-    _close_waits(run_ids, now, run_hooks, keep_undo=compensate)
+            each.on_cancel(ending, now)
+        notices.after_cancel(ending)
+        _close_waits(ending, now, run_hooks)
 
 
 def _continue_as_new(run: Snapshot, workflow: Definition, input: Encoded) -> None:
@@ -163,22 +166,9 @@ def _continue_as_new(run: Snapshot, workflow: Definition, input: Encoded) -> Non
         generation=store.new_generation(),
         patches=None,
         suspended_after=None,
+        has_undo=None,
         format=FORMAT,
     )
     Checkpoint.objects.filter(run=run.run_id).delete()
     for each in in_use_by([run.run_id]):
         each.on_continue_as_new(run)
-
-
-def _send_lifecycle_signal(run_ids: Sequence[str], *, blocked: bool = False) -> None:
-    """Send `run_ended`, or `run_blocked`, for each run once the current transaction commits."""
-    signal = lifecycle.run_blocked if blocked else lifecycle.run_ended
-
-    def send() -> None:
-        for run in Run.objects.filter(pk__in=run_ids):
-            # A restart or a repair may have made the run unfinished again since the commit.
-            if blocked or run.has_ended:
-                signal.send_robust(Run, run=run)
-
-    if signal.has_listeners(Run):
-        db.connection().on_commit(send, robust=True)

@@ -12,6 +12,7 @@ from django_durable.runs.leases import Lease, Snapshot
 from django_durable.runs.redelivery import RedeliveredSignals
 from django_durable.runs.run_model import Run
 from django_durable.runs.truncation import Truncation
+from django_durable.runs.undo import Undo
 
 
 class RunHooks:
@@ -36,11 +37,14 @@ class RunHooks:
     def on_cancel(self, run_ids: Sequence[str], now: int) -> None:
         """The runs have been cancelled at once, without their undo steps."""
 
-    def on_cancel_request(self, run: Run, *, compensate: bool) -> None:
+    def on_cancel_request(self, run: Run, undo: Undo) -> None:
         """`cancel()` was called for this run itself, and not for a relative of it."""
 
     def on_continue_as_new(self, run: Snapshot) -> None:
         """The run's history has been deleted, and it starts again with a new generation."""
+
+    def on_restart(self, run_id: str) -> None:
+        """The ended run is about to be deleted, and a new run takes its id."""
 
     def on_reopen(self, run_ids: Sequence[str]) -> None:
         """A repair is about to make the runs pending. Some may have ended, and some may be in a pass."""

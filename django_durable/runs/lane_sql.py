@@ -70,7 +70,8 @@ def due(sql: Dialect) -> str:
     takeable = f"""
         {" AND ".join(f"due.{each} = lane.{each}" for each in COLUMNS)} AND {DUE} >= 0 AND {DUE} <= {sql.now}
         AND CASE WHEN status <> 'running' THEN true
-            ELSE {sql.opaque("take_over", "boolean")} AND id NOT IN ({sql.texts("spared")}) END"""
+            ELSE {sql.opaque("take_over", "boolean")} AND {sql.now} < {sql.opaque("take_over_until", "bigint")}
+                AND id NOT IN ({sql.texts("spared")}) END"""
     if not sql.postgres:
         return f"SELECT id FROM {ready} CROSS JOIN durable_runs due INDEXED BY durable_run_lane WHERE {takeable}"
     return f"""

@@ -34,6 +34,7 @@ class Snapshot:
     crashes: int
     failed_passes: int
     cancelling: bool
+    has_undo: bool | None
     was_blocked: bool
     parent_id: str | None
     captured: str | None

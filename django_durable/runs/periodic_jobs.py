@@ -14,6 +14,8 @@ class WorkerState(NamedTuple):
     write_lock: AbstractContextManager[object]
     # False just after an outage, when other workers' leases have expired through no fault of theirs.
     may_take_over: bool
+    # False just after the clock has jumped far ahead, which may be a mistake that is about to be corrected.
+    trusts_clock: bool
 
 
 class PeriodicJob:
@@ -40,6 +42,10 @@ class PeriodicJob:
     def run_in_tick(self, now: int, next_time: int | None, *, is_idle: bool) -> bool:
         """Do the work that is due, and return whether to poll again. `is_idle` means that the poll claimed no run."""
         return False
+
+    def after_clock_set_back(self, now: int, was: int) -> int:
+        """Correct the times that were stored while the clock ran ahead, up to `was`. Return how many rows changed."""
+        return 0
 
     def next_time_after(self, now: int) -> int | None:
         """Return the next time at which the test kit's clock has to stop for this job."""

@@ -3,9 +3,10 @@
 import json
 from typing import Any, NamedTuple
 
-from django_durable import db
+from django_durable import db, hooks
 from django_durable.durations import Delay
 from django_durable.runs import store
+from django_durable.runs.hooks import RunHooks
 from django_durable.runs.run_model import Run
 from django_durable.runs.store import NewRun, SharedColumns
 
@@ -26,7 +27,8 @@ class Start(NamedTuple):
     @staticmethod
     def loads(run_id: str, text: str) -> "Start":
         input, shared, delay = json.loads(text)
-        return Start(NewRun(run_id, input), shared, Delay(*delay))
+        # Format 2 stored no database with a subject.
+        return Start(NewRun(run_id, input), {"subject_db": None, **shared}, Delay(*delay))
 
 
 def restart(start: Start) -> list[dict[str, Any]]:
@@ -43,6 +45,8 @@ def restart(start: Start) -> list[dict[str, Any]]:
 
 def replace(start: Start) -> list[dict[str, Any]]:
     """Delete the old run, insert the new one, and return its columns. The caller must have locked the old run's row."""
+    for each in hooks.of(RunHooks):
+        each.on_restart(start.run.run_id)
     run = Run.objects.filter(pk=start.run.run_id)
     run.only("pk").delete()
     inserted = start.insert()

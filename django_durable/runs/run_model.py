@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from django.apps import apps
-from django.db import models
+from django.db import connections, models
 from django.db.models import Q
 from django.db.models.functions import Cast, Coalesce
 from django.db.models.lookups import GreaterThanOrEqual
@@ -18,7 +18,7 @@ from django_durable.db.fields import InstantField, JSONTextField, ValueField
 from django_durable.durations import Duration, timeout_span
 from django_durable.errors import ConfigError, RunNotFoundError, RunTimeoutError
 from django_durable.names import check_name
-from django_durable.runs import lane_sql, live_address
+from django_durable.runs import lane_sql, live_address, subjects
 from django_durable.runs.checkpoint_model import Checkpoint
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ OVERDUE = timedelta(minutes=1)
 # The rules that new runs begin under. A run keeps its own, and a worker claims none of a later format.
 # 1: idempotency keys follow positions.
 # 2: they follow names; a payload that did not fit its schema is recorded as such; a history's bytes are limited.
-# 3: workflow code is guarded; calls are checked against their arguments; values keep their types.
+# 3: workflow code is guarded; calls are checked against their arguments; values keep their types; a cancel runs the
+#    undo steps; a replaced wait does not time out; an atomic step covers every database.
 FORMAT = 3
 # The same expression as `lane_sql.DUE`.
 LANE_DUE = Coalesce("due_at", -1, output_field=models.BigIntegerField())
@@ -38,20 +39,9 @@ IN_A_LANE = Q(GreaterThanOrEqual(LANE_DUE, 0))
 _TROUBLED = Q(status__in=["blocked", "failed"], acknowledged__isnull=True)
 
 
-def subject_key(subject: object) -> tuple[str, str]:
-    """Return the model label and the primary key under which a subject is stored."""
-    if not isinstance(subject, models.Model):
-        raise ConfigError(f"A subject must be a model instance, not {type(subject).__name__}. Pass the object.")
-    options = (subject._meta.concrete_model or subject)._meta
-    if subject.pk is None:
-        raise ConfigError(f"The subject, a {options.label}, has no primary key yet. Save it first.")
-    return options.label_lower, check_name(options.pk.value_to_string(subject), "subject's primary key")
-
-
 class RunQuerySet(PinnedQuerySet["Run"]):
     def for_subject(self, subject: models.Model) -> Self:
-        subject_type, subject_id = subject_key(subject)
-        return self.filter(subject_type=subject_type, subject_id=subject_id)
+        return self.filter(subjects.about(subject))
 
     def unfinished(self) -> Self:
         return self.filter(ended_at=None)
@@ -122,9 +112,10 @@ class Run(PinnedModel):
     input = ValueField(_("input"), null=True)
     result = ValueField(_("result"), null=True)
     error = models.TextField(_("error"), blank=True)
-    # A label and a key rather than a ContentType, which may live in another database.
+    # See `subjects.SubjectKey`.
     subject_type = models.CharField(max_length=255, null=True)
     subject_id = models.CharField(max_length=255, null=True)
+    subject_db = models.CharField(max_length=255, null=True)
     parent = models.ForeignKey(
         "self",
         models.SET_NULL,
@@ -162,7 +153,11 @@ class Run(PinnedModel):
     captured = models.TextField(null=True)
     # A signal was routed to the run since its last claim.
     woken = models.BooleanField(default=False)
-    # cancel(compensate=True) was called.
+    # The workflow has called ctx.compensate(). A run of format 1 or 2 does not record this.
+    has_undo = models.BooleanField(null=True)
+    # Says which on_commit callback of an atomic step raised, until someone dismisses it.
+    callback_error = models.TextField(null=True)
+    # The run has been cancelled, and ends once a pass has run its undo steps.
     cancelling = models.BooleanField(default=False)
     # How many leases have expired since the last new checkpoint.
     crashes = models.IntegerField(default=0)
@@ -208,6 +203,7 @@ class Run(PinnedModel):
             models.Index(
                 name="durable_run_trouble", fields=["status", "workflow", "created_at", "id"], condition=_TROUBLED
             ),
+            models.Index(name="durable_run_callback", fields=["id"], condition=Q(callback_error__isnull=False)),
             models.Index(name="durable_run_workflow", fields=["workflow", "created_at"]),
             models.Index(name="durable_run_parent", fields=["parent"], condition=Q(parent__isnull=False)),
             models.Index(
@@ -247,7 +243,9 @@ class Run(PinnedModel):
             model = apps.get_model(self.subject_type)
         except LookupError:
             return None
-        return model._base_manager.filter(pk=model._meta.pk.to_python(self.subject_id)).first()
+        if self.subject_db is not None and self.subject_db not in connections:
+            return None
+        return model._base_manager.using(self.subject_db).filter(pk=model._meta.pk.to_python(self.subject_id)).first()
 
     @property
     def progress(self) -> tuple[int, int] | None:

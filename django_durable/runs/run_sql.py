@@ -29,11 +29,11 @@ def insert(sql: Dialect) -> str:
     # ON CONFLICT alone would wait for any open transaction that has written to the existing run.
     return f"""
         INSERT INTO durable_runs (
-            id, workflow, version, queue, status, input, error, generation, subject_type, subject_id,
+            id, workflow, version, queue, status, input, error, generation, subject_type, subject_id, subject_db,
             parent_id, parent_token, due_at, created_at, woken, cancelling, crashes, setbacks, format,
             priority, keeps_queue, captured)
         SELECT run_id, %(workflow)s, %(version)s, %(queue)s, 'pending', input, '', generation,
-            %(subject_type)s, %(subject_id)s, %(parent_id)s, %(parent_token)s,
+            %(subject_type)s, %(subject_id)s, %(subject_db)s, %(parent_id)s, %(parent_token)s,
             CASE WHEN NOT held THEN {due} END, moment, false, false, 0, 0, %(format)s, %(priority)s, %(keeps_queue)s,
             %(captured)s
         FROM ({sql.rows(run_id="text", input="text", generation="text", held="boolean")}) given,
@@ -161,6 +161,12 @@ def _renew(sql: Dialect) -> str:
         FROM fenced WHERE durable_runs.id = fenced.run_id RETURNING id, NULL"""
 
 
+def _note_undo(sql: Dialect) -> str:
+    return (
+        "UPDATE durable_runs SET has_undo = true FROM fenced WHERE durable_runs.id = fenced.run_id RETURNING id, NULL"
+    )
+
+
 record = FencedWrite(
     _record,
     **dict.fromkeys(("kind", "name", "status", "result", "error", "token", "detail", "path", "stamp"), "text"),
@@ -174,6 +180,7 @@ finish = FencedWrite(
     **dict.fromkeys(("failed_position", "cause_position"), "bigint"),
 )
 renew = FencedWrite(_renew, span="bigint")
+note_undo = FencedWrite(_note_undo)
 
 
 class _LostLeases(FencedWrite):

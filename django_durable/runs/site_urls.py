@@ -2,7 +2,7 @@
 
 from django.conf import settings
 from django.http import HttpRequest
-from django.urls import NoReverseMatch, reverse
+from django.urls import NoReverseMatch, get_script_prefix, reverse
 
 from django_durable import conf
 from django_durable.db import clock
@@ -31,4 +31,6 @@ def absolute_url(path: str, request: HttpRequest | None = None) -> str:
         base = "http://127.0.0.1:8000"
     if base is None:
         raise ConfigError('An absolute URL is needed. Set DURABLE["BASE_URL"] = "https://your.site".')
-    return base + path
+    # BASE_URL may end in the site's prefix, with which `path` begins.
+    prefix = get_script_prefix().rstrip("/")
+    return base.removesuffix(prefix) + path

@@ -14,6 +14,7 @@ from django_durable.runs import run_sql
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.run_model import FORMAT, Run
+from django_durable.runs.subjects import NO_SUBJECT, SubjectKey
 
 Pair = tuple[str, str] | tuple[None, None]
 # The columns that runs which are created together have in common.
@@ -38,7 +39,7 @@ def new_generation() -> str:
 def shared_columns(
     workflow: Definition,
     *,
-    subject: Pair = (None, None),
+    subject: SubjectKey = NO_SUBJECT,
     parent: Pair = (None, None),
     queue: str | None = None,
     priority: int | None = None,
@@ -47,7 +48,7 @@ def shared_columns(
 ) -> SharedColumns:
     """Return the column values for new runs of a workflow.
 
-    `subject` is a model's label and a primary key. `parent` is the parent's id and the token on which it waits.
+    `parent` is the parent's id and the token on which it waits.
     """
     return {
         "workflow": workflow.name,
@@ -56,8 +57,7 @@ def shared_columns(
         "keeps_queue": queue is not None,
         "priority": workflow.priority if priority is None else priority,
         "format": format,
-        "subject_type": subject[0],
-        "subject_id": subject[1],
+        **subject._asdict(),
         "parent_id": parent[0],
         "parent_token": parent[1],
         "captured": captured,

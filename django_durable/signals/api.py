@@ -55,10 +55,10 @@ def signal_with_start(
         planned = run_api.plan_start(definition, definition.encode_input(input), options)
         if restart:
             # Send the signal first, since a duplicate signal must not restart the run.
-            sent = send(*checked, restarts=run_id, restart_with=planned.dumps())
+            sent = send(*checked, addressee=run_id, restart_with=planned.dumps())
             return run_api.launch(planned, restart=not sent.duplicate)
         run = run_api.launch(planned, restart=False)
-        send(*checked)
+        send(*checked, addressee=run_id)
     return run
 
 

@@ -6,7 +6,7 @@ from django_durable.db.dialects import Dialect
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.leases import Snapshot
 from django_durable.runs.periodic_jobs import PeriodicJob, WorkerState
-from django_durable.signals import restart_routing, routing, token_prefixes
+from django_durable.signals import restart_routing, routing, token_prefixes, unread
 from django_durable.signals.models import BufferedSignal, SignalWaiter
 
 
@@ -25,8 +25,11 @@ class SignalHooks(RunHooks):
 
     def on_continue_as_new(self, run: Snapshot) -> None:
         SignalWaiter.objects.filter(run=run.run_id).delete()
-        # Nothing can wait on the old generation's tokens again.
-        BufferedSignal.objects.filter(run=run.run_id).exclude(token_prefixes.users_messages()).delete()
+        # Nothing can wait on the old generation's tokens again. A feature keeps those signals that have an addressee.
+        BufferedSignal.objects.filter(run=run.run_id, addressee=None).exclude(token_prefixes.users_messages()).delete()
+
+    def on_restart(self, run_id: str) -> None:
+        unread.keep(BufferedSignal.objects.filter(run=run_id))
 
 
 class RoutingJob(PeriodicJob):

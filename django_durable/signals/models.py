@@ -3,12 +3,14 @@
 from typing import Self
 
 from django.db import models
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Exists, OuterRef, Q, Subquery
+from django.db.models.lookups import IsNull
 from django.utils.translation import gettext_lazy as _
 
 from django_durable.db.base_models import PinnedModel, PinnedQuerySet
 from django_durable.db.fields import InstantField, ValueField
 from django_durable.names import ENGINE_PREFIX
+from django_durable.runs.run_model import Run
 from django_durable.signals import token_prefixes
 
 
@@ -47,7 +49,9 @@ class SignalWaiter(PinnedModel):
         return self.token
 
 
-_ORDINARY = Q(run=None) & ~Q(token__startswith=ENGINE_PREFIX)
+# No run waits on a token with this prefix. A signal is moved there once its addressee can no longer take it.
+UNREAD_PREFIX = f"{ENGINE_PREFIX}unread:"
+_ORDINARY = Q(run=None) & (~Q(token__startswith=ENGINE_PREFIX) | Q(token__startswith=UNREAD_PREFIX))
 
 
 class BufferedSignalQuerySet(PinnedQuerySet["BufferedSignal"]):
@@ -65,9 +69,21 @@ class BufferedSignalQuerySet(PinnedQuerySet["BufferedSignal"]):
         return self.filter(_ORDINARY, ~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))))
 
     def discardable(self) -> Self:
-        """Return the unclaimed signals, and the updates and broadcasts that their run is not waiting for."""
-        is_from_user = _ORDINARY | token_prefixes.users_messages()
+        """Return the signals that are unclaimed or unread, and the updates and broadcasts that no run waits for."""
+        is_from_user = _ORDINARY | token_prefixes.users_messages() | Q(_addressee_has_ended())
         return self.filter(is_from_user, ~Exists(SignalWaiter.objects.filter(token=OuterRef("token"))))
+
+    def unread(self) -> Self:
+        """Return the signals that were accepted for a run which has ended or moved on without taking them."""
+        # An unrouted signal may be about to restart its run.
+        is_settled = Q(routed=True) | Q(restart_with=None)
+        is_out_of_reach = Q(token__startswith=UNREAD_PREFIX) | Q(_addressee_has_ended())
+        return self.filter(is_settled, is_out_of_reach, addressee__isnull=False)
+
+
+def _addressee_has_ended() -> IsNull:
+    # A scalar subquery keeps the planner from starting at the runs, of which very many have ended.
+    return IsNull(Subquery(Run.objects.filter(pk=OuterRef("addressee")).values("ended_at")), False)
 
 
 class BufferedSignal(PinnedModel):
@@ -88,8 +104,9 @@ class BufferedSignal(PinnedModel):
     topic = models.CharField(max_length=255, null=True)
     # For a copy of a broadcast: the id to use instead of its own when signals on several tokens are put in order.
     place = models.BigIntegerField(null=True)
-    # The id of the run to restart if it completes without taking this signal, and the `Start` to use, as JSON.
-    restarts = models.CharField(max_length=255, null=True)
+    # The id of the run that the sender was told would get this signal. See `unread.py`.
+    addressee = models.CharField(max_length=255, null=True, db_column="restarts")
+    # If the addressee is to be restarted when it completes without taking this signal: the `Start` to use, as JSON.
     restart_with = models.TextField(null=True)
 
     objects = BufferedSignalQuerySet.as_manager()
@@ -104,7 +121,7 @@ class BufferedSignal(PinnedModel):
             models.Index(name="durable_signal_order", fields=["token", "id"]),
             models.Index(name="durable_signal_unrouted", fields=["id"], condition=Q(routed=False)),
             models.Index(name="durable_signal_run", fields=["run"], condition=Q(run__isnull=False)),
-            models.Index(name="durable_signal_restarts", fields=["restarts"], condition=Q(restarts__isnull=False)),
+            models.Index(name="durable_signal_restarts", fields=["addressee"], condition=Q(addressee__isnull=False)),
             models.Index(
                 name="durable_signal_key",
                 fields=["token", "idempotency_key"],

@@ -14,13 +14,17 @@ from django_durable.db import faults
 from django_durable.log import logger
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.restarts import Start, replace
-from django_durable.runs.run_model import Run, RunQuerySet
-from django_durable.signals.models import BufferedSignal
+from django_durable.runs.run_model import Run
+from django_durable.signals.models import BufferedSignal, BufferedSignalQuerySet
+
+
+def _restart_signals(run_id: str) -> BufferedSignalQuerySet:
+    return BufferedSignal.objects.filter(addressee=run_id, restart_with__isnull=False)
 
 
 def note_completion(run_id: str) -> None:
     """Mark a completed run's unread restart signals as unrouted again. The caller must have locked the run's row."""
-    if BufferedSignal.objects.filter(restarts=run_id, routed=True).update(routed=False):
+    if _restart_signals(run_id).filter(routed=True).update(routed=False):
         db.notify()
 
 
@@ -74,15 +78,9 @@ def _pending_restart(run_id: str) -> Start | None:
     Only tokens from which the run has taken a signal count. A run might never read any other token, and would then
     restart for ever.
     """
-    unread = BufferedSignal.objects.filter(restarts=run_id)
+    unread = _restart_signals(run_id)
     waits = Checkpoint.objects.filter(run=run_id, status="completed")
     earlier = Run.objects.filter(pk=run_id).values("restart_token")
     taken_from = Q(token__in=waits.values("token")) | Q(token__in=earlier)
     text = unread.filter(taken_from).values_list("restart_with", flat=True).first()
     return Start.loads(run_id, text) if text else None
-
-
-def runs_with_unread_signals() -> RunQuerySet:
-    """Return the runs that ended without reading a restart signal, and that will not restart by themselves."""
-    unread = BufferedSignal.objects.filter(restarts__isnull=False, routed=True)
-    return Run.objects.filter(pk__in=unread.values("restarts")).exclude(ended_at=None)

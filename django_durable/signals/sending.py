@@ -37,8 +37,8 @@ def send(token: str, payload: str, key: str | None = None, **options: str | int 
 def buffer(token: str, payload: str, key: str | None = None, **options: str | int | None) -> SignalResult:
     """Add the signal to the buffer and notify the workers, unless it is a duplicate.
 
-    `options` may give the run that is the signal's `owner`, a `ttl`, a broadcast's `topic`, or the run that the signal
-    `restarts` and what to `restart_with`.
+    `options` may give the run that is the signal's `owner`, a `ttl`, a broadcast's `topic`, or the signal's `addressee`
+    and what to restart that run with, as `restart_with`.
     """
     if not signal_sql.buffer(token=token, payload=payload, key=key, **options):
         return _Duplicate(False, None)

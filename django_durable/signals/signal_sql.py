@@ -9,6 +9,8 @@ _SAME_KEY = "token = %(token)s AND idempotency_key = (SELECT CAST(%(key)s AS tex
 _NOT_A_REPEAT = f"""
     NOT EXISTS (SELECT 1 FROM durable_signal_receipts WHERE {_SAME_KEY})
     AND NOT EXISTS (SELECT 1 FROM durable_buffered_signals WHERE {_SAME_KEY})"""
+# The column `restarts` holds the addressee.
+_RUN_TO_RESTART = "CASE WHEN restart_with IS NOT NULL THEN restarts END"
 
 
 def _ready_run(sql: Dialect) -> str:
@@ -85,14 +87,14 @@ def _buffer(sql: Dialect) -> str:
         INSERT INTO durable_buffered_signals (
             token, payload, idempotency_key, run_id, sent_at, routed, expires_at, topic, restarts, restart_with)
         SELECT CAST(%(token)s AS text), %(payload)s, CAST(%(key)s AS text), %(owner)s, {sql.now}, false,
-            {sql.now} + CAST(%(ttl)s AS bigint), %(topic)s, %(restarts)s, %(restart_with)s
+            {sql.now} + CAST(%(ttl)s AS bigint), %(topic)s, %(addressee)s, %(restart_with)s
         WHERE {_NOT_A_REPEAT}
         RETURNING id"""
 
 
 def buffer(token: str, payload: str, key: str | None = None, **options: str | int | None) -> bool:
     """Insert a signal into the buffer. Return False if it repeats an idempotency key, and so was not inserted."""
-    unset = dict.fromkeys(("owner", "ttl", "topic", "restarts", "restart_with"))
+    unset = dict.fromkeys(("owner", "ttl", "topic", "addressee", "restart_with"))
     return bool(_buffer(token=token, payload=str(payload), key=key, **{**unset, **options}))
 
 
@@ -108,7 +110,7 @@ def keep_receipt(sql: Dialect) -> str:
 def unrouted(sql: Dialect) -> str:
     """Select and lock one batch of unrouted signals, skipping those that are already locked."""
     return f"""
-        SELECT id, token, idempotency_key IS NOT NULL, restarts FROM durable_buffered_signals buffered
+        SELECT id, token, idempotency_key IS NOT NULL, {_RUN_TO_RESTART} FROM durable_buffered_signals buffered
         WHERE {sql.is_false("routed")} AND id > %(after)s ORDER BY id LIMIT %(limit)s
         {sql.lock("buffered", skip=True)}"""
 
@@ -185,6 +187,6 @@ def oldest(sql: Dialect) -> str:
 @Statement
 def take(sql: Dialect) -> str:
     """Delete a signal from the buffer, and return its contents."""
-    return """
+    return f"""
         DELETE FROM durable_buffered_signals WHERE id = %(id)s
-        RETURNING token, payload, idempotency_key, sent_at, restarts"""
+        RETURNING token, payload, idempotency_key, sent_at, {_RUN_TO_RESTART}"""

@@ -1,6 +1,6 @@
 """How a feature says what is special about the signals on its own tokens."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from django.db.models import Q
 
@@ -13,6 +13,8 @@ class TokenPrefix:
     prefixes: tuple[str, ...]
     # These signals are users' messages to a run. They survive continue_as_new, and an operator may delete them.
     is_users_message = False
+    # Its payloads hold what the admin must not show, such as the project's own rows.
+    is_private = False
     # Each token has one wait, so a signal that finds no waiter is deleted.
     needs_waiter = False
     # Only one signal is ever sent on a token. A rewind delivers it again even with `redeliver=False`.
@@ -68,8 +70,17 @@ def filled_on_demand(tokens: Collection[str]) -> dict[TokenPrefix, list[str]]:
 
 def users_messages() -> Q:
     """Return the condition on `token` that matches users' messages to a run."""
+    return _any_of(each for each in hooks.of(TokenPrefix) if each.is_users_message)
+
+
+def private() -> Q:
+    """Return the condition on `token` that matches the signals which the admin does not list."""
+    return _any_of(each for each in hooks.of(TokenPrefix) if each.is_private)
+
+
+def _any_of(rules: Iterable[TokenPrefix]) -> Q:
     condition = Q(token__in=[])
-    for each in hooks.of(TokenPrefix):
-        for prefix in each.prefixes if each.is_users_message else ():
+    for each in rules:
+        for prefix in each.prefixes:
             condition |= Q(token__startswith=prefix)
     return condition

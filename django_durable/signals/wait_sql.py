@@ -15,14 +15,14 @@ _COLUMNS = {
 def _begin(sql: Dialect) -> str:
     """Take the first signal on each token or else park the run, and insert the wait's checkpoint."""
     first_signal = """
-        SELECT id, token, idempotency_key, restarts, expires_at FROM durable_buffered_signals
+        SELECT id, token, idempotency_key, restart_with, expires_at FROM durable_buffered_signals
         WHERE token >= fenced.token ORDER BY token, id LIMIT 1"""
     # Only a plain signal is taken here. Any other needs more work: a receipt, a restart to call off, or a feature's
     # `on_take`.
     special = [prefix for each in hooks.of(TokenPrefix) if each.acts_on_take for prefix in each.prefixes]
     is_ordinary = "".join(f" AND NOT starts_with(head.token, '{prefix}')" for prefix in special)
     is_plain = f"""
-        head.idempotency_key IS NULL AND head.restarts IS NULL {is_ordinary}
+        head.idempotency_key IS NULL AND head.restart_with IS NULL {is_ordinary}
         AND (head.expires_at IS NULL OR head.expires_at > {sql.now})"""
     unlocked = f"""
         SELECT id FROM durable_buffered_signals WHERE id {sql.among("SELECT signal FROM free WHERE is_plain")}

@@ -127,12 +127,12 @@ def effective_wait_start(token: str, signalled_at: int | None) -> int:
     return parked - waited_for_worker
 
 
-def store_receipts(expired: QuerySet[BufferedSignal]) -> None:
-    """Store receipts for the idempotency keys of expired signals that are about to be deleted.
+def store_receipts(signals: QuerySet[BufferedSignal]) -> None:
+    """Store receipts for the idempotency keys of signals that are about to leave their tokens without being taken.
 
     A repeat is then refused whether or not the first signal has been deleted yet.
     """
-    for token, key in expired.exclude(idempotency_key=None).values_list("token", "idempotency_key"):
+    for token, key in signals.exclude(idempotency_key=None).values_list("token", "idempotency_key"):
         signal_sql.keep_receipt(token=token, key=key)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import date, datetime, time
+from functools import partial
 from typing import Any, Self
 from unittest.mock import Mock
 
@@ -10,6 +11,7 @@ from django_durable import db, hooks, instants
 from django_durable.db import clock
 from django_durable.definition.steps import unwrapped
 from django_durable.durations import Duration, fixed_duration
+from django_durable.engine.execution import run_pass
 from django_durable.errors import ConfigError
 from django_durable.runs import claim_sql
 from django_durable.runs.periodic_jobs import PeriodicJob
@@ -51,7 +53,7 @@ class Harness:
         """Run passes until nothing is due, and return how many ran."""
         self._check_active()
         count = 0
-        for count, claim in enumerate(tick.passes(self._runner), 1):
+        for count, claim in enumerate(tick.passes(partial(run_pass, runner=self._runner)), 1):
             if count > _MAX_PASSES:
                 run_id = claim.run.run_id
                 raise ConfigError(f"Run {run_id!r} is still due after {_MAX_PASSES:,} passes. Make its loop wait.")

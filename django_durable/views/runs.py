@@ -87,7 +87,7 @@ def read(request: HttpRequest, path: str) -> JsonResponse:
         value = update_api.get_event(target.run_id, target.name, _UNSET)
         if value is _UNSET:
             raise Refusal(404, "event_not_found", f"The run has set no event {target.name!r}. Ask again later.")
-        return JsonResponse({"key": target.name, "value": value})
+        return _without_secrets(user, {"key": target.name, "value": value})
     run = run_api.get_run(target.run_id)
     latest = run.checkpoints.order_by("-position")[:_PAGE_SIZE]
     checkpoints = [documents.checkpoint_document(each) for each in reversed(latest)]
@@ -143,9 +143,11 @@ def _retry(run_id: str, body: Any) -> JsonResponse:
     return JsonResponse({"id": run_id, "retried": not reason, "reason": reason or None, "set_aside": set_aside})
 
 
-def _compensate_flag(body: Any) -> bool:
-    """Return the "compensate" flag from the body of a cancel request."""
-    flag = bodies.json_object(body, "The body", "compensate")["compensate"] if body not in (None, {}) else False
+def _compensate_flag(body: Any) -> bool | None:
+    """Return the "compensate" flag from the body of a cancel request, or None if the body is empty."""
+    if body in (None, {}):
+        return None
+    flag = bodies.json_object(body, "The body", "compensate")["compensate"]
     if not isinstance(flag, bool):
         raise Refusal(400, "invalid_argument", '"compensate" is not a boolean. Use true or false.')
     return flag

@@ -11,11 +11,13 @@ from queue import SimpleQueue
 from django_durable import conf, instants, log
 from django_durable.db import wakeups
 from django_durable.engine import outcomes
-from django_durable.runs import claims, endings, periodic_jobs
+from django_durable.log import logger
+from django_durable.runs import claims, clock_jumps, endings, periodic_jobs
 from django_durable.runs.leases import Claim
 from django_durable.runs.periodic_jobs import WorkerState
 from django_durable.worker import quarantine
 from django_durable.worker.batch_window import ENOUGH, gather
+from django_durable.worker.clock_watch import ClockWatch
 from django_durable.worker.connections import Outage, WorkerConnection
 from django_durable.worker.running_passes import RunningPasses
 
@@ -49,6 +51,10 @@ class Claimer:
         self._burst_ends_at = inf
         self._unanswered_since = -inf
         self._jobs = periodic_jobs.new_jobs()
+        self._clock = ClockWatch()
+        self._has_checked_clock = False
+        # The latest time that the clock showed before it was set back, until the recovery from that is committed.
+        self._set_back_from: int | None = None
 
     def pass_ended(self, due_again_at: float) -> None:
         """Tell the claimer that a pass has ended, and when its run is due again. Safe from any thread."""
@@ -148,18 +154,21 @@ class Claimer:
                 room,
                 self._queues,
                 take_over=self._outage.is_over,
+                take_over_until=self._clock.latest_expected(),
                 spared=spared,
                 jobs=self._jobs,
                 unflushed=True,
             )
         self._connection.has_written()
+        jump = self._clock.note(polled.now, now)
         self._saturated = len(polled.claims) == room
         self._passes.awaited = polled.top_priority if self._saturated else None
         again = not self._start(polled.claims)
+        again |= self._follow_clock(jump, polled.now)
         # With no room, ignore the next due time: that run has to wait for a pass to end anyway.
         moments = [None if self._saturated else polled.next_due]
         for job, next_time in zip(self._jobs, polled.job_times, strict=True):
-            state = WorkerState(self._outage.write_lock, may_take_over=self._outage.is_over)
+            state = WorkerState(self._outage.write_lock, self._outage.is_over, self._clock.is_trusted)
             moment = job.run_in_worker(polled.now, next_time, state)
             again |= moment == polled.now
             moments.append(moment)
@@ -167,6 +176,26 @@ class Claimer:
         self._poll_at = 0 if again else now + min([self._poll_interval, *pauses])
         if self._once and was_idle and not (again or polled.claims):
             self._stopping = True
+
+    def _follow_clock(self, jump: float, now: int) -> bool:
+        """Deal with a jump of the database's clock by this many seconds. Return whether to poll again at once."""
+        if jump:
+            logger.warning("The database's clock has jumped by %+.0f s.", jump)
+        if jump > 0:
+            self._outage.allow_for_renewals(conf.get().lease.total_seconds())
+        elif jump < 0:
+            self._set_back_from = now - round((jump - self._poll_interval) * instants.SECOND)
+        if self._has_checked_clock and self._set_back_from is None:
+            return False
+        with self._outage.write_lock:
+            if self._set_back_from is None:
+                clock_jumps.recover_if_set_back()
+            else:
+                clock_jumps.recover(self._set_back_from)
+                self._jobs = periodic_jobs.new_jobs()
+        self._has_checked_clock = True
+        self._set_back_from = None
+        return True
 
     def _start(self, claimed: list[Claim]) -> bool:
         """Start a pass for each claim that the quarantine admits. Return False if any run had to be handed back."""

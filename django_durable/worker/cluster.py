@@ -2,7 +2,6 @@
 
 from django_q.exceptions import TimeoutException
 
-from django_durable.engine.execution import run_pass
 from django_durable.runs import claims
 from django_durable.worker.tick import InlineRunner
 
@@ -12,10 +11,11 @@ class ClusterRunner(InlineRunner):
     interruptions = (TimeoutException,)
 
     def __init__(self, dispatch_id: str) -> None:
+        super().__init__()
         self.dispatch_id = dispatch_id
 
 
 def run_step(run_id: str, position: int, dispatch_id: str) -> None:
     """Claim the run of a dispatched step, and run one pass. Do nothing if the run cannot be claimed for that step."""
     for claim in claims.claim_dispatched(run_id, position, dispatch_id):
-        run_pass(claim, ClusterRunner(dispatch_id))
+        ClusterRunner(dispatch_id).run(claim)

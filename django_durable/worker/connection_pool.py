@@ -4,7 +4,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from django.db.utils import load_backend
 
 from django_durable import conf
 from django_durable.db import drivers, faults, sessions
+from django_durable.db.connections import SQLITE_LOCK_WAIT_SECONDS
 from django_durable.errors import first_line
 from django_durable.log import logger
 
@@ -23,6 +24,10 @@ from django_durable.log import logger
 _STALE = 1.0
 # For this long after the server has refused a connection, the worker does not ask for as many again.
 _RATIONED = 60.0
+# What Django's pool raises when all its connections are in use.
+_POOL_IS_BUSY = ("PoolTimeout", "TooManyRequests")
+# A connection that has been unused for this long is checked for a last message from the server.
+_BRIEFLY_IDLE = 0.05
 
 
 class _IdleConnection(NamedTuple):
@@ -128,6 +133,10 @@ class ConnectionPool:
             first_line(str(error)),
         )
 
+    def is_in_use(self, alias: str) -> bool:
+        """Return whether any pass has a connection to this database, which it will give back."""
+        return self._held(alias) > 0
+
     def _held(self, alias: str) -> int:
         return sum(each.alias == alias and each.connection is not None and not each.is_own for each in list(self.lent))
 
@@ -160,8 +169,11 @@ class PooledConnection(BaseDatabaseWrapper):
 
     def get_connection_params(self) -> dict[str, Any]:
         given: dict[str, Any] = super().get_connection_params()
-        timeout = min(max(round(conf.get().lease.total_seconds() / 3), 2), 10)
-        return {"connect_timeout": timeout, **given} if self.vendor == "postgresql" else given
+        if self.vendor == "postgresql":
+            return {"connect_timeout": min(max(round(conf.get().lease.total_seconds() / 3), 2), 10), **given}
+        # A step that gave up on a busy database would have to run again.
+        is_for_steps = self.vendor == "sqlite" and not self.is_own
+        return {"timeout": SQLITE_LOCK_WAIT_SECONDS, **given} if is_for_steps else given
 
     def get_new_connection(self, conn_params: Any) -> Any:
         pool = self.worker_pool
@@ -180,6 +192,8 @@ class PooledConnection(BaseDatabaseWrapper):
         give_up = time.monotonic() + conf.get().lease.total_seconds()
         pause = 0.02
         while (raw := self._reuse(pool)) is None:
+            if self._is_pooled:
+                sessions.note_wait(self, waited + time.monotonic() - since + self.pool.timeout + 2)  # type: ignore[attr-defined]
             try:
                 raw = drivers.watched(super().get_new_connection(conn_params))
                 self._driver_settings = []
@@ -187,6 +201,9 @@ class PooledConnection(BaseDatabaseWrapper):
             except self.Database.OperationalError as error:  # type: ignore[attr-defined]
                 # Wait for another pass's connection instead of failing: the step may already have had effects, and
                 # would run a second time.
+                if self._is_pooled and type(error).__name__ in _POOL_IS_BUSY and pool.is_in_use(self.alias):
+                    time.sleep(pause)
+                    continue
                 if not faults.is_too_many_connections(error) or time.monotonic() > give_up:
                     raise
                 pool.note_refusal(self.alias, error)
@@ -203,7 +220,8 @@ class PooledConnection(BaseDatabaseWrapper):
         while idle := pool.take(self.alias):
             self.connection = idle.raw
             self._driver_settings = idle.driver_settings
-            if time.monotonic() - idle.since < _STALE or self.is_usable():
+            is_fresh = time.monotonic() - idle.since < _STALE and not self._may_have_ended(idle.since)
+            if is_fresh or self.is_usable():
                 return idle.raw
             self.connection = None
             idle.raw.close()
@@ -212,10 +230,27 @@ class PooledConnection(BaseDatabaseWrapper):
     def init_connection_state(self) -> None:
         super().init_connection_state()
         self._driver_settings = self._driver_settings or drivers.driver_settings(self.connection)
-        # The project's receivers, those besides `faults.witness`, are called for each pass. They expect a new session.
+        # The project's receivers, those besides the one in `faults.py`, are called for each pass. They expect a new
+        # session.
         self._touched |= len(connection_created.receivers) > 1
 
+    def _may_have_ended(self, idle_since: float) -> bool:
+        """Return whether the server may have ended the session while it was idle."""
+        if self.vendor != "postgresql" or time.monotonic() - idle_since < _BRIEFLY_IDLE:
+            return False
+        return bool(self.connection.closed or drivers.has_unread_input(self.connection))
+
+    def _replace_if_ended(self, idle_since: float) -> None:
+        """Drop a connection that an earlier step left, if the server has ended it and nothing is lost with it."""
+        is_replaceable = not self.in_atomic_block and self.autocommit and sessions.is_plain(self)
+        if is_replaceable and self._may_have_ended(idle_since) and not self.is_usable():
+            with suppress(Error):
+                self.close()
+
     def ensure_connection(self) -> None:
+        inherited_at = vars(self).pop("inherited_at", None)
+        if inherited_at is not None and self.connection is not None:
+            self._replace_if_ended(inherited_at)
         super().ensure_connection()
         self.uses += 1
         session = sessions.of(self)
@@ -264,7 +299,7 @@ class PooledConnection(BaseDatabaseWrapper):
             # Django sets the time zone and the role itself whenever it connects, unless it has a pool do so.
             if self._is_pooled:
                 self._configure_connection(raw)  # type: ignore[attr-defined]
-        except self.Database.Error:  # type: ignore[attr-defined]
+        except (Error, self.Database.Error):  # type: ignore[attr-defined]
             return False
         return True
 
@@ -277,6 +312,13 @@ def _check_under_watch(alias: str, check: Callable[[Any], None], raw: Any) -> No
         check(raw)
     finally:
         del attributes["on_trial"]
+
+
+def note_inherited(wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+    """Mark the connections that stay open for a pass's next step, so that each is checked before its next use."""
+    for each in wrappers:
+        if each.connection is not None:
+            vars(each).setdefault("inherited_at", time.monotonic())
 
 
 def give_back() -> None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from django.db import Error, connections
 
 from django_durable import conf, db
+from django_durable.db import faults
 from django_durable.errors import first_line, message_of
 from django_durable.log import logger
 from django_durable.worker.connection_pool import ConnectionPool
@@ -26,6 +27,9 @@ class Outage:
         self.write_lock = threading.Lock() if db.connection().vendor == "sqlite" else nullcontext()
         self._failing: set[WorkerConnection] = set()
         self._grace_until = 0.0
+        self._quiet_seconds = 3 * self.longest_pause
+        # The earliest time at which to log the end of the failure. None if no failure is in the log.
+        self._announce_at: float | None = None
         self._lock = threading.Lock()
 
     @property
@@ -35,9 +39,12 @@ class Outage:
 
     def begin(self, connection: "WorkerConnection", error: Error) -> None:
         with self._lock:
-            if not self._failing:
+            if not self._failing and self._announce_at is None:
                 logger.error("The database failed; retrying until it is back: %s", first_line(message_of(error)))
             self._failing.add(connection)
+            # With a full disk, some statements succeed all the time. Only a while without any failure shows the end.
+            is_partial = faults.blame_for(error) <= faults.Blame.DOUBTFUL
+            self._announce_at = time.monotonic() + (self._quiet_seconds if is_partial else 0)
         # Whatever broke this connection, such as a server that is no longer the primary, may affect them all.
         self.pool.drain()
 
@@ -45,8 +52,20 @@ class Outage:
         with self._lock:
             self._failing.remove(connection)
             if not self._failing:
+                self.allow_for_renewals(2 * self.longest_pause)
+
+    def announce_if_over(self) -> None:
+        """Log the end of a failure, once it has ended for good."""
+        if self._announce_at is None:
+            return
+        with self._lock:
+            if self._announce_at is not None and not self._failing and time.monotonic() >= self._announce_at:
+                self._announce_at = None
                 logger.warning("The database is back.")
-                self._grace_until = time.monotonic() + 2 * self.longest_pause
+
+    def allow_for_renewals(self, seconds: float) -> None:
+        """Take over no run for this long, because leases have expired through no fault of their workers."""
+        self._grace_until = max(self._grace_until, time.monotonic() + seconds)
 
 
 class WorkerConnection:
@@ -93,6 +112,7 @@ class WorkerConnection:
         if self.failures:
             self.failures = 0
             self._outage.end(self)
+        self._outage.announce_if_over()
 
     def _close(self) -> None:
         with suppress(Error):

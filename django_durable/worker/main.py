@@ -24,7 +24,7 @@ from django_durable.runs import run_sql
 from django_durable.runs.leases import Claim, Lease, Snapshot
 from django_durable.runs.run_sql import FencedWrite, Row
 from django_durable.worker.claimer import Claimer
-from django_durable.worker.connection_pool import ConnectionPool, PooledConnection, give_back
+from django_durable.worker.connection_pool import ConnectionPool, PooledConnection, give_back, note_inherited
 from django_durable.worker.connections import Outage
 from django_durable.worker.dead_connections import DeadConnections
 from django_durable.worker.presence import HealthFile, Presence
@@ -59,12 +59,13 @@ class WorkerProcess(Runner):
         outage = Outage(self._pool)
         self._slots = RunningPasses(concurrency, self._pool, self._run_pass, self._pass_ended)
         self._presence = Presence(queues, concurrency, self._slots.activities.running, lambda: self.stopping)
-        self._writer = Writer(self._slots, outage, self._presence)
+        self._writer = Writer(self._slots, outage, self._presence, self._has_stalled_since)
         self._claimer = Claimer(self._slots, outage, queues, poll_interval, once)
         self._round = min(conf.get().lease.total_seconds() / 10, _LONGEST_ROUND)
         self._dead_connections = DeadConnections(self._pool, self._round)
         self._attempts = Threads("durable-attempt")
         self._round_at = 0.0
+        self._stalled_at = -inf
         self._health_file = health_file and HealthFile(health_file)
         self._touch_at = 0.0 if health_file else inf
         self._claiming = True
@@ -130,6 +131,8 @@ class WorkerProcess(Runner):
         while not until():
             now = time.monotonic()
             if now >= self._round_at:
+                if self._round_at and now - self._round_at > self._round:
+                    self._stalled_at = now
                 self._round_at = now + self._round
                 self._dead_connections.look()
                 self._slots.activities.report_long_steps(now)
@@ -143,6 +146,10 @@ class WorkerProcess(Runner):
                     raise message
                 if message:
                     message.set()
+
+    def _has_stalled_since(self, moment: float) -> bool:
+        """Return whether the main thread has been held up since then. It waits for no query, so the process was."""
+        return self._stalled_at > moment or time.monotonic() - self._round_at > self._round
 
     def _is_healthy(self) -> bool:
         can_claim = self._claimer.is_answered(within=_UNANSWERED_ROUNDS * self._round) and not self.stopping
@@ -170,6 +177,8 @@ class WorkerProcess(Runner):
     def between_steps(self, claim: Claim, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         if all(each.connection is None for each in wrappers):
             self._slots.release_slot(claim)
+        else:
+            note_inherited(wrappers)
 
     def slots_for(self, claim: Claim, wanted: int, in_use: int, wake: Callable[[], object]) -> int:
         return self._slots.grant(claim, wanted, in_use, wake)

@@ -1,7 +1,9 @@
 """`durable_worker --reload`. Django's own reloader would end the process in mid-step, and keep its leases."""
 
+import gc
 import os
 import signal
+import socketserver
 import subprocess
 import sys
 import threading
@@ -22,6 +24,16 @@ _PAUSE = 0.5
 def is_trial() -> bool:
     """Return whether this process was started only to test that the new code can start."""
     return _TRIAL in os.environ
+
+
+def _close_servers() -> None:
+    """Stop this process's servers, such as prometheus-client's, so that the new code finds their ports free."""
+    for server in [each for each in gc.get_objects() if issubclass(type(each), socketserver.BaseServer)]:
+        # shutdown() never returns for a server that is not serving.
+        stopping = threading.Thread(target=server.shutdown, daemon=True)
+        stopping.start()
+        stopping.join(2 * _PAUSE)
+        server.server_close()
 
 
 class Reloader:
@@ -79,6 +91,7 @@ class Reloader:
 
     def _start_again(self) -> None:
         """Replace this process with a new worker, once the code is able to start."""
+        _close_servers()
         # Try the new code in a subprocess first. A process that cannot start could not wait for the error to be fixed.
         while not self._is_called_off and subprocess.call(self._arguments, env={**os.environ, _TRIAL: "1"}):
             if not self._is_called_off:

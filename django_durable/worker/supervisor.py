@@ -17,6 +17,7 @@ from django_durable.log import logger
 _SUPERVISOR = "DJANGO_DURABLE_SUPERVISOR"
 # A worker that dies within this many seconds of its start is replaced after a pause, which doubles up to as long.
 _SETTLED = 30.0
+_ON_STDIN = "stdin"
 _FIRST_PAUSE = 0.5
 # The kernel may give a signal to another thread, and Python runs its handler only when this one wakes.
 _ROUND = 1.0
@@ -26,19 +27,33 @@ def is_supervised() -> bool:
     return _SUPERVISOR in os.environ
 
 
-def stop_if_orphaned(stop: Callable[[], None]) -> None:
-    """Call `stop` if this worker's supervisor dies.
+def stop_with_supervisor(stop: Callable[[], None]) -> None:
+    """Call `stop` when this worker's supervisor asks for that, or dies.
 
-    A supervisor that is killed cannot stop its workers, and its successor would start as many again.
+    The supervisor holds the other end of this worker's standard input. A process id would not do, since a launcher,
+    such as that of a virtual environment on Windows, may stand between the two.
     """
+    if os.environ[_SUPERVISOR] == _ON_STDIN:
+        # Move the pipe, so that a step's subprocess does not wait on it. It has to outlast a reload.
+        moved = os.dup(0)
+        os.set_inheritable(moved, True)
+        os.environ[_SUPERVISOR] = str(moved)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+    pipe = int(os.environ[_SUPERVISOR])
 
     def watch() -> None:
-        while str(os.getppid()) == os.environ.get(_SUPERVISOR):
-            time.sleep(1)
-        logger.warning("Worker %d has lost its supervisor, and is stopping.", os.getpid())
+        if not os.read(pipe, 1):
+            logger.warning("Worker %d has lost its supervisor, and is stopping.", os.getpid())
         stop()
 
-    threading.Thread(target=watch, name="durable-orphan", daemon=True).start()
+    threading.Thread(target=watch, name="durable-supervised", daemon=True).start()
+
+
+def _ask_to_stop(worker: "subprocess.Popen[bytes]") -> None:
+    assert worker.stdin
+    with suppress(OSError, ValueError), worker.stdin:
+        worker.stdin.write(b".")
 
 
 class Supervisor:
@@ -73,7 +88,7 @@ class Supervisor:
         finally:
             self._stopping = True
             for worker in self._workers:
-                worker.terminate()
+                _ask_to_stop(worker)
             for worker in list(self._workers):
                 succeeded &= self._note_exit(worker)
         logger.info("Supervisor %d stopped.", os.getpid())
@@ -86,7 +101,9 @@ class Supervisor:
             left = self._scheduled[0][0] - time.monotonic()
             if left > 0:
                 return left
-            worker = subprocess.Popen(self._arguments, env={**os.environ, _SUPERVISOR: str(os.getpid())})
+            worker = subprocess.Popen(
+                self._arguments, stdin=subprocess.PIPE, env={**os.environ, _SUPERVISOR: _ON_STDIN}
+            )
             self._workers[worker] = time.monotonic(), self._scheduled.pop(0)[1]
             threading.Thread(target=self._wait_for, args=[worker], daemon=True).start()
         return inf
@@ -101,6 +118,8 @@ class Supervisor:
         Return False for an unreplaced failure.
         """
         status = worker.wait()
+        # If that was only a launcher, its worker now stops too.
+        _ask_to_stop(worker)
         began, pause = self._workers.pop(worker)
         now = time.monotonic()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from math import inf
@@ -21,6 +22,9 @@ from django_durable.worker.connections import Outage, WorkerConnection
 from django_durable.worker.presence import Presence
 from django_durable.worker.running_passes import RunningPasses
 
+# A slow database is reported at most once in this many seconds.
+_QUIET_SECONDS = 300
+
 
 class Write:
     """One pass's request to the writer. The pass blocks on `answered`, and then reads `made`."""
@@ -38,7 +42,11 @@ class Write:
 
 
 class Writer:
-    def __init__(self, passes: RunningPasses, outage: Outage, presence: Presence) -> None:
+    def __init__(
+        self, passes: RunningPasses, outage: Outage, presence: Presence, has_stalled_since: Callable[[float], bool]
+    ) -> None:
+        self._has_stalled_since = has_stalled_since
+        self._slowness_reported_at = -inf
         self._presence = presence
         self._passes = passes
         self._outage = outage
@@ -134,9 +142,19 @@ class Writer:
             self._connection.has_written()
 
     def _report_lateness(self, now: float) -> None:
+        """Warn of a late heartbeat, and say whether the database or this process was slow."""
+        if not self._has_stalled_since(self._heartbeat_at):
+            if now - self._slowness_reported_at > _QUIET_SECONDS:
+                self._slowness_reported_at = now
+                logger.warning(
+                    "The heartbeat is %.1f s late, because the database was slow to answer. Other workers may take "
+                    "over this one's runs. If you use a pooler such as pgbouncer, its pool may be full.",
+                    now - self._heartbeat_at,
+                )
+            return
         logger.warning(
             "The heartbeat is %.1f s late, so other workers may take over this one's runs. Steps under way: %s. "
-            "Unless the host or the database stalled, one of them holds Python's GIL, as a long call into C can. "
+            "Unless the host stalled, one of them holds Python's GIL, as a long call into C can. "
             'Run that work in a subprocess, or raise DURABLE["LEASE"].',
             now - self._heartbeat_at,
             ", ".join(map(repr, self._passes.activities.steps_since(self._heartbeat_at))) or "none",

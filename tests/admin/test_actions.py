@@ -44,11 +44,11 @@ def test_a_form_that_was_refused_can_be_corrected_and_sent(durable, admin_client
 
 
 def test_with_no_worker_a_run_is_woken_or_cancelled_once_even_from_two_pages(durable, admin_client):
-    start("naps", "1h", run_id="r")
+    start(workflow(name="books")(lambda ctx: (ctx.compensate(print), ctx.sleep("1h"))), run_id="r")
     durable.drain()
     for action, fields, why in [
         ("wake", {"position": 1}, "already due"),
-        ("cancel", {"compensate": 1}, "already being"),
+        ("cancel", {}, "already being"),
     ]:
         answers = [admin_client.post(page_of("r", action), {**fields, "key": key}, follow=True) for key in "ab"]
         assert why in answers[1].text and "Nothing was changed" in answers[1].text

@@ -23,7 +23,7 @@ from tests.helpers.processes import ROOT
 def asks(durable):
     @workflow
     def asks(ctx, users=None):
-        ctx.request_approval("Buy a lamp?", users=users or (), timeout="1d").wait()
+        ctx.request_approval("Buy a lamp?", timeout="1d", **({"users": users} if users else {})).wait()
 
     return asks
 

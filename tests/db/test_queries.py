@@ -140,7 +140,7 @@ def test_searching_and_filtering_runs_scans_no_table(admin_client):
         assert [run.pk for run in page.context["cl"].result_list] == ["parked-12"] * query.startswith("q")
         lines = [line for plan in plans_of(seen).values() for line in plan.splitlines()]
         # These indexes hold only the few rows that are looked for, and the workers' table has a row for each worker.
-        partial = "unrouted|replaced|dispatched|revoked|durable_workers"
+        partial = "unrouted|replaced|dispatched|revoked|run_callback|signal_restarts|durable_workers"
         scans = [each for each in lines if re.search(r"Seq Scan on durable_(?!buffered)|SCAN (durable_|[A-Z]\d)", each)]
         assert [each for each in scans if not re.search(partial, each)] == [], query
 

@@ -82,7 +82,9 @@ def test_an_unfit_database_is_an_error(settings, monkeypatch):
 
 def test_sqlites_deferred_transactions_are_a_warning(sqlite_only, monkeypatch):
     monkeypatch.setitem(connection.settings_dict, "OPTIONS", {})
-    assert "IMMEDIATE" in found()["W001"]
+    assert "W001" not in found()
+    monkeypatch.setitem(connection.settings_dict, "OPTIONS", {"transaction_mode": "DEFERRED"})
+    assert "transaction_mode" in found()["W001"]
 
 
 def test_a_stricter_isolation_level_is_a_warning(postgres_only, monkeypatch):

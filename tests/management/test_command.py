@@ -85,11 +85,13 @@ def test_prune_deletes_old_ended_runs_and_unclaimed_signals_only_when_asked(dura
     durable.advance("31d")
     start("heavy", run_id="recent").wait()
     assert run_it("prune --older-than 30d --signals --dry-run --json").items() >= {"runs": 206, "signals": 1}.items()
-    assert run_it("prune --older-than '30 days' --json")["runs"] == 206
+    assert run_it("prune --older-than '30 days' --json")["runs"] == 205
+    # It has left an update unread.
+    assert sorted(each.workflow for each in Run.objects.all()) == ["awaits", "heavy", "naps", "rich"]
+    assert BufferedSignal.objects.filter(run=None).get().token == "unclaimed"
+    assert run_it("prune --older-than 30d --signals --json").items() >= {"runs": 1, "signals": 1}.items()
     assert sorted(each.workflow for each in Run.objects.all()) == ["awaits", "heavy", "naps"]
-    assert (Checkpoint.objects.count(), BufferedSignal.objects.get().token) == (2, "unclaimed")
-    assert Webhook.objects.get().signal_token == "kept"
-    assert "1 signals" in run_it("prune --older-than 30d --signals")
+    assert (Checkpoint.objects.count(), Webhook.objects.get().signal_token) == (2, "kept")
     signal("never")
     durable.advance("100d")
     assert get_run(parked.id).status == Run.objects.get(workflow="naps").status == "completed"

@@ -131,7 +131,7 @@ def test_a_run_that_never_reads_the_token_does_not_loop_and_needs_attention(dura
     assert durable.drain() == 1
     assert (needing_attention(), stats()["left_signals_unread"]) == (["r"], 1)
     assert "without reading a signal on “t”" in command("list")
-    assert "1 run ended with a signal unread" in admin_client.get("/admin/django_durable/overview/").text
+    assert "1 run has left a signal unread" in admin_client.get("/admin/django_durable/overview/").text
     durable.advance("2d")
     command("prune", "--older-than", "1d")
     assert needing_attention() == ["r"]

@@ -301,8 +301,9 @@ def test_a_second_waiter_replaces_the_first_and_never_silently(durable, waiter, 
     assert (get_run(first.id).status, second.wait().result, buffered()) == ("suspended", ["got", 1], [2])
 
 
-def test_a_replaced_runs_deadline_still_fires_and_leaves_its_replacement_waiting(durable, waiter):
+def test_an_earlier_runs_deadline_still_fires_when_it_is_replaced(durable, waiter):
     first, second = waiter(timeout="1h"), waiter()
+    Run.objects.update(format=2)
     durable.advance("1h")
     assert first.wait().result == ["timed out", "go"]
     assert signal("go") == (True, second.id)

@@ -86,7 +86,7 @@ def test_a_run_that_has_changed_meanwhile_goes_on_as_a_replay_would(passes, chan
                 rewind(run.id, to=3, redeliver=False)
             else:
                 # To the same position, by another way.
-                cancel(run.id), start("listen", run_id=run.id, restart=True)
+                cancel(run.id, compensate=False), start("listen", run_id=run.id, restart=True)
                 signal(run.id, "x"), signal(run.id, "y"), tick()
             signal(run.id, "z"), signal(run.id, "end")
         expected = {"another worker": "ABCZ", "rewind": "AZ", "restart": "XYZ"}[change]

@@ -4,7 +4,15 @@ from collections.abc import AsyncIterable, Callable, Mapping
 from datetime import datetime
 from typing import Any
 
-from pydantic_ai import AgentRunResult, AgentStreamEvent, DeferredToolRequests, DeferredToolResults, RunContext
+from pydantic_ai import (
+    AgentRunResult,
+    AgentStreamEvent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelRetry,
+    RunContext,
+    UnexpectedModelBehavior,
+)
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import WrapRunHandler
 from pydantic_ai.durable_exec import (
@@ -15,7 +23,7 @@ from pydantic_ai.durable_exec import (
     conversation_id_from_run_id,
     replay_scope,
 )
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.tools import AgentDepsT
 
 from django_durable import ConfigError, PayloadError
@@ -79,11 +87,28 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
         if not self.in_durable_context:
             return await handler()
         token = steps.deps.set(ctx.deps)
+        answer = streaming.Answer() if self._streams and not self._model_step.get("atomic") else None
+        answer_token = streaming.answer.set(answer)
         try:
             with replay_scope():
                 return await super().wrap_run(ctx, handler=handler)
+        except UnexpectedModelBehavior as error:
+            # A validator has refused the last response too. No further request will withdraw its text.
+            was_refused = answer and answer.key and isinstance(error.__cause__, ModelRetry)
+            if was_refused and places.workflow_context().patched("durable-withdraws-refused-text"):
+                await steps.run_step(f"{self.name}.withdraw", streaming.withdraw_answer, {})
+            raise
         finally:
+            streaming.answer.reset(answer_token)
             steps.deps.reset(token)
+
+    async def before_model_request(
+        self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        answer = streaming.answer.get()
+        if answer and self.in_durable_context:
+            answer.before_request(ctx, request_context.messages)
+        return await super().before_model_request(ctx, request_context)
 
     # Ids, times and patches, which must be the same on every pass.
 

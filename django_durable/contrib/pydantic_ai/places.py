@@ -6,17 +6,14 @@ from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from typing import Any, TypeVar, cast
 
 from asgiref.sync import sync_to_async
-from django.db import transaction
-from pydantic_ai import Agent, CallDeferred
+from pydantic_ai import Agent
 from pydantic_ai._enqueue import _UNIT_BODIES_RUN_HERE
 from pydantic_ai._utils import _disable_threads
 
 from django_durable import AsyncContext, ConfigError, current_context
-from django_durable.models import Run
 
 T = TypeVar("T")
 
@@ -74,32 +71,14 @@ class _AttemptExecutor(Executor):
     The tool gets the connection that a sync step would, which is cleaned up and is in the attempt's transaction.
     """
 
-    def __init__(self, atomic: bool) -> None:
-        self._atomic = atomic
-
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        call = sync_to_async(partial(_in_savepoint, fn) if self._atomic else fn)
-        return asyncio.run_coroutine_threadsafe(call(*args, **kwargs), asyncio.get_running_loop())
-
-
-def _in_savepoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call a tool in a savepoint, so that its writes are rolled back if it raises anything but CallDeferred.
-
-    pydantic-ai turns `ModelRetry` and similar errors into results, so the step commits and the tool is called again.
-    """
-    with transaction.atomic(Run.objects.all().db):
-        try:
-            return fn(*args, **kwargs)
-        except CallDeferred as error:
-            # Keep the writes: the tool has handed its work on, and is not called again.
-            deferred = error
-    raise deferred
+        return asyncio.run_coroutine_threadsafe(sync_to_async(fn)(*args, **kwargs), asyncio.get_running_loop())
 
 
 @contextmanager
-def in_step(*, atomic: bool) -> Iterator[None]:
+def in_step() -> Iterator[None]:
     """Set up pydantic-ai for one attempt of a step."""
     # A tool's events must reach the workflow with its result, as on a replay, and not live from another thread.
     _UNIT_BODIES_RUN_HERE.set(None)
-    with Agent.using_thread_executor(_AttemptExecutor(atomic)):
+    with Agent.using_thread_executor(_AttemptExecutor()):
         yield

@@ -17,6 +17,21 @@ Options = Mapping[str, Any]
 METADATA_KEY = "durable"
 # The deps of the running agent. Each step gets them as its only argument, so that a Limit's key can use them.
 deps: ContextVar[Any] = ContextVar("django_durable.agent_deps", default=None)
+_is_atomic: ContextVar[bool] = ContextVar("django_durable.atomic_tool", default=False)
+# pydantic-ai turns these errors of a tool into results. After each, the tool may be called again.
+_REFUSALS = ("model_retry", "validation_error", "tool_failed", "approval_required")
+
+
+def _discarding_writes(call_tool: usage.Handler) -> usage.Handler:
+    """Wrap a tool handler so that an atomic tool's writes are rolled back if it refuses its call."""
+
+    async def call(parameters: Any) -> Any:
+        result = await call_tool(parameters)
+        if _is_atomic.get() and getattr(result, "kind", None) in _REFUSALS:
+            current_step().discard_writes()
+        return result
+
+    return call
 
 
 def checked(options: object, what: str, *, like: Callable[..., Any], but: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -45,8 +60,9 @@ async def run_step(name: str, body: Callable[[], Awaitable[Any]], options: Optio
         nonlocal has_run
         has_run = True
         streaming.is_request.set(is_request)
+        _is_atomic.set(bool(options.get("atomic")))
         may_wait = is_request and bool(options.get("retries"))
-        with places.in_step(atomic=bool(options.get("atomic"))), failures.encoding_model_errors(may_wait=may_wait):
+        with places.in_step(), failures.encoding_model_errors(may_wait=may_wait):
             return await body()
 
     as_step = step(name=name, **{"retry_on": failures.Transient, **options})(attempt)
@@ -112,7 +128,9 @@ class Backend(durable_exec.CallableOperationBackend[Options]):
 
     def bind(self, operation: Any) -> Any:
         if isinstance(operation.operation_id, ToolsetCallToolId):
-            operation = replace(operation, handler=usage.recording(operation.handler))
+            operation = replace(operation, handler=usage.recording(_discarding_writes(operation.handler)))
+        elif isinstance(operation.operation_id, ModelRequestId):
+            operation = replace(operation, handler=streaming.replacing(operation.handler))
         return super().bind(operation)
 
     async def execute(

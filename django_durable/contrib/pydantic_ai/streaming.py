@@ -1,14 +1,19 @@
 """Sends a model's text to the run's stream, from inside the step that makes the request."""
 
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
-from typing import TypeVar
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any, TypeVar
 
+from asgiref.sync import sync_to_async
+from pydantic_ai import RunContext
 from pydantic_ai.messages import (
     ModelMessage,
     ModelResponse,
     PartDeltaEvent,
     PartStartEvent,
+    RetryPromptPart,
     TextPart,
     TextPartDelta,
 )
@@ -24,6 +29,46 @@ E = TypeVar("E")
 
 # True in a model request's own step. An agent that a tool runs does not write to the stream.
 is_request: ContextVar[bool] = ContextVar("django_durable.model_request", default=False)
+
+
+@dataclass
+class Answer:
+    """The answer that an agent's run is asking the model for.
+
+    Every request for one answer streams under the same key. So the text of a response that a validator refused, or
+    that a fallback model replaced, is withdrawn.
+    """
+
+    key: str | None = None
+
+    def before_request(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> None:
+        """Begin a new answer, unless this request only asks the model to try again."""
+        parts = messages[-1].parts if messages else ()
+        is_retry = any(isinstance(each, RetryPromptPart) and each.tool_name is None for each in parts)
+        if not (is_retry and self.key):
+            self.key = sha256(f"{ctx.run_id} {ctx.run_step}".encode()).hexdigest()
+
+
+answer: ContextVar[Answer | None] = ContextVar("django_durable.agent_answer", default=None)
+
+
+async def withdraw_answer() -> None:
+    """Withdraw the text of the present answer. The running step emits in its place."""
+    current = answer.get()
+    if current and current.key:
+        await sync_to_async(current_step().replace_stream)(current.key)
+
+
+def replacing(request: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[Any]]:
+    """Wrap the handler of a model request, so that its text replaces that of earlier requests for the same answer."""
+
+    async def call(parameters: Any) -> Any:
+        is_continuation = bool(parameters.messages) and isinstance(parameters.messages[-1], ModelResponse)
+        if not is_continuation:
+            await withdraw_answer()
+        return await request(parameters)
+
+    return call
 
 
 class Emitting(WrapperModel):

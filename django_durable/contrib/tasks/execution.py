@@ -8,10 +8,10 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from inspect import isawaitable
+from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
-from django.tasks import TaskContext, TaskResultStatus, task_backends
+from django.tasks import Task, TaskContext, TaskResultStatus, task_backends
 from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
 from django.utils.json import normalize_json
@@ -59,11 +59,19 @@ class Execution:
         task_started.send_robust(self._sender, task_result=result)
         context = [TaskContext(task_result=result)] if self._task.takes_context else []
         try:
-            value = self._task.func(*context, *result.args, **result.kwargs)
+            value = self._entry_point(*context, *result.args, **result.kwargs)
             return self._await(value) if isawaitable(value) else self._step_result(value)
         except BaseException as error:
             self._add_worker_note(error)
             raise
+
+    @property
+    def _entry_point(self) -> Callable[..., Any]:
+        """The task's `call`, or for a coroutine its `acall`, unless the task's class overrides `call` alone."""
+        kind = type(self._task)
+        overrides_only_call = kind.call is not Task.call and kind.acall is Task.acall
+        is_awaited = iscoroutinefunction(self._task.func) and not overrides_only_call
+        return self._task.acall if is_awaited else self._task.call
 
     async def _await(self, value: Awaitable[Any]) -> dict[str, Any]:
         try:
@@ -105,5 +113,7 @@ class Execution:
         """Send `task_finished`. While its receivers run, `get_result()` returns the finished result."""
         result = self._job.result(self._task, self._run_id, status, self._attempts, timezone.now(), value)
         token = results.finishing.set(result)
-        task_finished.send_robust(self._sender, task_result=result)
-        results.finishing.reset(token)
+        try:
+            task_finished.send_robust(self._sender, task_result=result)
+        finally:
+            results.finishing.reset(token)

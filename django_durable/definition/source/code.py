@@ -48,6 +48,10 @@ class WorkflowCode:
             for nested in _nested_in(function.__code__)
         }
 
+    def mentions(self, name: str) -> bool:
+        """Return whether the code uses an attribute or a module-level variable of this name."""
+        return any(used == name for _, used in self._global_names)
+
     def is_global(self, value: object) -> bool:
         """Return whether the value is held by a module-level variable that the workflow code refers to."""
         return any(names.get(name) is value for names, name in self._global_names)

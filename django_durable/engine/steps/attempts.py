@@ -25,10 +25,10 @@ from django_durable.engine.hooks import StepStreams, StreamWriter
 from django_durable.engine.journal import LeaseLost
 from django_durable.engine.passes import Pass
 from django_durable.engine.runner import StepCall
-from django_durable.engine.steps import abandoned_attempts, step_loop
+from django_durable.engine.steps import abandoned_attempts, step_loop, transactions
 from django_durable.engine.steps.watched_inputs import WatchedInputs
-from django_durable.errors import FAILURES, ConfigError, first_line, message_of
-from django_durable.names import digest
+from django_durable.errors import FAILURES, ConfigError
+from django_durable.names import check_name, digest
 from django_durable.payloads import Codec
 from django_durable.runs import run_sql
 
@@ -38,6 +38,10 @@ _UNWIND_SECONDS = 1.0
 _CANCEL_POLL_SECONDS = 0.4
 # Guards the opening of an attempt's stream, which is done by whichever thread emits first.
 _stream_lock = threading.Lock()
+
+
+class _WritesDiscarded(Exception):
+    """Rolls back an atomic step that has called `discard_writes()`."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,17 @@ class StepInfo:
         """Append a JSON value to the run's stream. This never blocks, so a coroutine can call it directly."""
         self._attempt().emit(chunk)
 
+    def replace_stream(self, key: str) -> None:
+        """Withdraw what any step of the run has emitted after calling this with `key`. Call it before `emit()`.
+
+        It may make a query, so a coroutine calls it through `sync_to_async`.
+        """
+        self._attempt().replace_stream(check_name(key, "stream key"))
+
+    def discard_writes(self) -> None:
+        """In an atomic step: roll back all its writes when it returns, and still record its result."""
+        self._attempt().discard_writes()
+
     def on_recorded(self, callback: Callable[[BaseException | None], object]) -> None:
         """Call `callback(error)` once this attempt's outcome is committed. `error` is None if the attempt succeeded.
 
@@ -82,7 +97,7 @@ def current_step() -> StepInfo:
 class Attempt:
     """One attempt of a step.
 
-    After `run`, either `error` is set or `entry` has the result, which an atomic step has already recorded. If
+    After `run`, either `error` is set or `entry` has the result, which may be recorded already. If
     `may_begin` returned False, nothing has happened and `has_begun` is False.
     """
 
@@ -131,7 +146,10 @@ class Attempt:
         self._started = 0.0
         # Acquired by whichever comes first, the attempt's result or its timeout, and never released.
         self._finish_lock = threading.Lock()
-        self._committed = False
+        # An atomic step has committed its checkpoint.
+        self.is_recorded = False
+        self.callback_errors: list[BaseException] = []
+        self.discards_writes = False
         self._is_async = False
         self._task: asyncio.Task[Any] | None = None
         self._helpers: list[step_loop.Helper] = []
@@ -182,10 +200,8 @@ class Attempt:
                 else:
                     self._perform_in_thread(wrappers)
         except BaseException as error:
-            if self._committed and isinstance(error, FAILURES) and not isinstance(error, runner.interruptions):
-                message = "step %r: an on_commit callback raised: %s"
-                reason = first_line(message_of(error))
-                log.event(current.run, message, self.entry.name, reason, level=logging.ERROR)
+            if self.is_recorded and isinstance(error, FAILURES) and not isinstance(error, runner.interruptions):
+                self.callback_errors.append(error)
             else:
                 self.error = error
         finally:
@@ -222,6 +238,21 @@ class Attempt:
             stream = self._stream or self._open_stream()
         stream.emit(chunk)
 
+    def replace_stream(self, key: str) -> None:
+        """Emit under `key` from now on, in place of whatever was emitted under it."""
+        if self._options.atomic:
+            raise ConfigError(f'Step "{self.entry.name}" is atomic, so it has no stream.')
+        with _stream_lock:
+            if self._has_ended:
+                return
+            stream = self._stream or self._open_stream()
+        stream.replace(digest(self.current.origin, key))
+
+    def discard_writes(self) -> None:
+        if not self._options.atomic:
+            raise ConfigError(f'Step "{self.entry.name}" is not atomic, so its writes cannot be discarded.')
+        self.discards_writes = True
+
     def _open_stream(self) -> StreamWriter:
         streams = hooks.only(StepStreams)
         self._stream = streams.open(self.current, self.entry, self.idempotency_key, in_transaction=self._in_transaction)
@@ -252,7 +283,7 @@ class Attempt:
         work = partial(
             sessions.call_with_transaction_cleanup,
             wrappers,
-            self._perform_atomically if self._options.atomic else self._call_function,
+            partial(self._perform_atomically, wrappers) if self._options.atomic else self._call_function,
         )
         middleware = self.current.middleware
         if middleware:
@@ -260,8 +291,11 @@ class Attempt:
         else:
             work()
 
-    def _perform_atomically(self) -> None:
-        """Call the step and write its checkpoint in one transaction."""
+    def _perform_atomically(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        """Call the step and write its checkpoint in one transaction.
+
+        Other databases that the step has used commit just before, once nothing but a crash can undo the checkpoint.
+        """
         run = self.current.run
         journal = self.current.journal
         outermost = not db.in_transaction()
@@ -269,28 +303,37 @@ class Attempt:
         began = time.monotonic()
         if outermost and (run.crashes or run.failed_passes):
             locking.evict_earlier_steps(run.run_id, token)
-        with run_sql.long_transaction() as waited:
+        others = transactions.OtherDatabases(wrappers if run.has_format_3_rules else ())
+        with suppress(_WritesDiscarded), run_sql.long_transaction() as waited, others:
             if outermost:
                 locking.mark_atomic_step(run.run_id, token)
             if waited or journal.lease.may_have_lapsed(began):
                 journal.confirm()
             db.connection().on_commit(self._note_commit)
-            self._call_function()
-            # Lock the run last. Locking it first would deadlock with a view that saves a row and then cancels the run.
-            if outermost:
-                locking.set_transaction_timeouts()
-            self.current.history.assign_position(self.entry)
-            try:
-                with sessions.for_engine(db.connection()):
-                    journal.record_last(self.entry, round(self._elapsed * instants.SECOND))
-            except LeaseLost:
-                # If someone else ended the lease, the write of this error is fenced off too.
-                raise ConfigError(
-                    "An atomic step cancelled its own run, and so was rolled back. Cancel in a step that is not atomic."
-                ) from None
+            with others.joined(), sessions.leaving_no_block_open(db.connection()):
+                self._call_function()
+            if self.discards_writes:
+                raise _WritesDiscarded
+            self._record_in_transaction(outermost)
+
+    def _record_in_transaction(self, outermost: bool) -> None:
+        """Write an atomic step's checkpoint, as the last statement of its transaction."""
+        # Lock the run last. Locking it first would deadlock with a view that saves a row and then cancels the run.
+        if outermost:
+            locking.set_transaction_timeouts()
+            transactions.collect_callback_errors(self.callback_errors, self.current.runner.interruptions)
+        self.current.history.assign_position(self.entry)
+        try:
+            with sessions.for_engine(db.connection()):
+                self.current.journal.record_last(self.entry, round(self._elapsed * instants.SECOND))
+        except LeaseLost:
+            # If someone else ended the lease, the write of this error is fenced off too.
+            raise ConfigError(
+                "An atomic step cancelled its own run, and so was rolled back. Cancel in a step that is not atomic."
+            ) from None
 
     def _note_commit(self) -> None:
-        self._committed = True
+        self.is_recorded = True
 
     def _call_function(self) -> None:
         """Call the step's function and encode its result. Raise TimeoutError if it took too long."""

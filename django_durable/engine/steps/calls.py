@@ -38,10 +38,12 @@ from django_durable.errors import (
     dotted_name,
     first_line,
     message_of,
+    printable,
     traceback_of,
 )
 from django_durable.payloads import Codec, annotation_of, codec_for, dumps, to_plain_json
 from django_durable.runs.checkpoint_model import SETTLED
+from django_durable.runs.run_model import Run
 
 # A step that raises one of these errors fails with a StepError that is also of that type.
 _STEP_ERROR_CLASSES = {dotted_name(PayloadError): StepPayloadError, dotted_name(ConfigError): StepConfigError}
@@ -233,7 +235,7 @@ def _run_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) 
         _handle_failure(current, entry, plan, attempt, attempt.error)
         return
     entry.result = attempt.entry.result
-    if plan.options.atomic:
+    if plan.options.atomic and not attempt.discards_writes:
         entry.status = "completed"
         entry.position = attempt.entry.position
         current.note_written(entry)
@@ -241,7 +243,20 @@ def _run_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) 
     else:
         current.record(entry, "completed", attempt.took)
     log.event(current.run, "%s %r completed in %.0f ms", entry.kind, entry.name, attempt.took / 1000)
+    if attempt.callback_errors:
+        _report_callback_errors(current, entry, attempt.callback_errors)
     attempt.report_recorded(None)
+
+
+def _report_callback_errors(current: Pass, entry: Entry, errors: list[BaseException]) -> None:
+    """Log the errors of a committed step's on_commit callbacks, and mark the run as needing attention."""
+    reasons = [f"{type(error).__name__}: {first_line(message_of(error))}" for error in errors]
+    for error, reason in zip(errors, reasons, strict=True):
+        log.failure(current.run, error, "step %r: an on_commit callback raised: %s", entry.name, reason)
+    text = f'An on_commit callback of step "{entry.name}" raised {reasons[0].rstrip(".")}.'
+    # This write is not fenced. The callback has failed, whoever has the run by now.
+    with current.engine_queries():
+        Run.objects.filter(pk=entry.run_id).update(callback_error=printable(text))
 
 
 def _handle_failure(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt, error: BaseException) -> None:
@@ -258,7 +273,8 @@ def _handle_failure(current: Pass, entry: Entry, plan: StepPlan, attempt: Attemp
     if not attempt.overran:
         if attempt.is_cancelled:
             current.mode.give_up(entry)
-        current.stop_if_databases_fault(error)
+        if not current.is_own_fault_by_now(error):
+            current.stop_if_databases_fault(error)
         # A signal to the worker's process group also ends the step's own processes, which is no fault of the step.
         if not delays_asked_by(error) and current.runner.was_told_to_stop():
             current.stop(outcomes.HANDED_BACK)

@@ -181,13 +181,26 @@ def request(
     return ApprovalRequest(current, *current.once("approval", "approval", save))
 
 
-def approvers_from(users: Any, groups: Any, permission: str | None) -> list[tuple[str, str]]:
-    """Return the approvers as sorted (kind, name) pairs. The default is whoever has `decide_approval`."""
+class _NotGiven(tuple[()]):
+    """The type of the default for `users=` and `groups=`, which can be told from an empty tuple that was computed."""
+
+
+NOT_GIVEN = _NotGiven()
+
+
+def approvers_from(current: Pass, users: Any, groups: Any, permission: str | None) -> list[tuple[str, str]]:
+    """Return the approvers as sorted (kind, name) pairs. If none is given, they are whoever has `decide_approval`."""
     named = _approver_pairs(_as_list(users), _as_list(groups))
     if permission is not None:
         if "." not in check_name(permission, "permission"):
             raise ConfigError(f'The permission {permission!r} has no app label. Use the form "shop.{permission}".')
         named.append(("permission", permission))
+    was_given = users is not NOT_GIVEN or groups is not NOT_GIVEN
+    if was_given and not named and current.run.has_format_3_rules:
+        raise ConfigError(
+            "The approval is addressed to nobody: users= or groups= is empty. Handle that case in the workflow, "
+            'or add permission="django_durable.decide_approval" to let the holders of that permission decide.'
+        )
     return sorted(named) or [("permission", "django_durable.decide_approval")]
 
 

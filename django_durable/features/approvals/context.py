@@ -23,8 +23,8 @@ class ApprovalContext(CoreContext):
         *,
         details: Any = None,
         form: type[BaseForm] | None = None,
-        users: Iterable[Any] = (),
-        groups: Iterable[str] = (),
+        users: Iterable[Any] = calls.NOT_GIVEN,
+        groups: Iterable[str] = calls.NOT_GIVEN,
         permission: str | None = None,
         timeout: Duration | None = None,
         quorum: int = 1,
@@ -32,7 +32,7 @@ class ApprovalContext(CoreContext):
     ) -> ApprovalRequest:
         """Open a request in the admin's inbox."""
         current = self._pass.check_call()
-        approvers = calls.approvers_from(users, groups, permission)
+        approvers = calls.approvers_from(self._pass, users, groups, permission)
         return calls.request(current, title, details, form, approvers, timeout_span(timeout), quorum, exclude)
 
 
@@ -74,8 +74,8 @@ class AsyncApprovalContext(AsyncCoreContext):
         *,
         details: Any = None,
         form: type[BaseForm] | None = None,
-        users: Iterable[Any] = (),
-        groups: Iterable[str] = (),
+        users: Iterable[Any] = calls.NOT_GIVEN,
+        groups: Iterable[str] = calls.NOT_GIVEN,
         permission: str | None = None,
         timeout: Duration | None = None,
         quorum: int = 1,

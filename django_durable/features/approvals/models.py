@@ -125,7 +125,7 @@ class Approval(PinnedModel):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), related_name="approvals")
     title = models.TextField(_("title"))
-    details = JSONTextField(_("details"), null=True)
+    details = ValueField(_("details"), null=True)
     # The dotted path of the form for extra fields.
     form = models.TextField(blank=True)
     quorum = models.SmallIntegerField(_("quorum"), db_default=1)

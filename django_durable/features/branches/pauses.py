@@ -10,7 +10,7 @@ from typing import NamedTuple
 from django.utils.functional import cached_property
 
 from django_durable import hooks, instants
-from django_durable.engine import outcomes
+from django_durable.engine import outcomes, waits
 from django_durable.engine.history import Entry
 from django_durable.engine.hooks import LimitGates
 from django_durable.engine.outcomes import Outcome
@@ -109,6 +109,8 @@ class Pauses:
                     # may have come in time.
                     current.journal.confirm()
                     current.mode.stop_if_cancelling()
+                    # This timer may be a wait's deadline, written as a race or with asyncio.timeout().
+                    waits.block_if_replaced(current)
             return fiber or (self._first_admitted(patient) if self._in_limit_queue else None)
 
     def _first_admitted(self, patient: bool) -> Fiber | None:

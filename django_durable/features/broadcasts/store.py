@@ -5,8 +5,7 @@ subscriber, in batches. A run that subscribes or waits first does the part of th
 the run receives never depends on the router's progress.
 """
 
-from collections.abc import Collection, Sequence
-from itertools import takewhile
+from collections.abc import Collection, Mapping, Sequence
 
 from django.db.models import QuerySet, TextField
 from django.db.models.functions import Cast, Length
@@ -16,12 +15,12 @@ from django_durable.db.dialects import to_json
 from django_durable.features.broadcasts import statements
 from django_durable.features.broadcasts.models import Broadcast, Subscriber
 from django_durable.features.broadcasts.tokens import FEED_PREFIX, SUBSCRIBER_PREFIX, TOPIC_PREFIX, topic_token
-from django_durable.payloads import Encoded
+from django_durable.runs.batches import batches
 from django_durable.runs.run_model import Run
 from django_durable.signals import signal_sql
 from django_durable.signals.models import BufferedSignal
 
-# The bounds of one round of the router on one topic: the messages that it logs or reads, the copies that it makes, and
+# The bounds of one round of the router on one topic: the messages that it reads, the copies that it makes, and
 # the total size of the copies.
 _MESSAGES = 50
 _COPIES = 500
@@ -76,15 +75,17 @@ def route(signals: Sequence[int]) -> bool:
 
     `signals` has the ids of the unrouted signals on topics' tokens that the router has locked.
     """
-    held: dict[tuple[str, bool], list[int]] = {}
+    messages: dict[str, list[int]] = {}
+    reminders: dict[str, list[int]] = {}
     for pk, token, topic in BufferedSignal.objects.filter(pk__in=signals).values_list("pk", "token", "topic"):
-        held.setdefault((str(topic), token.startswith(FEED_PREFIX)), []).append(pk)
+        (reminders if token.startswith(FEED_PREFIX) else messages).setdefault(str(topic), []).append(pk)
+    has_logged = bool(messages) and _log_held(messages)
     done = 0
-    for (topic, are_reminders), pks in held.items():
-        done += _copy_to_subscribers(topic, pks) if are_reminders else _log_some(topic, pks)
+    for topic, pks in reminders.items():
+        done += _copy_to_subscribers(topic, pks)
         if done >= _WORK:
             break
-    return done > 0
+    return has_logged or done > 0
 
 
 def _unlogged(topic: str) -> "QuerySet[BufferedSignal, int]":
@@ -94,35 +95,53 @@ def _unlogged(topic: str) -> "QuerySet[BufferedSignal, int]":
 
 def _log_all(topic: str) -> None:
     """Wait for the topic's lock, and move all of the topic's buffered broadcasts to its log."""
-    statements.lock_topic(topic, wait=True)
-    _log(topic, list(_unlogged(topic)))
+    statements.lock_topic(topic)
+    for signals in batches(list(_unlogged(topic))):
+        _log(signals)
 
 
-def _log_some(topic: str, held: Sequence[int]) -> int:
-    """Log the topic's next broadcasts for the router, and return the work done.
+def _log_held(held: Mapping[str, Sequence[int]]) -> bool:
+    """Log the broadcasts that the router has locked, given by topic, all at once. Return whether it logged any.
 
-    The router waits for no lock. It stops at the first message that is not in `held`, and comes back later.
+    The router waits for no lock. In each topic it stops at the first message that it does not hold, and comes back.
     """
-    if not statements.lock_topic(topic, wait=False):
-        return 0
-    signals = list(takewhile(set(held).__contains__, _unlogged(topic)[:_MESSAGES]))
-    _log(topic, signals)
-    return len(signals) * _COST_OF_A_ROUND
+    locked = statements.lock_free_topics(list(held))
+    held_ids = {pk for signals in held.values() for pk in signals}
+    tokens = [topic_token(TOPIC_PREFIX, topic) for topic in locked]
+    unlogged = BufferedSignal.objects.filter(token__in=tokens, pk__lte=max(held_ids)).values_list("pk", "topic")
+    interrupted = set()
+    signals = []
+    for pk, topic in unlogged:
+        if pk not in held_ids:
+            interrupted.add(topic)
+        if topic not in interrupted:
+            signals.append(pk)
+    if signals:
+        _log(signals)
+    return bool(signals)
 
 
-def _log(topic: str, signals: Sequence[int]) -> None:
-    """Move these buffered signals to the topic's log, and drop any whose idempotency key has been used.
+def _log(signal_ids: Sequence[int]) -> None:
+    """Move these buffered signals to their topics' logs, and drop any whose idempotency key has been used.
 
-    The caller holds the topic's lock, so that the log's ids are committed in order.
+    The caller holds the topics' locks, so that each log's ids are committed in order.
     """
-    newest = 0
-    for place in signals:
-        for token, payload, key, sent_at, _ in signal_sql.take(id=place):
-            if key is None or signal_sql.keep_receipt(token=token, key=key):
-                message = {"payload": Encoded(payload), "place": place, "sent_at": sent_at}
-                newest = Broadcast.objects.create(topic=topic, **message).pk
+    signals = BufferedSignal.objects.filter(pk__in=signal_ids)
+    new_ids = [
+        pk
+        for pk, token, key in signals.values_list("pk", "token", "idempotency_key")
+        if key is None or signal_sql.keep_receipt(token=token, key=key)
+    ]
+    logged = sorted(statements.log_broadcasts(rows=to_json([{"id": pk} for pk in new_ids])))
+    signals.delete()
+    first_ids = {topic: pk for pk, topic in reversed(logged)}
     # A subscription that has not committed yet catches up when its run waits.
-    if newest and Subscriber.objects.behind(topic, newest).exists():
+    subscribed = statements.heard_in_topics(rows=to_json([{"topic": topic} for topic in first_ids]))
+    for topic, highest_heard in subscribed:
+        if highest_heard >= first_ids[topic]:
+            # `loaddata` has restarted the ids from the highest that was not pruned.
+            ahead = Subscriber.objects.filter(topic=topic, heard__gte=first_ids[topic])
+            ahead.update(heard=first_ids[topic] - 1)
         _remind_router(topic)
 
 

@@ -1,6 +1,7 @@
 """How child runs and maps join the kernel."""
 
 import json
+from collections.abc import Mapping
 
 from django.db.models import F, Value
 from django.db.models.functions import Concat
@@ -8,13 +9,14 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext_lazy
 
 from django_durable import db
+from django_durable.db.dialects import Dialect
 from django_durable.engine import history, outcomes
 from django_durable.engine.history import Entry
 from django_durable.engine.hooks import PassHooks
 from django_durable.engine.passes import Pass
-from django_durable.features.children import map_calls, maps, store
+from django_durable.features.children import cancelling, map_calls, maps, store
 from django_durable.features.children.store import lock_with_descendants
-from django_durable.features.children.tokens import CHILD_PREFIX, DISOWNED_PREFIX, MAP_PREFIX
+from django_durable.features.children.tokens import CANCEL_PREFIX, CHILD_PREFIX, DISOWNED_PREFIX, MAP_PREFIX
 from django_durable.presentation.formatting import TimeFormatter
 from django_durable.presentation.hooks import PageHooks
 from django_durable.runs.batches import batches
@@ -24,21 +26,33 @@ from django_durable.runs.hooks import RunHooks
 from django_durable.runs.leases import Snapshot
 from django_durable.runs.run_model import Run
 from django_durable.runs.truncation import Truncation
+from django_durable.runs.undo import Undo
 from django_durable.signals.models import BufferedSignal
 from django_durable.signals.token_prefixes import TokenPrefix
+
+_REMINDER = "cancel_reminder"
 
 
 class ChildHooks(RunHooks):
     """Tells a parent that its child has ended."""
 
     def on_end(self, run: Snapshot, status: str) -> None:
-        if run.parent_id:
-            store.tell_parent(run.run_id)
+        if not run.parent_id:
+            return
+        # A child that was cancelled along with its parent sends no report, also if it ends later, after its undo steps.
+        if status == "cancelled" and Run.objects.filter(pk=run.parent_id, status="cancelled").exists():
+            return
+        store.tell_parent(run.run_id)
 
-    def on_cancel_request(self, run: Run, *, compensate: bool) -> None:
-        # With compensation, the pass that ends the run tells its parent.
-        if run.parent_id and not compensate:
+    def on_cancel_request(self, run: Run, undo: Undo) -> None:
+        # If the run has not ended yet, the pass that ends it tells its parent.
+        if run.parent_id:
             store.tell_parent(run.pk)
+
+    def claim_columns(self, sql: Dialect) -> Mapping[str, str]:
+        """Find the reminder that a map's child is to be cancelled. Only SQLite has those."""
+        reminder = f"SELECT payload FROM durable_buffered_signals WHERE token = '{CANCEL_PREFIX}' || parent_token"
+        return {_REMINDER: "NULL" if sql.postgres else f"({reminder})"}
 
 
 class ParentHooks(RunHooks):
@@ -46,8 +60,8 @@ class ParentHooks(RunHooks):
 
     run_columns = ("durable_runs.parent_id",)
 
-    def on_cancel_request(self, run: Run, *, compensate: bool) -> None:
-        store.cancel_descendants([run.pk], compensate=compensate)
+    def on_cancel_request(self, run: Run, undo: Undo) -> None:
+        cancelling.cancel_descendants([run.pk], undo)
 
     def on_continue_as_new(self, run: Snapshot) -> None:
         children = Run.objects.filter(parent=run.run_id)
@@ -63,6 +77,11 @@ class MapPassHooks(PassHooks):
     """Advances a map without a replay, and cancels the children of a map whose branch is cancelled."""
 
     def before_replay(self, current: Pass) -> None:
+        reminder = current.run.feature_columns[_REMINDER]
+        if reminder and not (current.replay_only or current.run.cancelling):
+            with current.journal.fenced():
+                cancelling.cancel_with_descendants([current.run.run_id], Undo(json.loads(reminder)["undo"]))
+            current.stop(outcomes.HANDED_BACK)
         last = current.run.last
         only_waits_for_map = last is not None and (last.kind, last.status, last.seen) == ("map", "waiting", None)
         if last and only_waits_for_map and not (current.replay_only or current.run.cancelling):
@@ -93,6 +112,16 @@ class ChildTokens(TokenPrefix):
 
     def describe(self, token: str, name: str, title: str | None) -> str:
         return _("child run “%(id)s”") % {"id": token.removeprefix(CHILD_PREFIX)}
+
+
+class CancelTokens(TokenPrefix):
+    """The reminders that the children of a large map are still to be cancelled."""
+
+    prefixes = (CANCEL_PREFIX,)
+    is_relayed = True
+
+    def relay(self, signals: Mapping[int, str]) -> bool:
+        return cancelling.take_over(signals)
 
 
 class MapPages(PageHooks):
@@ -131,7 +160,7 @@ def _close_children(truncation: Truncation) -> set[str]:
         tokens.add(MAP_PREFIX + progress["prefix"])
     for group in groups:
         unfinished = [pk for pk, is_unfinished in lock_with_descendants(group).items() if is_unfinished]
-        store.cancel_with_descendants(unfinished, compensate=False)
+        cancelling.cancel_with_descendants(unfinished, Undo.BEGUN)
     return tokens
 
 
@@ -151,5 +180,6 @@ HOOKS = (
     ChildHooks(),
     MapPassHooks(),
     ChildTokens(),
+    CancelTokens(),
     MapPages(),
 )

@@ -1,7 +1,7 @@
 """ctx.map(): many children under one checkpoint."""
 
 import json
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from django_durable import bounds
@@ -62,7 +62,7 @@ def _start(
     current: Pass,
     entry: Entry,
     workflow: Definition,
-    children: list[tuple[str, LimitQueue | None]],
+    children: Sequence[tuple[str, LimitQueue | None]],
     concurrency: int,
     return_exceptions: bool,
 ) -> None:

@@ -16,7 +16,7 @@ from django.db.models.functions import Cast
 from django_durable import bounds
 from django_durable.definition.definitions import Definition
 from django_durable.definition.limit import LimitQueue
-from django_durable.features.children import store
+from django_durable.features.children import cancelling, store
 from django_durable.features.children.tokens import MAP_PREFIX
 from django_durable.payloads import dumps, stored
 from django_durable.runs.batches import batches
@@ -24,6 +24,7 @@ from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.leases import Snapshot
 from django_durable.runs.run_model import Run, RunQuerySet
 from django_durable.runs.store import NewRun
+from django_durable.runs.undo import Undo
 from django_durable.signals import waiters
 from django_durable.signals.models import BufferedSignal, SignalWaiter
 
@@ -97,7 +98,7 @@ def collect(run_id: str, position: int, now: int) -> MapState:
     progress["done"] += len(reports)
     members = children_of(run_id, progress)
     if failures and not progress.get("collects"):
-        store.cancel_with_descendants(members.lock_unfinished(), compensate=False)
+        cancelling.cancel_map(run_id, progress, Undo.REGISTERED)
         state.fail(failures[0], f"Child run {failures[0]['run_id']!r} {failures[0]['status']}.")
     elif progress["done"] == progress["total"]:
         _gather(state, members)
@@ -139,7 +140,7 @@ def index_of(run_id: str) -> int:
 
 def abandon(run_id: str, progress: str | None) -> None:
     """Cancel the children that have not ended."""
-    store.cancel_with_descendants(children_of(run_id, json.loads(progress or "")).lock_unfinished(), compensate=False)
+    cancelling.cancel_map(run_id, json.loads(progress or ""), Undo.REGISTERED)
 
 
 def children_of(run_id: str, progress: dict[str, Any]) -> RunQuerySet:

@@ -1,4 +1,4 @@
-"""Creating child runs, telling a parent that its child has ended, and cancelling descendants."""
+"""Creating child runs, and telling a parent that its child has ended."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,6 @@ from django_durable.definition.definitions import Definition
 from django_durable.errors import first_line
 from django_durable.features.children.tokens import MAP_PREFIX
 from django_durable.payloads import dumps, stored
-from django_durable.runs import endings
 from django_durable.runs.batches import batches
 from django_durable.runs.leases import Snapshot
 from django_durable.runs.run_model import Run, RunQuerySet
@@ -39,9 +38,9 @@ def report_of(run_id: str, status: str, error: str) -> str:
 
 
 def tell_parent(run_id: str) -> None:
-    """Signal the run's parent, if it has one, that the run has ended."""
+    """If the run has ended and has a parent, signal that parent."""
     text = Cast("result", TextField())
-    ended = Run.objects.filter(pk=run_id, parent__isnull=False)
+    ended = Run.objects.filter(pk=run_id, parent__isnull=False, ended_at__isnull=False)
     for parent, token, status, error, result in ended.values_list("parent", "parent_token", "status", "error", text):
         report = report_of(run_id, status, error)
         if token.startswith(MAP_PREFIX):
@@ -51,28 +50,6 @@ def tell_parent(run_id: str) -> None:
             sent = sending.send(token, stored.join([report, result or "null"]), owner=parent)
             if sent.delivered and status == "failed":
                 mark_passed_on([run_id])
-
-
-def cancel_with_descendants(run_ids: Sequence[str], *, compensate: bool) -> None:
-    """Cancel locked, unfinished runs and all their descendants."""
-    for batch in batches(run_ids):
-        endings.cancel_locked(batch, compensate=compensate)
-    cancel_descendants(run_ids, compensate=compensate)
-
-
-def cancel_descendants(parents: Sequence[str], *, compensate: bool) -> None:
-    """Cancel the unfinished descendants of locked runs, one level of the tree at a time."""
-    while parents:
-        children = [Run.objects.filter(parent__in=batch) for batch in batches(parents)]
-        unfinished = [pk for each in children for pk in each.lock_unfinished()]
-        # A child that has ended may have left children of its own running.
-        parents = [pk for each in children for pk in each.values_list("pk", flat=True)]
-        for batch in batches(unfinished):
-            endings.cancel_locked(batch, compensate=compensate)
-            if not compensate:
-                # Tell a failed parent too. It can be retried, and would otherwise wait for ever.
-                for orphan in Run.objects.filter(pk__in=batch, parent__status="failed").values_list("pk", flat=True):
-                    tell_parent(orphan)
 
 
 def lock_with_descendants(runs: RunQuerySet) -> dict[str, bool]:

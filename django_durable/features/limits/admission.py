@@ -6,9 +6,12 @@ queue's lock.
 """
 
 import json
-from collections.abc import Container, Iterable
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from django.db.models import F, Q
 
 from django_durable import conf, db, instants
 from django_durable.db import locking
@@ -26,6 +29,8 @@ _BATCH = 50
 _MAX_ADMITTED = 100
 # How soon to try a queue again when a ticket at its front, or that ticket's run, is locked.
 _RETRY_LOCKED = instants.SECOND // 10
+# The starts of a rate that allows more than this many are counted in this many parts of its window.
+_PARTS_OF_A_WINDOW = 200
 
 
 class _DueTicket(NamedTuple):
@@ -43,6 +48,7 @@ class _DueTicket(NamedTuple):
     lease: str | None
     expires_at: int | None
     counts_until: int | None
+    starts: int | None
     # When the run's lease expires, if the ticket has the same lease, or else 0. None if the run has ended or is gone.
     run_expires_at: int | None
     now: int
@@ -58,6 +64,7 @@ def admit_due(*, take_over: bool = True) -> bool:
     with locking.engine_transaction():
         due = [each for each in map(_DueTicket._make, admission_sql.due(limit=_BATCH)) if each.has_queue_lock]
         revised = [_revised(each, take_over) for each in due]
+        _merge_starts(due, revised)
         gone = [each for each in revised if _can_delete(each)]
         if gone:
             admission_sql.delete(rows=to_json(gone))
@@ -66,6 +73,46 @@ def admit_due(*, take_over: bool = True) -> bool:
             admission_sql.revise(rows=to_json(kept))
         _admit({each.queue_id: _queue_of(each) for each in due}, awake=())
     return bool(due)
+
+
+def _merge_starts(due: Sequence[_DueTicket], revised: Sequence[dict[str, Any]]) -> None:
+    """Merge the spent tickets of a large rate into one row for each small part of its window.
+
+    Counting the window's starts then takes the same time however many there are. A merged start counts until the last
+    of its row does, so the rate is never exceeded. The merged tickets are revised so that they are deleted.
+    """
+    groups: dict[tuple[LimitQueue, int, int], list[dict[str, Any]]] = defaultdict(list)
+    for ticket, columns in zip(due, revised, strict=True):
+        is_counted = columns["state"] == "spent" and columns["counts_until"] and ticket.starts is None
+        if is_counted and ticket.period and (ticket.rate or 0) > _PARTS_OF_A_WINDOW:
+            width = max(ticket.period // _PARTS_OF_A_WINDOW, 1)
+            groups[_queue_of(ticket), columns["counts_until"] // width * width, width].append(columns)
+    for (queue, start, width), tickets in groups.items():
+        until = max(each["counts_until"] for each in tickets)
+        # A row whose time has come may be among those that this batch deletes.
+        same_part = Q(counts_until__gte=max(start, due[0].now + 1), counts_until__lt=start + width)
+        merged = LimitTicket.objects.filter(same_part, line=queue.id, starts__isnull=False).first()
+        merged = merged or LimitTicket(**columns_of(queue), priority=0, state="spent", starts=0, counts_until=0)
+        merged.starts = (merged.starts or 0) + len(tickets)
+        merged.counts_until = merged.look_at = max(merged.counts_until or 0, until)
+        merged.save()
+        for each in tickets:
+            each["look_at"] = None
+
+
+def bring_forward(now: int, was: int) -> int:
+    """Correct the tickets that were stamped while the clock ran ahead, up to `was`. Return how many changed."""
+    ahead = LimitTicket.objects.filter(look_at__gt=now).exclude(state="pause")
+    lease = instants.span(conf.get().lease)
+    # A start counts from at most a second after it was made.
+    end_of_window = now + instants.SECOND + F("period")
+    count = (
+        ahead.filter(counts_until__gt=end_of_window)
+        .exclude(state="admitted")
+        .update(counts_until=now + F("period"), look_at=now)
+    )
+    count += ahead.filter(expires_at__gt=now + lease, lease__isnull=False).update(expires_at=now + lease, look_at=now)
+    return count + ahead.filter(look_at__lte=was, counts_until=None, lease=None).update(look_at=now)
 
 
 def _can_delete(ticket: dict[str, object]) -> bool:

@@ -31,7 +31,7 @@ def due(sql: Dialect) -> str:
     """
     latest = f"SELECT * FROM durable_turns turn WHERE look_at <= {sql.now} ORDER BY look_at DESC"
     return f"""
-        SELECT id, line, name, key, concurrency, rate, period, call, state, lease, expires_at, counts_until,
+        SELECT id, line, name, key, concurrency, rate, period, call, state, lease, expires_at, counts_until, starts,
             (SELECT CASE WHEN run.lease = turn.lease THEN due_at ELSE 0 END FROM durable_runs run
              WHERE run.id = turn.run_id AND {unindexed("status")} NOT IN ('completed', 'failed', 'cancelled')),
             {sql.now}, {_try_lock(sql, "line")}
@@ -76,7 +76,8 @@ def _usage(sql: Dialect, queue_id: str, concurrency: str) -> str:
     until = "other.counts_until + 0"
     return f"""
         CASE WHEN {concurrency} IS NOT NULL THEN {slots_in_use(queue_id)} ELSE 0 END,
-        (SELECT count(*) {of_queue} AND other.counts_until > {sql.now} AND {unindexed("other.state")} <> 'pause'),
+        (SELECT COALESCE(sum(COALESCE(other.starts, 1)), 0) {of_queue}
+            AND other.counts_until > {sql.now} AND {unindexed("other.state")} <> 'pause'),
         (SELECT max({until}) {of_queue} AND other.state = 'pause' AND {until} > {sql.now})"""
 
 

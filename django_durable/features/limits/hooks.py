@@ -110,6 +110,9 @@ class AdmissionJob(PeriodicJob):
     def run_in_tick(self, now: int, next_time: int | None, *, is_idle: bool) -> bool:
         return next_time is not None and next_time <= now and admission.admit_due()
 
+    def after_clock_set_back(self, now: int, was: int) -> int:
+        return admission.bring_forward(now, was)
+
     def next_time_after(self, now: int) -> int | None:
         next_time: int | None = admission_sql.next_look()[0][0]
         return next_time

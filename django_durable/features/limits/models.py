@@ -63,6 +63,8 @@ class LimitTicket(PinnedModel):
     # renewed. So such a transaction clears `expires_at`, and the lease's time starts again at the next check.
     expires_at = models.BigIntegerField(null=True)
     counts_until = models.BigIntegerField(null=True)
+    # On a spent ticket into which others were merged: how many starts it stands for. NULL means one.
+    starts = models.IntegerField(null=True)
     # When a worker should next check the ticket, and so its queue. NULL if never.
     look_at = models.BigIntegerField(null=True)
 

@@ -13,7 +13,7 @@ from django_durable.features.webhooks.models import Webhook
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import OVERDUE, Run
 from django_durable.signals.models import BufferedSignal, SignalWaiter
-from django_durable.signals.restart_routing import runs_with_unread_signals
+from django_durable.signals.unread import runs_with_unread_signals
 from django_durable.worker.models import Worker
 
 
@@ -70,6 +70,7 @@ def _rows_to_count(now: int) -> dict[str, tuple[QuerySet[Any], str]]:
         "due": (Run.objects.due(now), "due_at"),
         "waiters": (SignalWaiter.objects.all(), "pk"),
         "left_signals_unread": (runs_with_unread_signals(), "pk"),
+        "failed_callbacks": (Run.objects.filter(callback_error__isnull=False), "pk"),
         "replaced_waits": (Checkpoint.objects.replaced(), "run_id"),
         "buffered_signals": (BufferedSignal.objects.all(), "pk"),
         "open_approvals": (Approval.objects.open(), "created_at"),

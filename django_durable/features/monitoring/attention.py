@@ -4,14 +4,15 @@ from django_durable import instants
 from django_durable.features.webhooks.models import Webhook
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import OVERDUE, Run, RunQuerySet
-from django_durable.signals.restart_routing import runs_with_unread_signals
+from django_durable.signals.unread import runs_with_unread_signals
 
 
 def needing_attention(runs: RunQuerySet, now: int) -> RunQuerySet:
     """Filter `runs` to the ones that need attention.
 
-    A run needs attention if it is blocked, has an unacknowledged failure, is overdue, has a replaced wait, ended with a
-    signal unread, or is in a wait that may never end. So does a failed child whose parent failed with a ChildError.
+    A run needs attention if it is blocked, has an unacknowledged failure, is overdue, has a replaced wait, has left a
+    signal unread, has an on_commit callback that raised, or is in a wait that may never end. So does a failed child
+    whose parent failed with a ChildError.
     """
     stopped = Run.objects.blocked_or_failed().values("pk")
     failed_by_child = Run.objects.blocked_or_failed().filter(error__startswith="ChildError").values("pk")
@@ -21,6 +22,7 @@ def needing_attention(runs: RunQuerySet, now: int) -> RunQuerySet:
         Run.objects.overdue(now).values("pk"),
         Checkpoint.objects.replaced().order_by().values("run"),
         runs_with_unread_signals().values("pk"),
+        Run.objects.filter(callback_error__isnull=False).values("pk"),
         Checkpoint.objects.stuck_on_cluster(now - instants.span(OVERDUE)).order_by().values("run"),
         Webhook.objects.waiters_cut_off(now).values("run"),
     ]

@@ -28,6 +28,7 @@ from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.rewind_state import RewindState
 from django_durable.runs.run_model import Run, RunQuerySet
+from django_durable.runs.undo import Undo
 
 _BATCH_SIZE = 100
 ALREADY_REWOUND = gettext_lazy("This same repair has rewound it already.")
@@ -182,7 +183,7 @@ def _was_rewound_by(batch: str, rewind_state: dict[str, Any] | None) -> bool:
 
 
 def cancel_all(
-    runs: RunQuerySet, *, compensate: bool = False, dry_run: bool = False, callbacks: Callbacks = _NO_CALLBACKS
+    runs: RunQuerySet, undo_for: Callable[[Run], Undo], *, dry_run: bool = False, callbacks: Callbacks = _NO_CALLBACKS
 ) -> Iterator[Progress]:
     """Cancel the runs, and yield the progress."""
     ended = _("It has already ended.")
@@ -193,11 +194,12 @@ def cancel_all(
     def cancel(run: Run) -> RunResult:
         if run.has_ended:
             return RunResult(run.pk, ended)
-        if compensate and run.cancelling:
+        undo = undo_for(run)
+        if run.cancelling and undo is not Undo.NONE:
             return RunResult(run.pk, _("It is already being cancelled."))
         objection = callbacks.objection(run, ())
         if not objection and not dry_run:
-            endings.cancel(run.pk, compensate=compensate)
+            endings.cancel(run.pk, undo)
         return RunResult(run.pk, objection)
 
     return _repair_in_batches(runs, cancel, dry_run, callbacks, early_refusals=early_refusals)

@@ -1,7 +1,7 @@
 """`manage.py durable retry`, `rewind` and `cancel`."""
 
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from django_durable.presentation.documents import checkpoint_document, timestamp
 from django_durable.presentation.terminal import ProgressBar, Report, add_noinput, confirm, count_runs, escape
 from django_durable.runs.api import cancel, get_run
 from django_durable.runs.run_model import Run, RunQuerySet
+from django_durable.runs.undo import Undo
 
 _FILTERS = ("workflow", "status", "failed_at", "error", "since")
 _REASONS_SHOWN = 10
@@ -35,7 +36,9 @@ def add_actions(action: Callable[..., ArgumentParser]) -> None:
     sub.add_argument("--no-redeliver", action="store_true", help="Do not offer consumed signals again.")
     sub.add_argument("--label", default="", help="A selection's rewind is made once for each run and label.")
     sub = _add_selection_arguments(action("cancel", "Cancel runs."))
-    sub.add_argument("--compensate", action="store_true", help="Run their undo steps first.")
+    sub.add_argument(
+        "--compensate", action=BooleanOptionalAction, help="Run their undo steps first (yes, if they have any)."
+    )
 
 
 def _add_selection_arguments(sub: ArgumentParser) -> ArgumentParser:
@@ -140,12 +143,18 @@ class RepairCommands:
         runs = self._selection()
         compensate = self.options["compensate"]
         if runs is not None:
-            progress = bulk.cancel_all(runs.unfinished(), compensate=compensate, dry_run=self._is_dry_run)
+            progress = bulk.cancel_all(
+                runs.unfinished(), lambda run: Undo.asked_by(compensate), dry_run=self._is_dry_run
+            )
             return self._run_bulk("cancelled", progress)
         run = get_run(self.options["run_id"])
         done = not run.has_ended if self._is_dry_run else cancel(run.pk, compensate=compensate)
-        verb = "would be" if self._is_dry_run else "will be" if compensate else "is"
-        state = f"{verb} cancelled{' after its undo steps' * compensate}" if done else "had already ended"
+        if not done:
+            state = "had already ended"
+        elif self._is_dry_run:
+            state = f"would be cancelled{' after its undo steps' * bool(Undo.asked_by(compensate).select([run.pk]))}"
+        else:
+            state = "is cancelled" if get_run(run.pk).has_ended else "will be cancelled after its undo steps"
         return self._run_document(run, cancelled=done), [f"Run {run.pk} {state}."]
 
     @property

@@ -24,7 +24,9 @@ def is_blocked_over_arguments(run: Run) -> bool:
     """
     if run.status != "blocked" or run.failed_position is None:
         return False
-    return not Checkpoint.objects.filter(run=run.pk, position=run.failed_position, kind="undo").exists()
+    # The other reasons to be blocked at a checkpoint are an undo step that failed and a wait that was replaced.
+    blocking = Checkpoint.objects.filter(run=run.pk, position=run.failed_position)
+    return not (blocking.filter(kind="undo") | blocking.replaced()).exists()
 
 
 def failure_of(run: Run) -> FailurePoint:

@@ -9,7 +9,7 @@ from django.db.models import Exists, OuterRef, Q
 from django.utils.translation import gettext as _
 
 from django_durable import db, hooks
-from django_durable.features.children import maps
+from django_durable.features.children import cancelling, maps
 from django_durable.features.children import store as children_store
 from django_durable.features.children.tokens import CHILD_PREFIX
 from django_durable.features.repairs import truncation
@@ -19,6 +19,8 @@ from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_model import LOOP_TIMER, Checkpoint, CheckpointQuerySet
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.run_model import Run, RunQuerySet
+from django_durable.runs.truncation import Truncation
+from django_durable.signals import waiters
 from django_durable.signals.models import BufferedSignal
 
 HAS_UNDO_STEPS = Exists(Checkpoint.objects.filter(run=OuterRef("pk"), kind="undo"))
@@ -40,6 +42,8 @@ class Reopening:
         self._lock_children = lock_children
         self.failures: list[tuple[Run, FailurePoint]] = []
         self._cancelled: list[str] = []
+        # The children whose undo steps have taken back their work, and that begin again.
+        self._restarted: list[Run] = []
         self._maps: list[Checkpoint] = []
         # The children that have to report their endings to their parents again.
         self._awaited: list[str] = []
@@ -65,53 +69,62 @@ class Reopening:
             if not each.follows(checkpoint):
                 self._add_map(each)
 
-    def add_cancelled_with_parent(self, children: RunQuerySet) -> None:
+    def add_cancelled_with_parent(self, children: RunQuerySet, *, may_restart: bool = False) -> None:
         """Add the children that were cancelled along with their parent, and not by a cancel of their own."""
         token = OuterRef("parent_token")
         parent = OuterRef("parent")
         awaits_redelivery = Exists(SetAside.objects.filter(token=token, run=parent).awaiting_redelivery())
         parent_was_told = Exists(Checkpoint.objects.filter(token=token, run=parent)) | awaits_redelivery
-        # A child that is cancelled with its parent sends the parent a report only if the cancel has compensation.
+        # A child that is cancelled with its parent sends a report only if both have run their undo steps.
         cancelled_together = ~Exists(BufferedSignal.objects.filter(token=token)) | Q(
             cancelling=True, parent__cancelling=True
         )
+        is_cancelled = Q(status="cancelled") | Q(cancelling=True, ended_at=None)
         found = children.filter(
-            cancelled_together, ~parent_was_told, status="cancelled", parent_token__startswith=CHILD_PREFIX
+            is_cancelled, cancelled_together, ~parent_was_told, parent_token__startswith=CHILD_PREFIX
         )
         for ids in batches(list(found.values_list("pk", flat=True))):
-            self._add_children(Run.objects.filter(pk__in=ids), len(ids))
+            self._add_children(Run.objects.filter(pk__in=ids), len(ids), may_restart=may_restart)
             self._awaited += ids
 
     def _add_map(self, checkpoint: Checkpoint) -> None:
         """Add a map and its stopped children. If the map collects failures, its failed children stay failed."""
         progress = checkpoint.detail
+        if cancelling.is_being_cancelled(progress):
+            raise Refused(_("Its children are still being cancelled. Try again in a moment."))
         members = maps.children_of(checkpoint.run_id, progress)
-        self._add_children(members, progress["total"], include_failed=not progress.get("collects"))
+        self._add_children(members, progress["total"], include_failed=not progress.get("collects"), may_restart=True)
         self._maps.append(checkpoint)
 
-    def _add_children(self, children: RunQuerySet, expected_count: int, *, include_failed: bool = True) -> None:
+    def _add_children(
+        self, children: RunQuerySet, expected_count: int, *, include_failed: bool = True, may_restart: bool = False
+    ) -> None:
         """Add the cancelled children and, with `include_failed`, the failed ones.
 
-        Raise Refused if fewer than `expected_count` children still exist, or if one that has to continue was
-        compensated.
+        With `may_restart`, a cancelled child whose undo steps have run begins again. Raise Refused for any other child
+        whose undo steps have run, and for one that no longer exists.
         """
         statuses = dict((children.locked() if self._lock_children else children).values_list("pk", "status"))
         if len(statuses) < expected_count:
             raise Refused(_("A child that it needs was deleted. Rewind to where that child was started."))
+        for run_id in children.filter(cancelling=True, ended_at=None).values_list("pk", flat=True)[:1]:
+            raise Refused(
+                _("Its child %(id)r has not finished its undo steps. Try again when it has.") % {"id": run_id}
+            )
         stopped = children.exclude(status__in=["completed"] if include_failed else ["completed", "failed"])
-        compensated = stopped.filter(HAS_UNDO_STEPS | Q(cancelling=True, ended_at=None)).values_list("pk", flat=True)[
-            :1
-        ]
-        if compensated:
+        compensated = {run.pk: run for run in stopped.filter(HAS_UNDO_STEPS).without_values()}
+        refused = [pk for pk, run in compensated.items() if run.status == "failed" or not may_restart]
+        if refused:
             reason = _("Its child %(id)r was compensated. Rewind to where that child was started.")
-            raise Refused(reason % {"id": compensated[0]})
+            raise Refused(reason % {"id": min(refused)})
+        self._restarted += compensated.values()
         for run in stopped.filter(status="failed").without_values():
             self.add_stopped(run)
-        for ids in batches([pk for pk, status in statuses.items() if status == "cancelled"]):
+        for ids in batches([pk for pk, status in statuses.items() if status == "cancelled" and pk not in compensated]):
             self._cancelled += ids
             for each in Checkpoint.objects.filter(run__in=ids, kind="map", detail__isnull=False).closed_by_run_end():
                 self._add_map(each)
-            self.add_cancelled_with_parent(Run.objects.filter(parent__in=ids))
+            self.add_cancelled_with_parent(Run.objects.filter(parent__in=ids), may_restart=may_restart)
 
     def apply(self) -> None:
         """Reopen all the checkpoints that were collected, and make their runs due."""
@@ -123,7 +136,11 @@ class Reopening:
                 _reopen_from(failure.checkpoint)
         for ids in batches(self._cancelled):
             _resume_cancelled(Checkpoint.objects.filter(run__in=ids).closed_by_run_end())
-        for ids in batches([*(run.pk for run, _failure in self.failures), *self._cancelled]):
+        for run in self._restarted:
+            history = list(Checkpoint.objects.filter(run=run.pk).without_values())
+            truncation.truncate(Truncation(run, kept=[], removed=history), SetAside.Action.REWIND)
+        stopped = [*(run for run, _failure in self.failures), *self._restarted]
+        for ids in batches([*(run.pk for run in stopped), *self._cancelled]):
             make_due(ids)
         for ids in batches(self._awaited):
             BufferedSignal.objects.filter(token__in=[CHILD_PREFIX + each for each in ids]).delete()
@@ -217,6 +234,8 @@ def _reopen(checkpoint: Checkpoint) -> None:
     elif checkpoint.kind in ("step", "undo"):
         reopen_steps(row)
     elif checkpoint.kind != "map":
+        # A wait that was replaced may still hold its other tokens, with the old deadline.
+        waiters.unpark(checkpoint.run_id, checkpoint.position)
         detail = {**checkpoint.detail, "reopened": True}
         row.update(
             status="waiting", detail=detail, result=None, token=None, wake_at=None, replaced_by="", ended_at=None

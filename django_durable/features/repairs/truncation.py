@@ -10,7 +10,7 @@ from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.truncation import Truncation
-from django_durable.signals import token_prefixes
+from django_durable.signals import token_prefixes, unread
 from django_durable.signals.models import BufferedSignal
 from django_durable.signals.token_prefixes import TokenPrefix
 
@@ -23,7 +23,9 @@ def truncate(truncation: Truncation, action: str, *, redeliver: bool = True, bat
         each.on_truncate(truncation, now)
 
     for tokens in batches(list(truncation.closed_tokens)):
-        BufferedSignal.objects.filter(token__in=tokens).delete()
+        void = BufferedSignal.objects.filter(token__in=tokens)
+        unread.keep(void)
+        void.delete()
         SetAside.objects.filter(run=run.pk, token__in=tokens).update(offer=None)
     if not redeliver:
         _drop_earlier_redeliveries(run.pk)

@@ -24,7 +24,7 @@ from django_durable.runs.run_model import Run
 
 
 def _subject(run: Run) -> Model:
-    return forgetting.unsaved_subject(run.subject_type or "", run.subject_id or "")
+    return forgetting.unsaved_subject(run.subject_type or "", run.subject_id or "", run.subject_db)
 
 
 def _forget_precondition(run: Run) -> str:
@@ -38,20 +38,10 @@ def _forget_precondition(run: Run) -> str:
     return ""
 
 
-def _runs_to_delete(subject: Model) -> list[str]:
-    """Return the ids of the subject's runs and of their descendants."""
-    found: dict[str, None] = {}
-    level = [Run.objects.for_subject(subject)]
-    while ids := [pk for runs in level for pk in runs.values_list("pk", flat=True) if pk not in found]:
-        found.update(dict.fromkeys(ids))
-        level = [Run.objects.filter(parent__in=batch) for batch in batches(ids)]
-    return list(found)
-
-
 def warning(run: Run) -> str:
     """Return the text that says how many runs and schedules will be deleted."""
     subject = _subject(run)
-    count = len(_runs_to_delete(subject))
+    count = len(forgetting.runs_to_delete(subject))
     schedules = Schedule.objects.for_subject(subject).count()
     text = ngettext(
         "This deletes %(count)s run for good: all there is about %(name)s %(key)s.",
@@ -73,7 +63,7 @@ def forget(request: HttpRequest, run: Run) -> ActionResult:
     The new entry has neither the subject's key nor a run's id, since either may name a person.
     """
     subject = _subject(run)
-    for ids in batches(_runs_to_delete(subject)):
+    for ids in batches(forgetting.runs_to_delete(subject)):
         _blank_log_entries(Run, list(ids))
         for each in hooks.of(PageHooks):
             _blank_log_entries_of(each.logged_rows_of_runs(ids))

@@ -16,6 +16,7 @@ def add_actions(action: Callable[..., ArgumentParser]) -> None:
     sub = action("forget", "Cancel and delete every run about an object. Asks first.")
     sub.add_argument("model", help="Such as shop.Order.")
     sub.add_argument("pk", help="The object's primary key. The object may be gone.")
+    sub.add_argument("--database", metavar="ALIAS", help="The object's database (the one that its model writes to).")
     sub.add_argument("--dry-run", action="store_true", help="Only count.")
     add_noinput(sub)
 
@@ -24,7 +25,7 @@ def forget(stderr: OutputWrapper, options: dict[str, Any]) -> Report:
     """Forget the object that the options name, after asking. With --dry-run, only count its runs."""
     label = options["model"]
     pk = options["pk"]
-    subject = forgetting.unsaved_subject(label, pk)
+    subject = forgetting.unsaved_subject(label, pk, options["database"])
     count = Run.objects.for_subject(subject).count()
     found = f"{count_runs(count)} about {label} {pk}"
     if options["dry_run"]:

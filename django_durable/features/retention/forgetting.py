@@ -1,25 +1,32 @@
 """Deleting all that is stored about one object."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 
 from django.apps import apps
 from django.core.exceptions import ValidationError
+from django.db import connections
 from django.db.models import Model
 
 from django_durable import db, hooks
-from django_durable.errors import ConfigError
-from django_durable.features.children import store as children_store
+from django_durable.db.connections import in_turns, is_postgres
+from django_durable.errors import ConfigError, RunNotFoundError
+from django_durable.features.children import cancelling
 from django_durable.features.children.store import lock_with_descendants
 from django_durable.names import ENGINE_PREFIX
+from django_durable.runs import endings, subjects
 from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.restarts import Start
-from django_durable.runs.run_model import Run, subject_key
+from django_durable.runs.run_model import Run
+from django_durable.runs.subjects import SubjectKey
+from django_durable.runs.undo import Undo
 from django_durable.signals.models import BufferedSignal, SignalReceipt
 
 
-def unsaved_subject(label: str, pk: str) -> Model:
+def unsaved_subject(label: str, pk: str, database: str | None = None) -> Model:
     """Return an unsaved instance of the model `label` with this primary key, since the real object may be gone."""
     try:
         model = apps.get_model(label)
@@ -29,29 +36,71 @@ def unsaved_subject(label: str, pk: str) -> Model:
         subject: Model = model(pk=model._meta.pk.to_python(pk))
     except (ValidationError, ValueError):
         raise ConfigError(f"{pk!r} is not a primary key of {label}. Check the key.") from None
+    if database is not None and database not in connections:
+        raise ConfigError(f"There is no database {database!r}. Give one of the aliases in DATABASES.")
+    subject._state.db = database
     return subject
 
 
+def runs_to_delete(subject: Model) -> list[str]:
+    """Return the ids of the subject's runs and of their descendants, parents first. It takes no lock."""
+    found: dict[str, None] = {}
+    level = [Run.objects.for_subject(subject)]
+    while ids := [pk for runs in level for pk in runs.values_list("pk", flat=True) if pk not in found]:
+        found.update(dict.fromkeys(ids))
+        level = [Run.objects.filter(parent__in=batch) for batch in batches(ids)]
+    return list(found)
+
+
 def forget(subject: Model) -> int:
-    """Cancel and delete the subject's runs and their descendants, in one transaction. Return how many were deleted."""
+    """Cancel and delete the subject's runs and their descendants. Return how many were deleted."""
+    deleted = 0 if is_postgres() or db.in_transaction() else _delete_many_in_batches(subject)
     with db.transaction():
         # Schedules are deleted first, so that a run which one of them is starting right now is found below.
         for each in hooks.of(RunHooks):
             each.on_forget_subject(subject)
         runs = lock_with_descendants(Run.objects.for_subject(subject))
-        children_store.cancel_with_descendants(
-            [pk for pk, is_unfinished in runs.items() if is_unfinished], compensate=False
-        )
         # Delete children before parents. Otherwise each batch would update the `parent` of the next batch's rows.
         for ids in batches(list(reversed(runs))):
-            for each in hooks.of(RunHooks):
-                each.on_forget(ids)
-            own_tokens = Checkpoint.objects.filter(run__in=ids, token__startswith=ENGINE_PREFIX).values("token")
-            SignalReceipt.objects.filter(token__in=own_tokens).delete()
-            BufferedSignal.objects.filter(restarts__in=ids).delete()
-            Run.objects.filter(pk__in=ids).only("pk").delete()
+            _cancel_and_delete(ids)
         _forget_restarts(subject)
-    return len(runs)
+    return deleted + len(runs)
+
+
+def _delete_many_in_batches(subject: Model) -> int:
+    """Delete all but the first of very many runs, in transactions that do not lock a site out of SQLite.
+
+    Parents go last, so that what is left after an interruption can still be found. Return how many were deleted.
+    """
+    run_ids = runs_to_delete(subject)
+    if len(run_ids) <= cancelling.BATCH:
+        return 0
+    for run_id in Run.objects.for_subject(subject).unfinished().values_list("pk", flat=True):
+        with suppress(RunNotFoundError):
+            endings.cancel(run_id, Undo.NONE)
+    left = list(batches(run_ids[cancelling.BATCH :]))
+    counts = []
+
+    def delete_last() -> bool:
+        counts.append(_cancel_and_delete(left.pop()))
+        return bool(left)
+
+    in_turns(delete_last)
+    return sum(counts)
+
+
+def _cancel_and_delete(run_ids: Sequence[str]) -> int:
+    """Cancel and delete locked runs, with all that belongs to them. Return how many existed."""
+    runs = Run.objects.filter(pk__in=run_ids)
+    unfinished = runs.lock_unfinished()
+    if unfinished:
+        endings.cancel_locked(unfinished, Undo.NONE)
+    for each in hooks.of(RunHooks):
+        each.on_forget(run_ids)
+    own_tokens = Checkpoint.objects.filter(run__in=run_ids, token__startswith=ENGINE_PREFIX).values("token")
+    SignalReceipt.objects.filter(token__in=own_tokens).delete()
+    BufferedSignal.objects.filter(addressee__in=run_ids).delete()
+    return runs.only("pk").delete()[1].get(Run._meta.label, 0)
 
 
 def _forget_restarts(subject: Model) -> None:
@@ -59,9 +108,12 @@ def _forget_restarts(subject: Model) -> None:
 
     The run that has the id now may be about something else, and then these signals were not deleted with it.
     """
-    key = subject_key(subject)
-    candidates = BufferedSignal.objects.filter(restarts__isnull=False, restart_with__contains=json.dumps(key[1]))
-    for pk, run_id, text in candidates.values_list("pk", "restarts", "restart_with"):
-        columns = Start.loads(str(run_id), str(text)).shared_columns
-        if (columns["subject_type"], columns["subject_id"]) == key:
-            BufferedSignal.objects.filter(pk=pk).delete()
+    keys = subjects.keys_of(subject)
+    restarting = BufferedSignal.objects.filter(addressee__isnull=False, restart_with__isnull=False)
+    for subject_id in {key.subject_id for key in keys}:
+        candidates = restarting.filter(restart_with__contains=json.dumps(subject_id))
+        for pk, run_id, text in candidates.values_list("pk", "addressee", "restart_with"):
+            columns = Start.loads(str(run_id), str(text)).shared_columns
+            stored = SubjectKey(columns["subject_type"], subject_id, columns["subject_db"] or keys[0].subject_db)
+            if columns["subject_id"] == subject_id and stored in keys:
+                BufferedSignal.objects.filter(pk=pk).delete()

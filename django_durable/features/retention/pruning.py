@@ -1,17 +1,22 @@
 """Deletes old runs and related rows, in short transactions that do not hold up live workers."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from django.db.models import Exists, Min, OuterRef, Q, QuerySet
+from django.db.models import Case, Exists, Min, OuterRef, Q, QuerySet, Subquery, When
+from django.db.models.lookups import IsNull
 
 from django_durable import db, hooks, instants
+from django_durable.db.connections import in_turns
+from django_durable.runs.batches import batches
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.run_model import Run
 from django_durable.signals import waiters
 from django_durable.signals.models import BufferedSignal, SignalReceipt
 
 _BATCH_SIZE = 200
+_SEARCH_SIZE = 100_000
 
 
 def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, int]:
@@ -25,14 +30,16 @@ def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, i
     # Keep the children of a parent that may still continue. A fan-out reads its children's results when the last one
     # ends, which for a failed parent is after its retry.
     may_continue = Q(ended_at=None) | Q(status__in=["failed", "cancelled"], ended_at__gt=cutoff)
-    parent_may_continue = Exists(Run.objects.filter(may_continue, pk=OuterRef("parent")))
-    prunable: dict[str, QuerySet[Any]] = {"runs": Run.objects.ended_before(cutoff).filter(~parent_may_continue)}
+    # A scalar subquery looks up each parent by its key. Given EXISTS, a planner may search all runs for each child.
+    parent = Run.objects.filter(pk=OuterRef("parent")).values(found=Case(When(may_continue, then=1)))
+    is_not_needed = IsNull(Subquery(parent), True)
+    prunable: dict[str, QuerySet[Any]] = {"runs": Run.objects.ended_before(cutoff).filter(is_not_needed)}
     for each in hooks.of(RunHooks):
         prunable.update(each.prunable(cutoff))
     prunable["expired_signals"] = BufferedSignal.objects.unclaimed().filter(expires_at__lte=expiry_cutoff)
     if not signals:
-        # Keep a run that has an unread signal to restart it. The run is how an operator learns of that signal.
-        prunable["runs"] = prunable["runs"].filter(~Exists(BufferedSignal.objects.filter(restarts=OuterRef("pk"))))
+        # Keep a run that has left a signal unread. The run is how an operator learns of that signal.
+        prunable["runs"] = prunable["runs"].filter(~Exists(BufferedSignal.objects.filter(addressee=OuterRef("pk"))))
     else:
         prunable["signals"] = (
             BufferedSignal.objects.unclaimed().filter(sent_at__lte=cutoff).exclude(expires_at__lte=expiry_cutoff)
@@ -61,12 +68,28 @@ def _delete(rows: QuerySet[Any]) -> int:
     """Delete the rows in batches, each in its own transaction, and return how many. Locked rows are skipped."""
     deleted = 0
     while True:
-        with db.transaction():
-            # Lock the rows, so that a run is not deleted in the middle of its retry.
-            batch = list(rows.order_by().select_for_update(skip_locked=True).values_list("pk", flat=True)[:_BATCH_SIZE])
-            if rows.model is BufferedSignal:
-                waiters.store_receipts(BufferedSignal.objects.filter(pk__in=batch, expires_at__isnull=False))
-            rows.model.objects.filter(pk__in=batch).only("pk").delete()
-        if not batch:
+        # Search once for many batches, and outside a transaction. Each search passes over all the rows that are kept.
+        candidates = list(rows.order_by().values_list("pk", flat=True)[:_SEARCH_SIZE])
+        count = _delete_candidates(rows, candidates) if candidates else 0
+        deleted += count
+        if not count:
             return deleted
-        deleted += len(batch)
+
+
+def _delete_candidates(rows: QuerySet[Any], candidates: Sequence[Any]) -> int:
+    """Delete those of the candidates that are still among the rows, and return how many."""
+    left = list(batches(candidates, _BATCH_SIZE))
+    counts = []
+
+    def delete_batch() -> bool:
+        # Lock the rows, so that a run is not deleted in the middle of its retry.
+        locked = rows.filter(pk__in=left.pop()).order_by().select_for_update(skip_locked=True)
+        batch = list(locked.values_list("pk", flat=True))
+        if rows.model is BufferedSignal:
+            waiters.store_receipts(BufferedSignal.objects.filter(pk__in=batch, expires_at__isnull=False))
+        rows.model.objects.filter(pk__in=batch).only("pk").delete()
+        counts.append(len(batch))
+        return bool(left)
+
+    in_turns(delete_batch)
+    return sum(counts)

@@ -14,7 +14,13 @@ class RowContext(CoreContext):
     """`ctx.wait_until()`."""
 
     def wait_until(
-        self, model: type[Model], pk: Any, condition: Q, *, timeout: Duration | None = None, recheck: Duration = "1h"
+        self,
+        model: type[Model],
+        pk: Any,
+        condition: Q,
+        *,
+        timeout: Duration | None = None,
+        recheck: Duration | None = None,
     ) -> None:
         """Return once the row matches. Raise SignalTimeoutError at the deadline, or DoesNotExist if the row is gone."""
         calls.wait_until(self._pass.check_call(), model, pk, condition, timeout, recheck)
@@ -26,6 +32,12 @@ class AsyncRowContext(AsyncCoreContext):
     _ctx: RowContext
 
     def wait_until(
-        self, model: type[Model], pk: Any, condition: Q, *, timeout: Duration | None = None, recheck: Duration = "1h"
+        self,
+        model: type[Model],
+        pk: Any,
+        condition: Q,
+        *,
+        timeout: Duration | None = None,
+        recheck: Duration | None = None,
     ) -> Awaited[None]:
         return awaitable(self._loop, self._ctx.wait_until, model, pk, condition, timeout=timeout, recheck=recheck)

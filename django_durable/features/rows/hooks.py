@@ -20,6 +20,7 @@ class SavedRowTokens(TokenPrefix):
 
     prefixes = (SAVED_PREFIX,)
     is_relayed = True
+    is_private = True
 
     def relay(self, signals: Mapping[int, str]) -> bool:
         return store.route(signals)
@@ -30,6 +31,7 @@ class WatcherTokens(TokenPrefix):
 
     prefixes = (ROW_PREFIX,)
     needs_waiter = True
+    is_private = True
 
 
 class RowPages(PageHooks):

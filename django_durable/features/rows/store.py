@@ -4,15 +4,18 @@ A save buffers one signal, for the router. The router looks for watchers after t
 the row after its watcher has committed. So either the router sees the watcher, or the run sees the save.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 from django.apps import apps
 from django.core.signals import setting_changed
 from django.db import transaction
-from django.db.models import Model
+from django.db.models import BigIntegerField, Model
+from django.db.models.functions import Coalesce
 from django.db.models.signals import post_delete, post_save
 from django.dispatch import receiver
 
@@ -20,11 +23,15 @@ from django_durable import conf, db
 from django_durable.db import clock
 from django_durable.db.dialects import to_json
 from django_durable.errors import ConfigError
-from django_durable.features.rows import statements
+from django_durable.features.rows import snapshots, statements
 from django_durable.features.rows.tokens import SAVED_PREFIX
 from django_durable.names import digest
+from django_durable.runs.batches import batches
+from django_durable.runs.subjects import root_of
 from django_durable.signals import waiters
 from django_durable.signals.models import BufferedSignal, SignalWaiter
+
+_BATCH = 200
 
 _senders: list[type[Model]] = []
 
@@ -66,10 +73,15 @@ def _report(sender: type[Model], instance: Model, using: str, created: bool = Fa
     # No run waits for a row that does not exist.
     if created:
         return
-    report = partial(statements.report_save, saved_token(sender, instance.pk))
+    token = saved_token(sender, instance.pk)
+    snapshot = snapshots.query_for(sender, instance.pk, using)
+    if using == db.alias():
+        statements.report_save(token, *snapshot.query.get_compiler(using).as_sql())
+        return
+    report = partial(statements.report_save, token, "%s", list(snapshot) or [None])
     # A save in another database must not be reported before it commits. Under the test kit that commit never comes, so
     # the save is reported at once.
-    if using == db.alias() or clock.override:
+    if clock.override:
         report()
     else:
         transaction.on_commit(report, using=using, robust=True)
@@ -80,9 +92,7 @@ def saved_token(model: type[Model], pk: Any) -> str:
 
     The token is the same however the key is spelt, and through whichever proxy or subclass the row is reached.
     """
-    options: Any = model._meta.concrete_model._meta  # type: ignore[union-attr]
-    while options.pk.remote_field and options.pk.remote_field.parent_link:
-        options = options.pk.related_model._meta.concrete_model._meta
+    options = root_of(model)._meta
     parts = zip(options.pk_fields, pk if options.is_composite_pk else [pk], strict=True)
     return SAVED_PREFIX + digest(options.label_lower, *(str(field.to_python(part)) for field, part in parts))
 
@@ -92,8 +102,9 @@ def route(saves: Mapping[int, str]) -> bool:
 
     `saves` has the tokens of the saves, by their signals' ids.
     """
+    copies = statements.signal_watchers(rows=to_json([{"id": each} for each in saves]))
     BufferedSignal.objects.filter(pk__in=saves).delete()
-    return bool(statements.signal_watchers(tokens=to_json(list(set(saves.values())))))
+    return bool(copies)
 
 
 def watch(run_id: str, position: int, token: str, row: str, deadline: int | None) -> None:
@@ -104,7 +115,38 @@ def watch(run_id: str, position: int, token: str, row: str, deadline: int | None
     if not waiters.tokens_held(run_id, position):
         waiters.park(run_id, position, [token], deadline, in_branch=True)
         SignalWaiter.objects.filter(token=token).update(watches=row)
-    BufferedSignal.objects.filter(token=token).delete()
+
+
+def latest_report(row: str) -> int:
+    """Return the id of the latest report of a save of this row that the router has not taken yet, or 0."""
+    return BufferedSignal.objects.filter(token=row).order_by("-id").values_list("id", flat=True).first() or 0
+
+
+class Save(NamedTuple):
+    """A report of one committed save."""
+
+    signal_id: int
+    # The id of the report that the save itself made, of which this may be a copy.
+    report_id: int
+    saved_at: datetime
+    snapshot: dict[str, Any] | None
+
+
+def saves_since(token: str, row: str, after: int) -> list[Save]:
+    """Return the next batch of the saves for a wait, with those that the router has not copied to its `token` yet."""
+    signals = BufferedSignal.objects.filter(token__in=[token, row], pk__gt=after).order_by("id")
+    report_id = Coalesce("place", "id", output_field=BigIntegerField())
+    return list(starmap(Save, signals.values_list("id", report_id, "sent_at", "payload")[:_BATCH]))
+
+
+def forget_saves(token: str, signal_ids: Sequence[int]) -> None:
+    """Delete the copies on a wait's token that it has judged."""
+    for batch in batches(signal_ids):
+        BufferedSignal.objects.filter(token=token, pk__in=batch).delete()
+
+
+def is_watched(model: type[Model]) -> bool:
+    return model in _senders
 
 
 def stop_watching(run_id: str, position: int, token: str) -> None:

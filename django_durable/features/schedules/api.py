@@ -18,8 +18,7 @@ from django_durable.features.schedules import firing, store
 from django_durable.features.schedules.models import Schedule
 from django_durable.names import ENGINE_PREFIX, check_name
 from django_durable.payloads import Encoded
-from django_durable.runs import captures
-from django_durable.runs.run_model import subject_key
+from django_durable.runs import captures, subjects
 
 _PAGE_SIZE = 200
 
@@ -34,18 +33,20 @@ def schedule(
     every: Duration | None = None,
     timezone: str | tzinfo | None = None,
     overlap: Overlap = "allow",
-    paused: bool = False,
+    paused: bool | None = None,
     subject: Model | None = None,
 ) -> Schedule:
-    """Create or replace a schedule. If its timing has not changed, it keeps its next time."""
+    """Create or replace a schedule. If its timing has not changed, it keeps its next time.
+
+    Unless `paused` is given, a schedule that is paused stays so.
+    """
     id = check_name(id, "schedule id")
     timing = Timing.checked(cron, every, timezone)
     _check_id_is_available(id)
-    if not isinstance(paused, bool):
+    if not isinstance(paused, bool | None):
         raise ConfigError(f"paused={reprlib.repr(paused)} is not a bool. Pass True or False.")
     name = resolve(workflow).name
-    subject_type, subject_id = (None, None) if subject is None else subject_key(subject)
-    fields = {"overlap": check_overlap(overlap), "subject_type": subject_type, "subject_id": subject_id}
+    fields = {"overlap": check_overlap(overlap), **subjects.key_of(subject)._asdict()}
     return store.put(
         id, _encode_input(name, input), timing, paused, workflow=name, captured=captures.capture(), **fields
     )

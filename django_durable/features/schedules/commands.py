@@ -42,7 +42,7 @@ def add_arguments(parser: ArgumentParser, add_shared: Callable[[ArgumentParser],
     sub.add_argument("--every", metavar="D", help='Such as "15m".')
     sub.add_argument("--timezone", metavar="ZONE", help="For --cron (TIME_ZONE).")
     sub.add_argument("--overlap", type=str.lower, choices=["allow", "skip"], default="allow", help="(allow)")
-    sub.add_argument("--paused", action="store_true", help="It starts nothing until it is resumed.")
+    sub.add_argument("--paused", action="store_true", default=None, help="It starts nothing until it is resumed.")
     verb("remove", _remove, "Remove a schedule. Its runs stay.", "id")
     verb("pause", partial(_pause, True), "Start no runs until it is resumed.", "id")
     verb("resume", partial(_pause, False), "Go on from the next occurrence.", "id")

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from django.db import InterfaceError, InternalError, OperationalError
+from django.db.models import Max, OuterRef, Q
 
 from django_durable import bounds, db, instants
 from django_durable.db import locking
@@ -14,8 +15,8 @@ from django_durable.db.dialects import to_json
 from django_durable.definition import registry
 from django_durable.definition.cron import Cron
 from django_durable.definition.definitions import Definition
-from django_durable.errors import FAILURES, ConfigError, PayloadError, first_line, message_of, printable
-from django_durable.features.schedules import statements, store
+from django_durable.errors import FAILURES, ConfigError, DurableError, PayloadError, first_line, message_of, printable
+from django_durable.features.schedules import missed, statements, store
 from django_durable.features.schedules.models import Schedule, ServedCron
 from django_durable.log import logger
 from django_durable.names import digest
@@ -24,6 +25,7 @@ from django_durable.runs import captures, claims
 from django_durable.runs import store as run_store
 from django_durable.runs.run_model import Run
 from django_durable.runs.store import NewRun
+from django_durable.runs.subjects import SubjectKey
 
 # A timing that cannot be read, such as a zone that this host lacks, is tried again after this long.
 _UNREADABLE_RETRY_DELAY = 60 * instants.SECOND
@@ -33,7 +35,7 @@ Occurrence = tuple[Schedule, int]
 
 
 def fire(now: int) -> None:
-    """Start the latest occurrence of each schedule, unless it has already been started."""
+    """Start what is due of each schedule."""
     fire_in_code(now)
     while fire_batch(now):
         pass
@@ -63,21 +65,35 @@ def fire_batch(now: int) -> int:
         # Each workflow gets a share of the batch, so that one workflow's backlog does not delay another's schedule.
         share = max(bounds.SCHEDULE_BATCH // len(due), 1)
         with locking.engine_transaction():
-            rows = list(
-                Schedule.objects.due(name, now).with_encoded_input().select_for_update(skip_locked=True)[:share]
-            )
             workflow = registry.newest(name)
-            occurrences = [(row, moment) for row in rows if (moment := _advance(row, now))]
+            due_rows = Schedule.objects.due(name, now).with_encoded_input()
+            if _takes_time(workflow, now):
+                must_wait = Q(missed.is_catching_up(OuterRef("next_at")), overlap="skip", encoded_input="null")
+                due_rows = due_rows.exclude(must_wait)
+            rows = list(due_rows.select_for_update(skip_locked=True)[:share])
+            occurrences = [(row, moment) for row in rows if (moment := _advance(workflow, row, now))]
             _start(workflow, occurrences)
             _save(rows)
         count += len(rows)
     return count
 
 
-def _advance(row: Schedule, now: int) -> int | None:
+def _takes_time(workflow: Definition, now: int) -> bool:
+    """Return whether the workflow gets the occurrence's time from a schedule that has no input."""
+    with suppress(DurableError):
+        return workflow.parameters.needs_input and bool(input_for(workflow, now))
+    return False
+
+
+def _advance(workflow: Definition, row: Any, now: int) -> int | None:
     """Set the row's next time, without saving it. Return the due occurrence, or None if the timing is unreadable."""
     try:
-        occurrence, following = store.timing_of(row).around(now, instants.from_datetime(row.next_at))
+        timing = store.timing_of(row)
+        due = instants.from_datetime(row.next_at)
+        occurrence, following = timing.around(now, due)
+        if occurrence > due and row.encoded_input == "null" and _takes_time(workflow, now):
+            occurrence = missed.oldest(row.name, timing, due, occurrence)
+            following = timing.first(occurrence)
     except (ConfigError, StopIteration) as error:
         _record_error(row, error)
         row.next_at = now + _UNREADABLE_RETRY_DELAY
@@ -93,15 +109,18 @@ def fire_in_code(now: int) -> bool:
 
 
 def _fire_cron(workflow: Definition, cron: Cron, now: int) -> bool:
-    """Start the workflow's latest occurrence, unless it has been started. Return False if its row is locked.
-
-    Of several workers, the one whose update advances ServedCron starts the run.
-    """
+    """Start the workflow's due occurrences. Return False if one has to wait, for a lock or for the run before it."""
     key = {"workflow": workflow.name, "cron": str(cron)}
-    occurrence = cron.latest(now)
-    served = ServedCron.objects.filter(**key).values_list("served_until", flat=True).first()
-    if served is not None and instants.from_datetime(served) >= occurrence:
-        return True
+    latest = cron.latest(now)
+    while not ServedCron.objects.filter(**key, served_until__gte=latest).exists():
+        if not _fire_next(workflow, cron, latest, now):
+            return False
+    return True
+
+
+def _fire_next(workflow: Definition, cron: Cron, latest: int, now: int) -> bool:
+    """Start one occurrence, unless another worker just has. Return False if it has to wait."""
+    key = {"workflow": workflow.name, "cron": str(cron)}
     with locking.engine_transaction():
         schedule_rows = Schedule.objects.filter(pk=store.make_row_for(workflow.name)).with_encoded_input()
         row = schedule_rows.select_for_update(skip_locked=True).first()
@@ -109,6 +128,13 @@ def _fire_cron(workflow: Definition, cron: Cron, now: int) -> bool:
             return False
         # A new schedule counts as served until now, so it does not start an occurrence from before it existed.
         ServedCron.objects.bulk_create([ServedCron(**key, served_until=now)], ignore_conflicts=True)
+        occurrence = latest
+        if workflow.parameters.needs_input and not row.paused:
+            # Nothing was missed while the workflow had another expression.
+            served = ServedCron.objects.filter(workflow=workflow.name).aggregate(until=Max("served_until"))["until"]
+            occurrence = missed.oldest(row.name, cron, instants.from_datetime(served) + 1, latest)
+            if workflow.overlap == "skip" and schedule_rows.filter(missed.is_catching_up(occurrence)).exists():
+                return False
         advanced = ServedCron.objects.filter(**key, served_until__lt=occurrence).update(served_until=occurrence)
         if advanced and not row.paused:
             row.overlap = workflow.overlap
@@ -129,7 +155,7 @@ def _start(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
             row.skipped += 1
             logger.info("Schedule %r was skipped: run %r has not ended.", row.name, row.last_run_id)
         else:
-            by_origin[row.subject_type, row.subject_id, row.captured].append((row, moment))
+            by_origin[row.subject_type, row.subject_id, row.subject_db, row.captured].append((row, moment))
     for group in by_origin.values():
         _create(workflow, group)
 
@@ -168,7 +194,7 @@ def _origin(row: Schedule) -> dict[str, Any]:
     A schedule in code had no call of `schedule()` to capture from, so its context is captured now, or postponed.
     """
     captured = captures.capture_or_postpone() if row.in_code else row.captured
-    return {"subject": (row.subject_type, row.subject_id), "captured": captured}
+    return {"subject": SubjectKey(row.subject_type, row.subject_id, row.subject_db), "captured": captured}
 
 
 def _record_error(row: Schedule, error: BaseException) -> None:

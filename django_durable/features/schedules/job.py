@@ -4,7 +4,7 @@ from typing import Any
 
 from django_durable import instants
 from django_durable.db.dialects import Dialect
-from django_durable.features.schedules import firing, statements
+from django_durable.features.schedules import firing, statements, store
 from django_durable.runs import claims
 from django_durable.runs.periodic_jobs import PeriodicJob, WorkerState
 
@@ -29,6 +29,8 @@ class ScheduleJob(PeriodicJob):
         return {"schedules_after": self._after, "workflow_names": claims.known_names()}
 
     def run_in_worker(self, now: int, next_time: int | None, worker: WorkerState) -> int | None:
+        if not worker.trusts_clock:
+            return now + instants.SECOND
         poll_again = False
         if self._in_code_at is not None and now >= self._in_code_at:
             with worker.write_lock:
@@ -49,6 +51,9 @@ class ScheduleJob(PeriodicJob):
 
     def before_tick(self, now: int) -> None:
         firing.fire(now)
+
+    def after_clock_set_back(self, now: int, was: int) -> int:
+        return store.bring_forward(now)
 
     def next_time_after(self, now: int) -> int | None:
         return firing.upcoming(now)

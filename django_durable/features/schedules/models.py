@@ -9,7 +9,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_durable.db.base_models import PinnedModel, PinnedQuerySet
 from django_durable.db.fields import InstantField, ValueField
-from django_durable.runs.run_model import subject_key
+from django_durable.runs import subjects
 
 
 class ScheduleQuerySet(PinnedQuerySet["Schedule"]):
@@ -17,8 +17,7 @@ class ScheduleQuerySet(PinnedQuerySet["Schedule"]):
         return self.filter(in_code=False)
 
     def for_subject(self, subject: models.Model) -> Self:
-        subject_type, subject_id = subject_key(subject)
-        return self.filter(subject_type=subject_type, subject_id=subject_id)
+        return self.filter(subjects.about(subject))
 
     def due(self, workflow: str, now: int) -> Self:
         return self.filter(workflow=workflow, next_at__lte=now).order_by("next_at")
@@ -47,6 +46,7 @@ class Schedule(PinnedModel):
     paused = models.BooleanField(_("paused"), default=False)
     subject_type = models.CharField(max_length=255, null=True)
     subject_id = models.CharField(max_length=255, null=True)
+    subject_db = models.CharField(max_length=255, null=True)
     # What middleware captured at `schedule()`, as JSON.
     captured = models.TextField(null=True)
     next_at = InstantField(_("next"), null=True)

@@ -1,5 +1,6 @@
 """Creates, changes and deletes schedules. Each change locks the schedule's row, and no other."""
 
+from contextlib import suppress
 from typing import Any
 
 from django.db.models import Model, Q
@@ -17,17 +18,21 @@ def timing_of(schedule: Schedule) -> Timing:
     return Timing(schedule.cron, schedule.every, schedule.timezone)
 
 
-def put(id: str, input: Encoded, timing: Timing, paused: bool, **fields: Any) -> Schedule:
-    """Create or replace a schedule. It keeps its next time unless its timing changes, or it is paused or resumed."""
-    wanted = {**timing._asdict(), "paused": paused, **fields}
+def put(id: str, input: Encoded, timing: Timing, paused: bool | None, **fields: Any) -> Schedule:
+    """Create or replace a schedule. It keeps its next time unless its timing changes, or it is paused or resumed.
+
+    If `paused` is None, it stays as it is.
+    """
+    wanted = {**timing._asdict(), **fields} | ({} if paused is None else {"paused": paused})
     rows = Schedule.objects.filter(pk=id).with_encoded_input()
     # If nothing would change, take no lock, so that a repeated call never waits.
     row = rows.filter(Q(encoded_input=str(input)), **wanted).first()
     if row is None:
         with db.transaction():
             while (row := rows.select_for_update().first()) is None:
-                fresh = Schedule(id=id, **wanted, next_at=_first_time(timing, paused))
+                fresh = Schedule(id=id, **wanted, next_at=_first_time(timing, bool(paused)))
                 Schedule.objects.bulk_create([fresh], ignore_conflicts=True)
+            paused = row.paused if paused is None else paused
             keeps_next_time = timing_of(row) == timing and row.paused == paused
             next_at = row.next_at if keeps_next_time else _first_time(timing, paused)
             rows.update(input=input, next_at=next_at, error="", **wanted)
@@ -72,6 +77,18 @@ def retime(schedule: Schedule, timing: Timing) -> bool:
         Schedule.objects.filter(pk=row.pk).update(**timing._asdict(), next_at=_first_time(timing, row.paused), error="")
         db.notify()
     return True
+
+
+def bring_forward(now: int) -> int:
+    """Have each schedule that went on while the clock ran ahead fire next from now. Return how many there were."""
+    count = ServedCron.objects.filter(served_until__gt=now).update(served_until=now)
+    timed = Schedule.objects.filter(next_at__gt=now)
+    for cron, every, timezone in timed.order_by().values_list("cron", "every", "timezone").distinct():
+        # A timing that cannot be read here is reported when it is due.
+        with suppress(ConfigError, StopIteration):
+            first = Timing(cron, every, timezone).first(now)
+            count += timed.filter(cron=cron, every=every, timezone=timezone, next_at__gt=first).update(next_at=first)
+    return count
 
 
 def _first_time(timing: Timing, paused: bool) -> int | None:

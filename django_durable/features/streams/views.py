@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Iterable
 
-from asgiref.sync import SyncToAsync, sync_to_async
+from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
 from django.core.handlers.asgi import ASGIRequest
 from django.db import Error, connections
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
@@ -29,8 +29,11 @@ _MAX_PAGES = 4
 
 @csrf_exempt
 @never_cache
-async def watch(request: HttpRequest, token: str) -> HttpResponseBase:
-    """Serve a run's events. Under ASGI the response stays open; under WSGI it ends, and the browser reconnects."""
+def watch(request: HttpRequest, token: str) -> HttpResponseBase:
+    """Serve a run's events. Under ASGI the response stays open; under WSGI it ends, and the browser reconnects.
+
+    This is no coroutine. Under gevent, the event loop that WSGI would run it in would be seen by other requests.
+    """
     if request.method not in ("GET", "HEAD"):
         return wrong_method("GET")
     address = LiveAddress.read(token)
@@ -41,11 +44,11 @@ async def watch(request: HttpRequest, token: str) -> HttpResponseBase:
         return refusal(400, "invalid_argument", "Last-Event-ID or ?after= is not the id of an event. Leave it out.")
     reader = Reader(address, int(after))
     # The poller has its own connection, so it could not see the rows in a test's transaction.
-    if isinstance(request, ASGIRequest) and not await sync_to_async(db.in_transaction)():
-        await _first_poll(reader)
+    if isinstance(request, ASGIRequest) and not db.in_transaction():
+        async_to_sync(_first_poll)(reader)
         events: AsyncIterator[bytes] | Iterable[bytes] = _follow(reader)
     else:
-        batch = await sync_to_async(_catch_up)(reader)
+        batch = _catch_up(reader)
         events = _as_async_iterator(batch) if isinstance(request, ASGIRequest) else [batch]
     if reader.is_refused:
         return _refused()
@@ -59,7 +62,7 @@ async def watch(request: HttpRequest, token: str) -> HttpResponseBase:
     return StreamingHttpResponse(events, content_type="text/event-stream", headers=headers)
 
 
-# The address is the credential, and ATOMIC_REQUESTS cannot wrap a coroutine.
+# The address is the credential, and the view only reads.
 vars(watch).update(login_required=False, _non_atomic_requests=set(connections))
 
 

@@ -63,6 +63,14 @@ class ChunkWriter:
         if self._needs_reset:
             self._wake_thread()
 
+    def replace(self, stream_id: str) -> None:
+        """Emit under this id instead of the step's own, and withdraw what was emitted under it."""
+        has_own_chunks = self._number or self._bytes
+        if not has_own_chunks:
+            self._step_columns["step"] = stream_id
+            if self._pass.run.feature_columns[STREAMED] is not None:
+                self.take_over()
+
     def emit(self, chunk: Any) -> None:
         """Add a chunk to the buffer. This makes no query, and can be called from any thread."""
         name = self._step_columns["name"]

@@ -46,7 +46,7 @@ def update(run_id: str, name: str, payload: Any = None, *, idempotency_key: str 
             return UpdateResult(False, "The validator refused it.")
     except ValidationError as rejection:
         return UpdateResult(False, _reason(rejection))
-    send(update_token(run.pk, name), text, key, owner=run.pk)
+    send(update_token(run.pk, name), text, key, owner=run.pk, addressee=run.pk)
     return UpdateResult(True, None)
 
 

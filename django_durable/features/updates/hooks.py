@@ -3,22 +3,24 @@
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext_lazy
 
-from django_durable.features.updates.models import Event
+from django_durable.features.updates import events
+from django_durable.features.updates.models import EarlierEvent
 from django_durable.features.updates.tokens import UPDATE_PREFIX
-from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_kinds import CheckpointKind
 from django_durable.runs.hooks import RunHooks
+from django_durable.runs.leases import Snapshot
 from django_durable.runs.truncation import Truncation
 from django_durable.signals.token_prefixes import TokenPrefix
 
 
 class EventHooks(RunHooks):
+    run_columns = ("durable_earlier_events.run_id",)
+
+    def on_continue_as_new(self, run: Snapshot) -> None:
+        EarlierEvent.objects.filter(run=run.run_id).delete()
+
     def on_truncate(self, truncation: Truncation, now: int) -> None:
-        """Delete the events that only the removed calls had set."""
-        removed = {each.name for each in truncation.removed if each.kind == "event"}
-        kept = {each.name for each in truncation.kept if each.kind == "event"}
-        for keys in batches(list(removed - kept)):
-            Event.objects.filter(run=truncation.run.pk, key__in=keys).delete()
+        events.take_back(truncation)
 
 
 class UpdateTokens(TokenPrefix):

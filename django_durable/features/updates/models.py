@@ -1,10 +1,10 @@
-"""The table of events."""
+"""The tables of events."""
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_durable.db.base_models import PinnedModel, PinnedQuerySet
-from django_durable.db.fields import InstantField, JSONTextField
+from django_durable.db.fields import InstantField, ValueField
 
 
 class Event(PinnedModel):
@@ -12,7 +12,7 @@ class Event(PinnedModel):
 
     run = models.ForeignKey("Run", models.CASCADE, related_name="events", db_index=False)
     key = models.CharField(_("key"), max_length=255)
-    value = JSONTextField(_("value"), null=True)
+    value = ValueField(_("value"), null=True)
     set_at = InstantField(_("set"))
 
     objects = PinnedQuerySet.as_manager()
@@ -27,3 +27,24 @@ class Event(PinnedModel):
 
     def __str__(self) -> str:
         return self.key
+
+
+class EarlierEvent(PinnedModel):
+    """What an event was before one `ctx.set_event()`, so that a rewind can bring that back."""
+
+    run = models.ForeignKey("Run", models.CASCADE, related_name="+", db_index=False)
+    # The position of the call that replaced this value.
+    position = models.IntegerField()
+    # Both are NULL if the event had not been set.
+    value = ValueField(null=True)
+    set_at = InstantField(null=True)
+
+    objects = PinnedQuerySet.as_manager()
+
+    class Meta(PinnedModel.Meta):
+        db_table = "durable_earlier_events"
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(name="durable_earlier_event_position", fields=["run", "position"])]
+
+    def __str__(self) -> str:
+        return f"{self.run_id} {self.position}"

@@ -1,6 +1,7 @@
 """Minting and revoking webhooks on ordinary tokens, and receiving the callbacks of any webhook."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 from django_durable import conf, db
 from django_durable.durations import Duration, timeout_span
@@ -13,7 +14,7 @@ from django_durable.payloads import to_plain_json
 
 @db.needs_tables
 def mint_webhook(
-    token: str, *, expires: Duration | None = None, verifier: str | None = None, dedupe: bool = True, raw: bool = False
+    token: str, *, expires: Duration | None = None, verifier: str | None = None, dedupe: bool = False, raw: bool = False
 ) -> Webhook:
     """Give an ordinary token a secret `.url`, on which each POST becomes a signal."""
     if verifier is not None:
@@ -33,8 +34,8 @@ def revoke_webhook(token: str) -> bool:
     return store.revoke(check_name(token, "webhook's token"))
 
 
-def receive(hook: Webhook, payload: Any, delivery_id: str | None, query: str) -> Literal["accepted", "repeat", "gone"]:
-    """Send a verified callback as a signal, unless it is a repeat or the webhook is no longer open."""
+def receive(hook: Webhook, payload: Any, delivery_ids: Sequence[str], query: str) -> store.Receipt:
+    """Send a verified callback as a signal, unless any of its ids is a repeat or the webhook does not take it."""
     text = to_plain_json(payload, "The callback's body")
-    key = f"webhook:{digest(hook.token, delivery_id)}" if delivery_id else None
-    return store.receive(hook, text, key, query)
+    keys = [f"webhook:{digest(hook.token, each)}" for each in delivery_ids]
+    return store.receive(hook, text, keys, query)

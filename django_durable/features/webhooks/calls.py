@@ -37,9 +37,11 @@ def check_flags(**flags: object) -> None:
             raise ConfigError(f"{name}={value!r} is not a boolean. Use True or False.")
 
 
-def mint(current: Pass, verifier: str | None, dedupe: bool, raw: bool) -> Hook:
+def mint(current: Pass, verifier: str | None, dedupe: bool | None, raw: bool) -> Hook:
     """Store a webhook for the run exactly once, and return its handle."""
     check_flags(raw=raw)
+    if dedupe is None:
+        dedupe = not current.run.has_format_3_rules
     if verifier is not None:
         conf.verifier(verifier)
     hook = Webhook(run_id=current.run.run_id, verifier=verifier or "", dedupe=dedupe, raw=raw)

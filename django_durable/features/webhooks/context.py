@@ -14,7 +14,7 @@ from django_durable.features.webhooks.calls import Hook
 class WebhookContext(CoreContext):
     """`ctx.webhook()`."""
 
-    def webhook(self, verifier: str | None = None, *, dedupe: bool = True, raw: bool = False) -> Hook:
+    def webhook(self, verifier: str | None = None, *, dedupe: bool | None = None, raw: bool = False) -> Hook:
         """Mint a secret URL on which this run can be called back."""
         return calls.mint(self._pass.check_call(), verifier, dedupe, raw)
 
@@ -38,5 +38,7 @@ class AsyncWebhookContext(AsyncCoreContext):
 
     _ctx: WebhookContext
 
-    def webhook(self, verifier: str | None = None, *, dedupe: bool = True, raw: bool = False) -> Awaited[AsyncHook]:
+    def webhook(
+        self, verifier: str | None = None, *, dedupe: bool | None = None, raw: bool = False
+    ) -> Awaited[AsyncHook]:
         return self._handle(AsyncHook, self._ctx.webhook, verifier, dedupe=dedupe, raw=raw)

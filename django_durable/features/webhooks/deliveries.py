@@ -1,5 +1,6 @@
 """What minted webhooks and endpoints share: verifying a request, reading its delivery id, and the response."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 from uuid import UUID
@@ -9,15 +10,17 @@ from django.http import HttpRequest, JsonResponse
 from django_durable import conf, verifiers
 from django_durable.errors import ConfigError
 from django_durable.log import logger
+from django_durable.payloads import parse_json
 from django_durable.presentation.http.routing import Refusal
 
 IdReader = Callable[[HttpRequest, Any], object]
 
 _ID_HEADERS = ("Webhook-Id", "Svix-Id", "X-GitHub-Delivery", "Idempotency-Key")
+_GITHUB_HEADERS = ("X-GitHub-Event", "X-GitHub-Delivery", "X-Hub-Signature-256")
 
 
-def verify(name: str, request: HttpRequest) -> IdReader | None:
-    """Raise Refusal unless the named verifier accepts the request. Return the verifier's id reader, if it has one."""
+def verify(name: str, request: HttpRequest) -> object:
+    """Raise Refusal unless the named verifier accepts the request. Return the verifier."""
     try:
         verifier = conf.verifier(name)
     except ConfigError as error:
@@ -34,7 +37,27 @@ def verify(name: str, request: HttpRequest) -> IdReader | None:
         how = reason if verdict is False else f"It gave {type(verdict).__name__}, and only True accepts."
         logger.warning("Verifier %r refused a callback. %s", name, how)
         raise Refusal(401, "unverified", f"The callback could not be verified. {reason}")
+    return verifier
+
+
+def reader_of(verifier: object) -> IdReader | None:
+    """Return the function with which the verifier reads a delivery id, if it has one."""
     return getattr(verifier, "delivery_id", None)
+
+
+def signed_ids(verifier: object, request: HttpRequest) -> list[str]:
+    """Return a further id for a delivery whose own id is not signed, and so could be changed by whoever captured it."""
+    return [f"body:{hashlib.sha256(request.body).hexdigest()}"] if isinstance(verifier, verifiers.GitHub) else []
+
+
+def unwrapped(request: HttpRequest, event: Any) -> Any:
+    """Return the JSON in a form that GitHub has posted, as it does by default. Return any other event unchanged."""
+    is_from_github = any(name in request.headers for name in _GITHUB_HEADERS)
+    is_form = request.content_type == "application/x-www-form-urlencoded"
+    payload = event.get("payload") if isinstance(event, dict) and len(event) == 1 else None
+    if is_from_github and is_form and isinstance(payload, str):
+        return parse_json(payload, 'The form field "payload"')
+    return event
 
 
 def id_of(reader: IdReader | None, request: HttpRequest, event: Any) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django.conf import settings
 from django.db import transaction
-from django.http import HttpRequest, JsonResponse
+from django.http import HttpRequest, HttpResponseBase
 
 from django_durable import conf, db
 from django_durable.errors import ConfigError
@@ -21,10 +21,20 @@ from django_durable.presentation.http import bodies
 from django_durable.presentation.http.routing import Refusal, SiteError, View, route
 
 
+class _Declined(Exception):
+    """Rolls back a delivery whose function has returned a response that is no success."""
+
+    def __init__(self, response: HttpResponseBase) -> None:
+        self.response = response
+
+
 def webhook_endpoint(
     *, verifier: str, delivery_id: deliveries.IdReader | None = None, raw: bool = False
 ) -> Callable[[Callable[..., object]], View]:
-    """Make a view of `fn(request, event)`, which runs once for each verified delivery, in a transaction."""
+    """Make a view of `fn(request, event)`, which runs once for each verified delivery, in a transaction.
+
+    If `fn` returns a response, that is sent. Unless it is a 2xx, the transaction rolls back.
+    """
     check_flags(raw=raw)
     _check_id_reader(verifier, delivery_id)
 
@@ -32,21 +42,26 @@ def webhook_endpoint(
         if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise ConfigError("@webhook_endpoint goes on a function of (request, event), which does not yield.")
 
-        def receive(request: HttpRequest, /, *args: Any, **kwargs: Any) -> JsonResponse:
+        def receive(request: HttpRequest, /, *args: Any, **kwargs: Any) -> HttpResponseBase:
             # Refuse a body that is too large or incomplete before verifying it.
             bodies.raw(request)
-            verifiers_reader = deliveries.verify(verifier, request)
-            event = bodies.callback_value(request, raw=raw)
+            accepted_by = deliveries.verify(verifier, request)
+            event = deliveries.unwrapped(request, bodies.callback_value(request, raw=raw))
             if not raw:
                 # A body that no signal could carry is the sender's fault. Refuse it here, so that it does not become an
                 # error in `fn`.
                 to_plain_json(event, "The callback's body")
-            found_id = deliveries.id_of(delivery_id or verifiers_reader, request, event)
+            found_id = deliveries.id_of(delivery_id or deliveries.reader_of(accepted_by), request, event)
             if not found_id:
                 raise Refusal(400, "no_delivery_id", "The callback has no delivery id. Send the provider's own.")
-            key = digest(_endpoint_name(fn, request), verifier, *map(str, args), *map(str, kwargs.values()), found_id)
-            is_new = store.deliver_once(key, lambda: _call(fn, request, event, *args, **kwargs))
-            return deliveries.answer(is_repeat=not is_new)
+            scope = [_endpoint_name(fn, request), verifier, *map(str, args), *map(str, kwargs.values())]
+            keys = [digest(*scope, each) for each in (found_id, *deliveries.signed_ids(accepted_by, request))]
+            responses = []
+            try:
+                is_new = store.deliver_once(keys, lambda: responses.append(_call(fn, request, event, *args, **kwargs)))
+            except _Declined as declined:
+                return declined.response
+            return next(filter(None, responses), None) or deliveries.answer(is_repeat=not is_new)
 
         return functools.update_wrapper(route(POST=receive), fn, updated=())
 
@@ -71,9 +86,10 @@ def _endpoint_name(fn: Callable[..., object], request: HttpRequest) -> str:
     return request.path_info if "<" in name or inspect.ismethod(fn) else f"{fn.__module__}.{name}"
 
 
-def _call(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-    """Call the endpoint's function, sync or async, and wrap any error in SiteError.
+def _call(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> HttpResponseBase | None:
+    """Call the endpoint's function, sync or async, and return its response if it gives one.
 
+    Raise _Declined for a response that is no success, and wrap any error in SiteError.
     The call is also inside a transaction on each other database that has ATOMIC_REQUESTS.
     """
     try:
@@ -86,10 +102,16 @@ def _call(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
             result = fn(*args, **kwargs)
             if inspect.isawaitable(result):
                 # The coroutine's queries come back to this thread, and so run in this transaction.
-                async_to_sync(_finish)(result)
+                result = async_to_sync(_finish)(result)
+            response = result if isinstance(result, HttpResponseBase) else None
+            if response is not None and not 200 <= response.status_code < 300:
+                raise _Declined(response)
+    except _Declined:
+        raise
     except Exception as error:
         raise SiteError(error) from None
+    return response
 
 
-async def _finish(result: Awaitable[object]) -> None:
-    await result
+async def _finish(result: Awaitable[object]) -> object:
+    return await result

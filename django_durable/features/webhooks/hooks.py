@@ -17,6 +17,8 @@ from django_durable.runs.checkpoint_kinds import CheckpointKind
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.leases import Snapshot
 from django_durable.runs.truncation import Truncation
+from django_durable.signals import unread
+from django_durable.signals.models import BufferedSignal
 from django_durable.signals.token_prefixes import TokenPrefix
 
 
@@ -27,6 +29,8 @@ class WebhookHooks(RunHooks):
 
     def on_continue_as_new(self, run: Snapshot) -> None:
         Webhook.objects.filter(run=run.run_id, revoked_at=None).update(revoked_at=db.now())
+        # This follows the update, which has waited for any callback that was being stored.
+        unread.keep(BufferedSignal.objects.filter(run=run.run_id, token__startswith=WEBHOOK_PREFIX))
 
     def on_truncate(self, truncation: Truncation, now: int) -> None:
         minted = truncation.results(truncation.removed, "webhook").values()
@@ -81,4 +85,5 @@ HOOKS = (
     WebhookHooks(),
     WebhookTokens(),
     WebhookPages(),
+    masking.UrlRedactor(),
 )

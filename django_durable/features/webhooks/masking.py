@@ -1,5 +1,6 @@
 """Finds webhooks' secrets in text, and hides them."""
 
+import logging
 import re
 from collections.abc import Callable
 from functools import partial
@@ -7,13 +8,26 @@ from functools import partial
 from django.urls import NoReverseMatch, reverse
 
 from django_durable.features.webhooks.models import SECRET_DIGITS, Webhook
+from django_durable.redaction import MASK, RedactingFilter, Redactor
 
-MASK = "[secret]"
 # A secret, or a piece of one, such as a preview may end in. A shorter piece leaves too much to guess.
 _PIECE = re.compile("[0-9a-f]{16,}")
 # A slash, as it is and in a query string or in JSON.
 _SLASH = r"(?:\\*/|%(?:25)*2[Ff])"
 _BATCH = 10_000
+_ANY_URL = re.compile(f"(webhooks{_SLASH})[0-9a-f]{{{SECRET_DIGITS}}}")
+
+
+class UrlRedactor(Redactor):
+    """Keeps webhooks' URLs out of the log."""
+
+    def redact(self, text: str) -> str:
+        return _ANY_URL.sub(rf"\1{MASK}", text)
+
+
+# Django logs the path of a request that is refused, and runserver logs that of every request.
+for _name in "django.request", "django.server":
+    logging.getLogger(_name).addFilter(RedactingFilter())
 
 
 def masker(text: str) -> Callable[[str], str]:

@@ -57,7 +57,7 @@ class Webhook(PinnedModel):
     # The run on whose page an operator minted the webhook. Unlike with `run`, that run's end does not close it.
     minted_from = models.CharField(max_length=255, null=True)
     verifier = models.CharField(_("verifier"), max_length=255, blank=True)
-    dedupe = models.BooleanField(_("ignores a repeated body"), default=True)
+    dedupe = models.BooleanField(_("ignores a repeated body"), default=False)
     # NULL in a hook that was stored in format 1.
     raw = models.BooleanField(_("keeps bodies as they came"), null=True)
     created_at = InstantField(_("minted"))

@@ -1,14 +1,19 @@
 """Minting and revoking webhooks, turning their callbacks into signals, and remembering endpoints' deliveries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Literal
 
-from django_durable import db, instants
+from django.db import transaction
+
+from django_durable import bounds, db, instants
 from django_durable.features.webhooks.models import Delivery, Webhook
 from django_durable.names import digest
+from django_durable.signals import signal_sql
 from django_durable.signals.models import BufferedSignal, SignalReceipt
 from django_durable.signals.sending import send
+
+Receipt = Literal["accepted", "repeat", "gone", "full"]
 
 _REPEAT_WINDOW = instants.span(timedelta(days=1))
 
@@ -32,11 +37,11 @@ def revoke(token: str) -> bool:
         return bool(Webhook.objects.filter(token=token, revoked_at=None).update(revoked_at=db.now()))
 
 
-def receive(hook: Webhook, text: str, key: str | None, query: str) -> Literal["accepted", "repeat", "gone"]:
-    """Send a callback as a signal, unless it is a repeat or the webhook is no longer open.
+def receive(hook: Webhook, text: str, keys: Sequence[str], query: str) -> Receipt:
+    """Send a callback as a signal, unless it is a repeat or the webhook is closed or full.
 
-    A repeat is recognised by its idempotency `key`. With no key, it is recognised by having the same body and query
-    string as the last callback.
+    A repeat is recognised by any of its idempotency `keys`. With none, a webhook that has `dedupe` recognises it by
+    having the same body and query string as the last callback.
     """
     # Digest the parsed body, because a multipart sender may choose a new boundary when it retries.
     body_digest = digest(text, query) if query else digest(text)
@@ -50,27 +55,41 @@ def receive(hook: Webhook, text: str, key: str | None, query: str) -> Literal["a
         now = db.now()
         # Check for a repeat before checking the status: the first copy may have ended the run, and the provider only
         # wants to know that the callback arrived.
-        is_repeat = _was_sent(hook, key) if key else _was_last(hook, body_digest, now)
+        is_repeat = any(_was_sent(hook, key) for key in keys) if keys else _was_last(hook, body_digest, now)
         if is_repeat:
             return "repeat"
         if hook.status_at(now) != "open":
             return "gone"
-        send(hook.signal_token, text, key, owner=hook.run_id)
+        if _is_full(hook.signal_token):
+            return "full"
+        send(hook.signal_token, text, keys[0] if keys else None, owner=hook.run_id, addressee=hook.run_id)
+        for key in keys[1:]:
+            signal_sql.keep_receipt(token=hook.signal_token, key=key)
         Webhook.objects.filter(pk=hook.pk).update(last_called_at=now, last_body_digest=body_digest)
     return "accepted"
 
 
-def deliver_once(key: str, deliver: Callable[[], None]) -> bool:
-    """Call `deliver` in the transaction that stores `key`. Return False, with no call, if the key is stored already."""
+def _is_full(token: str) -> bool:
+    """Return whether as many signals are buffered on the token as a webhook may leave unread."""
+    buffered = BufferedSignal.objects.filter(token=token).order_by("id").values("id")
+    return buffered[bounds.UNREAD_CALLBACKS - 1 :].exists()
+
+
+def deliver_once(keys: Sequence[str], deliver: Callable[[], None]) -> bool:
+    """Call `deliver` in the transaction that stores the keys. Return False, with no call, if one is stored already."""
     with db.transaction():
-        # A second copy waits at this insert for the first, and takes its place if that rolls back.
-        delivery, is_new = Delivery.objects.get_or_create(key=key, defaults={"received_at": db.now()})
-        if is_new:
-            deliver()
-            # This query raises if `deliver` hid a database error. Otherwise the commit would roll back unnoticed, and
-            # the sender would get a 202.
-            delivery.refresh_from_db()
-    return is_new
+        for key in keys:
+            # A second copy waits at this insert for the first, and takes its place if that rolls back.
+            delivery, is_new = Delivery.objects.get_or_create(key=key, defaults={"received_at": db.now()})
+            if not is_new:
+                # A repeat under a new id must not use up that id.
+                transaction.set_rollback(True, using=db.alias())
+                return False
+        deliver()
+        # This query raises if `deliver` hid a database error. Otherwise the commit would roll back unnoticed, and the
+        # sender would get a 202.
+        delivery.refresh_from_db()
+    return True
 
 
 def _was_sent(hook: Webhook, key: str) -> bool:

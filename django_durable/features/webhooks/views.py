@@ -2,7 +2,7 @@
 
 from django.http import HttpRequest, JsonResponse
 
-from django_durable import db
+from django_durable import bounds, db
 from django_durable.features.webhooks import api, deliveries
 from django_durable.features.webhooks.models import Webhook
 from django_durable.names import could_be_stored
@@ -31,13 +31,20 @@ def call(request: HttpRequest, token: str) -> JsonResponse:
     hook = _find(token)
     # Refuse a body that is too large or incomplete before verifying it.
     bodies.raw(request)
-    id_reader = deliveries.verify(hook.verifier, request) if hook.verifier else None
+    verifier = deliveries.verify(hook.verifier, request) if hook.verifier else None
     outcome = "gone"
     # A webhook whose run has ended still acknowledges a repeat.
     if hook.status_at(db.now()) in ("open", "ended"):
         value = bodies.callback_value(request, raw=bool(hook.raw))
-        delivery_id = deliveries.id_of(id_reader, request, value) or deliveries.id_in_headers(request)
-        outcome = api.receive(hook, value, delivery_id, bodies.query_string(request))
+        # The code of an earlier run expects GitHub's form as it is.
+        if hook.run is None or hook.run.format >= 3:
+            value = deliveries.unwrapped(request, value)
+        own_id = deliveries.id_of(deliveries.reader_of(verifier), request, value) or deliveries.id_in_headers(request)
+        delivery_ids = [*filter(None, [own_id]), *deliveries.signed_ids(verifier, request)]
+        outcome = api.receive(hook, value, delivery_ids, bodies.query_string(request))
+    if outcome == "full":
+        detail = f"This webhook has {bounds.UNREAD_CALLBACKS:,} callbacks that no run has read. Send it again later."
+        raise Refusal(429, "too_many_unread", detail)
     if outcome == "gone":
         raise Refusal(410, "gone", "This webhook has expired or was revoked, or its run has ended. Stop calling it.")
     return deliveries.answer(is_repeat=outcome == "repeat")

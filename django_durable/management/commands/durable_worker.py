@@ -12,7 +12,7 @@ from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error, connections
 
-from django_durable import bounds, conf, db
+from django_durable import bounds, checks, conf, db
 from django_durable.definition import registry
 from django_durable.errors import DurableError, first_line
 from django_durable.log import logger
@@ -100,7 +100,9 @@ class Command(BaseCommand):
             except DurableError as error:
                 raise CommandError(error) from error
             if options["processes"] > 1:
-                supervisor.stop_if_orphaned(stop)
+                supervisor.stop_with_supervisor(stop)
+            for problem in checks.check_server():
+                logger.warning("%s %s", problem.msg, problem.hint)
             _log_start(queues, options["concurrency"])
             worker.run()
             logger.info("Worker %d stopped.", os.getpid())
@@ -111,6 +113,11 @@ class Command(BaseCommand):
         given = options["poll_interval"]
         if concurrency < 1:
             raise CommandError(f"--concurrency {concurrency} would run nothing. Give 1 or more.")
+        if process.has_green_threads():
+            raise CommandError(
+                "gevent or eventlet has patched this process, and the worker needs real threads. Move the call of "
+                "patch_all() or monkey_patch() to wsgi.py, which the worker does not load."
+            )
         try:
             interval = conf.get().poll_interval if given is None else conf.positive_duration(given)
             db.needs_tables(claim_sql.next_due)()

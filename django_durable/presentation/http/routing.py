@@ -5,7 +5,7 @@ from collections.abc import Callable
 from django.conf import settings
 from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
 from django.db import Error, transaction
-from django.http import HttpRequest, JsonResponse
+from django.http import HttpRequest, HttpResponseBase, JsonResponse
 from django.http.multipartparser import MultiPartParserError
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_exempt
@@ -13,7 +13,7 @@ from django.views.decorators.csrf import csrf_exempt
 from django_durable import db, errors
 from django_durable.db import faults
 
-View = Callable[..., JsonResponse]
+View = Callable[..., HttpResponseBase]
 
 # The HTTP status and error code for each exception. The first match wins, so subclasses come first.
 _ERROR_RESPONSES: list[tuple[type[Exception], int, str]] = [
@@ -68,7 +68,7 @@ def without_atomic_requests(view: Callable[..., object]) -> None:
 def route(**handlers: View) -> View:
     """Return a view that calls the handler for the request's method, and turns known errors into JSON responses."""
 
-    def view(request: HttpRequest, /, *args: str, **kwargs: str) -> JsonResponse:
+    def view(request: HttpRequest, /, *args: str, **kwargs: str) -> HttpResponseBase:
         method = "GET" if request.method == "HEAD" else request.method
         if method not in handlers:
             return wrong_method(*handlers)

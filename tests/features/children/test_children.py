@@ -190,11 +190,12 @@ def trip(durable):
     [
         (lambda run: signal("car", True), "completed", False),
         (lambda run: signal("car", False), "failed", True),
-        (lambda run: cancel(run.id), "cancelled", False),
+        (lambda run: cancel(run.id), "cancelled", True),
+        (lambda run: cancel(run.id, compensate=False), "cancelled", False),
         (lambda run: cancel(run.id, compensate=True), "cancelled", True),
     ],
 )
-def test_undo_steps_run_newest_first_on_failure_or_when_a_cancel_asks(trip, end, status, undone):
+def test_undo_steps_run_newest_first_on_failure_and_on_a_cancel(trip, end, status, undone):
     end(trip)
     assert (trip.wait().status, marks()[2:]) == (status, ["no hotel", "no flight"] * undone)
     assert (trip.checkpoints.filter(kind="undo").count(), retry(trip.id)) == (2 * undone, False)

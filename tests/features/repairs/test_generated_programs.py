@@ -102,7 +102,7 @@ class World:
         for approval in Approval.objects.open().exclude(title="withdrawn"):
             decide(approval.pk, self.user, approved=True, comment=approval.title)
         for hook in Webhook.objects.filter(last_called_at=None, revoked_at=None):
-            webhook_store.receive(hook, '"called"', None, "")
+            webhook_store.receive(hook, '"called"', [], "")
         return not Run.objects.unfinished().exists()
 
     def work(self, kind, at):

@@ -227,8 +227,10 @@ WAITS = {
     "callback": lambda ctx: ctx.webhook().wait(timeout="1h"),
     "decision": lambda ctx: ctx.request_approval("Go?", quorum=2).wait(timeout="1h"),
     "join": lambda ctx: ctx.start_child("naps", "9d").wait(timeout="1h"),
-    "until": lambda ctx: ctx.wait_until(Mark, ctx.step(lambda: Mark.objects.create().pk), Q(key="x"), timeout="1h"),
-    "until, of a missing row": lambda ctx: ctx.wait_until(Mark, 0, Q(key="x")),
+    "until": lambda ctx: ctx.wait_until(
+        Mark, ctx.step(lambda: Mark.objects.create().pk), Q(key="x"), timeout="1h", recheck="1h"
+    ),
+    "until, of a missing row": lambda ctx: ctx.wait_until(Mark, 0, Q(key="x"), recheck="1h"),
 }
 
 

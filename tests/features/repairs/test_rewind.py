@@ -155,7 +155,7 @@ def test_signals_on_offer_outlast_another_rewind_and_continue_as_new(durable):
 def test_a_payload_is_offered_again_digit_for_digit(durable):
     run = job(lambda ctx: ctx.webhook().wait())
     durable.drain()
-    webhook_store.receive(Webhook.objects.get(), "1.123456789012345678", None, "")
+    webhook_store.receive(Webhook.objects.get(), "1.123456789012345678", [], "")
     rewind(run.wait().id, 2)
     assert run.wait().result and run.checkpoints.filter(result=Encoded("1.123456789012345678")).exists()
 
@@ -204,7 +204,7 @@ def test_what_was_opened_after_the_cut_closes_for_good(durable, admin_user):
     assert sorted(Run.objects.values_list("status", flat=True)) == ["cancelled"] * 3 + ["completed", "failed"]
     assert not SignalWaiter.objects.exists() and (get_event(run.id, "kept"), get_event(run.id, "late")) == (1, None)
     retry(run.id)
-    assert webhook_store.receive(Webhook.objects.get(), "1", None, "") == "gone"
+    assert webhook_store.receive(Webhook.objects.get(), "1", [], "") == "gone"
     with pytest.raises(ApprovalClosedError):
         decide(Approval.objects.get().pk, admin_user, approved=True)
 
@@ -368,7 +368,7 @@ def test_forget_leaves_no_row_in_any_table(durable, admin_user, settings):
         ctx.subscribe("news"), ctx.request_approval("Go?", quorum=2, exclude=[0]).escalate(groups=["board"])
         ctx.webhook()
         ctx.on_update("taken")
-        ctx.wait_until(Mark, person.pk, Q(key="never"))
+        ctx.wait_until(Mark, person.pk, Q(key="never"), recheck="1h")
 
     run = start(rich, subject=person)
     update(run.id, "taken", idempotency_key="ada@example.com"), durable.drain()

@@ -39,7 +39,7 @@ def save(row, key):
 
 
 def plain(ctx, pk):
-    ctx.wait_until(Mark, pk, PAID, timeout="90m")
+    ctx.wait_until(Mark, pk, PAID, timeout="90m", recheck="1h")
 
 
 def branched(ctx, pk):
@@ -47,7 +47,7 @@ def branched(ctx, pk):
 
 
 async def awaiting(ctx, pk):
-    await asyncio.gather(ctx.wait_until(Mark, pk, PAID, timeout="90m"), ctx.now())
+    await asyncio.gather(ctx.wait_until(Mark, pk, PAID, timeout="90m", recheck="1h"), ctx.now())
 
 
 every_way = pytest.mark.parametrize("fn", [plain, branched, awaiting])
@@ -200,7 +200,7 @@ def test_bad_arguments_take_no_position(durable, arguments, options, words):
 
 @pytest.mark.django_db(transaction=True)
 def test_a_query_that_the_database_refuses_blocks_the_run(row):
-    run = job(lambda ctx: ctx.wait_until(Mark, row.pk, Q(key=RawSQL("no_such_column", []))))
+    run = job(lambda ctx: ctx.wait_until(Mark, row.pk, Q(key=RawSQL("no_such_column", [])), recheck="1h"))
     tick()
     assert (get_run(run.id).status, "no_such_column" in get_run(run.id).error) == ("blocked", True)
 

@@ -119,7 +119,7 @@ def test_setting_it_again_while_it_is_overdue_loses_no_occurrence(durable):
 def test_what_falls_in_a_pause_never_starts(durable):
     assert schedule("s", "job", cron="@hourly", paused=True).next_at is None
     durable.advance("3h")
-    schedule("s", "job", cron="@hourly")
+    schedule("s", "job", cron="@hourly", paused=False)
     durable.advance("1h")
     assert started() == ["s@01T04:00:00Z"]
 
@@ -278,7 +278,7 @@ def poll_and_fire(job, now=None):
     """What a worker does for schedules at each poll. Returns when it would poll again."""
     poll = claims.poll(0, jobs=[job])
     index = [type(each) for each in hooks.of(PeriodicJob)].index(ScheduleJob)
-    return job.run_in_worker(now or poll.now, poll.job_times[index], WorkerState(threading.Lock(), True))
+    return job.run_in_worker(now or poll.now, poll.job_times[index], WorkerState(threading.Lock(), True, True))
 
 
 def test_an_idle_look_is_one_statement_which_reads_no_schedules_that_it_cannot_fire(durable):

@@ -49,10 +49,10 @@ def test_a_daylight_saving_change_neither_drops_nor_doubles_a_run(db, cron, sinc
     assert fired(cron, since, duration, "Europe/Paris") == times
 
 
-def test_after_downtime_only_the_latest_occurrence_starts_and_gets_its_time(db):
+def test_after_downtime_only_the_latest_occurrence_starts_if_the_workflow_takes_no_time(db):
     @workflow(cron="@hourly")
-    def job(ctx, due: datetime):
-        return due.hour
+    def job(ctx):
+        return ctx.now().hour
 
     for moment in ("00:10", "05:59", "05:59"):
         with time_machine.travel(datetime.fromisoformat(f"2030-01-01T{moment}Z").timestamp()), Harness() as durable:

@@ -251,7 +251,7 @@ def test_emit_does_not_wait_for_a_locked_run_but_the_checkpoint_does():
             return super().submit(lease, write, rows)
 
     run, stored = job(lambda ctx: ctx.step(burst)), []
-    list(passes(Watching()))
+    list(passes(Watching().run))
     assert (get_run(run.pk).status, stored, stream(run)) == ("completed", [3000], list(range(3000)))
 
 
@@ -268,7 +268,7 @@ def test_a_write_whose_answer_is_lost_is_stored_once():
             return super().submit(lease, write, rows)
 
     run = job(lambda ctx: ctx.step(say, "a", "b"))
-    list(passes(Flaky()))
+    list(passes(Flaky().run))
     assert (faults, stream(run), get_run(run.pk).status) == ([], ["a", "b"], "completed")
 
 
@@ -284,7 +284,7 @@ def test_a_step_whose_chunks_cannot_be_stored_is_not_recorded():
             return False
 
     run = job(lambda ctx: ctx.step(say, "a"))
-    list(passes(Broken()))
+    list(passes(Broken().run))
     assert (get_run(run.pk).status, Checkpoint.objects.count()) == ("running", 0)
 
 

@@ -78,10 +78,10 @@ def test_the_function_runs_once_for_each_id_and_a_failure_leaves_nothing(
     with pytest.raises(ConfigError, match="site's own"):
         send("m1", Fail="yes")
     assert (marks(), buffered(), Delivery.objects.count()) == ([], [], 0)
-    answers = [send(id, body) for id, body in [("m1", b"1"), ("m2", b"2"), ("m1", b"1"), ("m3", b"1")]]
+    answers = [send(id, body) for id, body in [("m1", b"1"), ("m2", b"2"), ("m1", b"1"), ("m3", b"3")]]
     assert [each.status_code for each in answers] == [202, 202, 200, 202]
     assert [each.json()["duplicate"] for each in answers] == [False, False, True, False]
-    assert (marks(), buffered()) == (["1", "2", "1"], [1, 2, 1])
+    assert (marks(), buffered()) == (["1", "2", "3"], [1, 2, 3])
 
 
 @pytest.mark.django_db(transaction=True, databases=["default", "other"])
@@ -149,7 +149,8 @@ def test_a_second_copy_waits_for_the_first_and_runs_only_if_that_raises(transact
         assert (second.result(PATIENCE), calls, buffered()) == (202, ["first", "second"], ["second"])
     else:
         assert (first.result(PATIENCE), second.result(PATIENCE), calls, buffered()) == (202, 200, ["first"], ["first"])
-    assert (send("third"), Delivery.objects.count()) == (200, 1)
+    # GitHub's id and the body that it signed are both remembered.
+    assert (send("third"), Delivery.objects.count()) == (200, 2)
 
 
 def test_a_request_that_is_refused_gets_a_reason_and_stores_nothing(db, mount, client):
@@ -220,5 +221,5 @@ def test_prune_forgets_old_ids(durable, mount):
     mount(forwards)
     deliver("old"), durable.advance("31d"), deliver("recent")
     call_command("durable", "prune", "--older-than", "30d", stdout=(said := StringIO()))
-    assert "1 delivery ids" in said.getvalue()
+    assert "2 delivery ids" in said.getvalue()
     assert (deliver("old").status_code, deliver("recent").status_code) == (202, 200)

@@ -140,4 +140,7 @@ def test_a_minted_hook_tells_repeats_by_its_providers_id_and_by_no_other(hook, v
         body = f'{{"id": "{id}", "pending_webhooks": {attempt}}}' if verifier == "stripe" else f'"{text}"'
         signed = {"stripe": by_stripe(body), "svix": by_svix(body, id=id), "github": github_headers(body.encode(), id)}
         codes.append(post(url, body.encode(), **signed[verifier], **{"Webhook-Id": str(attempt)}).status_code)
-    assert (codes, len(buffered())) == ([202, 202, 200, 202], 3)
+    # GitHub does not sign its id, so a body that it has signed is a repeat under any.
+    assert (codes, len(buffered())) == (
+        ([202, 202, 200, 200], 2) if verifier == "github" else ([202, 202, 200, 202], 3)
+    )

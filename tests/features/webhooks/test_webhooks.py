@@ -161,8 +161,8 @@ def test_a_repeated_id_is_delivered_once_and_another_id_is_no_repeat(listener, d
     assert [post(url, b"1", **{header: key}).status_code for key in "cd"] == [200, 410]
 
 
-def test_with_no_id_only_the_previous_body_within_a_day_is_a_repeat(durable):
-    url = mint_webhook("t").url
+def test_with_dedupe_and_no_id_only_the_previous_body_within_a_day_is_a_repeat(durable):
+    url = mint_webhook("t", dedupe=True).url
     assert [post(url, body).status_code for body in (b"1", b"1", b"2", b"1")] == [202, 200, 202, 202]
     durable.advance("23h 59m")
     assert post(url, b"1").status_code == 200
@@ -173,7 +173,7 @@ def test_with_no_id_only_the_previous_body_within_a_day_is_a_repeat(durable):
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_with_no_id_another_query_string_is_no_repeat(db, raw):
-    url = mint_webhook("t", raw=raw).url
+    url = mint_webhook("t", raw=raw, dedupe=True).url
     assert [post(f"{url}?status={each}", b"").status_code for each in ("queued", "paid", "paid")] == [202, 202, 200]
 
 
@@ -185,7 +185,7 @@ def test_dedupe_false_turns_off_only_the_body_rule(listener):
 
 @pytest.mark.parametrize("headers", [{}, {"webhook-id": "same"}])
 def test_five_copies_at_once_are_one_delivery(transactional_db, headers):
-    url, together = mint_webhook("t").url, threading.Barrier(5)
+    url, together = mint_webhook("t", dedupe=True).url, threading.Barrier(5)
 
     def call():
         together.wait()

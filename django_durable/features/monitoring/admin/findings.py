@@ -33,6 +33,7 @@ def find(stats: Stats, site: AdminSite) -> list[Finding]:
     work = [*_unserved(stats, site), *_overdue(stats)] if has_worker else [_no_worker(stats, site)]
     found = [*work, *_late_workers(stats), *_failures(stats), *_replaced(stats, site), *_stranded(stats, site)]
     found += _unread_signals(stats, site)
+    found += _failed_callbacks(stats, site)
     return sorted(found, key=lambda each: each.tone != "bad")
 
 
@@ -142,13 +143,24 @@ def _stranded(stats: Stats, site: AdminSite) -> Iterator[Finding]:
         yield Finding("warning", problem % {"count": formatting.number(count)}, advice, link=_("Show runs"), url=url)
 
 
-def _unread_signals(stats: Stats, site: AdminSite) -> Iterator[Finding]:
-    """Report the runs that ended without reading a signal."""
-    count = stats["left_signals_unread"]
+def _failed_callbacks(stats: Stats, site: AdminSite) -> Iterator[Finding]:
+    """Report the runs in which an atomic step's on_commit callback raised."""
+    count = stats["failed_callbacks"]
     if count:
         problem = ngettext(
-            "%(count)s run ended with a signal unread.", "%(count)s runs ended with signals unread.", count
+            "An on_commit callback raised in %(count)s run.", "An on_commit callback raised in %(count)s runs.", count
         )
+        problem %= {"count": formatting.figure(stats, "failed_callbacks")}
+        advice = _("The step was committed. Do the callback's work by other means, and dismiss the run.")
+        url = formatting.runs_url(site, attention="needed")
+        yield Finding("warning", problem, advice, link=_("Show runs"), url=url)
+
+
+def _unread_signals(stats: Stats, site: AdminSite) -> Iterator[Finding]:
+    """Report the runs that have left a signal unread."""
+    count = stats["left_signals_unread"]
+    if count:
+        problem = ngettext("%(count)s run has left a signal unread.", "%(count)s runs have left signals unread.", count)
         problem %= {"count": formatting.figure(stats, "left_signals_unread")}
         advice = _("Restart or retry the run, or delete the buffered signal.")
         yield Finding(

@@ -92,9 +92,10 @@ def _rewind(
     )
 
 
-def _cancel(runs: RunQuerySet, progress: BulkProgress, user: Any, compensate: bool) -> Iterator[Progress]:
-    callbacks = Callbacks(record=_log_recorder(user, lambda steps: run_actions.cancelled(compensate)))
-    return bulk.cancel_all(runs, compensate=compensate, callbacks=callbacks)
+def _cancel(runs: RunQuerySet, progress: BulkProgress, user: Any, skip_undo: bool) -> Iterator[Progress]:
+    text = _("Cancelled, without undo steps.") if skip_undo else _("Cancelled.")
+    callbacks = Callbacks(record=_log_recorder(user, lambda steps: text))
+    return bulk.cancel_all(runs, lambda run: run_actions.undo_for(run, skip_undo), callbacks=callbacks)
 
 
 def _dismiss(runs: RunQuerySet, progress: BulkProgress, user: Any) -> Iterator[Progress]:

@@ -11,10 +11,10 @@ from django_durable.presentation.admin.forms import text_field
 
 
 class CancelForm(forms.Form):
-    compensate = forms.BooleanField(
-        label=_("Run the undo steps first"),
+    skip_undo = forms.BooleanField(
+        label=_("Skip the undo steps"),
         required=False,
-        help_text=_("Those that the workflow has registered with ctx.compensate()."),
+        help_text=_("Otherwise those that the workflow has registered with ctx.compensate() run first."),
     )
 
 

@@ -20,9 +20,10 @@ from django_durable.presentation.admin.action_view import Action, ActionResult, 
 from django_durable.presentation.admin.base import quote_pk
 from django_durable.presentation.admin.forms import PositionForm
 from django_durable.presentation.admin.preconditions import ended
-from django_durable.runs import api as run_api
+from django_durable.runs import endings
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import Run
+from django_durable.runs.undo import Undo
 
 # How many of the checkpoints that a rewind would set aside are listed on its page.
 _LISTED = 20
@@ -42,11 +43,6 @@ def rewound(to: int | str, redeliver: bool) -> str:
     """Return the message for a rewind."""
     text = _("Rewound to position %(to)s.") if isinstance(to, int) else _("Rewound to “%(to)s”.")
     return text % {"to": to} + ("" if redeliver else f" {_('Signals are not offered again.')}")
-
-
-def cancelled(compensate: bool) -> str:
-    """Return the message for a cancel."""
-    return _("Asked it to run its undo steps, and then to be cancelled.") if compensate else _("Cancelled.")
 
 
 def plan_forced_retry(run: Run) -> RepairPlan:
@@ -142,6 +138,8 @@ def rewind(request: HttpRequest, run: Run, to: int | str, redeliver: bool) -> Ac
 
 def _dismiss_precondition(run: Run) -> str:
     """Return why the run cannot be dismissed, or ""."""
+    if run.callback_error:
+        return ""
     if run.status != "failed":
         return ended(run) or _("The run has not failed.")
     return _("Its failure has been dismissed.") if run.acknowledged == Run.DISMISSED else ""
@@ -156,12 +154,24 @@ def to_wake(run: Run, timer: Checkpoint, now: int) -> str:
     return ""
 
 
-def cancel(request: HttpRequest, run: Run, compensate: bool) -> ActionResult:
-    if compensate and run.cancelling:
+def undo_for(run: Run, skip_undo: bool) -> Undo:
+    """Return the meaning of the cancel form for this run."""
+    if skip_undo:
+        return Undo.NONE
+    # A run of format 1 or 2 has not recorded whether it has undo steps.
+    is_unknown = run.format < 3 and (run.status != "pending" or run.checkpoints.exists())
+    return Undo.ALL if is_unknown else Undo.REGISTERED
+
+
+def cancel(request: HttpRequest, run: Run, skip_undo: bool) -> ActionResult:
+    if run.cancelling and not skip_undo:
         raise ValidationError(_("The run is already being cancelled, with its undo steps."))
-    if not run_api.cancel(run.pk, compensate=compensate):
+    if not endings.cancel(run.pk, undo_for(run, skip_undo)):
         raise ValidationError(_("The run has ended."))
-    return ActionResult(cancelled(compensate))
+    is_undoing = Run.objects.filter(pk=run.pk).unfinished().exists()
+    return ActionResult(
+        _("Asked it to run its undo steps, and then to be cancelled.") if is_undoing else _("Cancelled.")
+    )
 
 
 def dismiss(request: HttpRequest, run: Run) -> ActionResult:
