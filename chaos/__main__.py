@@ -9,14 +9,14 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from chaos import hosts, relayed
+from chaos import hosts, jumps, relayed
 from chaos.campaign import staged
 from chaos.checker import Checker
 from chaos.network import NetworkUnavailable
 from chaos.sabotage import EXPECTED, RUNS
 from tools.postgres import PostgresUnavailable
 
-STAGES = {"postgres": relayed.staged, "sqlite": staged, "hosts": hosts.staged}
+STAGES = {"postgres": relayed.staged, "sqlite": staged, "clock": jumps.staged, "hosts": hosts.staged}
 # They need root, and so are run only when named.
 ON_HOSTS = ("hosts", "replication")
 

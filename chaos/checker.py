@@ -61,8 +61,10 @@ class Checker:
         self.unread = defaultdict(list)
         for row in (each for each in self.set_aside if each.offer is not None):
             self.unread[row.token].append(row.result)
-        for row in table("durable_buffered_signals"):
-            self.unread[row.token].append(plain_json(row.payload))
+        self.buffered = table("durable_buffered_signals")
+        for row in self.buffered:
+            if plain_json(row.payload) != plans.SPARE:
+                self.unread[row.token].append(plain_json(row.payload))
         self.effects, self.receipts = table("project_effect"), _grouped(table("project_receipt"), "number")
         self.ledger = _grouped(ledger.read(folder), "what")
         self.marks = _grouped(self.ledger["mark"], "run")
@@ -93,6 +95,7 @@ class Checker:
                 yield kind, f"{plans.run_id(number)}: {case}"
         yield from self._executions()
         yield from self._losses()
+        yield from self._callbacks()
         yield from self._keys()
         yield from self._effects()
         yield from self._others()
@@ -131,9 +134,11 @@ class Checker:
         elif plan["workflow"] in scenes.WORKFLOWS:
             yield from self._scene(plan, run).violations()
         elif plan["workflow"] == "planned":
-            yield from self._in_a_row(number, plan, history, compensated=cancelled and script[-1][1])
+            yield from self._in_a_row(number, plan, history, compensated=cancelled and script[-1][1] is not False)
         else:
-            yield from self._branches(number, plan, script, history, compensated=cancelled and script[-1][1])
+            yield from self._branches(
+                number, plan, script, history, compensated=cancelled and script[-1][1] is not False
+            )
 
     def _scene(self, plan: Any, run: Any) -> Scene:
         heir, receipts = self.runs.get(f"{run.id}/heir"), [each.turn for each in self.receipts[plan["number"]]]
@@ -224,8 +229,9 @@ class Checker:
         undone = [each.result[1] for each in self.histories[run.id] if each.kind == "undo" and each.result]
         owed = [each.result for each in reversed(history) if each.name == "atomic" and each.status == "completed"]
         self.figures["undo steps"] += len(undone)
+        self.figures["cancels that ran undo steps"] += run.status == "cancelled" and bool(undone)
         if run.status != "failed" and not compensated:
-            # A plain cancel can cut short the compensation of a run that was failing.
+            # A cancel that skips the undo steps can cut short the compensation of a run that was failing.
             owed = owed[: len(undone)] if plan["fails"] else []
         if undone != owed:
             yield "undo", f"it undid {undone}, not {owed}"
@@ -306,6 +312,23 @@ class Checker:
         self.figures["atomic rows"] = len(self.effects)
         for run_id, nonce in (recorded - written) + (written - recorded):
             yield "atomic", f"{run_id}: the row {nonce} exists {written[run_id, nonce]} times, unlike its checkpoint"
+
+    def _callbacks(self) -> Iterator[Violation]:
+        """Every callback that was answered 2xx was delivered, or is buffered under the id of a run that has ended."""
+        # A signal that a rewind has set aside may have been delivered again, and so be in two rows.
+        delivered = {(each.token, each.result == plans.SPARE) for each in (*self.checkpoints, *self.set_aside)}
+        unread: Counter[tuple[str, bool]] = Counter()
+        for row in self.buffered:
+            # The column `restarts` holds the addressee.
+            if row.restarts in self.runs and self.runs[row.restarts].ended_at:
+                unread[row.token.removeprefix("durable:unread:"), plain_json(row.payload) == plans.SPARE] += 1
+        for token, notes in _grouped(self.ledger["callback"], "token").items():
+            answered = Counter(id != "only" for id in {each["id"] for each in notes})
+            self.figures["callbacks answered"] += answered.total()
+            self.figures["callbacks shown as unread"] += unread[token, False] + unread[token, True]
+            for is_spare, count in answered.items():
+                if count > unread[token, is_spare] + ((token, is_spare) in delivered):
+                    yield "callback", f"{notes[0]['run']}: one that was answered 2xx is neither delivered nor unread"
 
     def _others(self) -> Iterator[Violation]:
         by_workflow = _grouped(self.runs.values(), "workflow")

@@ -8,9 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+# Names the file that says how many seconds the server's clock is ahead of the machine's.
+CLOCK = "CHAOS_CLOCK"
+
 
 def now() -> int:
-    return time.time_ns() // 1000
+    """Return the time on the database server's clock."""
+    ahead = int(Path(os.environ[CLOCK]).read_text()) if CLOCK in os.environ else 0
+    return time.time_ns() // 1000 + ahead * 1_000_000
 
 
 def new_id() -> str:

@@ -22,6 +22,8 @@ _WORKFLOWS = ["planned", "planned", "branches", "tasks", "limited", "scene"]
 # Of each 200 numbers, these are schedules and not runs. They come early, since each lasts for some seconds.
 _OVERLAPS = {10: "skip", 11: "allow", 70: "allow", 71: "skip"}
 _ANSWERS = ("approval", "webhook")
+# The body of a callback that follows the one which its run reads.
+SPARE = "spare"
 
 
 def plan(seed: int, number: int) -> dict[str, Any]:
@@ -70,7 +72,9 @@ def script(seed: int, number: int) -> list[tuple[str, Any]]:
     for _ in range(draw.choice([0] * 8 + [1, 2])):
         _add_rewind(draw, actions)
     if draw.random() < (0.12 if in_a_row else 0.2):
-        actions[draw.choice(_gaps(actions)) :] = [("cancel", draw.random() < 0.5)]
+        actions[draw.choice(_gaps(actions)) :] = [
+            ("cancel", draw.choice([None, None, True, False] if in_a_row else [True, False]))
+        ]
     return [("start", None), *actions]
 
 

@@ -10,11 +10,11 @@ from django_durable.definition import limit, registry, steps
 from django_durable.runs import claims
 from tests.helpers.processes import Gate, Process
 
-pytest_plugins = ["tests.helpers.browser", "tests.helpers.command", "tests.helpers.releases"]
+pytest_plugins = ["tests.helpers.browser", "tests.helpers.command", "tests.helpers.releases", "tests.helpers.servers"]
 pytest.register_assert_rewrite("tests.helpers.races", "tests.helpers.stored_runs")
 
 # A test that uses one of these needs another process, a browser or PostgreSQL.
-SLOW_FIXTURES = {"spawn", "live_server", "release", "postgres_only"}
+SLOW_FIXTURES = {"spawn", "live_server", "release", "postgres_only", "gunicorn"}
 
 settings.register_profile(
     "suite", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

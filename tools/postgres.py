@@ -79,3 +79,28 @@ class Cluster:
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         if done.returncode:
             raise PostgresUnavailable(f"{program} failed: {done.stderr.strip()}")
+
+
+class ClusterWithClock(Cluster):
+    """A cluster under libfaketime, whose clock can be moved while it runs."""
+
+    def start(self) -> None:
+        library = next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None)
+        if library is None:
+            raise PostgresUnavailable("libfaketime was not found. Install it.")
+        if not (self.folder / "offset").exists():
+            self.set_offset(0)
+        faked = [
+            "env",
+            f"LD_PRELOAD={library}",
+            f"FAKETIME_TIMESTAMP_FILE={self.folder / 'offset'}",
+            "FAKETIME_NO_CACHE=1",
+            "FAKETIME_DONT_FAKE_MONOTONIC=1",
+        ]
+        command = [*self.prefix, *faked, self.binaries / "pg_ctl", "-D", "data", "-l", "server.log", "-w", "start"]
+        subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
+
+    def set_offset(self, seconds: int) -> None:
+        """Set the server's clock this far ahead of the machine's."""
+        (self.folder / "next offset").write_text(f"{seconds:+d}\n")
+        (self.folder / "next offset").replace(self.folder / "offset")

@@ -4,6 +4,7 @@ import json
 import time
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.exceptions import PermissionDenied
 from django.db import connection
@@ -78,7 +79,17 @@ class Actor:
         """Twice, as a provider that is unsure of the first would. After a rewind, a hook that was kept gets repeats."""
         url = Webhook.objects.get(signal_token=self.facts).url
         self.row.accepted = not Action.objects.filter(number=self.row.number, facts=json.dumps(self.facts)).exists()
-        return all(_post(url, self.turn) for _ in range(2))
+        if not all(self._post_noted(url, self.turn, "only") for _ in range(2)):
+            return False
+        # Some providers go on calling. The run reads only the first, so this one has to be shown as unread.
+        return self.row.number % 2 == 0 or self._post_noted(url, plans.SPARE, ledger.new_id())
+
+    def _post_noted(self, url: str, body: Any, id: str) -> bool:
+        """Post a callback, and note in the ledger that it was answered 2xx. False if the database failed."""
+        status = _post(url, body, id, may_be_gone=body == plans.SPARE)
+        if status in (200, 202):
+            ledger.note(settings.FOLDER, "callback", run=self.run_id, token=self.facts, id=id)
+        return status is not None
 
     def start(self, _: None) -> None:
         if self.plan["workflow"] == "watcher":
@@ -142,7 +153,7 @@ class Actor:
         self.row.accepted = durable.withdraw(self.facts)
         time.sleep(hold)
 
-    def cancel(self, compensate: bool) -> None:
+    def cancel(self, compensate: bool | None) -> None:
         self.row.accepted = durable.cancel(self.run_id, compensate=compensate)
 
     def retry(self, force: bool | None) -> None:
@@ -177,11 +188,11 @@ def _path(checkpoint: Checkpoint) -> str:
     return checkpoint.path or str(checkpoint.position)
 
 
-def _post(url: str, body: Any) -> int | None:
-    """None if the database failed. Every delivery to one hook has the same id."""
-    status = Client().post(url, json.dumps(body), "application/json", headers={"webhook-id": "only"}).status_code
+def _post(url: str, body: Any, id: str = "only", *, may_be_gone: bool = False) -> int | None:
+    """Post a delivery, and return the status. None if the database failed."""
+    status = Client().post(url, json.dumps(body), "application/json", headers={"webhook-id": id}).status_code
     if status == 503:
         connection.close()
         return None
-    assert status in (200, 202), status
+    assert status in (200, 202) or (status == 410 and may_be_gone), status
     return status

@@ -1,10 +1,14 @@
 """Which runs have their undo steps run when they are cancelled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import StrEnum
+from functools import cache
 
 from django_durable.definition import registry
 from django_durable.runs.run_model import Run
+
+# How many of a workflow's runs are looked at to tell whether it registers undo steps.
+_LATEST = 1000
 
 
 class Undo(StrEnum):
@@ -28,17 +32,27 @@ class Undo(StrEnum):
         """Return those of the locked, unfinished runs that get one more pass."""
         if self in (Undo.ALL, Undo.NONE):
             return run_ids if self is Undo.ALL else []
-        columns = ("workflow", "version", "format", "status", "failed_passes", "has_undo", "cancelling")
+        columns = ("workflow", "version", "format", "status", "failed_passes", "crashes", "has_undo", "cancelling")
         runs = Run.objects.filter(pk__in=run_ids).only(*columns)
-        return [run.pk for run in runs if (run.cancelling if self is Undo.BEGUN else _may_have_undo_steps(run))]
+        if self is Undo.BEGUN:
+            return [run.pk for run in runs if run.cancelling]
+        compensates = cache(_compensates)
+        return [run.pk for run in runs if _may_have_undo_steps(run, compensates)]
 
 
-def _may_have_undo_steps(run: Run) -> bool:
+def _may_have_undo_steps(run: Run, compensates: Callable[[str, int], bool]) -> bool:
     if run.format < 3:
         return False
     if run.has_undo or run.cancelling:
         return True
     # A pass that is under way, or was dropped, may have done a step and not yet have registered its undo step.
-    is_in_mid_pass = run.status == "running" or (run.status == "pending" and run.failed_passes > 0)
-    workflow = registry.workflows.get((run.workflow, run.version))
-    return is_in_mid_pass and workflow is not None and workflow.code.mentions("compensate")
+    was_cut_short = run.status == "pending" and (run.failed_passes > 0 or run.crashes > 0)
+    return (run.status == "running" or was_cut_short) and compensates(run.workflow, run.version)
+
+
+def _compensates(name: str, version: int) -> bool:
+    """Return whether the workflow is known to register undo steps: by its code, or else by its latest runs."""
+    workflow = registry.workflows.get((name, version))
+    if workflow and workflow.code.mentions("compensate"):
+        return True
+    return any(Run.objects.filter(workflow=name).order_by("-created_at").values_list("has_undo", flat=True)[:_LATEST])

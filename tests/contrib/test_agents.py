@@ -457,12 +457,18 @@ class TestErrors:
     @pytest.mark.parametrize(
         ("error", "kept"), [(ModelRetry("No."), False), (ApprovalRequired(), False), (CallDeferred(), True)]
     )
-    def test_an_atomic_tool_that_is_to_be_called_again_leaves_no_writes(self, durable, error, kept):
+    @pytest.mark.parametrize("is_async", [False, True])
+    def test_an_atomic_tool_that_is_to_be_called_again_leaves_no_writes(self, durable, error, kept, is_async):
         def hasty() -> None:
             add_group("a")
             raise error
 
-        ended(durable, ask(agent_of(Script(("hasty", {})), hasty, tool_step={"atomic": True})))
+        async def awaited() -> None:
+            await Group.objects.acreate(name="a")
+            raise error
+
+        tool = Tool(awaited if is_async else hasty, name="hasty")
+        ended(durable, ask(agent_of(Script(("hasty", {})), tool, tool_step={"atomic": True})))
         assert Group.objects.exists() == kept
 
     def test_an_atomic_tool_can_send_the_model_back_after_an_error_of_the_database(self, durable):
@@ -668,3 +674,52 @@ def test_an_agents_messages_may_be_a_steps_argument(durable):
     run = start(asking)
     durable.advance("1s")
     assert run.wait().result == 2
+
+
+class TestWithdrawnText:
+    @staticmethod
+    def saying(*answers):
+        """A model that streams each answer in turn. An error among an answer's words is raised there."""
+        left = list(answers)
+
+        async def stream(messages, info):
+            for word in left.pop(0):
+                if isinstance(word, Exception):
+                    raise word
+                yield word
+
+        return FunctionModel(stream_function=stream)
+
+    @staticmethod
+    def text_of(run):
+        texts = {}
+        for each in read_stream(run.id):
+            texts[each.step] = "" if each.kind == "reset" else texts.get(each.step, "") + each.data
+        return "".join(texts.values())
+
+    @pytest.mark.parametrize(("second", "status", "text"), [("fine", "completed", "fine"), ("secret 2", "failed", "")])
+    def test_what_a_validator_refuses_is_withdrawn(self, durable, second, status, text):
+        agent = agent_of(self.saying(["secret 1"], [second]))
+
+        @agent.output_validator
+        def discreet(output: str) -> str:
+            if "secret" in output:
+                raise ModelRetry("Not that.")
+            return output
+
+        run = ended(durable, ask(agent))
+        assert (run.status, self.text_of(run), chunks_of(run)[0]) == (status, text, "secret 1")
+
+    def test_what_a_fallback_model_replaces_is_withdrawn(self, durable):
+        first, second = self.saying(["half ", "an ", overloaded()]), self.saying(["whole"])
+        run = ended(durable, ask(agent_of(first, capabilities=[ModelFallback(second)], models={"second": second})))
+        assert (run.result, self.text_of(run), chunks_of(run)[0]) == ("whole", "whole", "half ")
+
+    def test_the_answers_of_two_runs_of_an_agent_both_stay(self, durable):
+        agent = agent_of(self.saying(["one "], ["two"]))
+
+        @workflow
+        async def twice(ctx):
+            await agent.run("Go"), await agent.run("Go")
+
+        assert self.text_of(start(twice).wait()) == "one two"

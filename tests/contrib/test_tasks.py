@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from importlib import import_module
 from unittest.mock import Mock
@@ -349,3 +350,22 @@ def test_a_task_survives_a_killed_worker(jobs, worker, gate):
     second = worker(**options)
     eventually(lambda: fresh(result).is_finished)
     assert (result.return_value, result.errors, gate.arrivals) == (second.pid, [], [first.pid, second.pid])
+
+
+@pytest.mark.parametrize("name", ["echo", "awaiting"])
+def test_a_task_class_with_its_own_call_is_not_bypassed(durable, jobs, monkeypatch, name):
+    from django.tasks import Task
+
+    class Wrapping(Task):
+        __slots__ = ()
+
+        def call(self, *args, **kwargs):
+            Task.call(self, *args, **kwargs)
+            return "wrapped"
+
+    plain = getattr(jobs, name)
+    monkeypatch.setattr(jobs, name, Wrapping(**{each.name: getattr(plain, each.name) for each in fields(plain)}))
+    result = getattr(jobs, name).enqueue("key")
+    durable.drain()
+    result.refresh()
+    assert result.return_value == "wrapped"

@@ -66,6 +66,7 @@ def test_the_pass_in_which_a_run_fails_is_an_error_with_the_steps_exception(dura
     last = spans()[-1]
     assert (last.name, last.status.status_code, last.links) == ("job", StatusCode.ERROR, ())
     assert last.events[0].attributes["exception.type"] == "ZeroDivisionError"
+    assert [each.attributes["error.type"] for each in spans()[-2:]] == ["ZeroDivisionError"] * 2
 
 
 def test_a_steps_own_spans_are_its_children_in_any_thread(transactional_db, spans):

@@ -1,6 +1,5 @@
 """Databases that restart, are busy, or are not the default one."""
 
-import os
 import sqlite3
 from contextlib import closing
 
@@ -26,7 +25,6 @@ from django_durable.features.monitoring import api as monitoring_api
 from django_durable.models import Approval, Run
 from tests.app.models import Mark
 from tests.helpers.processes import eventually
-from tools.postgres import Cluster, PostgresUnavailable
 
 pytestmark = pytest.mark.django_db(transaction=True, databases="__all__")
 
@@ -93,9 +91,9 @@ def test_worker_serves_the_configured_alias(settings, worker):
     assert start("naps", "50ms").wait(SOON).status == "completed"
 
 
-def test_step_may_leave_its_connection_in_a_failed_transaction(worker):
+def test_a_step_that_leaves_a_transaction_open_fails_and_the_connection_serves_the_next(worker):
     process = worker("--concurrency", "1")
-    assert start("wrecks_its_connection").wait(SOON).result == "swallowed"
+    assert start("wrecks_its_connection").wait(SOON).result == [True, True]
     assert Mark.objects.get().key == "afterwards"
     process.says("left a transaction open")
 
@@ -163,16 +161,6 @@ def test_workflow_cannot_catch_a_fault_of_the_engines_own_query():
     with connection.execute_wrapper(fail_to_record):
         assert tick() == 2
     assert (get_run(run.id).result, caught) == (7, [])
-
-
-@pytest.fixture
-def cluster(postgres_only):
-    try:
-        own = Cluster().__enter__()
-    except PostgresUnavailable as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-    yield own
-    own.__exit__()
 
 
 def test_worker_outlives_a_restart_of_the_server(cluster, spawn, worker, gate):

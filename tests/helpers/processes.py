@@ -70,15 +70,17 @@ class Process:
     """`manage.py <arguments>` on the test database. It knows the workflows of the installed apps only.
 
     `durable`, `database` and `settings` change DURABLE, DATABASES["default"] and other settings. `cwd` is the
-    checkout whose code it runs.
+    checkout whose code it runs, and `program` what Python is given in place of manage.py.
     """
 
-    def __init__(self, *arguments, durable=None, database=None, settings=None, env=None, cwd=ROOT):
+    def __init__(
+        self, *arguments, durable=None, database=None, settings=None, env=None, cwd=ROOT, program=("manage.py",)
+    ):
         databases = {each.alias: {"NAME": each.settings_dict["NAME"]} for each in connections.all()}
         databases["default"].update(database or {})
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.popen = subprocess.Popen(
-            [sys.executable, "manage.py", *arguments],
+            [sys.executable, *program, *arguments],
             cwd=cwd,
             stdout=self._log,
             stderr=subprocess.STDOUT,

@@ -17,6 +17,7 @@ from sentry_sdk.transport import Transport
 from django_durable import StepError, bounds, cancel, current_step, retry, start, step, tick, workflow
 from django_durable.middleware import Middleware
 from django_durable.models import Run
+from django_durable.worker.main import WorkerProcess
 from tests.helpers.shorthand import job
 
 
@@ -272,3 +273,28 @@ def test_any_exception_comes_back_from_an_earlier_pass_with_its_name_message_and
     assert records[0].exc_info[0].__name__ == records[1].exc_info[0].__name__
     assert str(live)[:9] == str(revived)[:9] or "__str__ raised" in str(revived)
     assert [each[:3] for each in map(tuple, live.stack)] == [each[:3] for each in map(tuple, revived.stack)]
+
+
+@pytest.mark.parametrize("runner", ["tick", "worker"])
+def test_what_a_step_tells_sentry_is_on_its_own_runs_event_alone(transactional_db, events, runner):
+    def fails(name):
+        if name:
+            sentry_sdk.set_user({"id": name})
+        raise ValueError(name)
+
+    job(lambda ctx, name: ctx.step(fails, name), "ada"), start("job", "")
+    tick() if runner == "tick" else WorkerProcess(concurrency=1, poll_interval=1, once=True).run()
+    sentry_sdk.capture_message("the site's own")
+    assert [event.get("user") for event in events] == [{"id": "ada"}, None, None]
+
+
+def test_a_secret_setting_is_not_in_the_event(durable, events, settings):
+    settings.MAPS_API_KEY = "key-" + str(2**40)
+
+    def geocode():
+        url = f"https://maps.example/?key={settings.MAPS_API_KEY}"
+        raise ConnectionError(url)
+
+    job(lambda ctx: ctx.step(geocode)).wait()
+    (event,) = events
+    assert "key=[secret]" in json.dumps(event) and settings.MAPS_API_KEY not in json.dumps(event["exception"])

@@ -13,7 +13,7 @@ COUNT = 10
 
 def test_two_workers_lose_and_repeat_nothing(worker, settings):
     settings.DURABLE = {**settings.DURABLE, "WATCH": ["app.Mark"]}
-    workers = [worker(), worker()]
+    workers = [worker(durable={"WATCH": ["app.Mark"]}) for _ in range(2)]
     readers = [start("hears", "news") for _ in range(COUNT)]
     eventually(lambda: Run.objects.filter(status="suspended").count() == COUNT)
 

@@ -177,7 +177,7 @@ def test_a_long_step_is_logged_by_name(worker, gate):
 def test_a_step_that_holds_the_gil_is_named_and_is_not_taken_over_by_its_own_worker(worker):
     process = worker(durable={"LEASE": "1s", "POLL_INTERVAL": "50ms"})
     result_of("holds_the_gil", None)
-    process.says("Steps under way: 'crunch'. Unless the host or the database stalled, one of them holds Python's GIL")
+    process.says("Steps under way: 'crunch'. Unless the host stalled, one of them holds Python's GIL")
     assert "taken over" not in process.output
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from django.db import connection, transaction
 
-from django_durable import current_step, step, workflow
+from django_durable import StepError, current_step, step, workflow
 from tests.app.models import Mark
 
 
@@ -131,10 +131,14 @@ def wrecks_its_connection(ctx):
     def leave_atomic_open():
         transaction.atomic().__enter__()
 
-    outcome = ctx.step(fail_a_transaction)
-    ctx.step(leave_atomic_open)
+    errors = []
+    for each in fail_a_transaction, leave_atomic_open:
+        try:
+            ctx.step(each)
+        except StepError as error:
+            errors.append("left a transaction open" in str(error))
     ctx.step(mark, "afterwards")
-    return outcome
+    return errors
 
 
 @workflow

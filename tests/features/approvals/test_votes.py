@@ -59,3 +59,15 @@ def test_a_vote_from_before_an_escalation_outlasts_its_rewind_although_the_voter
 def test_a_rejection_keeps_an_amount_of_zero(escalated):
     ann, *_ = escalated(form=Amount)
     assert decide(Approval.objects.get().pk, ann, approved=False, data={"amount": 0}).data == {"amount": 0}
+
+
+@pytest.mark.parametrize("given", [{"users": []}, {"groups": ()}, {"users": set(), "groups": []}], ids=str)
+def test_an_empty_list_of_approvers_does_not_open_the_approval_to_others(durable, given):
+    run = start(workflow(name="asks")(lambda ctx: ctx.request_approval("Go?", **given).wait())).wait()
+    assert run.error.startswith("ConfigError: The approval is addressed to nobody") and not Approval.objects.exists()
+
+
+def test_an_empty_list_beside_other_approvers_is_accepted(durable):
+    start(workflow(name="asks")(lambda ctx: ctx.request_approval("Go?", users=[], groups=["finance"]).wait()))
+    durable.drain()
+    assert [each.name for each in Approval.objects.get().approvers.all()] == ["finance"]

@@ -580,6 +580,14 @@ def test_retry_after_is_free_only_so_many_times_in_a_row(durable, log):
     assert run.wait().result is True and len(log) == bounds.POSTPONEMENTS + 1
 
 
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [("0.25", 0.25), ("-1", 0), ("", 1), (" ", 1), ("s", 1), ("+2", 2), ("1.5e1", 15), (".5s", 0.5)],
+)
+def test_retry_after_reads_any_number_in_a_header_as_seconds(header, seconds):
+    assert RetryAfter(header)._delay.end(0) == seconds * 1e6
+
+
 @pytest.mark.parametrize("when", [30, None, "soon", "Nones", "1798288000s"])
 def test_retry_after_refuses_what_is_no_time(when):
     with pytest.raises(ConfigError):

@@ -31,6 +31,7 @@ from django_durable.features.limits.models import LimitTicket
 from django_durable.features.monitoring import code_check
 from django_durable.features.webhooks import store as webhook_store
 from django_durable.models import Approval, BufferedSignal, Run, SetAside, SignalWaiter, Webhook
+from django_durable.signals.models import UNREAD_PREFIX
 from tests.helpers.processes import PATIENCE, eventually, in_thread
 
 STEPS = ["step", "atomic", "fail", "flaky", "limited"]
@@ -187,7 +188,9 @@ class World:
         run = get_run(self.run_id)
         assert run.status == "completed", run.error
         assert not (run.checkpoints.open().exists() or SignalWaiter.objects.exists())
-        assert not (SetAside.objects.awaiting_redelivery().exists() or BufferedSignal.objects.filter(run=None).exists())
+        # A callback that was waiting when its hook was rewound away is kept, as unread.
+        unclaimed = BufferedSignal.objects.filter(run=None).exclude(token__startswith=UNREAD_PREFIX)
+        assert not (SetAside.objects.awaiting_redelivery().exists() or unclaimed.exists())
         assert not LimitTicket.objects.filter(state__in=["waiting", "admitted"]).exists()
         calls = sorted(run.checkpoints.values_list("kind", "name", "status"))
         return run.result, calls, dict(run.events.values_list("key", "value"))
