@@ -120,7 +120,7 @@ def _classify(wrapper: BaseDatabaseWrapper, error: Error) -> Blame:
     return Blame.DOUBTFUL if drivers.sqlstate(error) in _POSTGRES_DOUBTFUL else Blame.CODE
 
 
-def _has_timed_out(error: Error) -> bool:
+def _has_timed_out(error: BaseException) -> bool:
     """Return whether the server ended the session for one of its own time limits."""
     # A driver may report the server's last message as text alone.
     return drivers.sqlstate(error) in _SESSION_TIMEOUTS or bool(_TIMEOUT_MESSAGE.search(str(error)))
@@ -135,7 +135,7 @@ def classify_driver_error(error: BaseException, wrapper: BaseDatabaseWrapper) ->
     is_engine_postgres = wrapper.alias == alias() and wrapper.vendor == "postgresql"
     if is_engine_postgres and raw is not None and raw.closed:
         lost = any(isinstance(each, raw.OperationalError) for each in _causes(error, set()))
-        if lost and not wrapper.closed_in_transaction:
+        if lost and not wrapper.closed_in_transaction and not any(map(_has_timed_out, _causes(error, set()))):
             vars(error)["durable_blame"] = Blame.LIKELY
 
 

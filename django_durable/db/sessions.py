@@ -237,7 +237,7 @@ def _clean_up(wrapper: BaseDatabaseWrapper, outer: tuple[Any, int] | None) -> bo
         return was_open
     if wrapper.connection is None or is_revoked(wrapper):
         return False
-    was_open = _transaction_state(wrapper) in (drivers.IN_TRANSACTION, drivers.FAILED)
+    was_open = wrapper.in_atomic_block or _transaction_state(wrapper) in (drivers.IN_TRANSACTION, drivers.FAILED)
     if was_open or not wrapper.autocommit:
         _abandon_transaction(wrapper)
     return was_open

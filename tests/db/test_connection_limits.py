@@ -54,7 +54,9 @@ def test_steps_wait_for_djangos_pool_and_run_once(psycopg3_only, worker, tmp_pat
     mails = tmp_path / "mails"
     for _ in range(8):
         start("holds_a_connection", str(mails))
-    worker(database={"CONN_MAX_AGE": 0, "OPTIONS": {"pool": {"min_size": 2, "max_size": 2, "timeout": 0.2}}})
+    pooled = {"CONN_MAX_AGE": 0, "OPTIONS": {"pool": {"min_size": 2, "max_size": 2, "timeout": 0.2}}}
+    # The test app has steps for qcluster, so the checks would refuse a pool.
+    worker("--skip-checks", database=pooled)
     assert (all_ended(), len(mails.read_text())) == ({"completed"}, 8)
 
 

@@ -74,7 +74,7 @@ def test_every_query_and_commit_hook_uses_the_configured_alias(settings, admin_u
         decide(approval.id, admin_user, approved=True)
         update("r", "u", 1)
         tick()
-        assert (run.wait(0).result, get_event("r", "atomic")) == ([True, 1, 2], [True, False])
+        assert (run.wait(0).result, get_event("r", "atomic")) == ([True, 1, 2], [True, True])
         assert (run.checkpoints.count(), run.children.count(), retry("r")) == (10, 2, False)
         doomed = start("quick")
         with transaction.atomic(using="other"):

@@ -19,7 +19,13 @@ def in_own_block():
         OTHER.create(key="row")
 
 
-WRITES = [lambda: OTHER.create(key="row"), in_own_block, lambda: OTHER.update_or_create(key=str(OTHER.count()))]
+WRITES = [
+    lambda: OTHER.create(key="row"),
+    in_own_block,
+    lambda: OTHER.update_or_create(key=str(OTHER.count())),
+    lambda: (OTHER.bulk_create([Mark()]), transaction.on_commit(list, using="other")),
+    lambda: (list(OTHER.select_for_update()), in_own_block()),
+]
 
 
 @both

@@ -9,9 +9,8 @@ from pydantic_ai import (
     AgentStreamEvent,
     DeferredToolRequests,
     DeferredToolResults,
-    ModelRetry,
+    OutputRetriesExceeded,
     RunContext,
-    UnexpectedModelBehavior,
 )
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import WrapRunHandler
@@ -92,9 +91,9 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
         try:
             with replay_scope():
                 return await super().wrap_run(ctx, handler=handler)
-        except UnexpectedModelBehavior as error:
+        except OutputRetriesExceeded as error:
             # A validator has refused the last response too. No further request will withdraw its text.
-            was_refused = answer and answer.key and isinstance(error.__cause__, ModelRetry)
+            was_refused = answer and answer.key and error.tool_name is None
             if was_refused and places.workflow_context().patched("durable-withdraws-refused-text"):
                 await steps.run_step(f"{self.name}.withdraw", streaming.withdraw_answer, {})
             raise

@@ -13,7 +13,7 @@ from pydantic_ai.messages import (
     ModelResponse,
     PartDeltaEvent,
     PartStartEvent,
-    RetryPromptPart,
+    RetryFeedbackPart,
     TextPart,
     TextPartDelta,
 )
@@ -44,7 +44,7 @@ class Answer:
     def before_request(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> None:
         """Begin a new answer, unless this request only asks the model to try again."""
         parts = messages[-1].parts if messages else ()
-        is_retry = any(isinstance(each, RetryPromptPart) and each.tool_name is None for each in parts)
+        is_retry = any(isinstance(each, RetryFeedbackPart) for each in parts)
         if not (is_retry and self.key):
             self.key = sha256(f"{ctx.run_id} {ctx.run_step}".encode()).hexdigest()
 

@@ -37,28 +37,35 @@ class OtherDatabases(ExitStack):
             if each.in_atomic_block:
                 self.enter_context(transaction.atomic(each.alias))
             else:
-                vars(each).update({name: partial(self._begin_and_call, each, name) for name in _FIRST_CALLS})
+                self._watch(each)
         try:
             yield
         finally:
             for each in self._others:
                 _stop_watching(each)
-            for each in self._begun:
-                # If the first use was an atomic(), that found a transaction open, and took it for a manual one.
-                each.commit_on_exit = True
         for each in self._begun:
             if len(each.atomic_blocks) > 1:
                 raise sessions.left_open(each)
             self._prepare_commit(each)
 
+    def _watch(self, wrapper: BaseDatabaseWrapper) -> None:
+        """Have the connection look as if its transaction were open, and open that on the first call that needs it."""
+        vars(wrapper).update({name: partial(self._begin_and_call, wrapper, name) for name in _FIRST_CALLS})
+        wrapper.in_atomic_block = wrapper.commit_on_exit = True
+
     def _begin_and_call(self, wrapper: BaseDatabaseWrapper, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        # The step may be inside blocks of its own that needed no savepoint. They nest within the new transaction.
+        blocks, savepoints = wrapper.atomic_blocks, wrapper.savepoint_ids
         _stop_watching(wrapper)
         try:
             self.enter_context(transaction.atomic(wrapper.alias))
         except BaseException:
             # The step may catch the error and try again.
-            vars(wrapper).update({each: partial(self._begin_and_call, wrapper, each) for each in _FIRST_CALLS})
+            self._watch(wrapper)
             raise
+        finally:
+            wrapper.atomic_blocks += blocks
+            wrapper.savepoint_ids += savepoints
         self._begun.append(wrapper)
         return getattr(wrapper, name)(*args, **kwargs)
 
@@ -72,8 +79,12 @@ class OtherDatabases(ExitStack):
 
 
 def _stop_watching(wrapper: BaseDatabaseWrapper) -> None:
-    for name in _FIRST_CALLS:
-        vars(wrapper).pop(name, None)
+    """Undo `_watch`, if the connection is still unused."""
+    if isinstance(vars(wrapper).get("on_commit"), partial):
+        for name in _FIRST_CALLS:
+            del vars(wrapper)[name]
+        wrapper.in_atomic_block = wrapper.needs_rollback = False
+        wrapper.atomic_blocks, wrapper.savepoint_ids = [], []
 
 
 def collect_callback_errors(errors: list[BaseException], interruptions: tuple[type[BaseException], ...]) -> None:

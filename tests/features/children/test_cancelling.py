@@ -12,6 +12,7 @@ from django_durable.lifecycle import run_ended
 from django_durable.models import BufferedSignal, Run
 from tests.app.flows.worker import mark
 from tests.app.models import Mark
+from tests.helpers.admin import page_of
 from tests.helpers.shorthand import job, marks
 
 
@@ -58,7 +59,7 @@ def test_a_plain_cancel_undoes_a_childs_booking_and_ends_its_parent_at_once(dura
         "function": lambda: cancel(run.pk),
         "command": lambda: run_it(f"cancel {run.pk}"),
         "route": lambda: admin_client.post(f"/durable/runs/{run.pk}/cancel"),
-        "admin": lambda: admin_client.post(f"/admin/django_durable/run/{run.pk}/cancel/", {"key": "k"}),
+        "admin": lambda: admin_client.post(page_of(run.pk, "cancel"), {"key": "k"}),
     }[way]()
     assert get_run(run.pk).status == "cancelled"
     durable.drain()
@@ -72,7 +73,7 @@ def test_the_undo_steps_can_be_skipped(durable, book, run_it, admin_client, way)
     {
         "function": lambda: cancel(run.pk, compensate=False),
         "command": lambda: run_it(f"cancel {run.pk} --no-compensate"),
-        "admin": lambda: admin_client.post(f"/admin/django_durable/run/{run.pk}/cancel/", {"key": "k", "skip_undo": 1}),
+        "admin": lambda: admin_client.post(page_of(run.pk, "cancel"), {"key": "k", "skip_undo": 1}),
         "an earlier run": lambda: (Run.objects.update(format=2, has_undo=None), cancel(run.pk)),
     }[way]()
     assert get_run(run.pk).status == "cancelled"
