@@ -76,6 +76,7 @@ WORKLOADS = {
         Workload("async", branches.async_drain, (QUIET,)),
         Workload("tasks", tasks.tasks, (QUIET,)),
         Workload("limited", limits.limited, (QUIET,)),
+        Workload("window", limits.full_window, (QUIET,)),
         Workload("fairness", limits.fairness, (QUIET,)),
         Workload("tracing", tracing.tracing, (QUIET,)),
         Workload("readers", streams.readers, (DURABLE,), repeated=False),

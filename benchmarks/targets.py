@@ -124,6 +124,14 @@ BOUNDS = (
         "durable-quiet",
     ),
     Bound(
+        "A step under `100000/day` with 90,000 starts in the window, against none, ms",
+        "window",
+        "step_ms",
+        "empty_step_ms",
+        at_most(2),
+        "durable-quiet",
+    ),
+    Bound(
         "A small key's first run behind another key's 100,000, against an idle worker, ms",
         "fairness",
         "first_ms",

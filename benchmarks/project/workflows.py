@@ -172,6 +172,18 @@ def three_limited_steps(ctx: Context, value: int) -> int:
     return value
 
 
+@step(limit=Limit("daily", rate="100000/day"))
+def daily_advance(value: int) -> int:
+    return advance(value)
+
+
+@workflow
+def three_daily_steps(ctx: Context, value: int) -> int:
+    for _ in range(3):
+        value = ctx.step(daily_advance, value)
+    return value
+
+
 def call_provider() -> int:
     time.sleep(0.05)
     return advance(0)

@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 
+from django.apps import apps
 from django.db import connection
 
 import django_durable
@@ -14,11 +15,14 @@ from benchmarks.processes import Process
 from benchmarks.results import Figures
 from benchmarks.systems.durable import Durable
 from benchmarks.workloads.throughput import drain
+from django_durable import instants
 
 BACKLOG = 1_000_000
 LIMITED_RUNS = 3_000
 LARGE_KEY_RUNS = 100_000
 SMALL_KEYS = 40
+STARTS_IN_WINDOW = 90_000
+RATED_RUNS = 100
 
 
 def fill_with_backlogs(system: Durable) -> None:
@@ -46,6 +50,32 @@ def limited(system: Durable) -> Figures:
         system.empty()
         rates[name].append(drain(system, name, LIMITED_RUNS)["runs_per_s"])
     return {figure: statistics.harmonic_mean(rates[name]) for name, figure in names.items()}
+
+
+def _fill_window(system: Durable, count: int) -> None:
+    """Record `count` starts, spread over the last 23 hours, and let a worker merge them as it does real ones."""
+    tickets = apps.get_model("django_durable", "LimitTicket").objects
+    queue = tickets.values("line", "name", "key", "concurrency", "rate", "period", "priority")[0]
+    hour = 3600 * instants.SECOND
+    first_end = int(time.time()) * instants.SECOND + hour
+    ends = (first_end + 23 * hour * number // count for number in range(count))
+    spent = (tickets.model(**queue, state="spent", counts_until=end, look_at=0) for end in ends)
+    tickets.bulk_create(spent, batch_size=2000)
+    with system.worker("throughput"):
+        while tickets.filter(look_at=0).exists():
+            time.sleep(0.2)
+    expect(sum(starts or 1 for starts in tickets.values_list("starts", flat=True)) >= count, True, "starts counted")
+    with connection.cursor() as cursor:
+        cursor.execute("VACUUM ANALYZE")
+
+
+def full_window(system: Durable) -> Figures:
+    def step_ms() -> float:
+        return 1000 / (3 * drain(system, "three_daily_steps", RATED_RUNS)["runs_per_s"])
+
+    empty_ms = step_ms()
+    _fill_window(system, system.sized(STARTS_IN_WINDOW))
+    return {"step_ms": step_ms(), "empty_step_ms": empty_ms}
 
 
 def _time_new_keys(system: Durable, worker: Process, first_key: int) -> float:

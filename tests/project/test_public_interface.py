@@ -64,7 +64,11 @@ def options(name, parser):
         if isinstance(action.choices, dict):
             for sub, inner in action.choices.items():
                 yield from options(f"{name} {sub}", inner)
-    yield " ".join([name, *((each.option_strings or [each.dest])[-1] for each in parser._actions if is_ours(each))])
+    yield " ".join([name, *(spelling(each) for each in parser._actions if is_ours(each))])
+
+
+def spelling(action):
+    return " ".join(each for each in action.option_strings if each.startswith("--")) or action.dest
 
 
 def is_ours(action):
