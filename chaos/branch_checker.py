@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import inf
 from typing import Any
 
-from chaos import trees
+from chaos import ledger, trees
 from chaos.timeline import Call, Timeline
 
 # A kind of violation, and the case.
@@ -65,11 +65,11 @@ class BranchChecker:
             elif not call.has_outcome and path in executed:
                 yield "loser", f"the step at {path} began, and was cancelled instead of being seen through"
 
-    def timers(self) -> Iterator[Violation]:
+    def timers(self, jumps: list[Any]) -> Iterator[Violation]:
         for call in filter(_has_fired, self.calls):
             self.figures["timers"] += 1
             began = self.timeline.shown[int(call.made) - 1].ended_at if call.made else self.run.created_at
-            if (early := began + call.node["size"] * 1000 - call.checkpoint.ended_at) > 0:
+            if (early := ledger.timer_start(began, jumps) + call.node["size"] * 1000 - call.checkpoint.ended_at) > 0:
                 yield "early", f"{call.node['path']} fired {early} µs early"
 
     def signals(self, lane: str, sent: list[Any], left: list[Any]) -> Iterator[Violation]:

@@ -168,7 +168,7 @@ class Checker:
         rewinds = self.rewinds[run.id]
         yield from judge.order([rewinds.standing(saw) for saw in _grouped(self.sightings[run.id], "walk").values()])
         yield from judge.losers({each["call"] for each in rewinds.since(self.executions[run.id], self.ledger["pause"])})
-        yield from judge.timers()
+        yield from judge.timers(self.ledger["jump"])
         sent = [action for action in self.actions[number] if action.kind == "signal"]
         for action in sent:
             action.lane = script[action.turn][1][0]
@@ -189,8 +189,8 @@ class Checker:
             output = last.result
             if kind == "sleep" or last.status == "timed_out":
                 self.figures["timers"] += 1
-                if last.ended_at < began + size * 1000:
-                    yield "early", f"position {position} fired {began + size * 1000 - last.ended_at} µs early"
+                if (early := ledger.timer_start(began, self.ledger["jump"]) + size * 1000 - last.ended_at) > 0:
+                    yield "early", f"position {position} fired {early} µs early"
             elif kind in ("approval", "webhook"):
                 self.figures[f"{kind}s"] += 1
                 output = answers.get(history[position - 2].result[0])

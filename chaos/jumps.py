@@ -29,8 +29,11 @@ class Jumping(Campaign):
             self._wait(lambda: all(each.is_up() for each in self.workers), 60)
 
     def _cut_off(self, fault: str) -> None:
-        """No note goes into the ledger, so the checker excuses nothing for a jump."""
-        self.ahead += self.draw.randint(2, 10)
+        """Move the clock. The checker excuses no repeated step or lost lease for that."""
+        seconds = self.draw.randint(2, 10)
+        self.ahead += seconds
+        by = seconds * 1_000_000
+        ledger.note(self.folder, "jump", at=ledger.now() + by, by=by)
         self.cluster.set_offset(self.ahead)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from chaos import executions, plans
+from chaos import executions, ledger, plans
 from chaos.branch_checker import Violation
 from chaos.executions import Execution, Notes
 from chaos.limit_plans import RUN_LIMITS, STEP_LIMITS, Plan, Terms
@@ -35,6 +35,7 @@ class LimitChecker:
     def __init__(self, seed: int, notes: Notes, actions: Mapping[int, list[Any]], figures: Counter[str]) -> None:
         self.seed, self.actions, self.figures = seed, actions, figures
         self.executions = executions.read(notes)
+        self.jumps = notes["jump"]
         self.committed = {(each["number"], each["turn"]): each["at"] for each in notes["committed"]}
         self.by_number: dict[int, list[Execution]] = defaultdict(list)
         for each in self.executions:
@@ -121,7 +122,7 @@ class LimitChecker:
             if any(each.kind in ("cancel", "rewind") and each.accepted for each in self.actions[refused.number]):
                 continue
             is_alone = STEP_LIMITS.get(refused.limit) == Terms(1)
-            until = min(refused.left + refused.retry_after * 1000, refused.struck)
+            until = min(ledger.timer_start(refused.left, self.jumps) + refused.retry_after * 1000, refused.struck)
             for each in (each for each in self.executions if refused.left < each.at < min(until, each.struck)):
                 is_same = (each.run, each.call) == (refused.run, refused.call)
                 if is_same or (is_alone and (each.limit, each.key) == (refused.limit, refused.key)):
