@@ -20,6 +20,9 @@ _SHORTEST_SECRET = 8
 _DJANGOS_SECRETS = ("SECRET_KEY", "SECRET_KEY_FALLBACKS", "EMAIL_HOST_PASSWORD")
 _PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _DOTTED_PATH = re.compile(r"[a-z_]+(\.[A-Za-z_]+)+")
+# Plain words, as in AUTHENTICATION_METHOD = "username", are a secret only under a name that leaves no doubt.
+_PLAIN_WORDS = re.compile(r"[A-Z]?[a-z]+([ _][a-z]+)*")
+_NAMES_A_CREDENTIAL = re.compile(r"(?i)SECRET|PASS|(KEY|TOKEN)S?$")
 
 
 class Redactor:
@@ -78,7 +81,7 @@ def _secrets_pattern() -> re.Pattern[str] | None:
     for name in filter(str.isupper, dir(settings)):
         is_secret = name in _DJANGOS_SECRETS if hasattr(global_settings, name) else _is_secret_name(name)
         # Reading SECRET_KEY from `settings` itself raises if it is empty.
-        secrets.update(_secrets_in(getattr(settings._wrapped, name, None), is_secret))  # type: ignore[misc]
+        secrets.update(_secrets_in(getattr(settings._wrapped, name, None), name if is_secret else ""))  # type: ignore[misc]
     usable = [each for each in secrets if len(each) >= _SHORTEST_SECRET and not _DOTTED_PATH.fullmatch(each)]
     spellings = {spelling for each in usable for spelling in (each, quote(each, safe=""), quote_plus(each))}
     if not spellings:
@@ -87,17 +90,19 @@ def _secrets_pattern() -> re.Pattern[str] | None:
     return re.compile(f"(?:{'|'.join(map(re.escape, longest_first))})(?![A-Za-z0-9])")
 
 
-def _secrets_in(value: Any, is_secret: bool) -> Iterator[str]:
-    """Yield the secrets in a setting's value. `is_secret` says whether the name above it marks it as one."""
+def _secrets_in(value: Any, marker: str) -> Iterator[str]:
+    """Yield the secrets in a setting's value. `marker` is the name above it that marks it as one, or ""."""
     if type(value) is dict:
         for key, member in value.items():
-            yield from _secrets_in(member, _is_secret_name(str(key)) or (is_secret and not isinstance(member, Mapping)))
+            inherited = "" if isinstance(member, Mapping) else marker
+            yield from _secrets_in(member, str(key) if _is_secret_name(str(key)) else inherited)
     elif type(value) in (list, tuple):
         for member in value:
-            yield from _secrets_in(member, is_secret)
+            yield from _secrets_in(member, marker)
     elif type(value) in (str, bytes):
         text = value if isinstance(value, str) else value.decode(errors="replace")
-        yield from [text] if is_secret else _PASSWORD_IN_URL.findall(text)
+        is_ordinary = _PLAIN_WORDS.fullmatch(text) and not _NAMES_A_CREDENTIAL.search(marker)
+        yield from [text] if marker and not is_ordinary else _PASSWORD_IN_URL.findall(text)
 
 
 def _is_secret_name(name: str) -> bool:

@@ -12,6 +12,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import TransactionManagementError
 
 from django_durable.db import drivers, faults
+from django_durable.log import logger
 
 # The settings that decide which tables the engine's statements reach, with which rights, and how durably.
 _ENGINE_SETTINGS = ("role", "search_path", "synchronous_commit")
@@ -204,8 +205,10 @@ def reset(wrapper: BaseDatabaseWrapper) -> bool:
     return not drivers.command(wrapper.connection, _RESET_SESSION.format(zone or ""))
 
 
-def call_with_transaction_cleanup(wrappers: Sequence[BaseDatabaseWrapper], step: Callable[[], None]) -> None:
-    """Call a step. If it leaves a transaction open, roll that back, and raise unless the step has.
+def call_with_transaction_cleanup(
+    wrappers: Sequence[BaseDatabaseWrapper], step: Callable[[], None], *, strict: bool
+) -> None:
+    """Call a step. If it leaves a transaction open, roll that back. Then raise if `strict`, and otherwise log it.
 
     A transaction that is already open, such as a test's, gets a savepoint so that the step cannot leave it broken.
     """
@@ -218,8 +221,10 @@ def call_with_transaction_cleanup(wrappers: Sequence[BaseDatabaseWrapper], step:
         raise
     finally:
         rolled_back = [each for each in wrappers if _clean_up(each, savepoints.get(each))]
-    if rolled_back:
-        raise left_open(rolled_back[0])
+    for wrapper in rolled_back:
+        if strict:
+            raise left_open(wrapper)
+        logger.warning("%s", left_open(wrapper))
 
 
 def _clean_up(wrapper: BaseDatabaseWrapper, outer: tuple[Any, int] | None) -> bool:
@@ -266,7 +271,7 @@ def leaving_no_block_open(wrapper: BaseDatabaseWrapper) -> Iterator[None]:
 def left_open(wrapper: BaseDatabaseWrapper) -> TransactionManagementError:
     """Return the error for a step that has left a transaction open."""
     return TransactionManagementError(
-        f"The step left a transaction open on {wrapper.alias!r}, so its writes were rolled back. Use `with atomic():`."
+        f"The step left a transaction open on {wrapper.alias!r}, and it was rolled back. Use `with atomic():`."
     )
 
 

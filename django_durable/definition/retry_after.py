@@ -24,18 +24,29 @@ class RetryAfter(DurableError):
 
     def __init__(self, when: Duration | datetime) -> None:
         super().__init__(when)
-        if when is None:
-            raise ConfigError('RetryAfter was given None. Give a default, as in headers.get("Retry-After", "30s").')
-        self._delay = delay_of(_from_header(when) if isinstance(when, str) else when)
-        now = time.time_ns() // 1000
-        if self._delay.end(now) - now > bounds.RETRY_AFTER_DAYS * 86_400 * instants.SECOND:
-            raise ConfigError(
-                f"RetryAfter({when!r}) is over {bounds.RETRY_AFTER_DAYS} days away. "
-                "If the provider sent a timestamp, pass it as a datetime."
-            )
+        try:
+            self._delay = _delay_until(when)
+        except ConfigError as error:
+            # A header is the provider's to get wrong, so it costs one attempt. A ConfigError is never retried.
+            if when is None or isinstance(when, str):
+                raise ValueError(str(error)) from None
+            raise
 
     def __str__(self) -> str:
         return f"The step asked to be tried again after {self.args[0]}."
+
+
+def _delay_until(when: Duration | datetime | None) -> Delay:
+    if when is None:
+        raise ConfigError('RetryAfter was given None. Give a default, as in headers.get("Retry-After", "30s").')
+    delay = delay_of(_from_header(when) if isinstance(when, str) else when)
+    now = time.time_ns() // 1000
+    if delay.end(now) - now > bounds.RETRY_AFTER_DAYS * 86_400 * instants.SECOND:
+        raise ConfigError(
+            f"RetryAfter({when!r}) is over {bounds.RETRY_AFTER_DAYS} days away. "
+            "If the provider sent a timestamp, pass it as a datetime."
+        )
+    return delay
 
 
 def _from_header(text: str) -> Duration | datetime:

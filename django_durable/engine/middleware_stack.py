@@ -98,7 +98,7 @@ class MiddlewareStack:
     def _call_middleware(self, where: str, wrappers: Wrappers, call: Callable[[], None]) -> None:
         """Call a middleware's code, and wrap its failure in a MiddlewareError."""
         try:
-            sessions.call_with_transaction_cleanup(wrappers, call)
+            sessions.call_with_transaction_cleanup(wrappers, call, strict=self._run.has_format_3_rules)
         except self._interruptions:
             raise
         except FAILURES as error:

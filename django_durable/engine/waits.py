@@ -297,7 +297,7 @@ def block_if_replaced(current: Pass) -> None:
         return
     for wait in Checkpoint.objects.filter(run=current.run.run_id).replaced().without_values()[:1]:
         error = (
-            f'Its time is up, but the wait for "{wait.name}" has lost its token to run {wait.replaced_by!r}, which may '
+            f'A timer is due, but the wait for "{wait.name}" has lost its token to run {wait.replaced_by!r}, which may '
             "have taken its signal.\nCancel the run, or retry it to make it wait again. Give each run its own token."
         )
         current.stop(outcomes.blocked(current.run, error, heals=False, failed_position=wait.position))

@@ -16,6 +16,8 @@ class Migration(migrations.Migration):
         migrations.AddField("run", "has_undo", models.BooleanField(null=True)),
         migrations.AddField("run", "callback_error", models.TextField(null=True)),
         migrations.AddField("schedule", "subject_db", models.CharField(max_length=255, null=True)),
+        migrations.AddField("schedule", "missed_until", django_durable.models.fields.InstantField(null=True)),
+        migrations.AddField("webhook", "unwraps_forms", models.BooleanField(null=True)),
         migrations.AddField("limitticket", "starts", models.IntegerField(null=True)),
         migrations.CreateModel(
             name="EarlierEvent",

@@ -92,9 +92,9 @@ def _unread_signal_warnings(runs: Sequence[Run]) -> dict[str, str]:
     warnings = {}
     for run_id, token in unread.values_list("addressee", "token").order_by().distinct():
         if token.startswith(UNREAD_PREFIX):
-            text = _("It went on without reading a callback or an update. See to that buffered signal, and delete it.")
+            text = _("It went on without reading a callback or an update. Handle that buffered signal, and delete it.")
         elif token.startswith(ENGINE_PREFIX):
-            text = _("It ended without reading a callback or an update. See to that buffered signal, and delete it.")
+            text = _("It ended without reading a callback or an update. Handle that buffered signal, and delete it.")
         else:
             text = _(
                 "It ended without reading a signal on “%(token)s”. Restart or retry it, or delete the buffered signal."

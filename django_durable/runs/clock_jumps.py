@@ -26,7 +26,7 @@ def recover(was: int) -> None:
         lease = instants.span(conf.get().lease)
         ahead = Run.objects.filter(due_at__gt=now, due_at__lte=was + lease)
         is_timer = Exists(Checkpoint.objects.filter(run=OuterRef("pk"), wake_at=OuterRef("due_at")).open())
-        is_not_delayed = Q(claimed_at__isnull=False) | Q(due_at__lte=F("created_at"))
+        is_not_delayed = Q(claimed_at__isnull=False) | Q(woken=True) | Q(due_at__lte=F("created_at"))
         waiting_for_worker = ahead.filter(Q(~is_timer, status="suspended") | Q(is_not_delayed, status="pending"))
         changed = _update(waiting_for_worker, now)
         changed += _update(ahead.filter(status="running", due_at__gt=now + lease), now + lease)

@@ -70,6 +70,8 @@ def test_an_error_that_quotes_a_secret_setting_is_stored_and_logged_without_it(d
         ("PAYMENTS", {"live": {"secret": "sk_live_123456"}}, "Bad sk_live_123456.", "Bad [secret]."),
         ("BROKER_URL", "redis://:hunter2hunter2@db/0", "redis://:hunter2hunter2@db/0", "redis://:[secret]@db/0"),
         ("SECRET_KEY_FALLBACKS", ["an-earlier-key"], "an-earlier-key", "[secret]"),
+        ("ACCOUNT_AUTHENTICATION_METHOD", "username", "username taken", "username taken"),
+        ("CRM_PASSWORD", "swordfish", "Bad swordfish", "Bad [secret]"),
         ("SHORT_TOKEN", "error", "an error", "an error"),
         ("API_CLIENT", "shop.clients.Maps", "No shop.clients.Maps", "No shop.clients.Maps"),
         ("SITE_NAME", "The Lamp Shop", "The Lamp Shop", "The Lamp Shop"),

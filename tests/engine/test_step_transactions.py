@@ -7,7 +7,7 @@ from django_durable import current_step, dismiss, get_run, stats, step, tick
 from django_durable.features.monitoring.attention import needing_attention
 from django_durable.models import Run
 from tests.app.flows.worker import mark
-from tests.app.models import Mark
+from tests.app.models import Mark, Place
 from tests.helpers.shorthand import job, marks
 
 both = pytest.mark.django_db(transaction=True, databases=["default", "other"])
@@ -74,6 +74,26 @@ def test_a_step_that_hides_an_error_of_the_second_database_fails():
     assert (get_run(run.pk).status, marks(), OTHER.count()) == ("failed", [], 0)
 
 
+@both
+def test_a_foreign_key_that_fails_the_commit_leaves_nothing_in_the_second_database():
+    @step(atomic=True)
+    def writes():
+        OTHER.create()
+        Place.objects.create(mark_id=99999)
+
+    run = job(lambda ctx: ctx.step(writes))
+    tick()
+    assert (get_run(run.pk).status, OTHER.count()) == ("failed", 0)
+
+
+@both
+def test_an_atomic_step_may_close_a_second_database_that_it_has_not_used():
+    closes = step(atomic=True, name="closes")(lambda: connections["other"].close())
+    run = job(lambda ctx: (ctx.step(lambda: OTHER.count()), ctx.step(closes), ctx.step(lambda: OTHER.count())))
+    tick()
+    assert get_run(run.pk).status == "completed"
+
+
 def enters_a_block():
     transaction.atomic().__enter__()
     mark("lost")
@@ -130,3 +150,10 @@ def test_a_step_that_discards_its_writes_still_has_its_result():
     tick()
     assert (get_run(run.pk).result, run.checkpoints.get().status) == ("refused", "completed")
     assert (marks(), OTHER.count()) == ([], 0)
+
+
+@both
+def test_a_run_of_an_earlier_format_goes_on_after_its_step_left_a_transaction_open(caplog):
+    run = job(lambda ctx: ctx.step(lambda: enters_a_block()))
+    Run.objects.update(format=2), tick()
+    assert get_run(run.pk).status == "completed" and "left a transaction open" in caplog.text

@@ -284,6 +284,7 @@ class Attempt:
             sessions.call_with_transaction_cleanup,
             wrappers,
             partial(self._perform_atomically, wrappers) if self._options.atomic else self._call_function,
+            strict=self.current.run.has_format_3_rules,
         )
         middleware = self.current.middleware
         if middleware:

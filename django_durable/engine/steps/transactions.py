@@ -47,6 +47,10 @@ class OtherDatabases(ExitStack):
             if len(each.atomic_blocks) > 1:
                 raise sessions.left_open(each)
             self._prepare_commit(each)
+        if self._begun:
+            # Foreign keys are deferred. One that failed a later commit would leave the earlier ones standing.
+            for each in [self._own, *self._begun[:-1]]:
+                each.check_constraints()
 
     def _watch(self, wrapper: BaseDatabaseWrapper) -> None:
         """Have the connection look as if its transaction were open, and open that on the first call that needs it."""
@@ -83,7 +87,9 @@ def _stop_watching(wrapper: BaseDatabaseWrapper) -> None:
     if isinstance(vars(wrapper).get("on_commit"), partial):
         for name in _FIRST_CALLS:
             del vars(wrapper)[name]
-        wrapper.in_atomic_block = wrapper.needs_rollback = False
+        if wrapper.closed_in_transaction:
+            wrapper.connection = None
+        wrapper.in_atomic_block = wrapper.needs_rollback = wrapper.closed_in_transaction = False
         wrapper.atomic_blocks, wrapper.savepoint_ids = [], []
 
 

@@ -102,7 +102,9 @@ class Pauses:
             if self._listeners and (fiber or not patient or time.monotonic() >= self._poll_signals_at):
                 for position, sent_at in waiters.first_signals(current.run.run_id):
                     if position in self._listeners:
-                        return self._listeners[position] if sent_at < moment else fiber
+                        if sent_at < moment:
+                            return self._listeners[position]
+                        break
                 self._poll_signals_at = time.monotonic() + _SIGNAL_POLL_SECONDS
                 if fiber:
                     # Check for a cancel before firing the timer. A cancel closes the waits, and so hides signals that
@@ -110,7 +112,8 @@ class Pauses:
                     current.journal.confirm()
                     current.mode.stop_if_cancelling()
                     # This timer may be a wait's deadline, written as a race or with asyncio.timeout().
-                    waits.block_if_replaced(current)
+                    if self._paused[fiber].entry.kind not in ("step", "undo"):
+                        waits.block_if_replaced(current)
             return fiber or (self._first_admitted(patient) if self._in_limit_queue else None)
 
     def _first_admitted(self, patient: bool) -> Fiber | None:

@@ -66,7 +66,7 @@ class ParentHooks(RunHooks):
     def on_continue_as_new(self, run: Snapshot) -> None:
         children = Run.objects.filter(parent=run.run_id)
         # A map in another branch will release no more of its children, so make the held children due now.
-        children.filter(status="pending", due_at=None).update(due_at=db.now())
+        children.filter(status="pending", due_at=None).update(due_at=db.now(), woken=True)
         children.update(parent=None, parent_token=None)
 
     def on_truncate(self, truncation: Truncation, now: int) -> None:

@@ -28,7 +28,8 @@ def create_children(parent: Snapshot, token: str, workflow: Definition, runs: Se
 
 def release(run_ids: Sequence[str], now: int) -> None:
     """Make held runs due."""
-    Run.objects.filter(pk__in=run_ids, due_at=None, ended_at=None, lease=None, cancelling=False).update(due_at=now)
+    held = Run.objects.filter(pk__in=run_ids, due_at=None, ended_at=None, lease=None, cancelling=False)
+    held.update(due_at=now, woken=True)
     db.notify()
 
 

@@ -19,7 +19,7 @@ def retry(run_id: str, *, force: bool = False) -> bool:
 
 @db.needs_tables
 def dismiss(run_id: str) -> bool:
-    """Say that a failed run needs no attention, unless it fails again. False if it has not failed, or was dismissed."""
+    """Say that a run's failure, or its on_commit error, needs no attention. Return False if it has neither."""
     return bool(acknowledgements.dismiss([Run.objects.only("pk").named(run_id).pk]))
 
 

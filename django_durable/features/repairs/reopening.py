@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from django.db.models import Exists, OuterRef, Q
 from django.utils.translation import gettext as _
 
-from django_durable import db, hooks
+from django_durable import db, hooks, instants
 from django_durable.features.children import cancelling, maps
 from django_durable.features.children import store as children_store
 from django_durable.features.children.tokens import CHILD_PREFIX
@@ -195,6 +195,16 @@ def reopen_steps(steps: CheckpointQuerySet) -> None:
     The steps keep their positions, so that no other step can be given their idempotency keys.
     """
     steps.update(status="retrying", attempts=0, error=None, wake_at=db.now(), ended_at=None)
+
+
+def restart_due_timers(run: Run) -> None:
+    """Give each sleep and wait whose time is up its whole time again. One of them is a replaced wait's deadline."""
+    now = instants.to_datetime(db.now())
+    due = Checkpoint.objects.filter(run=run.pk, wake_at__lte=now)
+    for sleep in due.filter(status="sleeping").without_values():
+        due.filter(pk=sleep.pk).update(created_at=now, wake_at=now + (sleep.wake_at - sleep.created_at))
+    for wait in due.filter(status="waiting").exclude(kind__in=("step", "undo", "until")):
+        _reopen(wait)
 
 
 def _seen_after(checkpoint: Checkpoint) -> CheckpointQuerySet:

@@ -42,7 +42,9 @@ def prepare(run: Run, retry: Retry, *, lock_children: bool) -> PreparedRepair:
         if retry.force and plan.may_accept_arguments:
             _accept_arguments(run)
         maps.uncount(run)
-        checkpoints.replaced().update(replaced_by="")
+        was_replaced = checkpoints.replaced().update(replaced_by="")
+        if was_replaced and run.status == "blocked" and run.format >= 3:
+            reopening.restart_due_timers(run)
         found.apply()
 
     return PreparedRepair(plan, make_changes)

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from django.db import InterfaceError, InternalError, OperationalError
-from django.db.models import Max, OuterRef, Q
+from django.db.models import F, Max, Q
 
 from django_durable import bounds, db, instants
 from django_durable.db import locking
@@ -68,11 +68,11 @@ def fire_batch(now: int) -> int:
             workflow = registry.newest(name)
             due_rows = Schedule.objects.due(name, now).with_encoded_input()
             if _takes_time(workflow, now):
-                must_wait = Q(missed.is_catching_up(OuterRef("next_at")), overlap="skip", encoded_input="null")
+                must_wait = Q(missed.is_catching_up(F("next_at")), overlap="skip", encoded_input="null")
                 due_rows = due_rows.exclude(must_wait)
             rows = list(due_rows.select_for_update(skip_locked=True)[:share])
             occurrences = [(row, moment) for row in rows if (moment := _advance(workflow, row, now))]
-            _start(workflow, occurrences)
+            _start(workflow, occurrences, now)
             _save(rows)
         count += len(rows)
     return count
@@ -138,12 +138,12 @@ def _fire_next(workflow: Definition, cron: Cron, latest: int, now: int) -> bool:
         advanced = ServedCron.objects.filter(**key, served_until__lt=occurrence).update(served_until=occurrence)
         if advanced and not row.paused:
             row.overlap = workflow.overlap
-            _start(workflow, [(row, occurrence)])
+            _start(workflow, [(row, occurrence)], now)
             _save([row])
     return True
 
 
-def _start(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
+def _start(workflow: Definition, occurrences: Sequence[Occurrence], now: int) -> None:
     """Create the runs of these occurrences, except where `overlap="skip"` and the last run has not ended.
 
     The rows are changed in memory, and the caller saves them.
@@ -155,6 +155,9 @@ def _start(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
             row.skipped += 1
             logger.info("Schedule %r was skipped: run %r has not ended.", row.name, row.last_run_id)
         else:
+            # Occurrences that come while the missed ones are made up for are not missed themselves.
+            if row.missed_until is None or instants.from_datetime(row.missed_until) <= moment:
+                row.missed_until = instants.to_datetime(now)
             by_origin[row.subject_type, row.subject_id, row.subject_db, row.captured].append((row, moment))
     for group in by_origin.values():
         _create(workflow, group)
@@ -206,13 +209,14 @@ def _record_error(row: Schedule, error: BaseException) -> None:
 
 
 def _save(rows: Sequence[Schedule]) -> None:
-    """Store the next time, last run, skip count and error of all the rows in one statement."""
+    """Store what firing has changed in all the rows, in one statement."""
     changes = [
         {
             "id": row.pk,
             "next_at": row.next_at,
             "run_id": row.last_run_id or "",
             "skipped": row.skipped,
+            "missed_until": row.missed_until and instants.from_datetime(row.missed_until),
             "error": row.error,
         }
         for row in rows

@@ -5,7 +5,7 @@ A workflow that takes the occurrence's time gets each missed occurrence, oldest 
 
 from functools import lru_cache
 
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Exists, F, OuterRef, Q
 
 from django_durable import bounds, instants
 from django_durable.definition.cron import Cron
@@ -41,9 +41,9 @@ def _floor(cron: Cron, latest: int) -> int:
     return floor
 
 
-def is_catching_up(occurrence: int | OuterRef) -> Q:
-    """Match the schedules whose last run was started after this occurrence, and has not ended.
+def is_catching_up(occurrence: int | F) -> Q:
+    """Match the schedules that missed this occurrence, and whose last run has not ended.
 
     With `overlap="skip"`, the occurrence waits for that run. It was missed, and not skipped.
     """
-    return Q(Exists(Run.objects.filter(pk=OuterRef("last_run_id"), ended_at=None, created_at__gt=occurrence)))
+    return Q(Exists(Run.objects.filter(pk=OuterRef("last_run_id"), ended_at=None)), missed_until__gt=occurrence)

@@ -54,6 +54,8 @@ class Schedule(PinnedModel):
     last_run_id = models.CharField(_("last run"), max_length=255, null=True)
     # Occurrences that were skipped because the last run had not ended.
     skipped = models.BigIntegerField(default=0)
+    # The occurrences up to this time were missed. With `overlap="skip"` they wait their turn.
+    missed_until = InstantField(null=True)
     # Why the latest occurrence could not be started.
     error = models.TextField(_("error"), blank=True)
 

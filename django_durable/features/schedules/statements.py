@@ -33,10 +33,10 @@ def next_of_each(sql: Dialect) -> str:
 
 @Statement
 def advance(sql: Dialect) -> str:
-    """Store each schedule's next time, last run, skip count and error, from `rows`."""
-    given = sql.rows(id="text", next_at="bigint", run_id="text", skipped="bigint", error="text")
+    """Store each schedule's next time, last run, skip count, `missed_until` and error, from `rows`."""
+    given = sql.rows(id="text", next_at="bigint", run_id="text", skipped="bigint", missed_until="bigint", error="text")
     return f"""
         UPDATE durable_timetable
         SET next_at = given.next_at, last_run_id = NULLIF(given.run_id, ''), skipped = given.skipped,
-            error = given.error
+            missed_until = given.missed_until, error = given.error
         FROM ({given}) given WHERE durable_timetable.id = given.id RETURNING 1"""

@@ -60,6 +60,8 @@ class Webhook(PinnedModel):
     dedupe = models.BooleanField(_("ignores a repeated body"), default=False)
     # NULL in a hook that was stored in format 1.
     raw = models.BooleanField(_("keeps bodies as they came"), null=True)
+    # NULL in a hook that was stored before format 3, whose reader expects GitHub's form as it is.
+    unwraps_forms = models.BooleanField(null=True)
     created_at = InstantField(_("minted"))
     expires_at = InstantField(_("expires"), null=True)
     revoked_at = InstantField(_("revoked"), null=True)

@@ -21,6 +21,7 @@ _REPEAT_WINDOW = instants.span(timedelta(days=1))
 def mint(hook: Webhook, signal_token: str, now: int, span: int | None = None) -> None:
     """Save a new webhook whose callbacks go to `signal_token`. It expires `span` after `now`, or never."""
     hook.signal_token = signal_token
+    hook.unwraps_forms = True
     hook.created_at = instants.to_datetime(now)
     hook.expires_at = None if span is None else instants.to_datetime(now + span)
     hook.save()

@@ -37,7 +37,7 @@ def call(request: HttpRequest, token: str) -> JsonResponse:
     if hook.status_at(db.now()) in ("open", "ended"):
         value = bodies.callback_value(request, raw=bool(hook.raw))
         # The code of an earlier run expects GitHub's form as it is.
-        if hook.run is None or hook.run.format >= 3:
+        if hook.unwraps_forms and (hook.run is None or hook.run.format >= 3):
             value = deliveries.unwrapped(request, value)
         own_id = deliveries.id_of(deliveries.reader_of(verifier), request, value) or deliveries.id_in_headers(request)
         delivery_ids = [*filter(None, [own_id]), *deliveries.signed_ids(verifier, request)]

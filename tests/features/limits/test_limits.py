@@ -588,10 +588,23 @@ def test_retry_after_reads_any_number_in_a_header_as_seconds(header, seconds):
     assert RetryAfter(header)._delay.end(0) == seconds * 1e6
 
 
-@pytest.mark.parametrize("when", [30, None, "soon", "Nones", "1798288000s"])
+@pytest.mark.parametrize("when", [30, timedelta(days=400)])
 def test_retry_after_refuses_what_is_no_time(when):
     with pytest.raises(ConfigError):
         RetryAfter(when)
+
+
+@pytest.mark.parametrize("header", [None, "soon", "Nones", "30, 30", "1798288000s"])
+def test_a_header_that_is_no_time_costs_one_attempt(durable, header):
+    @step(retries=1)
+    def call():
+        if current_step().attempt == 1:
+            raise RetryAfter(header)
+        return current_step().attempt
+
+    run = start(workflow(name="calls")(lambda ctx: ctx.step(call)))
+    durable.advance("1h")
+    assert run.wait().result == 2
 
 
 def test_retry_after_pauses_its_key_as_a_whole_and_no_other(durable, log):

@@ -5,7 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import time_machine
 
-from django_durable import ConfigError, bounds, schedule, signal, workflow
+from django_durable import ConfigError, bounds, schedule, signal, start, workflow
+from django_durable.db import clock
+from django_durable.features.children import store as children_store
 from django_durable.features.schedules import store
 from django_durable.models import Run, Schedule
 from django_durable.runs import clock_jumps
@@ -67,6 +69,14 @@ def test_with_overlap_skip_the_missed_occurrences_go_one_after_another(daily):
         at(3.2, lambda: signal("sent"))
 
 
+def test_with_overlap_skip_what_comes_while_it_catches_up_is_skipped(daily):
+    days = daily("skip", waits=True)
+    at(2.1)
+    for day in 3.6, 5.1, 6.1:
+        at(day, lambda: signal("sent")), at(day)
+    assert days == [2, 3, 7]
+
+
 def test_what_falls_in_a_pause_is_not_made_up_for(daily):
     days = daily()
 
@@ -101,3 +111,12 @@ def test_a_step_that_is_longer_than_its_field_is_refused(db, cron):
         schedule("s", "quick", cron=cron)
     with pytest.raises(ConfigError, match="every="):
         workflow(cron=cron)(lambda ctx: None)
+
+
+def test_a_held_child_that_was_released_while_the_clock_ran_ahead_is_due_again(db):
+    child = start("quick")
+    start("quick", delay="12h")
+    Run.objects.filter(pk=child.pk).update(due_at=None)
+    ahead = clock.now() + 86_400 * 10**6
+    children_store.release([child.pk], ahead), clock_jumps.recover(ahead)
+    assert [run.pk for run in Run.objects.due(clock.now())] == [child.pk]

@@ -87,6 +87,13 @@ def test_githubs_default_form_is_read_as_its_json(endpoint):
     assert buffered() == [{"action": "opened"}, {"action": "opened"}, {"payload": '{"action": "opened"}'}]
 
 
+def test_a_hook_that_was_minted_by_an_earlier_release_gets_githubs_form_as_it_is(db):
+    url = mint_webhook("t").url
+    Webhook.objects.update(unwraps_forms=None)
+    post(url, b"payload=1", FORM, **{"X-GitHub-Event": "issues"})
+    assert buffered() == [{"payload": "1"}]
+
+
 def test_a_signed_body_under_a_new_id_runs_once_and_does_not_use_up_that_id(endpoint):
     send = endpoint(lambda request, event: signal("t", event))
     answers = [send(id, body).status_code for id, body in [("d1", b"1"), ("d2", b"1"), ("d2", b"2")]]
