@@ -7,7 +7,8 @@ from benchmarks.checks import TrialFailed
 
 
 def is_text(field: models.Field) -> bool:
-    return isinstance(getattr(field, "target_field", field), models.CharField | models.TextField)
+    # The column's type decides, because the JSON fields are text too, and a wait keeps its tokens in one.
+    return field.db_type(connection).startswith(("text", "varchar"))
 
 
 class Original:
