@@ -8,14 +8,13 @@ from django.apps import apps
 from django.db import connection
 
 import django_durable
-from benchmarks.checks import expect
+from benchmarks.checks import PATIENCE, expect
 from benchmarks.copies import Original
 from benchmarks.probe import Kind
 from benchmarks.processes import Process
 from benchmarks.results import Figures
 from benchmarks.systems.durable import Durable
 from benchmarks.workloads.throughput import drain
-from django_durable import instants
 
 BACKLOG = 1_000_000
 LIMITED_RUNS = 3_000
@@ -23,6 +22,8 @@ LARGE_KEY_RUNS = 100_000
 SMALL_KEYS = 40
 STARTS_IN_WINDOW = 90_000
 RATED_RUNS = 100
+# A ticket's times are in microseconds.
+SECOND = 1_000_000
 
 
 def fill_with_backlogs(system: Durable) -> None:
@@ -56,14 +57,15 @@ def _fill_window(system: Durable, count: int) -> None:
     """Record `count` starts, spread over the last 23 hours, and let a worker merge them as it does real ones."""
     tickets = apps.get_model("django_durable", "LimitTicket").objects
     queue = tickets.values("line", "name", "key", "concurrency", "rate", "period", "priority")[0]
-    hour = 3600 * instants.SECOND
-    first_end = int(time.time()) * instants.SECOND + hour
+    hour = 3600 * SECOND
+    first_end = int(time.time()) * SECOND + hour
     ends = (first_end + 23 * hour * number // count for number in range(count))
     spent = (tickets.model(**queue, state="spent", counts_until=end, look_at=0) for end in ends)
     tickets.bulk_create(spent, batch_size=2000)
-    with system.worker("throughput"):
-        while tickets.filter(look_at=0).exists():
-            time.sleep(0.2)
+    with system.worker("throughput") as worker:
+        unmerged = tickets.filter(look_at=0)
+        patience = PATIENCE + count / 200
+        worker.wait_until(lambda: not unmerged.exists(), "the starts to be merged", every=0.2, patience=patience)
     expect(sum(starts or 1 for starts in tickets.values_list("starts", flat=True)) >= count, True, "starts counted")
     with connection.cursor() as cursor:
         cursor.execute("VACUUM ANALYZE")
