@@ -65,7 +65,7 @@ class Runner:
     def run(self, trials: Sequence[Trial]) -> None:
         for number, (workload, entrant) in enumerate(trials, 1):
             minutes, seconds = divmod(int(time.monotonic() - self.began), 60)
-            heading = f"[{number:>3}/{len(trials)} {minutes:>2}:{seconds:02}] {workload.name:<9}{entrant.name:<16}"
+            heading = f"[{number:>3}/{len(trials)} {minutes:>2}:{seconds:02}] {workload.name:<14}{entrant.name:<16}"
             print(heading, end="", file=sys.stderr, flush=True)
             try:
                 figures = self._trial(workload, entrant)

@@ -33,17 +33,18 @@ def judge(value: float | None, baseline: float | None, target: Target | None) ->
 
 
 def comparison_row(row: Comparison, results: Results) -> Row:
-    def figure(system: str) -> float | None:
+    def figure(system: str, workload: str = row.workload, name: str = row.figure) -> float | None:
         if row.target is NEVER:
             # A median would hide the one trial in which it happened.
-            values = results.values(row.workload, system, row.figure)
+            values = results.values(workload, system, name)
             return sum(values) if values else None
-        return results.median(row.workload, system, row.figure)
+        return results.median(workload, system, name)
 
     ours = figure(row.system)
     if ours is None and row.system != DURABLE.name:
         return []
-    peers = [figure(peer.name) for peer in PEERS]
+    peers_from = row.peers_from or (row.workload, row.figure)
+    peers = [figure(peer.name, *peers_from) for peer in PEERS]
     best = (max if row.higher_is_better else min)((peer for peer in peers if peer is not None), default=None)
     sqlite = figure(SQLITE.name) if row.system == DURABLE.name else None
     cells = [number(value) for value in (ours, *peers, sqlite)]
@@ -52,7 +53,7 @@ def comparison_row(row: Comparison, results: Results) -> Row:
 
 def bound_row(row: Bound, results: Results) -> Row:
     value = results.median(row.workload, row.system, row.figure)
-    # The baseline is another figure of the same trial, or the same figure of a trial on empty tables.
+    # The baseline is another figure of the same trial, or the same figure on PostgreSQL with empty tables.
     source = DURABLE.name if row.baseline == row.figure else row.system
     baseline = results.median(row.workload, source, row.baseline) if row.baseline else None
     cells = [number(value), number(baseline)]

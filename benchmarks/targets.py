@@ -46,6 +46,8 @@ class Comparison:
     target: Target | None = None
     higher_is_better: bool = False
     system: str = "durable"
+    # The workload and the figure that the peers' columns show, if the peers do not run this workload.
+    peers_from: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class Bound:
     system: str = "durable"
 
 
-DRAIN = Comparison("Drain 1,000 runs of 3 steps, runs/s", "drain", "runs_per_s", at_least(4), True)
-WAITS = Comparison("Drain 1,000 runs that sleep and take a signal, runs/s", "waits", "runs_per_s", at_least(3), True)
+DRAIN = Comparison("Drain 3,000 runs of 3 steps, runs/s", "drain", "runs_per_s", at_least(6), True)
+WAITS = Comparison("Drain 1,000 runs that sleep and take a signal, runs/s", "waits", "runs_per_s", at_least(5), True)
 STARTS = Comparison("Starts a second, one thread", "starts", "starts_per_s", at_least(1), True)
 LATENCY = Comparison("Signal to next step, p50 ms", "latency", "p50_ms", at_most(0.75))
 LATENESS = Comparison("Lateness of 200 sleeps, p50 ms", "lateness", "p50_ms", at_most(1))
@@ -70,8 +72,20 @@ COMPARISONS = (
     DRAIN,
     Comparison("– with `--processes 2`", "drain", "runs_per_s", at_least(5), True, "durable-twice"),
     Comparison("– PostgreSQL's CPU per run, ms", "drain", "database_ms"),
+    Comparison(
+        "– with a limit on each of our steps, and `--verbosity 0`",
+        "limited",
+        "steps_runs_per_s",
+        at_least(1),
+        True,
+        "durable-quiet",
+        peers_from=("drain", "runs_per_s"),
+    ),
     WAITS,
     Comparison("– PostgreSQL's CPU per run, ms", "waits", "database_ms"),
+    Comparison("Drain 3,000 async runs that await 200 ms, runs/s", "awaits", "runs_per_s", at_least(2), True),
+    Comparison("– worker's peak memory, MB", "awaits", "peak_mb"),
+    Comparison("– most database connections", "awaits", "connections"),
     STARTS,
     LATENCY,
     Comparison("– p99 ms", "latency", "p99_ms"),
@@ -139,6 +153,36 @@ BOUNDS = (
         at_most(2),
         "durable-quiet",
     ),
+    Bound("Drain 3,000 runs of 3 steps with one ORM query each, runs/s", "orm", "runs_per_s"),
+    Bound(
+        "Runs that sleep and take a signal on SQLite, against PostgreSQL, runs/s",
+        "waits",
+        "runs_per_s",
+        "runs_per_s",
+        at_least(0.5),
+        "sqlite",
+    ),
+    Bound(
+        "A signal to a run with 1,000 waiting branches, against 100, ms",
+        "waiters",
+        "signal_ms",
+        "small_signal_ms",
+        at_most(2),
+    ),
+    Bound("– worker's CPU per signal, ms", "waiters", "cpu_ms", "small_cpu_ms", at_most(2)),
+    Bound(
+        "An async run's 1,000th signal, against a sync run's, ms",
+        "async-history",
+        "late_ms",
+        "sync_late_ms",
+        at_most(2),
+    ),
+    Bound(
+        "A signal beside a run with 300 steps of 0.2 s in branches, longest ms", "slots", "longest_ms", None, under(300)
+    ),
+    Bound("– p50 ms", "slots", "p50_ms"),
+    Bound("Worker with its cache of suspended passes full, MB", "cache", "memory_mb", None, under(100)),
+    Bound("– peak MB", "cache", "peak_mb"),
     Bound("Replay, µs per checkpoint", "replay", "checkpoint_us", None, under(10)),
     Bound(
         "Steps with `timeout=` and one insert, against the same without",

@@ -1,4 +1,4 @@
-"""This project's workflows: the four that every system has, then those of its own workloads."""
+"""This project's workflows: the five that every system has, then those of its own workloads."""
 
 import math
 import os
@@ -9,18 +9,30 @@ from functools import partial
 from benchmarks.probe import Kind, mark
 from benchmarks.project import streaming as streaming
 from benchmarks.project.models import Row
-from benchmarks.steps import LAST, PAUSE_SECONDS, SIGNALS_PER_GENERATION, SLEEP_SECONDS, advance, receive, wake
+from benchmarks.steps import (
+    LAST,
+    PAUSE_SECONDS,
+    SIGNALS_PER_GENERATION,
+    SLEEP_SECONDS,
+    SLOW_STEP_SECONDS,
+    advance,
+    await_provider,
+    receive,
+    wake,
+)
 from django_durable import AsyncContext, Context, Limit, step, workflow
-from django_durable.engine import pass_cache
 
 if "BENCHMARK_ALWAYS_REPLAY" in os.environ:
+    # This module is private. Importing it only here lets the other workloads run on commits that lack it.
+    from django_durable.engine import pass_cache
+
     pass_cache.MIN_CHECKPOINTS = math.inf
 
 
-def add_up_signals(ctx: Context) -> int:
+def add_up_signals(ctx: Context, token_suffix: str = "") -> int:
     total = payload = 0
     while payload < LAST:
-        payload = ctx.step(receive, ctx.wait_for_signal(f"listen:{ctx.run_id}"))
+        payload = ctx.step(receive, ctx.wait_for_signal(f"listen:{ctx.run_id}{token_suffix}"))
         total += payload
     return total
 
@@ -57,6 +69,37 @@ def waits(ctx: Context, key: int) -> int:
 
 
 @workflow
+async def awaits(ctx: AsyncContext, value: int) -> int:
+    return await ctx.step(await_provider, value)
+
+
+@workflow
+async def listen_async(ctx: AsyncContext, key: int) -> int:
+    total = payload = 0
+    while payload < LAST:
+        payload = await ctx.step(receive, await ctx.wait_for_signal(f"listen:{ctx.run_id}"))
+        total += payload
+    return total
+
+
+@workflow
+def listen_in_branches(ctx: Context, count: int) -> list[int]:
+    return ctx.parallel([partial(add_up_signals, ctx, f":{branch}") for branch in range(count)])
+
+
+def write_message(number: int) -> dict[str, int | str]:
+    """Return a result of about 1 KB."""
+    return {"number": number, "text": f"{number:>10}" * 100}
+
+
+@workflow
+def listen_after_messages(ctx: Context, count: int) -> int:
+    """Hold on to every step's result while waiting, as an agent holds its conversation."""
+    messages = [ctx.step(write_message, number) for number in range(count)]
+    return add_up_signals(ctx) + len(messages)
+
+
+@workflow
 def listen_after_steps(ctx: Context, steps: int) -> int:
     value = 0
     for _ in range(steps):
@@ -89,6 +132,18 @@ def one_step(ctx: Context, value: int) -> int:
 @workflow
 def fan_out(ctx: Context, count: int) -> list[int]:
     return ctx.map(one_step, list(range(count)))
+
+
+def look_up(value: int) -> int:
+    Row.objects.get(pk=1)
+    return advance(value)
+
+
+@workflow
+def three_queries(ctx: Context, value: int) -> int:
+    for _ in range(3):
+        value = ctx.step(look_up, value)
+    return value
 
 
 def insert(value: int) -> int:
@@ -135,6 +190,17 @@ def steps_in_a_row(ctx: Context, count: int) -> list[int]:
 @workflow
 def steps_in_branches(ctx: Context, count: int) -> list[int]:
     return ctx.parallel([partial(ctx.step, advance, value) for value in range(count)])
+
+
+def advance_slowly(value: int) -> int:
+    result = advance(value)
+    time.sleep(SLOW_STEP_SECONDS)
+    return result
+
+
+@workflow
+def slow_steps_in_branches(ctx: Context, count: int) -> list[int]:
+    return ctx.parallel([partial(ctx.step, advance_slowly, value) for value in range(count)])
 
 
 @workflow

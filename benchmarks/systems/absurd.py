@@ -17,6 +17,7 @@ class Absurd(System):
     tuning = {
         "throughput": {"clients": 8, "batch_size": 25, "poll_interval": 0.25},
         "waiting": {"clients": 4, "batch_size": 25, "poll_interval": 0.05},
+        "awaiting": {"async_clients": 8, "concurrency": 250, "poll_interval": 0.25},
         "latency": {"clients": 1, "batch_size": 25, "poll_interval": 0.001},
         "lateness": {"clients": 2, "batch_size": 25, "poll_interval": 0.001},
         "footprint": {"clients": 1, "batch_size": 25, "poll_interval": 0.25},

@@ -1,11 +1,12 @@
 """What a workload may ask of a system.
 
-Every system defines four workflows, each of which takes one integer:
+Every system defines five workflows, each of which takes one integer:
 
 - `three_steps(value)` calls `advance` three times and returns `value + 3`.
 - `listen(key)` adds up signals, calling `receive` for each, until one carries `LAST` or more.
 - `nap(key)` sleeps for `SLEEP_SECONDS`, then calls `wake`.
 - `waits(key)` calls `advance`, sleeps for `PAUSE_SECONDS`, takes a signal, and calls `advance` on the sum of the two.
+- `awaits(value)` is async. It awaits `await_provider` as its one step and returns `value + 1`.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +17,7 @@ from benchmarks.checks import expect
 from benchmarks.databases import Postgres, Sqlite
 from benchmarks.processes import Process
 
-Goal = Literal["throughput", "waiting", "latency", "lateness", "footprint"]
+Goal = Literal["throughput", "waiting", "awaiting", "latency", "lateness", "footprint"]
 Settings = Mapping[str, Any]
 
 

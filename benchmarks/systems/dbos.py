@@ -16,6 +16,7 @@ class Dbos(System):
     tuning = {
         "throughput": {"max_executor_threads": 8, "polling_interval_sec": 0.1, "pool_pre_ping": False},
         "waiting": {"max_executor_threads": 16, "polling_interval_sec": 0.1, "pool_pre_ping": False},
+        "awaiting": {"max_executor_threads": 8, "polling_interval_sec": 0.1, "pool_pre_ping": False},
         "latency": {"polling_interval_sec": 0.01, "pool_pre_ping": False},
         "lateness": {"polling_interval_sec": 0.01, "sys_db_pool_size": 4, "pool_pre_ping": False},
         "footprint": {"polling_interval_sec": 1.0, "pool_pre_ping": False},

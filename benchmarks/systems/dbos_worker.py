@@ -16,6 +16,7 @@ QUEUE = "default"
 advance = DBOS.step()(steps.advance)
 receive = DBOS.step()(steps.receive)
 wake = DBOS.step()(steps.wake)
+await_provider = DBOS.step()(steps.await_provider)
 
 
 @DBOS.workflow()
@@ -46,6 +47,11 @@ def waits(key: int) -> int:
     value = advance(key)
     DBOS.sleep(steps.PAUSE_SECONDS)
     return advance(value + DBOS.recv(timeout_seconds=3600))
+
+
+@DBOS.workflow()
+async def awaits(value: int) -> int:
+    return await await_provider(value)
 
 
 def launch(url: str, settings: Mapping[str, Any]) -> None:

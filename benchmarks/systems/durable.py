@@ -37,6 +37,10 @@ class Durable(System):
     def signal(self, run_id: str, key: int, index: int, payload: int) -> None:
         django_durable.signal(f"listen:{run_id}", payload)
 
+    def signal_branch(self, run_id: str, branch: int, payload: int) -> None:
+        """Commit a signal for one branch of a `listen_in_branches` run."""
+        django_durable.signal(f"listen:{run_id}:{branch}", payload)
+
     def runs(self, **filters: Any) -> QuerySet[Any]:
         return apps.get_model("django_durable", "Run").objects.filter(**filters).order_by()
 

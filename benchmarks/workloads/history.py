@@ -48,6 +48,12 @@ def history(system: System) -> Figures:
     return early_and_late(system, "listen", system.sized(SIGNALS, least=50))
 
 
+def async_history(system: System) -> Figures:
+    late = system.sized(SIGNALS, least=50)
+    sync_ms = early_and_late(system, "listen", late)["late_ms"]
+    return {**early_and_late(system, "listen_async", late), "sync_late_ms": sync_ms}
+
+
 def continue_as_new(system: System) -> Figures:
     # Both windows lie at the same place in their generation, so only the run's age differs.
     return early_and_late(system, "listen_afresh", system.sized(GENERATIONS) * SIGNALS_PER_GENERATION + EARLY)

@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from benchmarks.checks import expect
 from benchmarks.probe import Kind
@@ -24,12 +24,16 @@ def percentiles(milliseconds: Sequence[float]) -> Figures:
 
 
 def time_signal(system: System, worker: Process, run_id: str, key: int, index: int, payload: int) -> float:
+    return time_delivery(worker, lambda: system.signal(run_id, key, index, payload), payload)
+
+
+def time_delivery(worker: Process, send: Callable[[], None], payload: int) -> float:
     """Milliseconds from the call that sends a signal to the first line of the step that follows it."""
     seen = len(worker.probe.marks(Kind.RECEIVED))
     # The worker goes idle first. A fixed gap could fall into step with a poll.
     time.sleep(random.uniform(0.008, 0.016))
     sent = time.time()
-    system.signal(run_id, key, index, payload)
+    send()
     received = worker.wait_for_marks(Kind.RECEIVED, seen + 1)[seen]
     expect(received.key, payload, "the payload received")
     return 1000 * (received.time - sent)

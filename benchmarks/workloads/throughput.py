@@ -2,13 +2,17 @@
 
 import time
 
+from django.apps import apps
+
 from benchmarks.checks import expect
 from benchmarks.databases import Postgres
 from benchmarks.probe import Kind
 from benchmarks.results import Figures
 from benchmarks.systems.base import Goal, System
+from benchmarks.systems.durable import Durable
 
 RUNS = 1_000
+LONG_DRAIN_RUNS = 3_000
 
 
 def starts(system: System) -> Figures:
@@ -27,6 +31,15 @@ def drain(system: System, workflow: str = "three_steps", runs: int = RUNS) -> Fi
     figures = _work_off(system, "throughput", expected, steps=3)
     expect(system.checkpoints(list(expected)), 3 * len(expected), "checkpoints")
     return figures
+
+
+def long_drain(system: System) -> Figures:
+    return drain(system, runs=LONG_DRAIN_RUNS)
+
+
+def orm(system: Durable) -> Figures:
+    apps.get_model("project", "Row").objects.create(pk=1, value=0)
+    return drain(system, "three_queries", LONG_DRAIN_RUNS)
 
 
 def waits(system: System) -> Figures:
