@@ -2,12 +2,12 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.apps import apps
 from django.conf import settings
-from django.core.checks import CheckMessage, Error, Warning, register
+from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.db import DatabaseError, router
 
 from django_durable import conf, db, instants
@@ -22,14 +22,26 @@ _OLDEST_SQLITE = (3, 35)
 
 @register("durable")
 def check(**kwargs: Any) -> list[CheckMessage]:
-    """Run all the checks. If the DURABLE setting is invalid, report only that, since the other checks read it."""
+    """Run the checks that need no query. If the DURABLE setting is invalid, report only that: the others read it."""
     try:
         conf.get()
     except DurableError as error:
         return [Error(str(error), id="django_durable.E001")]
-    # Django says which databases a check may query. `migrate` and `check --database` name some.
-    of_server = check_server() if db.alias() in (kwargs.get("databases") or ()) else []
-    return [*_check_settings(), *_check_database(), *of_server, *_check_workflows(), *_check_clusters()]
+    return [*_check_settings(), *_check_database(), *_check_workflows(), *_check_clusters()]
+
+
+@register(Tags.database)
+def check_named_databases(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
+    """Check the server, if the command names our database, as `migrate` and `check --database` do.
+
+    When a command names none, Django 6.1 passes every alias. Only the `database` tag keeps it from connecting then.
+    """
+    try:
+        alias = db.alias()
+    except DurableError:
+        # `check` reports the invalid setting.
+        return []
+    return check_server() if alias in (databases or ()) else []
 
 
 def check_server() -> list[CheckMessage]:

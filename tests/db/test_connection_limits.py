@@ -12,6 +12,8 @@ from tests.helpers.processes import eventually
 from tests.helpers.servers import query
 from tests.helpers.shorthand import job, marks
 
+SERIALIZABLE = {"OPTIONS": {"options": "-c default_transaction_isolation=serializable"}}
+
 
 def all_ended():
     eventually(lambda: not Run.objects.unfinished().exists())
@@ -83,9 +85,16 @@ def test_a_full_pgbouncer_pool_is_not_blamed_on_the_gil(pgbouncer, worker, gate)
 
 
 def test_a_server_that_defaults_to_a_stricter_isolation_level_is_a_warning(postgres_only, worker):
-    assert checks.check(databases=["default"]) == []
-    process = worker(database={"OPTIONS": {"options": "-c default_transaction_isolation=serializable"}})
-    assert "defaults to SERIALIZABLE" in process.output
+    assert checks.check_server() == []
+    assert worker(database=SERIALIZABLE).output.count("defaults to SERIALIZABLE") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "asks"), [([], False), (["--database", "other"], False), (["--database", "default"], True)]
+)
+def test_a_check_asks_the_server_only_if_its_database_is_named(postgres_only, spawn, arguments, asks):
+    process = spawn("check", *arguments, database=SERIALIZABLE)
+    assert (process.wait(), "defaults to SERIALIZABLE" in process.output) == (0, asks)
 
 
 def test_notifications_do_not_pile_up_in_the_driver(psycopg3_only, transactional_db):
@@ -106,4 +115,4 @@ def test_a_full_disk_is_one_line_in_the_log(sqlite_only, worker):
     start("returns_much", 200_000)
     process.says("cannot be recorded yet")
     assert process.output.count("The database failed") == 1 and "disk is full" in process.output
-    assert "is back" not in process.output
+    assert "The database is back" not in process.output
