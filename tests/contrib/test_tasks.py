@@ -266,7 +266,8 @@ def test_what_could_not_run_is_refused_at_the_enqueue(jobs, db, heard):
 )
 def test_bad_settings_fail_the_checks(jobs, db, settings, params, words):
     settings.TASKS = {**TASKS, "bad": {"BACKEND": BACKEND, **params}}
-    [problem] = [each for each in run_checks() if each.id == "django_durable.E020"]
+    # From Django 6.1, the checks of models query every database unless they are given a list.
+    [problem] = [each for each in run_checks(databases=["default"]) if each.id == "django_durable.E020"]
     assert 'TASKS["bad"]' in problem.msg and words in problem.msg
     if "OPTIONS" in params:
         with pytest.raises(ConfigError, match="OPTIONS"):
@@ -365,7 +366,8 @@ def test_a_task_class_with_its_own_call_is_not_bypassed(durable, jobs, monkeypat
 
     plain = getattr(jobs, name)
     monkeypatch.setattr(jobs, name, Wrapping(**{each.name: getattr(plain, each.name) for each in fields(plain)}))
-    result = getattr(jobs, name).enqueue("key")
+    # The async task fails its first attempt, so it needs a backend that retries.
+    result = getattr(jobs, name).using(backend="eager").enqueue("key")
     durable.drain()
     result.refresh()
     assert result.return_value == "wrapped"

@@ -46,6 +46,6 @@ def test_what_cannot_be_compared_is_refused(run, condition):
 
 
 def test_our_own_times_can_be_compared_with_each_other(run):
-    own = Subquery(Run.objects.filter(pk=OuterRef("pk")).values("created_at"))
+    own = Subquery(Run.objects.filter(pk=OuterRef("pk")).values("created_at")[:1])
     found = Run.objects.filter(created_at__lte=F("due_at"), created_at=own, created_at__in=[run.created_at])
     assert list(pickle.loads(pickle.dumps(found))) == [run]

@@ -49,7 +49,10 @@ def test_workers_behind_a_launcher_keep_running_and_stop_with_their_supervisor(s
     )
     process = spawn("durable_worker", "--processes", "2", program=["-c", through_launcher])
     eventually(lambda: len(re.findall(r"Worker \d+ started", process.output)) >= 2)
-    assert len(psutil.Process(process.pid).children(recursive=True)) == 4
+    # From Python 3.14, importing django-q2 also starts multiprocessing's resource tracker in each process.
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    launchers_and_workers = [each for each in descendants if "resource_tracker" not in " ".join(each.cmdline())]
+    assert len(launchers_and_workers) == 4
     assert start("quick").wait("45s").status == "completed"
     process.send(signal.SIGTERM)
     assert process.wait() == 0
@@ -72,7 +75,7 @@ def test_every_script_and_style_sheet_has_the_pages_nonce(durable, admin_client,
         "overview/",
         "run/",
         f"run/{run.pk}/change/",
-        f"run/{run.pk}/cancel/",
+        f"run/{run.pk}/do/cancel/",
         "approval/",
         "schedule/",
         "webhook/",
