@@ -57,19 +57,24 @@ def page(run: Run, form: Form) -> dict[str, Any]:
     return {} if _forget_precondition(run) else {"warning": warning(run)}
 
 
-def forget(request: HttpRequest, run: Run) -> ActionResult:
+def prepare(run: Run) -> dict[str, Any]:
+    """On SQLite, delete most of a subject's very many runs in batches, so that the action's transaction is short."""
+    subject = _subject(run)
+    if not forgetting.needs_batches(subject):
+        return {}
+    # The entries are found through the runs, so they cannot be blanked afterwards.
+    _blank_log_entries_about(subject)
+    return {"already_deleted": forgetting.delete_many_in_batches(subject)}
+
+
+def forget(request: HttpRequest, run: Run, already_deleted: int = 0) -> ActionResult:
     """Blank the admin's log entries about the run's subject, forget the subject, and log that this was done.
 
     The new entry has neither the subject's key nor a run's id, since either may name a person.
     """
     subject = _subject(run)
-    for ids in batches(forgetting.runs_to_delete(subject)):
-        _blank_log_entries(Run, list(ids))
-        for each in hooks.of(PageHooks):
-            _blank_log_entries_of(each.logged_rows_of_runs(ids))
-    for each in hooks.of(PageHooks):
-        _blank_log_entries_of(each.logged_rows_of_subject(subject))
-    count = forgetting.forget(subject)
+    _blank_log_entries_about(subject)
+    count = already_deleted + forgetting.forget(subject)
     text = ngettext(
         "Forgot one %(name)s, and deleted %(count)s run.", "Forgot one %(name)s, and deleted %(count)s runs.", count
     ) % {"name": subject._meta.verbose_name, "count": number(count)}
@@ -80,6 +85,16 @@ def forget(request: HttpRequest, run: Run) -> ActionResult:
     )
     site = request.resolver_match.namespace if request.resolver_match else "admin"
     return ActionResult(text, url=reverse(f"{site}:django_durable_run_changelist"), is_logged=True)
+
+
+def _blank_log_entries_about(subject: Model) -> None:
+    """Blank the admin's log entries about the subject's runs, and about the rows that belong to them or to it."""
+    for ids in batches(forgetting.runs_to_delete(subject)):
+        _blank_log_entries(Run, list(ids))
+        for each in hooks.of(PageHooks):
+            _blank_log_entries_of(each.logged_rows_of_runs(ids))
+    for each in hooks.of(PageHooks):
+        _blank_log_entries_of(each.logged_rows_of_subject(subject))
 
 
 def _blank_log_entries_of(querysets: Sequence[QuerySet[Any]]) -> None:
@@ -106,4 +121,5 @@ FORGET = Action(
     precondition=_forget_precondition,
     warns=warning,
     page=page,
+    prepare=prepare,
 )

@@ -54,7 +54,7 @@ def runs_to_delete(subject: Model) -> list[str]:
 
 def forget(subject: Model) -> int:
     """Cancel and delete the subject's runs and their descendants. Return how many were deleted."""
-    deleted = 0 if is_postgres() or db.in_transaction() else _delete_many_in_batches(subject)
+    deleted = delete_many_in_batches(subject) if needs_batches(subject) else 0
     with db.transaction():
         # Schedules are deleted first, so that a run which one of them is starting right now is found below.
         for each in hooks.of(RunHooks):
@@ -67,12 +67,20 @@ def forget(subject: Model) -> int:
     return deleted + len(runs)
 
 
-def _delete_many_in_batches(subject: Model) -> int:
+def needs_batches(subject: Model) -> bool:
+    """Return whether one transaction would lock a site out of SQLite, and the caller has not begun one already."""
+    if is_postgres() or db.in_transaction():
+        return False
+    return len(runs_to_delete(subject)) > cancelling.BATCH
+
+
+def delete_many_in_batches(subject: Model) -> int:
     """Delete all but the first of very many runs, in transactions that do not lock a site out of SQLite.
 
     Parents go last, so that what is left after an interruption can still be found. Return how many were deleted.
     """
     run_ids = runs_to_delete(subject)
+    # Another caller may have deleted them since `needs_batches` looked.
     if len(run_ids) <= cancelling.BATCH:
         return 0
     for run_id in Run.objects.for_subject(subject).unfinished().values_list("pk", flat=True):

@@ -53,6 +53,9 @@ class Action(NamedTuple):
     # Returns extra template context, given the target and the form. If that has a "warning", submitting the page
     # confirms the warning, and the operator is not asked again.
     page: Callable[[Any, Form], dict[str, Any]] = lambda target, form: {}
+    # Called with the target before the action's transaction, for work that is too long for one. It must be safe to
+    # repeat. It returns further keyword arguments for `perform`.
+    prepare: Callable[[Any], dict[str, Any]] = lambda target: {}
 
 
 def new_key() -> str:
@@ -80,10 +83,11 @@ def perform(
     If the action refuses, raise ValidationError and leave the key unused.
     """
     try:
+        prepared = action.prepare(target)
         with db.transaction():
             if key and not submissions.is_first(key):
                 return None
-            done = action.perform(request, target, **given)
+            done = action.perform(request, target, **given, **prepared)
             if not done.is_logged:
                 admin.log_change(request, done.on or target, done.text)
     except DurableError as error:

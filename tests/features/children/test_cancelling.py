@@ -1,6 +1,7 @@
 """A cancel runs the undo steps that have been registered, wherever it comes from."""
 
 import pytest
+from django.contrib.admin.models import LogEntry
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
@@ -181,6 +182,19 @@ class TestALargeMapOnSqlite:
         transactions = "\0".join(each["sql"] for each in queries).split("BEGIN IMMEDIATE")
         assert sum('DELETE FROM "durable_runs"' in each for each in transactions) >= 4
         assert not Run.objects.exists()
+
+    def test_so_does_the_admin_which_blanks_its_log_and_counts_every_run(self, fan_out, admin_client):
+        run = fan_out(1500, subject=Mark.objects.create())
+        admin_client.post(f"/admin/django_durable/run/{run.children.order_by('pk').last().pk}/do/cancel/")
+        url = f"/admin/django_durable/run/{run.pk}/do/forget/"
+        hidden_fields = dict(admin_client.get(url).context["hidden"])
+        with CaptureQueriesContext(connection) as queries:
+            assert admin_client.post(url, hidden_fields).status_code == 302
+        transactions = "\0".join(each["sql"] for each in queries).split("BEGIN IMMEDIATE")
+        assert sum('DELETE FROM "durable_runs"' in each for each in transactions) >= 4
+        assert not Run.objects.exists()
+        logged = LogEntry.objects.order_by("pk").values_list("object_repr", flat=True)
+        assert list(logged) == ["(forgotten)", "Forgot one mark, and deleted 1,501 runs."]
 
     def test_after_a_crash_no_child_goes_on_and_the_router_cancels_the_rest(self, fan_out, monkeypatch):
         run = fan_out(30)
