@@ -2,15 +2,18 @@
 
 import logging
 import sys
+from asyncio import _get_running_loop
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from django_durable import redaction
+from django_durable import redaction, waiting
 
 logger = logging.getLogger("django_durable")
+# The handlers that may run on the workflow thread.
+printing_handlers: set[type] = {logging.NullHandler, logging.StreamHandler, logging.FileHandler}
 
 
 @dataclass
@@ -51,6 +54,29 @@ def _emit_or_buffer(record: logging.LogRecord) -> bool:
     return False
 
 
+def _handle_where_it_may_block(record: logging.LogRecord) -> bool:
+    """Filter a log record: on the workflow thread, have it handled in another thread unless it is only printed."""
+    if not waiting.is_on_shared_thread() or _get_running_loop() or vars(record).get("durable_may_not_wait"):
+        return True
+    source = logging.getLogger(record.name)
+    if _only_prints(source):
+        return True
+    waiting.call_blocking(source.handle, record)
+    return False
+
+
+def _only_prints(source: logging.Logger | None) -> bool:
+    """Return whether all the handlers of this logger's records are of a kind that runs no code of the project's."""
+    while source:
+        for each in source.handlers:
+            if each.filters or type(each) not in printing_handlers:
+                return False
+        source = source.parent if source.propagate else None
+    return True
+
+
+logger.addFilter(_handle_where_it_may_block)
+logging.getLogger("django_durable.workflow").addFilter(_handle_where_it_may_block)
 logger.addFilter(_emit_or_buffer)
 # Only these lines quote errors.
 logger.addFilter(redaction.RedactingFilter(logging.WARNING))
@@ -64,13 +90,15 @@ class About(Protocol):
     workflow: str
 
 
-def event(run: About, message: str, *args: object, level: int = logging.INFO) -> None:
-    """Log a message, prefixed with the run's workflow and id."""
+def event(run: About, message: str, *args: object, level: int = logging.INFO, may_wait: bool = True) -> None:
+    """Log a message, prefixed with the run's workflow and id. A finalizer passes `may_wait=False`."""
     if logger.isEnabledFor(level):
+        extra = {"run_id": run.run_id} if may_wait else {"run_id": run.run_id, "durable_may_not_wait": True}
         # The id goes through repr(), so that a newline in it cannot forge a line.
-        logger.log(level, f"%s %r {message}", run.workflow, run.run_id, *args, extra={"run_id": run.run_id})
+        logger.log(level, f"%s %r {message}", run.workflow, run.run_id, *args, extra=extra)
 
 
+@waiting.blocking
 def failure(run: About, cause: BaseException, message: str, *args: object) -> None:
     """Log a message about the run at ERROR with the exception, and report the exception to Sentry if it is loaded."""
     raised = (type(cause), cause, cause.__traceback__)

@@ -39,6 +39,9 @@ class Middleware:
     key: str | None = None
     # Whether `around_pass` also wraps the replays of `manage.py durable check`.
     wraps_checks = True
+    # Set this if `around_pass` makes no query, never blocks, and uses no thread-local or connection. A worker can then
+    # run many passes on one thread, which is faster.
+    uses_only_context_variables = False
 
     def capture(self) -> Any:
         """Return JSON data to store with a run that is being started. The other methods receive it as `captured`."""
@@ -61,6 +64,8 @@ class Middleware:
 
 class LocaleMiddleware(Middleware):
     """Gives a run the language and the time zone that were active where it was started."""
+
+    uses_only_context_variables = True
 
     def capture(self) -> dict[str, Any]:
         zone = timezone.get_current_timezone()

@@ -20,6 +20,7 @@ class TracingMiddleware(Middleware):
     """
 
     wraps_checks = False
+    uses_only_context_variables = True
 
     def __init__(self) -> None:
         self.tracer = trace.get_tracer("django_durable")

@@ -23,6 +23,9 @@ _SETTING_CHANGE = re.compile(
     r"(?i)(?:^|;|\*/|--.*\n)\s*(?:re)?set\s+(?!transaction\b|constraints\b)(?:(local)\s+|session\s+)?\"?([\w.]+)"
     r"|\b(?:set_config)\s*\(\s*'?([\w.]*)"
 )
+# How the statements begin that leave nothing in a session, unless they mention an advisory lock or a temporary table.
+_STATELESS = ("select", "insert", "update", "delete", "with", "(", "begin", "savepoint", "release", "rollback")
+_STATEFUL_WORDS = ("advisory", "ADVISORY", "into temp", "INTO TEMP")
 _READ_SETTINGS = "SELECT name, current_setting(name, true) FROM unnest(CAST(%s AS text[])) name"
 _WRITE_SETTINGS = """
     SELECT name, current_setting(name, true), set_config(name, value, %s)
@@ -48,10 +51,16 @@ class Session:
         self._original_settings: dict[str, str | None] = {}
         # True while the queries are the engine's own.
         self.for_engine = False
+        # User code may have left something in the session, such as a lock or a temporary table.
+        self.has_state = False
 
     def __call__(self, execute: Callable[..., Any], sql: Any, parameters: Any, many: bool, context: Any) -> Any:
         if not self.for_engine:
-            self._save_original_settings(self._text_of(sql), parameters)
+            text = self._text_of(sql)
+            is_ordinary = text[:200].lstrip()[:9].lower().startswith(_STATELESS)
+            self.has_state = self.has_state or not is_ordinary or any(map(text.__contains__, _STATEFUL_WORDS))
+            if self._wrapper.vendor == "postgresql":
+                self._save_original_settings(text, parameters)
         elif self._original_settings:
             with self._with_original_settings():
                 return execute(sql, parameters, many, context)
@@ -117,13 +126,13 @@ class Session:
             connect()
             # Whatever the project sets in connection_created counts as the session's original state.
             self._original_settings = {}
+            self.has_state = False
 
         # Django's TestCase overrides `connect` on the databases that a test may not use. `end()` puts that back.
         self._previous_connect = vars(wrapper).get("connect")
         vars(wrapper).update(durable_session=self, connect=connect_afresh)
         faults.classify_errors(wrapper)
-        if wrapper.vendor == "postgresql":
-            wrapper.execute_wrappers.insert(0, self)
+        wrapper.execute_wrappers.insert(0, self)
 
     def end(self) -> None:
         """Stop tracking the connection. If `restores` is set, undo the user's SETs, or close it if that fails."""
@@ -155,11 +164,12 @@ def of(wrapper: BaseDatabaseWrapper) -> Session | None:
 def is_plain(wrapper: BaseDatabaseWrapper) -> bool:
     """Return whether another session would serve as well as this one.
 
-    It would not if user code has changed settings, or under a third-party backend: multi-tenant backends keep track of
-    what they have set.
+    It would not if user code has changed settings or left something in it, or under a third-party backend: multi-tenant
+    backends keep track of what they have set.
     """
     session = of(wrapper)
-    return wrapper.settings_dict["ENGINE"].startswith("django.") and not (session and session.durability)
+    is_changed = session is not None and (session.has_state or session.durability is not None)
+    return wrapper.settings_dict["ENGINE"].startswith("django.") and not is_changed
 
 
 @contextmanager

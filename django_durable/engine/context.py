@@ -11,7 +11,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar, overload
 
 from django.utils.functional import cached_property
 
-from django_durable import instants
+from django_durable import instants, waiting
 from django_durable.definition import registry
 from django_durable.durations import Duration, sleep_span, timeout_span
 from django_durable.engine import guard, random_numbers, timers, waits
@@ -77,6 +77,7 @@ class CoreContext:
 
     def unguarded(self) -> AbstractContextManager[None]:
         """Let a `with` block query, connect and read the clock. The block runs on every replay: use it for metrics."""
+        waiting.require_own_thread()
         return guard.lifted()
 
     def sleep(self, duration: Duration, *, name: str | None = None) -> None:

@@ -21,6 +21,10 @@ class StepAttempt(Protocol):
         """Whether the step has a timeout. An attempt that times out loses the connections that it was given."""
 
     @property
+    def is_async(self) -> bool:
+        """Whether the step is an `async def` that is not atomic, and so mostly needs no connection."""
+
+    @property
     def watch(self) -> ChangeWatch | None:
         """The watch on the step's inputs, or None if they need no watching."""
 

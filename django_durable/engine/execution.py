@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.urls import set_script_prefix
 
-from django_durable import bounds, db, hooks, log
+from django_durable import bounds, db, hooks, lifecycle, log, waiting
 from django_durable.db import faults, sessions
 from django_durable.definition.definitions import Definition
 from django_durable.definition.parameters import Arguments
@@ -21,6 +22,7 @@ from django_durable.engine.journal import LeaseLost
 from django_durable.engine.outcomes import BranchCancelled, Outcome, WorkflowSuspended
 from django_durable.engine.passes import Pass
 from django_durable.engine.runner import Runner
+from django_durable.engine.steps import calls
 from django_durable.errors import FAILURES, PayloadError, StepError, first_line, message_of, printable, traceback_of
 from django_durable.runs import claims, endings, run_sql
 from django_durable.runs.leases import Claim, Lease, Snapshot
@@ -49,21 +51,29 @@ def run_pass(claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrappe
         try:
             with runner.around_workflow(wrappers):
                 current = Pass(claim, runner, wrappers)
+                runner.note_pass(current)
                 outcome = _run_in_middleware(current)
         except BaseException:
             _expire_lease(claim)
             raise
-        try:
-            outcome = _store_outcome(current, outcome)
-        except LeaseLost:
-            outcome = outcomes.LEASE_LOST
-        for each in hooks.of(PassHooks):
-            each.after_pass(current)
-        failures.report(current, outcome)
-        if outcome.after_commit:
-            outcome.after_commit()
+        if _is_routine(outcome) and _try_shared_commit(current, outcome):
+            _after_storing(current, outcome)
+        else:
+            outcome = _store_and_report(current, outcome)
     runner.after_pass(claim, outcome)
     return current.history.size + current.most_branches * _BRANCH_BYTES
+
+
+def end_abandoned(current: Pass, outcome: Outcome) -> None:
+    """End a pass whose own thread cannot go on. Record the steps that it has finished, and store this outcome."""
+    if current.run is not current.claim.run:
+        current.begin_claim()
+    with suppress(WorkflowSuspended, LeaseLost):
+        calls.record_finished_attempts(current)
+        _after_storing(current, _store_outcome(current, outcome))
+        return
+    for each in hooks.of(PassHooks):
+        each.after_pass(current)
 
 
 def replay(run: Snapshot, prepare: Callable[[Pass], None] | None = None) -> Outcome:
@@ -85,6 +95,10 @@ def _run_in_middleware(current: Pass) -> Outcome:
         return outcomes.crashed_too_often(run)
     try:
         return failures.within_middleware(current, lambda: _run_in_greenlet(current))
+    except WorkflowSuspended:
+        # A middleware has made a query where it cannot.
+        assert current.outcome
+        return current.outcome
     finally:
         # From here on, a `ctx` that the workflow leaked does no work.
         current.close()
@@ -109,8 +123,8 @@ def _run_and_compensate(current: Pass) -> Outcome | None:
         with current.engine_queries():
             for each in hooks.of(PassHooks):
                 each.before_replay(current)
-            current.history = history.load(run, claimed=not current.replay_only, before_query=current.acquire_slot)
-            text = run.input or Run.objects.encoded_input(run.run_id)
+            current.history = history.load(run, claimed=not current.replay_only)
+            text = run.input or waiting.call_blocking(Run.objects.encoded_input, run.run_id)
         outcome = _run_workflow(current, current.workflow, text)
         has_failure_to_undo = outcome.status == "failed" and (current.undo_steps or current.history.unused)
         # Other statuses follow a fault or a mismatch, when the replay has not collected all of the undo steps.
@@ -235,8 +249,43 @@ def _describe(error: BaseException) -> str:
     return printable(f"{name}: {message_of(error)}\n\n{trace}").rstrip()
 
 
+def _is_routine(outcome: Outcome) -> bool:
+    """Return whether nothing has to be sent once the outcome is stored."""
+    has_receivers = outcome.status == "completed" and lifecycle.run_ended.has_listeners(Run)
+    return outcome.status in ("completed", "suspended") and not (outcome.after_commit or has_receivers)
+
+
+def _try_shared_commit(current: Pass, outcome: Outcome) -> bool:
+    """Store the outcome in a commit that other passes share, if possible. Return whether it was stored."""
+    claim = current.claim
+    if not endings.can_share_commit(claim, outcome, has_open=current.leaves_open):
+        return False
+    if any(each.writes_with_outcome(current, outcome) for each in hooks.of(PassHooks)):
+        return False
+    return current.journal.try_write(run_sql.finish, [outcome.row(claim.lease)])
+
+
+@waiting.blocking
+def _store_and_report(current: Pass, outcome: Outcome) -> Outcome:
+    """Store the outcome and do all that follows from it. Return what was stored."""
+    try:
+        outcome = _store_outcome(current, outcome)
+    except LeaseLost:
+        outcome = outcomes.LEASE_LOST
+    _after_storing(current, outcome)
+    return outcome
+
+
+def _after_storing(current: Pass, outcome: Outcome) -> None:
+    for each in hooks.of(PassHooks):
+        each.after_pass(current)
+    failures.report(current, outcome)
+    if outcome.after_commit:
+        outcome.after_commit()
+
+
 def _store_outcome(current: Pass, outcome: Outcome) -> Outcome:
-    """Store the outcome, and return what was stored. This is the one place where a pass's final outcome is written.
+    """Store the outcome, and return what was stored.
 
     If a cancel has arrived that the pass did not know of, the run is handed back instead.
     """
@@ -253,16 +302,15 @@ def _store_outcome(current: Pass, outcome: Outcome) -> Outcome:
         endings.finish(claim, stored, has_open=current.leaves_open or journal.cancelling)
         return stored
 
-    can_share_commit = endings.can_share_commit(claim, outcome, has_open=current.leaves_open)
-    if can_share_commit:
-        can_share_commit = not any(each.writes_with_outcome(current, outcome) for each in hooks.of(PassHooks))
-    if not (can_share_commit and journal.try_write(run_sql.finish, [outcome.row(claim.lease)])):
+    # A routine outcome has had its try.
+    if _is_routine(outcome) or not _try_shared_commit(current, outcome):
         with sessions.for_engine(db.connection()):
             outcome = journal.persist(store_locked)
     endings.after_finish(claim, outcome)
     return outcome
 
 
+@waiting.blocking
 def _expire_lease(claim: Claim) -> None:
     """Expire the lease after an interruption such as Ctrl-C. This counts as a crash, but the run is due at once."""
     try:

@@ -126,7 +126,7 @@ def check(problem: str) -> None:
     step = running_attempt.get(None)
     if step is not None and step.current is current:
         return
-    frames = _workflow_frames(sys._getframe(2))
+    frames = workflow_frames(_stack_from(sys._getframe(2)))
     if frames and (problem is not _THREAD or _is_for_a_pool(frames)):
         current.broke_rule(describe([(frame, frame.f_lineno) for frame in frames], problem))
 
@@ -163,15 +163,21 @@ def _place(code: CodeType, line: int) -> str:
     return f"{short_path(code.co_filename)}:{line}"
 
 
-def _workflow_frames(frame: FrameType | None) -> list[FrameType]:
-    """Return the frames from this one outwards, or an empty list if the caller is not workflow code.
+def _stack_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def workflow_frames(stack: Iterable[FrameType]) -> list[FrameType]:
+    """Return the frames of a stack, innermost first, or an empty list if it is not in workflow code.
 
     The innermost engine frame decides. A thread without one counts as workflow code, since only workflow code can have
     passed the context on to it.
     """
     frames = []
     is_workflow_code = False
-    while frame is not None:
+    for frame in stack:
         code = frame.f_code
         module = frame.f_globals.get("__name__") or ""
         if module in _EXEMPT or module.startswith(_EXEMPT_PREFIXES) or code.co_name == "__del__":
@@ -181,7 +187,6 @@ def _workflow_frames(frame: FrameType | None) -> list[FrameType]:
         elif _ENGINE.match(module) and module != __name__ and not is_workflow_code:
             return []
         frames.append(frame)
-        frame = frame.f_back
     return frames
 
 

@@ -3,12 +3,12 @@
 import json
 import threading
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, starmap
 from operator import attrgetter
 
+from django_durable import waiting
 from django_durable.runs import run_sql
 from django_durable.runs.checkpoint_model import OPEN, SETTLED
 from django_durable.runs.leases import Snapshot
@@ -142,7 +142,7 @@ class History:
 
         Return False instead unless the wait is still the last checkpoint, and is either open or completed.
         """
-        rows = run_sql.history(run_id=entry.run_id, since=entry.position)
+        rows = waiting.call_blocking(run_sql.history, run_id=entry.run_id, since=entry.position)
         if len(rows) != 1:
             return False
         stored = Entry(entry.run_id, *rows[0])
@@ -172,7 +172,7 @@ def _key(entry: Entry) -> str | int:
     return int(path) if path.isdigit() else path
 
 
-def load(run: Snapshot, *, claimed: bool, before_query: Callable[[], None]) -> History:
+def load(run: Snapshot, *, claimed: bool) -> History:
     """Return the run's history: from the snapshot if its checkpoints can be trusted, or else from the table."""
     if not run.last:
         return History([])
@@ -192,5 +192,5 @@ def load(run: Snapshot, *, claimed: bool, before_query: Callable[[], None]) -> H
             is_trusted = last.status in SETTLED
         if is_trusted or not claimed:
             return History(entries)
-    before_query()
-    return History(list(starmap(partial(Entry, run.run_id), run_sql.history(run_id=run.run_id, since=0))))
+    rows = waiting.call_blocking(run_sql.history, run_id=run.run_id, since=0)
+    return History(list(starmap(partial(Entry, run.run_id), rows)))

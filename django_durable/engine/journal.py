@@ -9,7 +9,7 @@ from typing import TypeVar
 from django.db import DataError, Error, IntegrityError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_durable import db, log
+from django_durable import db, log, waiting
 from django_durable.db import faults, locking
 from django_durable.engine.history import Entry
 from django_durable.engine.runner import Runner
@@ -112,13 +112,14 @@ class Journal:
     def try_write(self, write: FencedWrite, rows: list[Row]) -> bool:
         """Try a write in one statement. If this returns False, the caller can use `persist`, which finds out why."""
         if self._connection.in_atomic_block:
-            return bool(write(rows))
+            return bool(waiting.call_blocking(write, rows))
         try:
             return self._runner.submit(self.lease, write, rows)
         except Error as error:
             faults.recover(error)
             return False
 
+    @waiting.blocking
     def persist(self, work: Callable[[], T]) -> T:
         """Call `work` with the run locked. Retry after database faults, so that a finished step need not run again."""
         since = time.monotonic()
@@ -169,6 +170,7 @@ class Journal:
         """Return whether the runner knows that the lease is held, so that `confirm` can be skipped."""
         return not self._connection.in_atomic_block and self._runner.vouches_for(self.lease)
 
+    @waiting.blocking
     def confirm(self) -> None:
         """Check the lease in the database, and refresh `cancelling`. Raise LeaseLost if the lease has gone.
 

@@ -43,10 +43,7 @@ CANCELLED = Outcome("cancelled", status="cancelled")
 
 
 def no_slot(run: Snapshot) -> Outcome:
-    """Return the outcome that hands a run back for lack of a step slot. The run keeps its place in the queue.
-
-    Other workers find the run at their next poll, since notifying them would need a slot.
-    """
+    """Return the outcome that hands a run back for lack of a step slot. The run keeps its place in the queue."""
     return Outcome("handed back, since slow steps have every slot", status="pending", due_at=run.due_since)
 
 

@@ -5,7 +5,7 @@ import time
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_durable import db, instants
+from django_durable import db, instants, waiting
 from django_durable.db import clock
 from django_durable.runs.leases import Claim
 
@@ -24,7 +24,7 @@ class Clock:
     def now(self) -> int:
         """Read the database's clock."""
         asked_at = time.monotonic()
-        self._reading = db.now()
+        self._reading = clock.local_reading(self._connection) or waiting.call_blocking(db.now)
         self._asked_at = asked_at
         return self._reading
 

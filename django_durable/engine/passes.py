@@ -10,7 +10,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils.functional import cached_property
 
-from django_durable import bounds, conf, db, hooks
+from django_durable import bounds, conf, db, hooks, waiting
 from django_durable.db import faults, sessions
 from django_durable.db.faults import Blame
 from django_durable.definition import registry
@@ -40,6 +40,8 @@ E = TypeVar("E", bound=BaseException)
 _MAX_SWALLOWED = 100
 # For this many failed passes in a row, an ambiguous error is blamed on the database. Then it is blamed on the code.
 _MAX_DOUBTFUL_PASSES = 3
+# A long replay lets other passes run after this many calls.
+_CALLS_PER_TURN = 1000
 _NOT_LOADED = History([])
 
 
@@ -78,13 +80,15 @@ class Pass:
         self.undoing = False
         # If a caller sets this to a dict, it collects the codec of the latest wait on each token.
         self.schemas: dict[str, Any] | None = None
+        # The attempts whose outcomes have not been recorded yet, each with its call's checkpoint.
+        self.open_attempts: dict[Any, Entry] = {}
         self.undo_steps: list[Callable[[], object]] = []
         # What features keep for the length of the pass, each under a key of its own.
         self.feature_state: dict[str, Any] = {}
         self._atomic_depths = [(each, len(each.atomic_blocks)) for each in wrappers]
         self._thread = threading.get_ident()
         self._session = sessions.of(connection)
-        self._calls = 0
+        self.calls = 0
         self._swallowed = 0
         # The errors that checkpoints have raised since the latest call.
         self._raised: list[tuple[BaseException, int]] = []
@@ -165,7 +169,9 @@ class Pass:
         mode = self.mode
         if mode.in_branches:
             mode.begin_call(kind)
-        self._calls += 1
+        self.calls += 1
+        if not self.calls % _CALLS_PER_TURN and waiting.is_on_shared_thread():
+            waiting.sleep(0)
         if self._raised:
             self._raised = []
         path = None if self.undoing else self.branch.next_path()
@@ -201,7 +207,7 @@ class Pass:
 
     def check_limits(self) -> None:
         """Block the run if its history is too long or too large."""
-        if self._calls > bounds.HISTORY_LENGTH:
+        if self.calls > bounds.HISTORY_LENGTH:
             self.block(mismatches.too_long())
         if self.history.size > bounds.HISTORY_BYTES and self.run.format > 1:
             self.block(mismatches.too_large())
@@ -277,7 +283,7 @@ class Pass:
 
     def dropped(self, fault: BaseException) -> Outcome:
         """Recover from a database fault, and return the outcome that has the run retried."""
-        faults.recover(fault)
+        waiting.call_blocking(faults.recover, fault)
         return self.failed_pass(f"a database fault: {first_line(message_of(fault))}")
 
     def is_databases_fault(self, error: BaseException) -> bool:
@@ -299,8 +305,10 @@ class Pass:
 
     @contextmanager
     def transaction(self, entry: Entry) -> Iterator[int]:
-        """Lock the run, for a checkpoint that commits together with other rows. Yield the time."""
-        self.acquire_slot()
+        """Lock the run, for a checkpoint that commits together with other rows. Yield the time.
+
+        The caller must be `@blocking`, like every function that makes a query for a pass.
+        """
         self.history.assign_position(entry)
         with self.engine_queries(), self.journal.fenced() as now:
             self.mode.stop_if_cancelling()
@@ -338,10 +346,14 @@ class Pass:
         """Do the same as `once`, for a result that is already encoded as text."""
         entry = self.advance(kind, name, arguments)
         if entry.status != "completed":
-            with self.transaction(entry) as now:
-                self.complete(entry, work(entry, now))
+            self._complete_with(entry, work)
             self.mode.deliver(entry)
         return entry.result or "null"
+
+    @waiting.blocking
+    def _complete_with(self, entry: Entry, work: Callable[[Entry, int], str]) -> None:
+        with self.transaction(entry) as now:
+            self.complete(entry, work(entry, now))
 
     def add_undo_step(self, undo: Callable[[], object]) -> None:
         """Register an undo step. The run's first one is noted on its row, for `cancel()` to find."""
@@ -362,14 +374,8 @@ class Pass:
         with self.engine_queries():
             return self.clock.now_or_later()
 
-    def acquire_slot(self) -> None:
-        """Take a step slot or hand the run back, before a step or a query that another worker could make."""
-        if not self.runner.acquire_slot(self.claim):
-            self.stop(outcomes.no_slot(self.run))
-
     def before_step(self) -> None:
-        """Stop the pass unless a step may start: it needs a slot, a running worker, the lease, and no cancel."""
-        self.acquire_slot()
+        """Stop the pass unless a step may start: it needs a running worker, the lease, and no cancel."""
         if self.runner.stopping:
             self.stop(outcomes.HANDED_BACK)
         if not self.journal.is_vouched_for():
@@ -377,11 +383,17 @@ class Pass:
                 self.journal.confirm()
         self.mode.stop_if_cancelling()
 
+    def run_attempt(self, attempt: StepAttempt) -> None:
+        """Run an attempt on the pass's connections. Hand the run back if there is no slot for it."""
+        if not self.runner.run_attempt(attempt, self.connections):
+            self.before_step()
+            self.stop(outcomes.no_slot(self.run))
+
     @cached_property
     def redelivered(self) -> RedeliveredSignals:
         """The signals that a rewind has given to the run again. The first use may make a query."""
-        for each in hooks.of(RunHooks):
-            found = each.redelivered_signals(self.run)
+        for each in hooks.of(RunHooks) if self.run.rewind_state else ():
+            found = waiting.call_blocking(each.redelivered_signals, self.run)
             if found is not None:
                 return found
         return RedeliveredSignals()
@@ -394,14 +406,15 @@ class Pass:
     def patched(self, patch_id: str) -> bool:
         """Return whether the run takes the patched code. The first answer for each id is stored, and never changes."""
         if patch_id not in self.patches:
-            # Do not risk being handed back among branches: the next pass could not tell that this one had stopped here.
-            if not self.mode.in_branches:
-                self.acquire_slot()
             self.patches[patch_id] = not self.mode.is_known_replay
             if not self.replay_only:
-                with self.engine_queries(), self.journal.fenced():
-                    run_store.save_patches(self.run.run_id, self.patches)
+                self._save_patches()
         return self.patches[patch_id]
+
+    @waiting.blocking
+    def _save_patches(self) -> None:
+        with self.engine_queries(), self.journal.fenced():
+            run_store.save_patches(self.run.run_id, self.patches)
 
 
 class SequentialMode:
@@ -460,7 +473,8 @@ class SequentialMode:
     def write(self, entry: Entry, took: int) -> None:
         """Write the checkpoint. It is committed on return, unless it is part of a transaction."""
         current = self.current
-        current.runner.between_steps(current.claim, current.connections)
+        if not current.journal.is_locked:
+            current.runner.between_steps()
         current.write([(entry, took)])
 
     def deliver(self, entry: Entry) -> None:
@@ -478,7 +492,7 @@ class SequentialMode:
     def perform(self, entry: Entry, work: StepAttempt) -> None:
         """Run one attempt of a step."""
         self.current.before_step()
-        work.run(self.current.connections)
+        self.current.run_attempt(work)
 
     def listening(self, tokens: Sequence[str]) -> AbstractContextManager[object]:
         """Return a context manager that marks the tokens as waited on, for the whole of a wait."""

@@ -1,15 +1,17 @@
 """What a pass needs from whoever runs it: a worker, `tick()`, a django-q2 cluster or the test kit."""
 
+import contextvars
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import conf
 from django_durable.db import sessions
+from django_durable.engine.current_attempt import StepAttempt
 from django_durable.engine.outcomes import Outcome
 from django_durable.runs.leases import Claim, Lease, Snapshot
 from django_durable.runs.run_sql import FencedWrite, Row
@@ -24,10 +26,19 @@ class StepCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class SlotRequest(Protocol):
+    """A request for a slot in which to run one attempt."""
+
+    is_granted: bool
+    is_refused: bool
+
+    def release(self) -> None:
+        """Give the slot back, or withdraw the request."""
+
+
 class Runner:
     """The base runner, which does everything in the calling thread, on that thread's connections."""
 
-    stopping = False
     # On a django-q2 cluster: the dispatch id of the step that the cluster was sent.
     dispatch_id: str | None = None
     # Every step runs in the pass's own thread, whatever its `timeout=` and `cluster=`.
@@ -39,6 +50,14 @@ class Runner:
     caches_passes = False
     # The exceptions that the runner's host raises in user code to end the process. They are not failures of that code.
     interruptions: tuple[type[BaseException], ...] = ()
+
+    @property
+    def stopping(self) -> bool:
+        """Whether no further step may start."""
+        return False
+
+    def note_pass(self, current: Any) -> None:
+        """Called with the `Pass`, once it exists."""
 
     def around_pass(self, claim: Claim) -> AbstractContextManager[object]:
         """Return a context manager that wraps a whole pass, including the storing of its outcome."""
@@ -59,27 +78,34 @@ class Runner:
         """Return the function to call for the step `fn`."""
         return fn
 
-    def in_thread(self, work: Callable[[], object], then: Callable[[], object]) -> None:
-        """Call `work` and afterwards `then`, in another thread. Neither may raise."""
-        threading.Thread(target=lambda: (work(), then()), daemon=True).start()
+    def in_thread(self, work: Callable[[], object]) -> None:
+        """Call `work` in another thread. It must not raise."""
+        threading.Thread(target=work, daemon=True).start()
 
-    def acquire_slot(self, claim: Claim) -> bool:
-        """Take a slot for a step or a query, and return whether that succeeded.
-
-        This may wait briefly. The pass keeps the slot until `between_steps`.
-        """
+    def acquire_slot(self) -> bool:
+        """Take a slot for the next step in advance, and return whether that succeeded."""
         return True
 
-    def between_steps(self, claim: Claim, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+    def run_attempt(self, attempt: StepAttempt, wrappers: Sequence[BaseDatabaseWrapper]) -> bool:
+        """Run an attempt on the pass's connections, and wait for it. Return False if it could not start."""
+        attempt.run(wrappers)
+        return True
+
+    def request_slot(self, attempt: StepAttempt, notify: Callable[[], object]) -> SlotRequest:
+        """With `overlaps_steps`: ask for a slot for a branch's attempt. Call `notify` once there is an answer."""
+        raise NotImplementedError
+
+    def start_attempt(
+        self, attempt: StepAttempt, request: SlotRequest, context: contextvars.Context, then: Callable[[], object]
+    ) -> None:
+        """With `overlaps_steps`: run a branch's attempt in another thread, release its slot, and call `then`."""
+        raise NotImplementedError
+
+    def between_steps(self) -> None:
         """Called when the pass has no step running, and is about to wait for a commit."""
 
-    def slots_for(self, claim: Claim, wanted: int, in_use: int, wake: Callable[[], object]) -> int:
-        """Return how many steps the pass may run at once, at least 1. Call `wake` when more slots may be free."""
-        return 1
-
-    def with_connections(self, work: Callable[[Sequence[BaseDatabaseWrapper]], object]) -> None:
-        """Call `work` with this thread's connections, and release them afterwards. Needed with `overlaps_steps`."""
-        raise NotImplementedError
+    def between_queries(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        """Called in an async step's thread after each `sync_to_async` call."""
 
     def connections_to_lend(self, wrappers: Sequence[BaseDatabaseWrapper]) -> Sequence[BaseDatabaseWrapper]:
         """Return connections for an attempt that runs in its own thread.
@@ -88,7 +114,7 @@ class Runner:
         """
         return [connections.create_connection(each.alias) for each in wrappers]
 
-    def after_losing_connections(self) -> None:
+    def after_losing_connections(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Called after the connections from `connections_to_lend` have been revoked."""
 
     def cache_pass(self, claim: Claim, size: int, fits: Callable[[Snapshot], bool]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-from django_durable import bounds, instants, log
+from django_durable import bounds, instants, log, waiting
 from django_durable.db.connections import is_postgres
 from django_durable.durations import Duration, timeout_span
 from django_durable.engine import outcomes, pass_cache
@@ -170,7 +170,7 @@ def _begin_in_shared_commit(current: Pass, entry: Entry, source: Source, span: i
         "span": span,
         "expires_at": source.expires_at,
     }
-    current.runner.between_steps(current.claim, current.connections)
+    current.runner.between_steps()
     with current.engine_queries():
         if not current.journal.try_write(wait_sql.begin, [row]):
             return False
@@ -237,6 +237,7 @@ def _is_reopened(entry: Entry) -> bool:
     return "reopened" in json.loads(entry.detail or "")
 
 
+@waiting.blocking
 def _poll(
     current: Pass,
     entry: Entry,

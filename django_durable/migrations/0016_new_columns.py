@@ -14,6 +14,7 @@ class Migration(migrations.Migration):
     operations = [
         migrations.AddField("run", "subject_db", models.CharField(max_length=255, null=True)),
         migrations.AddField("run", "has_undo", models.BooleanField(null=True)),
+        migrations.AddField("run", "suspended_by", models.CharField(max_length=32, null=True)),
         migrations.AddField("run", "callback_error", models.TextField(null=True)),
         migrations.AddField("schedule", "subject_db", models.CharField(max_length=255, null=True)),
         migrations.AddField("schedule", "missed_until", django_durable.models.fields.InstantField(null=True)),

@@ -29,8 +29,8 @@ def _columns(sql: Dialect) -> str:
     is_small_result = f"COALESCE({sql.size('result')}, 0) <= {_INLINE_SIZE}"
     kernel_columns = f"""
         id, workflow, version, format, generation, CASE WHEN {is_small_input} THEN input END,
-        patches, suspended_after, mended, crashes, setbacks, cancelling, has_undo, error <> '', parent_id, captured,
-        priority, was_due_at, {sql.now},
+        patches, suspended_after, suspended_by, mended, crashes, setbacks, cancelling, has_undo, error <> '',
+        parent_id, captured, priority, was_due_at, {sql.now},
         (SELECT {sql.as_json(ENTRY_COLUMNS)} FROM durable_checkpoints
          WHERE run_id = durable_runs.id AND position <= {_INLINE_CHECKPOINTS} AND {is_small_result}),
         {_summary_of_last(sql, "durable_runs.id")}"""
@@ -86,8 +86,8 @@ def next_due(sql: Dialect) -> str:
 
 
 def _poll_status(sql: Dialect) -> str:
-    """Select the time, the next due time, the top priority due, the unserved workflows, and each job's next time."""
-    columns = [sql.now, _next_due(sql), lane_sql.top_priority(sql), lane_sql.unserved(sql)]
+    """Select the time, the next due time, whether a run is due, the unserved workflows, and each job's next time."""
+    columns = [sql.now, _next_due(sql), lane_sql.is_any_due(sql), lane_sql.unserved(sql)]
     columns += [job.next_time_sql(sql) for job in hooks.of(PeriodicJob)]
     return f"SELECT {', '.join(columns)}"
 

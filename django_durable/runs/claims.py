@@ -29,8 +29,8 @@ class Poll(NamedTuple):
     claims: list[Claim]
     now: int
     next_due: int | None
-    # The highest priority among the runs that were due.
-    top_priority: int | None
+    # Whether any run that this process serves was due, before the claims.
+    is_any_due: bool
     # When each periodic job next has work, in the jobs' order.
     job_times: Sequence[int | None]
 
@@ -43,22 +43,23 @@ def poll(
     take_over: bool = True,
     take_over_until: int = 2**62,
     spared: Sequence[str] = (),
+    passed_over: Sequence[str] = (),
     unflushed: bool = False,
 ) -> Poll:
-    """Claim up to `limit` runs that are due and that this process has code for.
+    """Claim up to `limit` runs that are due and that this process has code for, except those in `passed_over`.
 
     With `take_over`, that includes runs whose lease has expired, except those whose ids are in `spared`, and unless
     the clock has jumped past `take_over_until`. With `unflushed`, the commit does not wait for the disk; use it only
     outside a transaction.
     """
     asked_at = time.monotonic()
-    parameters = {**_parameters(queues), "take_over_until": take_over_until}
+    parameters = {**_parameters(queues), "take_over_until": take_over_until, "passed_over": to_json(list(passed_over))}
     for job in jobs or hooks.of(PeriodicJob):
         parameters.update(job.poll_parameters())
     poll_status, rows = claim_sql.poll(
         limit=limit, take_over=take_over, spared=to_json(list(spared)), unflushed=unflushed, **parameters
     )
-    now, next_due, top_priority, unserved, *job_times = poll_status
+    now, next_due, is_any_due, unserved, *job_times = poll_status
     claimed = _claims(rows, parameters["lease"], asked_at)
     has_new_code = unserved and load_missing_workflows(name for (name,) in json.loads(unserved))
     if has_new_code and not claimed:
@@ -69,9 +70,10 @@ def poll(
             take_over=take_over,
             take_over_until=take_over_until,
             spared=spared,
+            passed_over=passed_over,
             unflushed=unflushed,
         )
-    return Poll(claimed, now, next_due, top_priority, job_times)
+    return Poll(claimed, now, next_due, bool(is_any_due), job_times)
 
 
 def load_missing_workflows(workflows: Iterable[str]) -> bool:

@@ -85,7 +85,7 @@ def after_finish(claim: Claim, state: NextState) -> None:
     is_newly_blocked = state.status == "blocked" and not claim.run.was_blocked
     if state.status in ENDED or is_newly_blocked:
         notices.after_pass(claim.run, str(state.status), state.result, state.error)
-    elif state.status == "pending" and state.due_in is not None:
+    elif state.status == "pending" and (state.due_in is not None or state.due_at is not None):
         db.notify()
 
 

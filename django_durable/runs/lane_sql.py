@@ -69,7 +69,7 @@ def due(sql: Dialect) -> str:
         ORDER BY priority DESC, head LIMIT 1000) lane"""
     takeable = f"""
         {" AND ".join(f"due.{each} = lane.{each}" for each in COLUMNS)} AND {DUE} >= 0 AND {DUE} <= {sql.now}
-        AND CASE WHEN status <> 'running' THEN true
+        AND CASE WHEN status <> 'running' THEN id NOT IN ({sql.texts("passed_over")})
             ELSE {sql.opaque("take_over", "boolean")} AND {sql.now} < {sql.opaque("take_over_until", "bigint")}
                 AND id NOT IN ({sql.texts("spared")}) END"""
     if not sql.postgres:
@@ -80,9 +80,9 @@ def due(sql: Dialect) -> str:
             {sql.lock("due", skip=True)}) taken"""
 
 
-def top_priority(sql: Dialect) -> str:
-    """Return a subquery for the highest priority among the due runs that this process serves."""
-    return f"(SELECT max(priority) FROM lanes WHERE served AND head <= {sql.now})"
+def is_any_due(sql: Dialect) -> str:
+    """Return the condition that a run which this process serves is due."""
+    return f"EXISTS (SELECT 1 FROM lanes WHERE served AND head <= {sql.now})"
 
 
 def unserved(sql: Dialect) -> str:

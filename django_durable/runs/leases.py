@@ -30,6 +30,7 @@ class Snapshot:
     input: str | None
     patches: str | None
     suspended_after: int | None
+    suspended_by: str | None
     rewind_state: str | None
     crashes: int
     failed_passes: int

@@ -149,6 +149,8 @@ class Run(PinnedModel):
     patches = JSONTextField(null=True)
     # In branches: the `seen` of the last outcome that the workflow had dealt with when it was last suspended.
     suspended_after = models.BigIntegerField(null=True)
+    # The lease of the latest pass, if that pass suspended the run. It tells a cached pass that no other has run.
+    suspended_by = models.CharField(max_length=32, null=True)
     # What the middleware captured when the run started. `captures.py` writes and reads this.
     captured = models.TextField(null=True)
     # A signal was routed to the run since its last claim.

@@ -134,6 +134,7 @@ def _finish(sql: Dialect) -> str:
             setbacks = fenced.failed_passes, excused = NULL,
             failed_position = fenced.failed_position, cause_position = fenced.cause_position,
             suspended_after = COALESCE(fenced.suspended_after, durable_runs.suspended_after),
+            suspended_by = CASE WHEN fenced.status = 'suspended' THEN fenced.lease END,
             crashes = CASE WHEN fenced.status = 'pending' THEN crashes ELSE 0 END,
             ended_at = CASE WHEN fenced.status IN ('completed', 'failed', 'cancelled') THEN {sql.now} END,
             due_at = CASE

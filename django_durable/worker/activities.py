@@ -8,6 +8,7 @@ from math import inf
 
 from django_durable import conf, log
 from django_durable.runs.leases import Claim
+from django_durable.worker.capacity import Capacity
 
 
 @dataclass(slots=True, eq=False)
@@ -30,8 +31,8 @@ class Activity:
 class Activities:
     """Tracks the step attempts of each pass in flight."""
 
-    def __init__(self, concurrency: int) -> None:
-        self._concurrency = concurrency
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
         self._lease = conf.get().lease.total_seconds()
         self._lock = threading.Lock()
         # For each pass, oldest first: the attempts under way, and the one that ended last.
@@ -48,7 +49,8 @@ class Activities:
         """Record the start of an attempt. The result is a context manager that records its end."""
         activity = Activity(step, time.monotonic(), self._lease)
         with self._lock:
-            self._passes[claim] = [each for each in self._passes[claim] if each.ended == inf] + [activity]
+            if claim in self._passes:
+                self._passes[claim] = [each for each in self._passes[claim] if each.ended == inf] + [activity]
         return activity
 
     def steps_since(self, moment: float) -> list[str]:
@@ -79,7 +81,7 @@ class Activities:
                         "has been in step %r for %.0f s, with %d of %d slots in use. If it hangs, give it a timeout.",
                         each.step,
                         took,
-                        min(len(self._passes), self._concurrency),
-                        self._concurrency,
+                        self._capacity.steps.used,
+                        self._capacity.concurrency,
                         level=logging.WARNING,
                     )

@@ -3,7 +3,7 @@
 import selectors
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
 from queue import SimpleQueue
@@ -23,14 +23,23 @@ from django_durable.worker.running_passes import RunningPasses
 
 # A selector rounds its timeout up to this.
 _SELECT_RESOLUTION = 0.001
+# How often the claimer looks for room while runs are due.
+_SATURATED_POLL = instants.SECOND // 4
 
 
 class Claimer:
     """Polls for due runs, starts a pass for each, and runs the periodic jobs."""
 
     def __init__(
-        self, passes: RunningPasses, outage: Outage, queues: Sequence[str], poll_interval: float, once: bool
+        self,
+        passes: RunningPasses,
+        start: Callable[[Claim], None],
+        outage: Outage,
+        queues: Sequence[str],
+        poll_interval: float,
+        once: bool,
     ) -> None:
+        self._start_pass = start
         self._passes = passes
         self._outage = outage
         self._queues = queues
@@ -91,7 +100,7 @@ class Claimer:
         if self._ended.empty():
             return
         if self._saturated or self._once:
-            gather(lambda: min(len(self._passes), ENOUGH - self._ended.qsize()), self._passes.emptied.wait)
+            gather(lambda: min(self._passes.count_busy(), ENOUGH - self._ended.qsize()), self._passes.emptied.wait)
             self._poll_at = 0
         while not self._ended.empty():
             self._poll_at = min(self._poll_at, self._ended.get())
@@ -144,7 +153,7 @@ class Claimer:
 
     def _poll(self, now: float) -> None:
         """Claim and start as many runs as there is room for, run the periodic jobs, and decide when to poll again."""
-        room = self._passes.room(now)
+        room = self._passes.room()
         was_idle = not self._passes
         # A worker that was delayed must renew its own late leases, and not take those runs over.
         late = now - conf.get().lease.total_seconds() / 2
@@ -156,17 +165,17 @@ class Claimer:
                 take_over=self._outage.is_over,
                 take_over_until=self._clock.latest_expected(),
                 spared=spared,
+                passed_over=self._passes.capacity.passed_over(),
                 jobs=self._jobs,
                 unflushed=True,
             )
         self._connection.has_written()
         jump = self._clock.note(polled.now, now)
-        self._saturated = len(polled.claims) == room
-        self._passes.awaited = polled.top_priority if self._saturated else None
+        self._saturated = len(polled.claims) == room and polled.is_any_due
         again = not self._start(polled.claims)
         again |= self._follow_clock(jump, polled.now)
-        # With no room, ignore the next due time: that run has to wait for a pass to end anyway.
-        moments = [None if self._saturated else polled.next_due]
+        # With no room, the next due time does not matter. But room may appear without the end of a pass.
+        moments = [polled.now + _SATURATED_POLL if self._saturated else polled.next_due]
         for job, next_time in zip(self._jobs, polled.job_times, strict=True):
             state = WorkerState(self._outage.write_lock, self._outage.is_over, self._clock.is_trusted)
             moment = job.run_in_worker(polled.now, next_time, state)
@@ -201,8 +210,8 @@ class Claimer:
         """Start a pass for each claim that the quarantine admits. Return False if any run had to be handed back."""
         refused = []
         for claim in claimed:
-            if quarantine.admits(claim.lease, self._passes.leases, self._passes.concurrency):
-                self._passes.start(claim)
+            if quarantine.admits(claim.lease, self._passes.leases, self._passes.capacity.concurrency):
+                self._start_pass(claim)
             else:
                 refused.append(claim)
         for claim in refused:

@@ -4,17 +4,19 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.utils import load_backend
+from django.utils.functional import cached_property
 
-from django_durable import conf
+from django_durable import conf, waiting
 from django_durable.db import drivers, faults, sessions
 from django_durable.db.connections import SQLITE_LOCK_WAIT_SECONDS
 from django_durable.errors import first_line
@@ -36,6 +38,13 @@ class _IdleConnection(NamedTuple):
     since: float
 
 
+class Owner(Protocol):
+    """What a pass's connection objects belong to."""
+
+    def take_slot(self, wrapper: "PooledConnection") -> None:
+        """Block until the wrapper may connect."""
+
+
 class ConnectionPool:
     """Keeps idle connections for passes to reuse, and limits the worker when the server runs out of connections."""
 
@@ -44,9 +53,7 @@ class ConnectionPool:
         self.lent: set[PooledConnection] = set()
         # Connections that were opened before the latest outage are not used again.
         self.epoch = 0
-        # Called in the thread that wants a connection, and blocks until that thread may have one. The argument says
-        # whether the connection is for the engine's own query.
-        self.before_lending: Callable[[bool], None] = lambda for_engine: None
+        self._spare_wrappers: list[list[PooledConnection]] = []
         self._idle: dict[str, list[_IdleConnection]] = {alias: [] for alias in connections}
         self._pools: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -66,10 +73,31 @@ class ConnectionPool:
         made: PooledConnection = _pooled_class(settings["ENGINE"])(settings, alias)
         made.worker_pool = self
         made.is_own = own
+        made.owner = None
         if not own:
             sessions.Session(made, restores=False).begin()
+            made.inc_thread_sharing()
         made.as_made = dict(vars(made)), list(made.execute_wrappers)
         return made
+
+    def unused_wrappers(self, owner: Owner) -> list["PooledConnection"]:
+        """Return a connection object for each database, which nothing has used."""
+        try:
+            wrappers = self._spare_wrappers.pop()
+        except IndexError:
+            wrappers = []
+        if len(wrappers) != len(connections.settings):
+            wrappers = [self.wrapper(alias) for alias in connections.settings]
+        for each in wrappers:
+            each.owner = owner
+        return wrappers
+
+    def reuse_wrappers(self, wrappers: list["PooledConnection"]) -> None:
+        """Keep the connection objects for another pass, unless they have been used or changed."""
+        if all(each.is_as_new for each in wrappers):
+            for each in wrappers:
+                each.owner = None
+            self._spare_wrappers.append(wrappers)
 
     def ration(self, wanted: int) -> int:
         """Return how many passes to run at once: `wanted`, or fewer if the server has lately refused a connection."""
@@ -144,9 +172,10 @@ class ConnectionPool:
 class PooledConnection(BaseDatabaseWrapper):
     """A Django connection object that borrows from the worker's pool. It is mixed into the backend's own class."""
 
-    # The wrapper's attributes when it was made. This is a slot, so that it is not itself among those attributes.
-    __slots__ = ("as_made",)
+    # These are slots, so that they are not among the attributes which `is_as_new` compares.
+    __slots__ = ("as_made", "owner")
     as_made: tuple[dict[str, Any], list[Any]]
+    owner: Owner | None
     # None on the copies that Django makes.
     worker_pool: ConnectionPool | None = None
     is_own = False
@@ -162,6 +191,28 @@ class PooledConnection(BaseDatabaseWrapper):
     def is_as_new(self) -> bool:
         """Whether the wrapper is unchanged since it was made. Multi-tenant libraries keep state in its attributes."""
         return (vars(self), self.execute_wrappers) == self.as_made
+
+    @property
+    def is_replaceable(self) -> bool:
+        """Whether its user would not notice if the connection were exchanged for another."""
+        if self.connection is None:
+            return True
+        return self.autocommit and not (self.in_atomic_block or self._cursors) and sessions.is_plain(self)
+
+    @cached_property
+    def _cursors(self) -> "weakref.WeakSet[Any]":
+        """The cursors that something still refers to, such as an unfinished `iterator()`."""
+        return weakref.WeakSet()
+
+    def _prepare_cursor(self, cursor: Any) -> Any:
+        prepared = super()._prepare_cursor(cursor)  # type: ignore[misc]
+        self._cursors.add(prepared)
+        return prepared
+
+    def note_inherited(self) -> None:
+        """Mark a connection that stays open for the pass's next step, so that it is checked before its next use."""
+        if self.connection is not None:
+            vars(self).setdefault("inherited_at", time.monotonic())
 
     @property
     def is_outdated(self) -> bool:
@@ -183,16 +234,17 @@ class PooledConnection(BaseDatabaseWrapper):
         self._epoch = pool.epoch
         if self.is_own:
             return drivers.watched(super().get_new_connection(conn_params))
-        session = sessions.of(self)
-        pool.before_lending(session is not None and session.for_engine)
-        if self._is_pooled:
+        if self.owner:
+            self.owner.take_slot(self)
+        self._epoch = pool.epoch
+        if self.is_pooled:
             pool.adopt(self.alias, self.pool)  # type: ignore[attr-defined]
         since = time.monotonic()
         waited = sessions.connection_wait_seconds(self)
         give_up = time.monotonic() + conf.get().lease.total_seconds()
         pause = 0.02
         while (raw := self._reuse(pool)) is None:
-            if self._is_pooled:
+            if self.is_pooled:
                 sessions.note_wait(self, waited + time.monotonic() - since + self.pool.timeout + 2)  # type: ignore[attr-defined]
             try:
                 raw = drivers.watched(super().get_new_connection(conn_params))
@@ -201,7 +253,7 @@ class PooledConnection(BaseDatabaseWrapper):
             except self.Database.OperationalError as error:  # type: ignore[attr-defined]
                 # Wait for another pass's connection instead of failing: the step may already have had effects, and
                 # would run a second time.
-                if self._is_pooled and type(error).__name__ in _POOL_IS_BUSY and pool.is_in_use(self.alias):
+                if self.is_pooled and type(error).__name__ in _POOL_IS_BUSY and pool.is_in_use(self.alias):
                     time.sleep(pause)
                     continue
                 if not faults.is_too_many_connections(error) or time.monotonic() > give_up:
@@ -242,12 +294,12 @@ class PooledConnection(BaseDatabaseWrapper):
 
     def _replace_if_ended(self, idle_since: float) -> None:
         """Drop a connection that an earlier step left, if the server has ended it and nothing is lost with it."""
-        is_replaceable = not self.in_atomic_block and self.autocommit and sessions.is_plain(self)
-        if is_replaceable and self._may_have_ended(idle_since) and not self.is_usable():
+        if self.is_replaceable and self._may_have_ended(idle_since) and not self.is_usable():
             with suppress(Error):
                 self.close()
 
     def ensure_connection(self) -> None:
+        waiting.require_own_thread()
         inherited_at = vars(self).pop("inherited_at", None)
         if inherited_at is not None and self.connection is not None:
             self._replace_if_ended(inherited_at)
@@ -261,11 +313,13 @@ class PooledConnection(BaseDatabaseWrapper):
         pool = self.worker_pool
         assert pool
         if self.connection is not None and not sessions.is_revoked(self):
-            if not (self._is_pooled or self.is_outdated) and self._clean():
+            if not (self.is_pooled or self.is_outdated or self.errors_occurred) and self._clean():
                 raw = self.connection
                 self.connection = None
                 if not pool.put(self.alias, raw, self._driver_settings):
                     raw.close()
+                # A multi-tenant backend now forgets what it has set in the session.
+                self.close()
             else:
                 self.in_atomic_block = self.closed_in_transaction = False
                 with suppress(Error):
@@ -274,12 +328,12 @@ class PooledConnection(BaseDatabaseWrapper):
 
     def _close(self) -> None:
         # Django's pool hands a session on as it is, and throws away one that is closed.
-        if self._is_pooled and self.connection is not None and not self._clean():
+        if self.is_pooled and self.connection is not None and not self._clean():
             self.connection.close()
         super()._close()  # type: ignore[misc]
 
     @property
-    def _is_pooled(self) -> bool:
+    def is_pooled(self) -> bool:
         return bool(self.settings_dict["OPTIONS"].get("pool"))
 
     def _clean(self) -> bool:
@@ -297,7 +351,7 @@ class PooledConnection(BaseDatabaseWrapper):
             if not sessions.reset(self):
                 return False
             # Django sets the time zone and the role itself whenever it connects, unless it has a pool do so.
-            if self._is_pooled:
+            if self.is_pooled:
                 self._configure_connection(raw)  # type: ignore[attr-defined]
         except (Error, self.Database.Error):  # type: ignore[attr-defined]
             return False
@@ -312,21 +366,6 @@ def _check_under_watch(alias: str, check: Callable[[Any], None], raw: Any) -> No
         check(raw)
     finally:
         del attributes["on_trial"]
-
-
-def note_inherited(wrappers: Sequence[BaseDatabaseWrapper]) -> None:
-    """Mark the connections that stay open for a pass's next step, so that each is checked before its next use."""
-    for each in wrappers:
-        if each.connection is not None:
-            vars(each).setdefault("inherited_at", time.monotonic())
-
-
-def give_back() -> None:
-    """Release all of this thread's connections."""
-    for alias in connections.settings:
-        with suppress(Error):
-            each = connections[alias]
-            each.give_back() if isinstance(each, PooledConnection) else each.close()
 
 
 @cache

@@ -1,55 +1,53 @@
 """The worker. Its main thread handles process signals and monitors the other threads.
 
-The claimer finds work and gives it to `RunningPasses`, which runs each pass in a thread. The writer commits the passes'
-writes.
+The claimer finds work, and `Placement` starts a pass for it on the workflow thread. Passes hand their steps and queries
+to `Threads`, and their writes to the writer.
 """
 
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from math import inf
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
 
 from django.db import Error, connections
-from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import conf, db
-from django_durable.engine.execution import run_pass
-from django_durable.engine.runner import Runner, StepCall
 from django_durable.log import logger
-from django_durable.runs import run_sql
-from django_durable.runs.leases import Claim, Lease, Snapshot
-from django_durable.runs.run_sql import FencedWrite, Row
+from django_durable.waiting import Wakeup
+from django_durable.worker.capacity import Capacity
 from django_durable.worker.claimer import Claimer
-from django_durable.worker.connection_pool import ConnectionPool, PooledConnection, give_back, note_inherited
+from django_durable.worker.connection_pool import ConnectionPool
 from django_durable.worker.connections import Outage
 from django_durable.worker.dead_connections import DeadConnections
+from django_durable.worker.pass_steps import Services
 from django_durable.worker.presence import HealthFile, Presence
 from django_durable.worker.running_passes import RunningPasses
 from django_durable.worker.threads import Threads
+from django_durable.worker.watchdog import Watchdog
+from django_durable.worker.worker_pass import Placement
 from django_durable.worker.writer import Writer
 
-# For this many seconds after a fenced write, the lease counts as held, and a step may start without checking it.
-_TRUST = 0.05
+# By default, this many async steps may be awaiting for each step slot.
+_ASYNC_PER_SLOT = 64
+# Seconds between two looks at the passes in flight.
+_REVIEW_INTERVAL = 0.25
 _LONGEST_ROUND = 3.0
 # A poll may go unanswered for this many rounds, as when it waits for SQLite's write lock, before the worker is
 # unhealthy.
 _UNANSWERED_ROUNDS = 3
 
 
-class WorkerProcess(Runner):
-    """The `Runner` behind `durable_worker`. It owns the worker's threads and its connection pool."""
-
-    overlaps_steps = True
-    caches_passes = True
+class WorkerProcess:
+    """What `durable_worker` runs. It owns the worker's threads and its connection pool."""
 
     def __init__(
         self,
         *,
         concurrency: int,
+        async_concurrency: int | None = None,
         queues: Sequence[str] = (),
         poll_interval: float,
         once: bool = False,
@@ -57,22 +55,33 @@ class WorkerProcess(Runner):
     ) -> None:
         self._pool = ConnectionPool()
         outage = Outage(self._pool)
-        self._slots = RunningPasses(concurrency, self._pool, self._run_pass, self._pass_ended)
-        self._presence = Presence(queues, concurrency, self._slots.activities.running, lambda: self.stopping)
-        self._writer = Writer(self._slots, outage, self._presence, self._has_stalled_since)
-        self._claimer = Claimer(self._slots, outage, queues, poll_interval, once)
+        default = 1 if concurrency == 1 else _ASYNC_PER_SLOT * concurrency
+        self.capacity = Capacity(concurrency, async_concurrency or default)
+        self._passes = RunningPasses(self.capacity, self._pool, self._on_room)
+        self._presence = Presence(queues, concurrency, self._passes.activities.running, lambda: self.stopping)
+        self._writer = Writer(self._passes, outage, self._presence, self._has_stalled_since)
+        self._threads = Threads()
+        self._services = Services(
+            self._pool, self.capacity, self._threads, self._passes, self._writer, self._was_told_to_stop
+        )
+        self._placement = Placement(self._services)
+        self._watchdog = Watchdog(self._placement)
+        self._claimer = Claimer(self._passes, self._placement.start, outage, queues, poll_interval, once)
         self._round = min(conf.get().lease.total_seconds() / 10, _LONGEST_ROUND)
         self._dead_connections = DeadConnections(self._pool, self._round)
-        self._attempts = Threads("durable-attempt")
+        self._reviewed_at = time.monotonic()
         self._round_at = 0.0
         self._stalled_at = -inf
         self._health_file = health_file and HealthFile(health_file)
         self._touch_at = 0.0 if health_file else inf
         self._claiming = True
-        self._pooled = [alias for alias in connections if connections.settings[alias]["OPTIONS"].get("pool")]
         # Holds a thread's fatal error, an event to set, or None to wake the main thread. Safe to use in a signal
         # handler.
-        self._inbox: SimpleQueue[BaseException | threading.Event | None] = SimpleQueue()
+        self._inbox: SimpleQueue[BaseException | Wakeup | None] = SimpleQueue()
+
+    @property
+    def stopping(self) -> bool:
+        return self._services.stopping
 
     def register(self) -> None:
         """Add this worker to the list of workers.
@@ -84,7 +93,7 @@ class WorkerProcess(Runner):
 
     def stop(self) -> None:
         """Let the steps in flight finish, hand the runs back, and return from `run()`."""
-        self.stopping = True
+        self._services.stopping = True
         self._inbox.put(None)
 
     def run(self) -> None:
@@ -94,18 +103,19 @@ class WorkerProcess(Runner):
         try:
             self._monitor(until=lambda: self.stopping)
             self._claimer.stop()
-            if self._slots:
-                logger.info("Worker is stopping once the steps in flight have finished (%d).", len(self._slots))
-            self._slots.keep_no_more()
-            self._monitor(until=lambda: not (self._claiming or self._slots))
+            self.capacity.refuse_all()
+            if self._passes:
+                logger.info("Worker is stopping once the steps in flight have finished (%d).", len(self._passes))
+            self._passes.close_cache()
+            self._monitor(until=lambda: not (self._claiming or self._passes))
         finally:
-            self._slots.keep_no_more()
+            self._passes.close_cache()
             self._claimer.stop()
             self._writer.stop()
         for thread in threads:
             thread.join(_LONGEST_ROUND)
-        self._slots.close()
-        self._attempts.close()
+        self._placement.close()
+        self._threads.close()
         self._pool.drain()
 
     def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
@@ -127,7 +137,7 @@ class WorkerProcess(Runner):
         self.stop()
 
     def _monitor(self, until: Callable[[], bool]) -> None:
-        """Watch for dead connections and long steps, and touch the health file, until `until()` is true."""
+        """Watch the passes and their connections, and touch the health file, until `until()` is true."""
         while not until():
             now = time.monotonic()
             if now >= self._round_at:
@@ -135,13 +145,18 @@ class WorkerProcess(Runner):
                     self._stalled_at = now
                 self._round_at = now + self._round
                 self._dead_connections.look()
-                self._slots.activities.report_long_steps(now)
+                self._passes.activities.report_long_steps(now)
+            if now >= self._reviewed_at + _REVIEW_INTERVAL:
+                stuck = self._watchdog.look(min(now - self._reviewed_at, 2 * _REVIEW_INTERVAL), stopping=self.stopping)
+                self._reviewed_at = now
+                self._passes.review(now, stuck)
             if self._health_file and now >= self._touch_at:
                 self._touch_at = now + min(self._round, 1)
                 if self._is_healthy():
                     self._health_file.touch()
             with suppress(Empty):
-                message = self._inbox.get(timeout=min(self._round_at, self._touch_at) - now)
+                wake_at = min(self._round_at, self._touch_at, self._reviewed_at + _REVIEW_INTERVAL)
+                message = self._inbox.get(timeout=max(wake_at - now, 0))
                 if isinstance(message, BaseException):
                     raise message
                 if message:
@@ -155,86 +170,16 @@ class WorkerProcess(Runner):
         can_claim = self._claimer.is_answered(within=_UNANSWERED_ROUNDS * self._round) and not self.stopping
         return can_claim and self._writer.is_healthy
 
-    # The rest is called by the passes' threads.
+    # The rest is called by the passes.
 
-    def _run_pass(self, claim: Claim, wrappers: Sequence[PooledConnection]) -> int:
-        return run_pass(claim, self, wrappers)
-
-    def _pass_ended(self, due_again_at: float) -> None:
+    def _on_room(self, due_again_at: float) -> None:
         self._claimer.pass_ended(due_again_at)
         if self.stopping:
             self._inbox.put(None)
 
-    def around_workflow(self, wrappers: Sequence[Any]) -> AbstractContextManager[object]:
-        return _GivingBack(wrappers)
-
-    def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
-        return self._slots.activities.attempting(claim, call.name)
-
-    def acquire_slot(self, claim: Claim) -> bool:
-        return self._slots.acquire_slot(claim)
-
-    def between_steps(self, claim: Claim, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
-        if all(each.connection is None for each in wrappers):
-            self._slots.release_slot(claim)
-        else:
-            note_inherited(wrappers)
-
-    def slots_for(self, claim: Claim, wanted: int, in_use: int, wake: Callable[[], object]) -> int:
-        return self._slots.grant(claim, wanted, in_use, wake)
-
-    def with_connections(self, work: Callable[[Sequence[BaseDatabaseWrapper]], object]) -> None:
-        try:
-            work(self._slots.connect())
-        finally:
-            give_back()
-
-    def connections_to_lend(self, wrappers: Sequence[BaseDatabaseWrapper]) -> Sequence[BaseDatabaseWrapper]:
-        return wrappers
-
-    def after_losing_connections(self) -> None:
-        give_back()
-        self._slots.connect()
-
-    def in_thread(self, work: Callable[[], object], then: Callable[[], object]) -> None:
-        self._attempts.run(work, then)
-
-    def cache_pass(self, claim: Claim, size: int, fits: Callable[[Snapshot], bool]) -> bool:
-        return self._slots.cache_pass(claim, size, fits)
-
-    def submit(self, lease: Lease, write: FencedWrite, rows: list[Row]) -> bool:
-        # Django's pool is usually smaller than the number of passes, so no pass keeps a connection between its steps.
-        for alias in self._pooled if write is not run_sql.lost else ():
-            if not connections[alias].in_atomic_block:
-                with suppress(Error):
-                    connections[alias].close()
-        return self._writer.submit(lease, write, rows)
-
-    def vouches_for(self, lease: Lease) -> bool:
-        if time.monotonic() - lease.confirmed_at < _TRUST:
-            return True
-        return self.submit(lease, run_sql.renew, [lease.renewal()]) and not lease.may_have_lapsed(lease.confirmed_at)
-
-    def keeps_trying(self, seconds: float) -> bool:
-        return not self.stopping or super().keeps_trying(seconds)
-
-    def was_told_to_stop(self) -> bool:
+    def _was_told_to_stop(self) -> bool:
         # The main thread runs the handlers of pending signals before it answers.
-        answered = threading.Event()
+        answered = Wakeup()
         self._inbox.put(answered)
         answered.wait(self._round)
         return self.stopping
-
-
-class _GivingBack(NamedTuple):
-    """A context manager that returns the wrappers' connections to the pool on exit."""
-
-    wrappers: Sequence[PooledConnection]
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *raised: object) -> None:
-        for each in self.wrappers:
-            if each.connection is not None:
-                each.give_back()

@@ -1,29 +1,28 @@
-"""The passes that stay in memory after their runs were suspended.
+"""The passes that stay in memory after their runs were suspended. They hold no slot, lease or connection."""
 
-Each holds a thread, but no slot, lease or connection.
-"""
-
-import threading
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
 from django_durable.runs.leases import Claim, Snapshot
+from django_durable.waiting import Wakeup
 
-SECONDS = 60.0
-_PASSES = 16
-_BYTES = 16 * 2**20
+_SECONDS = 60.0
+_BYTES = 24 * 2**20
+# What a pass counts for if it holds a thread of its own.
+_THREAD_BYTES = 2**20
 
 
-@dataclass(slots=True, eq=False)
 class CachedPass:
-    """A pass whose thread waits on `woken`, and then continues if `resumes` is set, or else unwinds."""
+    """A pass that waits on `woken`, and then continues if `resumes` is set, or else unwinds."""
 
-    claim: Claim
-    size: int
-    # Whether the pass could go on with its run as a later claim finds it.
-    fits: Callable[[Snapshot], bool]
-    resumes: bool = False
-    woken: threading.Event = field(default_factory=threading.Event)
+    def __init__(self, claim: Claim, size: int, fits: Callable[[Snapshot], bool], *, has_thread: bool) -> None:
+        """`fits` says whether the pass could go on with its run as a later claim finds it."""
+        self.claim = claim
+        self.size = size + (_THREAD_BYTES if has_thread else 0)
+        self.fits = fits
+        self.resumes = False
+        self.woken = Wakeup()
+        self.since = time.monotonic()
 
 
 class PassCache:
@@ -31,24 +30,30 @@ class PassCache:
 
     def __init__(self) -> None:
         self._cache: dict[str, CachedPass] = {}
+        self._size = 0
         self._is_closed = False
 
     def add(self, cached: CachedPass) -> bool:
         if self._is_closed or cached.size > _BYTES:
             return False
         self._cache[cached.claim.run.run_id] = cached
+        self._size += cached.size
         return True
 
     def pop(self, run_id: str) -> CachedPass | None:
-        return self._cache.pop(run_id, None)
+        cached = self._cache.pop(run_id, None)
+        if cached:
+            self._size -= cached.size
+        return cached
 
     def close(self) -> None:
         self._is_closed = True
 
     def pop_excess(self) -> Iterator[CachedPass]:
         """Remove and yield the oldest passes until the cache is within its limits, or all of them once it is closed."""
-        while self._cache and (self._is_closed or self._is_over_limit()):
-            yield self._cache.pop(next(iter(self._cache)))
-
-    def _is_over_limit(self) -> bool:
-        return len(self._cache) > _PASSES or sum(each.size for each in self._cache.values()) > _BYTES
+        while self._cache:
+            run_id, oldest = next(iter(self._cache.items()))
+            if not (self._is_closed or self._size > _BYTES or time.monotonic() - oldest.since > _SECONDS):
+                return
+            self.pop(run_id)
+            yield oldest

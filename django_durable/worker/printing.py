@@ -8,6 +8,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import TextIO
 
+from django_durable import log
+
 # Lines that follow one another within this many seconds are printed together.
 _BURST = 0.01
 # With more lines than this waiting, the stream is taken to be stuck, and the thread that logs waits for it.
@@ -69,3 +71,6 @@ class Printer(logging.Handler):
         with suppress(OSError, ValueError):
             self.flush()
         super().close()
+
+
+log.printing_handlers.add(Printer)

@@ -1,85 +1,44 @@
-"""The passes in flight. Each gets a thread, a context and connections with nothing left in them by an earlier pass."""
+"""The list of a worker's passes: those in flight, and those that stay in memory while their runs are suspended."""
 
-import contextvars
-import ctypes
-import gc
-import logging
 import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from math import inf
-from typing import NamedTuple
 
-from django.db import connections
-
-from django_durable import log
-from django_durable.errors import first_line, message_of
-from django_durable.runs.leases import Claim, Lease, Snapshot
-from django_durable.worker import pass_cache
+from django_durable.runs.leases import Claim, Lease
 from django_durable.worker.activities import Activities
-from django_durable.worker.connection_pool import ConnectionPool, PooledConnection, give_back
+from django_durable.worker.capacity import Capacity
+from django_durable.worker.connection_pool import ConnectionPool
 from django_durable.worker.pass_cache import CachedPass, PassCache
-from django_durable.worker.step_slots import StepSlots
-from django_durable.worker.threads import Threads
 
-# A pass that has waited this long for its run's row, which a user's transaction holds, gives up its slot.
+# A pass that has waited this long for its run's row, which a user's transaction holds, no longer counts.
 _STALLED = 0.5
-# After a pass that held this many bytes, memory is handed back to the system.
-_LARGE = 16 * 2**20
-# How long a step waits for a step slot before its run is left to other workers.
-_SLOT_TIMEOUT = 0.1
-# To avoid deadlock, one user query per this many seconds may go without a step slot, after waiting that long. Users'
-# code may hold a lock, such as a log handler's, that every pass with a slot is waiting for.
-_BYPASS_SECONDS = 1.0
-
-_claim: contextvars.ContextVar[Claim] = contextvars.ContextVar("django_durable.claim")
-
-
-class Grant(NamedTuple):
-    """How many steps a pass wants to run at once, how many it may, and how to wake it when there may be room."""
-
-    wanted: int
-    given: int
-    wake: Callable[[], object]
 
 
 class RunningPasses:
-    """Runs each claimed pass in a thread, and shares the worker's step slots among the passes."""
+    """Knows which runs this worker has, and how many more it may claim. Any thread may call its methods."""
 
-    def __init__(
-        self,
-        concurrency: int,
-        pool: ConnectionPool,
-        work: Callable[[Claim, list[PooledConnection]], int],
-        done: Callable[[float], None],
-    ) -> None:
-        self.concurrency = concurrency
+    def __init__(self, capacity: Capacity, pool: ConnectionPool, on_room: Callable[[float], None]) -> None:
+        """`on_room` is called when there may be room for another run, with the time at which one is due again."""
+        self.capacity = capacity
         self._pool = pool
-        self._work = work
-        self._done = done
-        self.activities = Activities(concurrency)
-        self._context = contextvars.copy_context()
+        self._on_room = on_room
+        self.activities = Activities(capacity)
         self._lock = threading.Lock()
         # Set while no pass is in flight.
         self.emptied = threading.Event()
-        self._threads = Threads("durable-pass")
-        # The passes in flight. A run can have two: an old pass may still be there when this worker claims the run
-        # again.
+        # A run can have two passes in flight: an old one may still be there when this worker claims the run again.
         self._in_flight: set[Claim] = set()
         self._newest: dict[str, Lease] = {}
-        # The slots granted to passes whose branches have several steps to run.
-        self._grants: dict[Claim, Grant] = {}
-        # The highest priority among the runs that may be waiting for a slot.
-        self.awaited: int | None = None
-        self._step_slots = StepSlots(concurrency, self._withheld)
         self._cache = PassCache()
-        self._bypassed_at = -inf
-        pool.before_lending = self._acquire_slot_for_connection
+        # How many passes wait for a lock or are stuck in workflow code, as of the latest `review`.
+        self._held_up = 0
 
     def __len__(self) -> int:
         return len(self._in_flight)
+
+    def count_busy(self) -> int:
+        """Count the passes in flight that are not awaiting an async step."""
+        return len(self._in_flight) - len(self.capacity.async_steps.holders)
 
     def leases(self) -> list[Lease]:
         return list(self._newest.values())
@@ -95,80 +54,30 @@ class RunningPasses:
         """Return whether this is the worker's newest lease on its run."""
         return self._newest.get(lease.run_id) is lease
 
-    def room(self, now: float) -> int:
+    def room(self) -> int:
         """Return how many more runs the worker may claim now."""
-        width = self._pool.ration(self.concurrency)
-        # Runs that have begun go before those that have not, unless those are more urgent.
-        extra = [each.given if self._yields(claim) else each.wanted for claim, each in list(self._grants.items())]
-        room = width - len(self._in_flight) - sum(extra) + len(extra)
-        if width == self.concurrency and not extra:
-            room += self._step_slots.passes_to_spare()
-        if room <= 0:
-            room += min(self._stalled(now), width)
-        return max(room, 0)
+        width = self._pool.ration(self.capacity.concurrency)
+        return self.capacity.room(max(len(self._in_flight) - self._held_up, 0), width)
 
-    def _stalled(self, now: float) -> int:
-        """Count the passes that have waited too long for the lock on their run's row."""
-        return sum(now - (claim.lease.stalled_since or now) > _STALLED for claim in list(self._in_flight))
+    def announce_room(self) -> None:
+        self._on_room(inf)
 
-    def _withheld(self) -> int:
-        """Return how many step slots are unavailable: the extra ones granted to branches, less stalled passes'."""
-        granted = sum(each.given - 1 for each in list(self._grants.values())) if self._grants else 0
-        is_full = len(self._step_slots) + granted >= self.concurrency
-        return granted - (min(self._stalled(time.monotonic()), self.concurrency) if is_full else 0)
-
-    def acquire_slot(self, claim: Claim) -> bool:
-        return self._step_slots.take(claim, _SLOT_TIMEOUT)
-
-    def _acquire_slot_for_connection(self, for_engine: bool) -> None:
-        """Block until the calling pass has a step slot, which it needs before it takes a connection."""
-        claim = _claim.get(None)
-        if claim:
-            since = time.monotonic()
-            while claim in self._in_flight and not self.acquire_slot(claim):
-                with self._lock:
-                    now = time.monotonic()
-                    if not for_engine and now > max(since, self._bypassed_at) + _BYPASS_SECONDS:
-                        self._bypassed_at = now
-                        return
-            # A thread that a step has left behind may outlast its pass, and must not keep a slot.
-            if claim not in self._in_flight:
-                self.release_slot(claim)
-
-    def release_slot(self, claim: Claim) -> None:
-        self._step_slots.leave(claim)
-
-    def _yields(self, claim: Claim) -> bool:
-        """Return whether a run of higher priority may be waiting for a slot."""
-        awaited = self.awaited
-        return awaited is not None and awaited > claim.run.priority
-
-    def grant(self, claim: Claim, wanted: int, in_use: int, wake: Callable[[], object]) -> int:
-        """Return how many steps a pass may run at once.
-
-        It has one slot of its own, and gets free ones while it wants them.
-        """
+    def review(self, now: float, stuck: int) -> None:
+        """Do what depends on the passing of time. `stuck` is the number of passes whose workflow code does not end."""
+        width = self._pool.ration(self.capacity.concurrency)
+        stalled = sum(now - (claim.lease.stalled_since or now) > _STALLED for claim in list(self._in_flight))
+        stalled = min(stalled, width)
+        self.capacity.resize(width + stalled)
+        self.capacity.refuse_surplus(now)
+        held_up_before = self._held_up
+        self._held_up = stalled + min(stuck, 8 * width)
+        if self._held_up > held_up_before:
+            self.announce_room()
         with self._lock:
-            had = self._grants.pop(claim, Grant(1, 1, wake))
-            yields = self._yields(claim)
-            taken = len(self._in_flight) + sum(each.given - 1 for each in self._grants.values())
-            free = self._pool.ration(self.concurrency) - taken
-            given = min(wanted, max(in_use, free, 1) if yields else max(had.given, free + 1))
-            if wanted > 1:
-                self._grants[claim] = Grant(wanted, given, wake)
-        if given < had.given:
-            self._wake_waiting_passes()
-        if wanted < min(had.wanted, self.concurrency) or (yields and given < had.given):
-            self._done(inf)
-        return given
+            self._evict_excess()
 
-    def _wake_waiting_passes(self) -> None:
-        for each in list(self._grants.values()):
-            if each.given < each.wanted:
-                each.wake()
-
-    def start(self, claim: Claim) -> None:
-        """Resume the run's cached pass if that can continue, or else start a new pass in a thread."""
+    def enter(self, claim: Claim) -> bool:
+        """Count a new claim as in flight. Return True if the run's cached pass has taken it over, and goes on."""
         with self._lock:
             self._newest[claim.lease.run_id] = claim.lease
             cached = self._cache.pop(claim.run.run_id)
@@ -179,42 +88,48 @@ class RunningPasses:
                     cached.resumes = True
                 self._wake_cached(cached)
                 if cached.resumes:
-                    return
-            self._enter(claim)
-        self._threads.run(partial(self._context.copy().run, self._run, claim), partial(self._leave, claim))
+                    return True
+            self._add(claim)
+            return False
 
-    def _enter(self, claim: Claim) -> None:
-        self.emptied.clear()
-        self._in_flight.add(claim)
-        self.activities.begin(claim)
+    def leave(self, claim: Claim) -> None:
+        with self._lock:
+            self._remove(claim)
+        self._on_room(claim.lease.due_again_at)
 
-    def cache_pass(self, claim: Claim, size: int, fits: Callable[[Snapshot], bool]) -> bool:
-        """Keep the calling pass in the cache, and block.
-
-        Return True if a new claim resumes it, or False if it must unwind.
-        """
-        give_back()
-        self.release_slot(claim)
-        cached = CachedPass(claim, size, fits)
+    def suspend(self, cached: CachedPass) -> bool:
+        """Move a pass into the cache, which sets its `woken` in the end. Return False if the cache does not take it."""
+        claim = cached.claim
         due_again_at = claim.lease.due_again_at
         with self._lock:
             if not (self.holds(claim.lease) and self._cache.add(cached)):
                 return False
             self._remove(claim)
             self._evict_excess()
-        self._announce_room(due_again_at)
-        if not cached.woken.wait(pass_cache.SECONDS):
-            with self._lock:
-                if not cached.woken.is_set():
-                    self._cache.pop(claim.run.run_id)
-                    self._wake_cached(cached)
-        return cached.resumes
+        self._on_room(due_again_at)
+        return True
 
-    def keep_no_more(self) -> None:
-        """Close the pass cache, and make every cached pass unwind."""
+    def close_cache(self) -> None:
+        """Make every cached pass unwind, and cache no more."""
         with self._lock:
             self._cache.close()
             self._evict_excess()
+
+    # The caller of these holds the lock.
+
+    def _add(self, claim: Claim) -> None:
+        if not self._in_flight:
+            self.emptied.clear()
+        self._in_flight.add(claim)
+        self.activities.begin(claim)
+
+    def _remove(self, claim: Claim) -> None:
+        self._in_flight.remove(claim)
+        self.activities.end(claim)
+        if self.holds(claim.lease):
+            del self._newest[claim.lease.run_id]
+        if not self._in_flight:
+            self.emptied.set()
 
     def _evict_excess(self) -> None:
         for cached in self._cache.pop_excess():
@@ -222,56 +137,5 @@ class RunningPasses:
 
     def _wake_cached(self, cached: CachedPass) -> None:
         """Wake a cached pass. It counts as in flight even if it only unwinds, since unwinding runs users' code."""
-        self._enter(cached.claim)
+        self._add(cached.claim)
         cached.woken.set()
-
-    def close(self) -> None:
-        self._threads.close()
-
-    def _run(self, claim: Claim) -> None:
-        """Run one pass in the calling thread, log any error that escapes it, and release its connections."""
-        _claim.set(claim)
-        try:
-            if self._work(claim, self.connect()) > _LARGE:
-                _return_memory()
-        except BaseException as error:
-            reason = f"{type(error).__name__}: {first_line(message_of(error))}"
-            log.event(claim.run, "was cut short, and will be taken over: %s", reason, level=logging.ERROR)
-        finally:
-            give_back()
-
-    def _leave(self, claim: Claim) -> None:
-        with self._lock:
-            self._remove(claim)
-        self._step_slots.leave(claim)
-        self._announce_room(claim.lease.due_again_at)
-
-    def _remove(self, claim: Claim) -> None:
-        self._in_flight.remove(claim)
-        self.activities.end(claim)
-        self._grants.pop(claim, None)
-        if self.holds(claim.lease):
-            del self._newest[claim.lease.run_id]
-        if not self._in_flight:
-            self.emptied.set()
-
-    def _announce_room(self, due_again_at: float) -> None:
-        self._wake_waiting_passes()
-        self._done(due_again_at)
-
-    def connect(self) -> list[PooledConnection]:
-        """Give this thread connection objects that nothing has used, and return them."""
-        wrappers = []
-        for alias in connections.settings:
-            found = connections[alias]
-            if not (isinstance(found, PooledConnection) and found.is_as_new):
-                connections[alias] = found = self._pool.wrapper(alias)
-            wrappers.append(found)
-        return wrappers
-
-
-def _return_memory() -> None:
-    gc.collect()
-    # glibc keeps what each thread has freed, for good. Other allocators have no such call, and need none.
-    with suppress(AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -24,6 +24,10 @@ class InlineRunner(Runner):
     def __init__(self) -> None:
         self._is_abandoned = False
 
+    @property
+    def stopping(self) -> bool:
+        return self._is_abandoned
+
     def keeps_trying(self, seconds: float) -> bool:
         return not self._is_abandoned and super().keeps_trying(seconds)
 
@@ -63,7 +67,7 @@ class InlineRunner(Runner):
 
     def _abandon(self, claim: Claim, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Cut a pass off from the database, because the caller was interrupted, as by Ctrl-C."""
-        self._is_abandoned = self.stopping = True
+        self._is_abandoned = True
         for each in wrappers:
             sessions.revoke(each)
             connections[each.alias] = connections.create_connection(each.alias)

@@ -1,11 +1,9 @@
 """The thread that renews the worker's leases and its row, and commits the writes of many passes in one statement."""
 
-import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import pairwise
 from math import inf
 from queue import Empty, SimpleQueue
 
@@ -16,7 +14,8 @@ from django_durable.db import locking
 from django_durable.log import logger
 from django_durable.runs import claims
 from django_durable.runs.leases import Lease
-from django_durable.runs.run_sql import FencedWrite, Row, finish, lost
+from django_durable.runs.run_sql import FencedWrite, Row, finish, lost, renew
+from django_durable.waiting import Wakeup
 from django_durable.worker.batch_window import ENOUGH, gather
 from django_durable.worker.connections import Outage, WorkerConnection
 from django_durable.worker.presence import Presence
@@ -24,21 +23,21 @@ from django_durable.worker.running_passes import RunningPasses
 
 # A slow database is reported at most once in this many seconds.
 _QUIET_SECONDS = 300
+# For this many seconds after a fenced write, the lease counts as held, and a step may start without checking it.
+_TRUST = 0.05
 
 
 class Write:
-    """One pass's request to the writer. The pass blocks on `answered`, and then reads `made`."""
+    """One pass's request to the writer. The pass waits on `answered`, and then reads `made`."""
 
-    __slots__ = ("answered", "lease", "made", "next", "rows", "statement")
+    __slots__ = ("answered", "lease", "made", "rows", "statement")
 
     def __init__(self, lease: Lease, statement: FencedWrite, rows: list[Row]) -> None:
         self.lease = lease
         self.statement = statement
         self.rows = rows
         self.made = False
-        self.next: Write | None = None
-        self.answered = threading.Lock()
-        self.answered.acquire()
+        self.answered = Wakeup()
 
 
 class Writer:
@@ -59,19 +58,23 @@ class Writer:
         self._batch_window_open = False
 
     def submit(self, lease: Lease, statement: FencedWrite, rows: list[Row]) -> bool:
-        """Queue a write from a pass's thread, and wait.
+        """Queue a write, and wait.
 
         Return whether it was committed; if not, the pass finds out why.
         """
         write = Write(lease, statement, rows)
         self._waiting.append(write)
-        if not self._batch_window_open or self._missing() == 0:
+        if not self._batch_window_open or self._missing() <= 0:
             self._batch_window_open = True
             self._wakeup.put(None)
-        write.answered.acquire()
-        if write.next:
-            write.next.answered.release()
+        write.answered.wait()
         return write.made
+
+    def vouches_for(self, lease: Lease) -> bool:
+        """Return whether the lease is held. Unless a write has just shown that, renew it to find out."""
+        if time.monotonic() - lease.confirmed_at < _TRUST:
+            return True
+        return self.submit(lease, renew, [lease.renewal()]) and not lease.may_have_lapsed(lease.confirmed_at)
 
     def stop(self) -> None:
         self._stopping = True
@@ -86,7 +89,9 @@ class Writer:
                     with self._connection.use(), self._outage.write_lock:
                         self._keep_leases()
                         self._commit(writes)
-                _answer(writes)
+                for write in writes:
+                    write.answered.set()
+                del writes
                 # Update the worker's row after the answers, so that no pass waits for that write.
                 if time.monotonic() >= self._presence.due_at and not self._connection.failures:
                     with self._connection.use(), self._outage.write_lock:
@@ -116,7 +121,7 @@ class Writer:
 
     def _missing(self) -> int:
         """Return how many more writes the batch could wait for."""
-        return min(len(self._passes), ENOUGH) - len(self._waiting)
+        return min(self._passes.count_busy(), ENOUGH) - len(self._waiting)
 
     def _pause(self, seconds: float) -> None:
         with suppress(Empty):
@@ -182,12 +187,3 @@ class Writer:
                     if statement is finish:
                         due_in = made[lease.run_id]
                         lease.due_again_at = inf if due_in is None else asked_at + due_in / instants.SECOND
-
-
-def _answer(writes: list[Write]) -> None:
-    """Wake the passes that submitted these writes."""
-    # Each thread wakes the next. Woken all at once, they would spend their time contending for the GIL.
-    for write, following in pairwise(writes):
-        write.next = following
-    if writes:
-        writes[0].answered.release()

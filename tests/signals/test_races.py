@@ -23,7 +23,7 @@ from django_durable.db import locking
 from django_durable.models import BufferedSignal, Run, SignalWaiter
 from django_durable.runs import run_sql
 from django_durable.signals import routing, signal_sql
-from django_durable.worker import main
+from django_durable.worker import writer
 from django_durable.worker.main import WorkerProcess
 from tests.app.models import Mark
 from tests.helpers.processes import PATIENCE, eventually, in_thread, open_transaction
@@ -254,7 +254,7 @@ def test_a_cancel_just_after_the_claim_does_not_end_a_steps_backoff(monkeypatch,
     run = start(both)
     tick()
     Run.objects.update(due_at=db.now())
-    monkeypatch.setattr(main, "_TRUST", PATIENCE)
+    monkeypatch.setattr(writer, "_TRUST", PATIENCE)
     monkeypatch.setattr(run_sql, "history", cancel_and_read)
     WorkerProcess(concurrency=2, poll_interval=1, once=True).run()
     assert (get_run(run.id).status, attempts) == ("cancelled", [1])

@@ -8,7 +8,7 @@ from django_durable import step, tick
 from django_durable.db import locking
 from django_durable.models import Run
 from django_durable.runs import claims, run_sql
-from django_durable.worker import main
+from django_durable.worker import writer
 from django_durable.worker.main import WorkerProcess
 from tests.helpers.races import at_statement, elsewhere
 from tests.helpers.shorthand import job
@@ -36,8 +36,8 @@ def test_no_step_starts_on_a_late_answer(take_over):
 
 def test_a_worker_does_not_vouch_on_a_late_answer(take_over, monkeypatch):
     job(lambda ctx: None)
-    lease, worker = claims.poll(1).claims[0].lease, WorkerProcess(concurrency=1, poll_interval=1)
-    monkeypatch.setattr(main, "_TRUST", 0)
+    lease, worker = claims.poll(1).claims[0].lease, WorkerProcess(concurrency=1, poll_interval=1)._writer
+    monkeypatch.setattr(writer, "_TRUST", 0)
     monkeypatch.setattr(worker, "submit", lambda lease, write, rows: bool(write(rows)))
     assert worker.vouches_for(lease)
     monkeypatch.setattr(worker, "submit", lambda lease, write, rows: bool([write(rows), take_over()][0]))

@@ -7,8 +7,8 @@ import pytest
 from django.core.management import call_command
 
 from django_durable import get_run, retry, start, tick, workflow
+from django_durable.engine import execution
 from django_durable.models import Run
-from django_durable.worker import main
 from tests.helpers.processes import PATIENCE, eventually, in_thread
 from tests.helpers.shorthand import marks
 
@@ -141,7 +141,7 @@ def test_worker_outlives_a_step_that_raises_a_base_exception():
 
 
 def test_run_that_crashes_does_not_wait_for_its_own_earlier_pass(monkeypatch, caplog):
-    run, run_pass = start("raises_base_exception"), main.run_pass
+    run, run_pass = start("raises_base_exception"), execution.run_pass
 
     def slow_to_leave(*arguments):
         try:
@@ -149,7 +149,7 @@ def test_run_that_crashes_does_not_wait_for_its_own_earlier_pass(monkeypatch, ca
         finally:
             eventually(lambda: get_run(run.id).status == "blocked" or "waits its turn" in caplog.text)
 
-    monkeypatch.setattr(main, "run_pass", slow_to_leave)
+    monkeypatch.setattr(execution, "run_pass", slow_to_leave)
     call_command("durable_worker", "--once", "--poll-interval", "10ms")
     assert get_run(run.id).status == "blocked"
 

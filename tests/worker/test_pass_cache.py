@@ -43,7 +43,7 @@ def passes():
 
 
 def lingers(worker, run):
-    eventually(lambda: run.id in worker._slots._cache._cache and get_run(run.id).due_at is None)
+    eventually(lambda: run.id in worker._passes._cache._cache and get_run(run.id).due_at is None)
 
 
 def say(worker, run, *words, **options):
@@ -57,7 +57,7 @@ def test_signals_need_no_replay_whether_delivered_or_buffered(passes):
         run = start("listen")
         say(worker, run, "a", "b")
         lingers(worker, run)
-        assert (get_run(run.id).status, len(worker._slots), worker._pool._held("default")) == ("suspended", 0, 0)
+        assert (get_run(run.id).status, len(worker._passes), worker._pool._held("default")) == ("suspended", 0, 0)
         for word in "c", "d", "end":
             signal(run.id, word, idempotency_key=word)
         assert run.wait("45s").result == list("ABCD")
@@ -78,7 +78,7 @@ def test_a_run_that_has_changed_meanwhile_goes_on_as_a_replay_would(passes, chan
         lingers(worker, run)
         with monkeypatch.context() as held:
             looks = []
-            held.setattr(worker._slots, "room", lambda now: looks.append(now) or 0)
+            held.setattr(worker._passes, "room", lambda: looks.append(1) or 0)
             eventually(lambda: looks)
             if change == "another worker":
                 signal(run.id, "c"), tick()
@@ -111,7 +111,9 @@ def test_a_cancel_is_compensated_once(passes):
     assert passes == {"began": 2, "ended": 2, "undone": 1}
 
 
-@pytest.mark.parametrize(("bound", "value", "kept"), [("_PASSES", 2, 2), ("_BYTES", 1600, 3), ("SECONDS", 0.05, 0)])
+@pytest.mark.parametrize(
+    ("bound", "value", "kept"), [("_BYTES", 140_000, 2), ("_BYTES", 200_000, 3), ("_SECONDS", 0.05, 0)]
+)
 def test_passes_are_let_go_past_each_bound_and_at_a_stop(passes, monkeypatch, bound, value, kept):
     monkeypatch.setattr(worker_pass_cache, bound, value)
     runs = [start("listen") for _ in range(5)]

@@ -7,6 +7,7 @@ from functools import partial
 from math import inf
 
 import pytest
+from django_durable.worker.step_slots import StepSlots
 
 from django_durable import Limit, get_run, rewind, signal, start, step, workflow
 from django_durable.engine.runner import Runner
@@ -17,7 +18,6 @@ from django_durable.signals import waiters
 from django_durable.worker import step_slots
 from django_durable.worker.connection_pool import PooledConnection
 from django_durable.worker.main import WorkerProcess
-from django_durable.worker.step_slots import StepSlots
 from tests.helpers.processes import PATIENCE, eventually
 from tests.worker.helpers import running
 

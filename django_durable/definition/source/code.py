@@ -41,6 +41,7 @@ class WorkflowCode:
             for code in (function.__code__, *_nested_in(function.__code__))
             for name in code.co_names
         ]
+        self._cells = [cell for function in scan.functions for cell in function.__closure__ or ()]
         # For each nested function, the variables that the scanned function around it takes from its own closure.
         self._parent_free_variables = {
             nested: function.__code__.co_freevars
@@ -51,6 +52,14 @@ class WorkflowCode:
     def mentions(self, name: str) -> bool:
         """Return whether the code uses an attribute or a module-level variable of this name."""
         return any(used == name for _, used in self._global_names)
+
+    def refers_to(self, kinds: tuple[type, ...]) -> bool:
+        """Return whether the code uses a variable from outside its functions that holds one of these types."""
+        values = [names.get(name) for names, name in self._global_names]
+        for cell in self._cells:
+            with suppress(ValueError):
+                values.append(cell.cell_contents)
+        return any(issubclass(type(each), kinds) for each in values)
 
     def is_global(self, value: object) -> bool:
         """Return whether the value is held by a module-level variable that the workflow code refers to."""

@@ -10,12 +10,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from types import FunctionType
 from typing import Any
 
+from asgiref.sync import iscoroutinefunction
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_durable import db, hooks, instants, log
+from django_durable import db, hooks, instants, log, waiting
 from django_durable.db import locking, sessions
 from django_durable.definition.steps import StepOptions
 from django_durable.engine import stacks
@@ -94,6 +96,15 @@ def current_step() -> StepInfo:
     return StepInfo(entry.run_id, entry.name, entry.attempts, attempt.idempotency_key, run.workflow, lambda: attempt)
 
 
+def _is_async(fn: Callable[..., Any]) -> bool:
+    """Return whether `fn` is an `async def`, or a partial or a callable object that leads to one."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    if type(fn) is FunctionType and not vars(fn):
+        return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
+    return iscoroutinefunction(fn) or iscoroutinefunction(type(fn).__call__)
+
+
 class Attempt:
     """One attempt of a step.
 
@@ -131,6 +142,7 @@ class Attempt:
         )
         self.error: BaseException | None = None
         self.is_timed = options.timeout is not None
+        self.is_async = not options.atomic and _is_async(call.fn)
         self.took = 0
         self.has_begun = False
         self.overran = False
@@ -150,7 +162,7 @@ class Attempt:
         self.is_recorded = False
         self.callback_errors: list[BaseException] = []
         self.discards_writes = False
-        self._is_async = False
+        self._has_awaited = False
         self._task: asyncio.Task[Any] | None = None
         self._helpers: list[step_loop.Helper] = []
         self._lent: Sequence[BaseDatabaseWrapper] = ()
@@ -219,9 +231,9 @@ class Attempt:
 
     def report_recorded(self, error: BaseException | None) -> None:
         """Call what the step has registered with `on_recorded()`."""
-        for callback in self.recorded_callbacks:
+        while self.recorded_callbacks:
             try:
-                callback(error)
+                waiting.call_blocking(self.recorded_callbacks.pop(0), error)
             except Exception as failure:
                 log.failure(self.current.run, failure, "step %r: an on_recorded callback raised", self.entry.name)
 
@@ -283,7 +295,7 @@ class Attempt:
         work = partial(
             sessions.call_with_transaction_cleanup,
             wrappers,
-            partial(self._perform_atomically, wrappers) if self._options.atomic else self._call_function,
+            partial(self._perform_atomically if self._options.atomic else self._call_function, wrappers),
             strict=self.current.run.has_format_3_rules,
         )
         middleware = self.current.middleware
@@ -312,7 +324,7 @@ class Attempt:
                 journal.confirm()
             db.connection().on_commit(self._note_commit)
             with others.joined(), sessions.leaving_no_block_open(db.connection()):
-                self._call_function()
+                self._call_function(wrappers)
             if self.discards_writes:
                 raise _WritesDiscarded
             self._record_in_transaction(outermost)
@@ -336,13 +348,14 @@ class Attempt:
     def _note_commit(self) -> None:
         self.is_recorded = True
 
-    def _call_function(self) -> None:
+    def _call_function(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Call the step's function and encode its result. Raise TimeoutError if it took too long."""
         with self._inputs.loaded(self._call) if self._inputs else nullcontext(self._call) as call:
             value = call.fn(*call.args, **call.kwargs)
             if inspect.isawaitable(value):
-                self._is_async = True
-                value = step_loop.run(call.name, self._helpers, partial(self._await, value))
+                self._has_awaited = True
+                between_queries = partial(self.current.runner.between_queries, wrappers)
+                value = step_loop.run(call.name, self._helpers, partial(self._await, value), between_queries)
             self.entry.result = self._codec.encode(value, f'The result of step "{call.name}"')
         limit = self._options.timeout
         if limit is not None and (self._elapsed > limit or not self._finish_lock.acquire(False)):
@@ -391,16 +404,21 @@ class Attempt:
         for each in lent:
             each.inc_thread_sharing()
         running.acquire()
-        runner.in_thread(partial(context.run, self._thread_main, context, lent, wrappers), running.release)
+
+        def work() -> None:
+            context.run(self._thread_main, context, lent, wrappers)
+            running.release()
+
+        runner.in_thread(work)
         ended = False
         try:
-            ended = self._wait_for_thread(running) or (self._is_async and running.acquire(timeout=_UNWIND_SECONDS))
+            ended = self._wait_for_thread(running) or (self._has_awaited and running.acquire(timeout=_UNWIND_SECONDS))
         finally:
             abandoned = not ended and self._finish_lock.acquire(False)
             if abandoned:
                 self._abandon(running, lent)
                 self.lost_passes_connections = lent is self.current.connections
-                runner.after_losing_connections()
+                runner.after_losing_connections(lent)
         if abandoned:
             raise self._time_out()
         if not ended:

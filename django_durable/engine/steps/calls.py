@@ -3,14 +3,13 @@
 import inspect
 import json
 import logging
-import time
 import weakref
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from django_durable import bounds, hooks, instants, log
+from django_durable import bounds, hooks, instants, log, waiting
 from django_durable.definition.limit import LimitQueue
 from django_durable.definition.retry_after import delays_asked_by
 from django_durable.definition.steps import StepOptions, arguments_of, name_of, options_of
@@ -209,7 +208,7 @@ def _settle(current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt
             gate.leave(entry.wake_at if attempt.error and delays_asked_by(attempt.error) else None)
         elif gate and not gate.wait():
             # The step is admitted already, but its ticket's row or its run's row was locked at that moment.
-            time.sleep(_LOCK_RETRY_SECONDS)
+            waiting.sleep(_LOCK_RETRY_SECONDS)
             continue
         if was_sent_here:
             current.stop(outcomes.HANDED_BACK)
@@ -223,14 +222,40 @@ def _run_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) 
             "in this process. Give the step's own calls a timeout, and restart the worker."
         )
         current.stop(current.failed_pass(reason))
-    current.mode.perform(entry, attempt)
-    if not attempt.has_begun:
-        return
-    entry.attempts += 1
+    current.open_attempts[attempt] = entry
+    try:
+        current.mode.perform(entry, attempt)
+        if attempt.has_begun:
+            _record_attempt(current, entry, plan, attempt)
+    finally:
+        del current.open_attempts[attempt]
+
+
+def _take_over(entry: Entry, attempt: Attempt) -> None:
+    """Copy into the call's checkpoint what every attempt leaves there, whether or not it succeeded."""
+    entry.attempts = attempt.entry.attempts
     entry.wake_at = None
     entry.token = None
     entry.detail = attempt.entry.detail
     entry.stamp = attempt.entry.stamp
+
+
+def record_finished_attempts(current: Pass) -> None:
+    """Record the attempts that have succeeded, for a pass that cannot do so itself. None may still be running."""
+    for attempt, entry in current.open_attempts.copy().items():
+        if attempt.has_begun and attempt.error is None and not attempt.is_recorded:
+            _take_over(entry, attempt)
+            entry.status = "completed"
+            entry.result = attempt.entry.result
+            current.history.assign_position(entry)
+            current.write([(entry, attempt.took)])
+        if attempt.has_begun and attempt.error is None:
+            attempt.report_recorded(None)
+
+
+def _record_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> None:
+    """Record the outcome of an attempt that has run."""
+    _take_over(entry, attempt)
     if attempt.error is not None:
         _handle_failure(current, entry, plan, attempt, attempt.error)
         return
@@ -248,6 +273,7 @@ def _run_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) 
     attempt.report_recorded(None)
 
 
+@waiting.blocking
 def _report_callback_errors(current: Pass, entry: Entry, errors: list[BaseException]) -> None:
     """Log the errors of a committed step's on_commit callbacks, and mark the run as needing attention."""
     reasons = [f"{type(error).__name__}: {first_line(message_of(error))}" for error in errors]

@@ -12,6 +12,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+from asgiref.current_thread_executor import CurrentThreadExecutor
 from asgiref.sync import SyncToAsync, async_to_sync
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -25,6 +26,7 @@ _BLOCKED_SECONDS = 0.5
 
 _step: contextvars.ContextVar[str] = contextvars.ContextVar("django_durable.step_name", default="")
 _helpers: contextvars.ContextVar[list["Helper"]] = contextvars.ContextVar("django_durable.helpers")
+_between_queries: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("django_durable.between_queries")
 _start_lock = threading.Lock()
 
 
@@ -66,10 +68,13 @@ class _Executor(ThreadPoolExecutor):
         return future
 
 
-def run(step: str, helpers: list[Helper], work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+def run(
+    step: str, helpers: list[Helper], work: Callable[[], Coroutine[Any, Any, T]], between_queries: Callable[[], None]
+) -> T:
     """Run the coroutine on the shared loop, and return its result.
 
-    Its `sync_to_async` calls, and so its queries, are made in the calling thread.
+    Its `sync_to_async` calls, and so its queries, are made in the calling thread. `between_queries` is called there
+    before the coroutine starts, and after each of them.
     """
     with _start_lock:
         shared = _loop_of(os.getpid())
@@ -77,6 +82,7 @@ def run(step: str, helpers: list[Helper], work: Callable[[], Coroutine[Any, Any,
     async def named() -> T:
         _step.set(step)
         _helpers.set(helpers)
+        _between_queries.set(between_queries)
         shared.steps[asyncio.current_task()] = step
         return await work()
 
@@ -85,6 +91,7 @@ def run(step: str, helpers: list[Helper], work: Callable[[], Coroutine[Any, Any,
     before = dict(state)
     state.update(main_event_loop=shared.loop, main_event_loop_pid=os.getpid(), task_context=None)
     shared.busy.set()
+    between_queries()
     try:
         return async_to_sync(named)()
     finally:
@@ -92,11 +99,28 @@ def run(step: str, helpers: list[Helper], work: Callable[[], Coroutine[Any, Any,
         state.update(before)
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    """An event loop that tells a step's thread when one of its `sync_to_async` calls has ended."""
+
+    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":  # type: ignore[override]
+        between_queries = _between_queries.get(None)
+        if between_queries is None or not isinstance(executor, CurrentThreadExecutor):
+            return super().run_in_executor(executor, func, *args)
+
+        def call() -> T:
+            try:
+                return func(*args)
+            finally:
+                between_queries()
+
+        return super().run_in_executor(executor, call)
+
+
 class _SharedLoop:
     """The shared event loop, with a thread that runs it and a watchdog thread."""
 
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = _Loop()
         self.loop.set_default_executor(_Executor())
         self.loop.set_task_factory(self._make_task)
         # For each task, the step that it works for.

@@ -7,6 +7,7 @@ from typing import Any
 
 from django.core.exceptions import SynchronousOnlyOperation
 
+from django_durable import waiting
 from django_durable.engine import guard, timers
 from django_durable.engine.passes import Pass
 from django_durable.errors import ConfigError
@@ -17,8 +18,10 @@ from django_durable.runs import store as run_store
 
 def new_loop(current: Pass) -> Loop:
     """Return the event loop for one pass."""
-    with current.engine_queries():
-        began_at = run_store.first_checkpoint_at(current.run.run_id) if current.history.length else current.run.now
+    began_at = current.run.now
+    if current.history.length:
+        with current.engine_queries():
+            began_at = waiting.call_blocking(run_store.first_checkpoint_at, current.run.run_id)
     scheduler = BranchScheduler(current, origin=began_at)
     return Loop(scheduler, partial(timers.loop_timer, current))  # type: ignore[abstract]
 

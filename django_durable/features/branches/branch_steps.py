@@ -1,14 +1,16 @@
 """Runs the steps of a pass's branches, several at a time if the runner allows it."""
 
 import contextvars
-from contextlib import suppress
+from collections import deque
 from functools import partial
-from queue import Empty, SimpleQueue
+from itertools import islice
 
-from django_durable.engine import stacks
+from django_durable.engine import outcomes
 from django_durable.engine.current_attempt import StepAttempt
 from django_durable.engine.passes import Pass
+from django_durable.engine.runner import SlotRequest
 from django_durable.features.branches.fibers import Fiber
+from django_durable.waiting import Wakeup
 
 
 class BranchSteps:
@@ -21,10 +23,12 @@ class BranchSteps:
         self._is_watching = True
         # The fibers whose step has been started in a thread, until they resume to record its outcome.
         self.unrecorded: set[Fiber] = set()
-        # Receives a fiber when its step has ended, or None when a slot may have come free.
-        self._inbox: SimpleQueue[Fiber | None] = SimpleQueue()
-        self._ended: list[Fiber] = []
-        self._slots_wanted = 1
+        # The slots that have been asked for, which is done for the queued steps in their order.
+        self._requests: dict[Fiber, SlotRequest] = {}
+        # Other threads add the fibers whose request has been answered, and those whose step has ended.
+        self._answered: deque[Fiber] = deque()
+        self._ended: deque[Fiber] = deque()
+        self._wakeup = Wakeup()
 
     def __bool__(self) -> bool:
         return bool(self.queued or self.running)
@@ -32,27 +36,52 @@ class BranchSteps:
     def start(self, *, others_wait: bool) -> list[Fiber]:
         """Start the queued steps that have a slot. Return the fibers that are to run theirs in the pass's thread."""
         current = self._pass
-        runner = self._pass.runner
-        free_slots = self._claim_slots() - len(self.running)
-        if free_slots <= 0 or not self.queued:
+        runner = current.runner
+        if not self.queued:
             return []
-        current.before_step()
         first, (work, _) = next(iter(self.queued.items()))
-        # When nothing else is running or waiting, another thread would only cost time.
-        is_alone = len(self.queued) == 1 and not (self.running or others_wait or work.is_timed)
+        # When nothing else is running or waiting, the step can have the pass's own connections.
+        is_alone = len(self.queued) == 1 and not (self.running or self._requests or others_wait or work.is_timed)
         if is_alone or not runner.overlaps_steps:
+            current.before_step()
             del self.queued[first]
             first.on_cancel = None
             return [first]
-        for fiber in list(self.queued)[:free_slots]:
-            work, context = self.queued.pop(fiber)
-            self.running[fiber] = work
-            if work.watch:
-                work.watch.begin()
-            self.unrecorded.add(fiber)
-            fiber.on_cancel = work.cancel
-            runner.in_thread(partial(context.run, self._run_in_thread, context, work), partial(self._inbox.put, fiber))
+        for fiber, (work, _) in list(islice(self.queued.items(), len(self._requests), None)):
+            self._requests[fiber] = runner.request_slot(work, partial(self._post, self._answered, fiber))
+        if self._answered:
+            current.before_step()
+        for _ in range(len(self._answered)):
+            self._start_answered(self._answered.popleft())
         return []
+
+    def _start_answered(self, fiber: Fiber) -> None:
+        """Start the fiber's step if it has been granted a slot. Hand the run back if it has been refused one."""
+        request = self._requests.get(fiber)
+        if request and request.is_refused:
+            self._pass.stop(outcomes.no_slot(self._pass.run))
+        if not (request and request.is_granted):
+            return
+        del self._requests[fiber]
+        work, context = self.queued.pop(fiber)
+        self.running[fiber] = work
+        if work.watch:
+            work.watch.begin()
+        self.unrecorded.add(fiber)
+        fiber.on_cancel = work.cancel
+        self._pass.runner.start_attempt(work, request, context, partial(self._post, self._ended, fiber))
+
+    def _post(self, inbox: deque[Fiber], fiber: Fiber) -> None:
+        """Add the fiber to one of the two inboxes, and wake the pass. Any thread may call this."""
+        inbox.append(fiber)
+        self._wakeup.set()
+
+    def withdraw(self, fiber: Fiber) -> None:
+        """Drop a queued step."""
+        del self.queued[fiber]
+        request = self._requests.pop(fiber, None)
+        if request:
+            request.release()
 
     def watch_arguments(self, is_on: bool) -> None:
         """Resume or pause the watches on the running steps' inputs, which workflow code may change while it runs."""
@@ -64,39 +93,21 @@ class BranchSteps:
                 else:
                     watch.pause()
 
-    def _run_in_thread(self, context: contextvars.Context, work: StepAttempt) -> None:
-        """Run an attempt in the current thread, with its branch's context."""
-        stacks.adopt(context)
-        self._pass.runner.with_connections(work.run)
-
-    def _claim_slots(self) -> int:
-        """Tell the runner how many slots the steps want, and return how many steps may run at once."""
-        wanted = max(len(self.running) + len(self.queued), 1)
-        if wanted > 1 or self._slots_wanted > 1:
-            self._slots_wanted = wanted
-            return self._pass.runner.slots_for(
-                self._pass.claim, wanted, len(self.running), partial(self._inbox.put, None)
-            )
-        return 1
-
     def wait(self, seconds: float) -> None:
-        """Wait until a step ends or a slot may be free, for at most `seconds` and never more than one second."""
-        with suppress(Empty):
-            fiber = self._inbox.get(timeout=min(seconds, 1))
-            if fiber:
-                self._ended.append(fiber)
+        """Wait until a step ends or gets a slot, for at most `seconds` and never more than one second."""
+        self._wakeup = Wakeup()
+        if not (self._ended or self._answered):
+            self._wakeup.wait(min(seconds, 1))
 
     def finished(self) -> list[Fiber]:
         """Return the fibers whose step has ended since the last call, in the order of ending."""
-        while not self._inbox.empty():
-            self.wait(0)
-        ended = self._ended
-        self._ended = []
+        ended = [self._ended.popleft() for _ in range(len(self._ended))]
         for fiber in ended:
             del self.running[fiber]
         return ended
 
     def close(self) -> None:
-        """Drop the queued steps, and give back the slots that are not in use."""
-        self.queued.clear()
-        self._claim_slots()
+        """Drop the queued steps."""
+        for fiber in reversed(list(self.queued)):
+            self.withdraw(fiber)
+        self._answered.clear()

@@ -180,7 +180,7 @@ class Loop(asyncio.AbstractEventLoop):
     def warn(self, message: str, *args: object) -> None:
         """Log a warning about the run, except during replay or after the loop has closed."""
         if not (self._is_closed or self.scheduler.current.is_replaying):
-            log.event(self.scheduler.current.run, message, *args, level=logging.WARNING)
+            log.event(self.scheduler.current.run, message, *args, level=logging.WARNING, may_wait=False)
 
     def refuse(self, reason: str) -> None:
         """Fail the workflow with a ConfigError, from a place that has no caller to raise to."""

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from django.utils.functional import cached_property
 
-from django_durable import hooks, instants
+from django_durable import hooks, instants, waiting
 from django_durable.engine import outcomes, waits
 from django_durable.engine.history import Entry
 from django_durable.engine.hooks import LimitGates
 from django_durable.engine.outcomes import Outcome
 from django_durable.engine.passes import Pass
 from django_durable.features.branches.fibers import Fiber
-from django_durable.signals import waiters
+from django_durable.signals import token_prefixes, waiters
 
 # While steps are running, poll for the other branches' signals this often, in seconds.
 _SIGNAL_POLL_SECONDS = 0.2
@@ -52,6 +52,10 @@ class Pauses:
         self._paused: dict[Fiber, Pause] = {}
         # The fibers that wait for a signal, by their checkpoint's position.
         self._listeners: dict[int, Fiber] = {}
+        # Those of them whose signals a replay would fetch, such as a subscription's.
+        self._fetching: set[Fiber] = set()
+        # The wake time of each fiber that has one.
+        self._timers: dict[Fiber, int] = {}
         # The fibers that wait for a limit, by `Pause.ticket`.
         self._in_limit_queue: dict[str, Fiber] = {}
         self._admitted: deque[str] = deque()
@@ -64,7 +68,11 @@ class Pauses:
 
     def add(self, fiber: Fiber, pause: Pause) -> None:
         self._paused[fiber] = pause
+        if pause.entry.wake_at is not None:
+            self._timers[fiber] = pause.entry.wake_at
         if pause.takes_signals:
+            if token_prefixes.filled_on_demand(json.loads(pause.entry.detail or "{}").get("tokens", ())):
+                self._fetching.add(fiber)
             self._listeners[pause.entry.position] = fiber
             self._poll_signals_at = 0
             return
@@ -74,6 +82,8 @@ class Pauses:
 
     def remove(self, fiber: Fiber) -> None:
         pause = self._paused.pop(fiber)
+        self._fetching.discard(fiber)
+        self._timers.pop(fiber, None)
         self._listeners.pop(pause.entry.position, None)
         self._in_limit_queue.pop(pause.ticket or "", None)
 
@@ -81,7 +91,7 @@ class Pauses:
     def parked(self) -> Counter[int]:
         """How many tokens the wait at each position held when this was first read."""
         with self._pass.engine_queries():
-            return Counter(waiters.positions_parked(self._pass.run.run_id))
+            return Counter(waiting.call_blocking(waiters.positions_parked, self._pass.run.run_id))
 
     def first_to_wake(self, *, patient: bool) -> Fiber | None:
         """Return the fiber whose signal or wake time came first, or else one that a limit has admitted, or None.
@@ -100,7 +110,7 @@ class Pauses:
                 moment = inf
                 fiber = None
             if self._listeners and (fiber or not patient or time.monotonic() >= self._poll_signals_at):
-                for position, sent_at in waiters.first_signals(current.run.run_id):
+                for position, sent_at in waiting.call_blocking(waiters.first_signals, current.run.run_id):
                     if position in self._listeners:
                         if sent_at < moment:
                             return self._listeners[position]
@@ -113,7 +123,7 @@ class Pauses:
                     current.mode.stop_if_cancelling()
                     # This timer may be a wait's deadline, written as a race or with asyncio.timeout().
                     if self._paused[fiber].entry.kind not in ("step", "undo"):
-                        waits.block_if_replaced(current)
+                        waiting.call_blocking(waits.block_if_replaced, current)
             return fiber or (self._first_admitted(patient) if self._in_limit_queue else None)
 
     def _first_admitted(self, patient: bool) -> Fiber | None:
@@ -121,9 +131,8 @@ class Pauses:
         while self._admitted and self._admitted[0] not in self._in_limit_queue:
             self._admitted.popleft()
         if not self._admitted and (not patient or time.monotonic() >= self._poll_tickets_at):
-            self._admitted.extend(
-                filter(self._in_limit_queue.get, hooks.only(LimitGates).admitted_calls(self._pass.run.run_id))
-            )
+            admitted = waiting.call_blocking(hooks.only(LimitGates).admitted_calls, self._pass.run.run_id)
+            self._admitted.extend(filter(self._in_limit_queue.get, admitted))
             self._poll_tickets_at = time.monotonic() + _TICKET_POLL_SECONDS
         return self._in_limit_queue[self._admitted.popleft()] if self._admitted else None
 
@@ -134,8 +143,13 @@ class Pauses:
 
     def _first_timer(self) -> tuple[float, Fiber | None]:
         """Return the earliest wake time and its fiber, or (inf, None)."""
-        timers = [(moment, fiber) for fiber, each in self._paused.items() if (moment := each.entry.wake_at) is not None]
-        return min(timers, key=lambda timer: timer[0], default=(inf, None))
+        fiber = min(self._timers, key=self._timers.__getitem__, default=None)
+        return (self._timers[fiber], fiber) if fiber else (inf, None)
+
+    @property
+    def can_stay_in_memory(self) -> bool:
+        """Whether a signal is awaited, and a cached pass would find it just as a replay would."""
+        return bool(self._listeners) and not self._fetching
 
     def seconds_to_next_poll(self) -> float:
         """Return the seconds until the next timer or poll is due."""

@@ -17,8 +17,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from django_durable import bounds, hooks
-from django_durable.engine import outcomes, stacks
+from django_durable import bounds, hooks, waiting
+from django_durable.engine import outcomes, pass_cache, stacks
 from django_durable.engine.call_paths import Branch
 from django_durable.engine.current_attempt import StepAttempt
 from django_durable.engine.history import NEW, Entry
@@ -206,14 +206,22 @@ class BranchScheduler(SequentialMode):
         elif self._has_held_calls:
             self.current.stop(outcomes.CANCELLED if self.current.run.cancelling else outcomes.HANDED_BACK)
         else:
-            self.current.stop(replace(self._pauses.suspension(), suspended_after=self.current.last_delivered))
+            self._suspend()
+
+    def _suspend(self) -> None:
+        """Suspend the run. If the pass can stay in memory, return once the run has been claimed again."""
+        current = self.current
+        suspension = replace(self._pauses.suspension(), suspended_after=current.last_delivered)
+        if suspension.after_commit or not (self._pauses.can_stay_in_memory and pass_cache.may_cache(current)):
+            current.stop(suspension)
+        pass_cache.suspend(current, suspension, len(self._blocked))
 
     def _flush(self) -> None:
         """Commit the pending checkpoints together, and resume their fibers."""
         writes = self._writes
         self._writes = []
         if not self._steps:
-            self.current.runner.between_steps(self.current.claim, self.current.connections)
+            self.current.runner.between_steps()
         self.current.write([(self._assign_order(entry), took) for _, entry, took in writes])
         for fiber, _, _ in writes:
             self._resume(fiber)
@@ -381,7 +389,7 @@ class BranchScheduler(SequentialMode):
         steps = self._steps
 
         def withdraw() -> None:
-            del steps.queued[fiber]
+            steps.withdraw(fiber)
             self._working.append(fiber)
 
         steps.queued[fiber] = work, contextvars.copy_context()
@@ -393,7 +401,7 @@ class BranchScheduler(SequentialMode):
         elif gives_up:
             self.give_up(entry)
         else:
-            work.run(self.current.connections)
+            self.current.run_attempt(work)
 
     @contextmanager
     def listening(self, tokens: Sequence[str]) -> Iterator[None]:
@@ -423,12 +431,16 @@ class BranchScheduler(SequentialMode):
         if not self._current_fiber().is_cancelled:
             super().give_up(entry)
         if entry.status == "waiting":
-            with current.transaction(entry):
-                waiters.unpark(entry.run_id, entry.position)
-                for each in hooks.of(PassHooks):
-                    each.on_wait_cancelled(entry)
-                current.record(entry, "cancelled")
+            self._cancel_wait(entry)
         else:
             current.record(entry, "cancelled")
         self.deliver(entry)
         raise AssertionError("A cancelled checkpoint raises when it is shown.")
+
+    @waiting.blocking
+    def _cancel_wait(self, entry: Entry) -> None:
+        with self.current.transaction(entry):
+            waiters.unpark(entry.run_id, entry.position)
+            for each in hooks.of(PassHooks):
+                each.on_wait_cancelled(entry)
+            self.current.record(entry, "cancelled")

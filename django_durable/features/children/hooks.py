@@ -8,7 +8,7 @@ from django.db.models.functions import Concat
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext_lazy
 
-from django_durable import db
+from django_durable import db, waiting
 from django_durable.db.dialects import Dialect
 from django_durable.engine import history, outcomes
 from django_durable.engine.history import Entry
@@ -79,8 +79,7 @@ class MapPassHooks(PassHooks):
     def before_replay(self, current: Pass) -> None:
         reminder = current.run.feature_columns[_REMINDER]
         if reminder and not (current.replay_only or current.run.cancelling):
-            with current.journal.fenced():
-                cancelling.cancel_with_descendants([current.run.run_id], Undo(json.loads(reminder)["undo"]))
+            _finish_cancelling(current, Undo(json.loads(reminder)["undo"]))
             current.stop(outcomes.HANDED_BACK)
         last = current.run.last
         only_waits_for_map = last is not None and (last.kind, last.status, last.seen) == ("map", "waiting", None)
@@ -131,12 +130,18 @@ class MapPages(PageHooks):
         return _("its “%(name)s” children, %(done)s of %(total)s done") % {**checkpoint.detail, "name": checkpoint.name}
 
 
+@waiting.blocking
+def _finish_cancelling(current: Pass, undo: Undo) -> None:
+    with current.journal.fenced():
+        cancelling.cancel_with_descendants([current.run.run_id], undo)
+
+
+@waiting.blocking
 def _collect_without_replay(current: Pass, position: int) -> None:
     """Count the ended children of a map that is all the run waits for.
 
     If the map is still waiting, suspend the run here, which saves a replay.
     """
-    current.acquire_slot()
     with current.journal.fenced() as now:
         if current.journal.cancelling:
             return

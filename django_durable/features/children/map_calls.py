@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from django_durable import bounds
+from django_durable import bounds, waiting
 from django_durable.definition.definitions import Definition
 from django_durable.definition.limit import LimitQueue
 from django_durable.engine import guard
@@ -44,8 +44,7 @@ def run_map(
             _start(current, entry, workflow, children, concurrency or len(texts), bool(return_exceptions))
         while entry.status == "waiting":
             current.mode.pause(entry, MapState(entry.name, json.loads(entry.detail or "")).note)
-            with current.transaction(entry) as now:
-                update_checkpoint(current, entry, now)
+            _collect(current, entry)
         if defers_check:
             current.check_arguments(entry, (inputs,))
         current.mode.deliver(entry)
@@ -58,6 +57,13 @@ def run_map(
     return results
 
 
+@waiting.blocking
+def _collect(current: Pass, entry: Entry) -> None:
+    with current.transaction(entry) as now:
+        update_checkpoint(current, entry, now)
+
+
+@waiting.blocking
 def _start(
     current: Pass,
     entry: Entry,

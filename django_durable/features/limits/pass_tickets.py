@@ -5,7 +5,7 @@ import time
 
 from django.db import Error
 
-from django_durable import db, instants
+from django_durable import db, instants, waiting
 from django_durable.db import clock, faults, sessions
 from django_durable.definition import registry
 from django_durable.definition.limit import LimitQueue
@@ -69,12 +69,7 @@ class PassTickets:
         write = tickets.leave_and_admit if should_admit else tickets.leave
         rows = [{**self._release_row(call), "of": queue} for call in calls if call in self._taken]
         if rows and not self._submit(write, rows):
-            try:
-                with sessions.for_engine(db.connection()):
-                    tickets.leave_when_unlocked(rows)
-            except Error as error:
-                faults.recover(error)
-                return error
+            return _leave_when_unlocked(rows)
         return None
 
     def _release_row(self, call: str) -> Row:
@@ -121,6 +116,17 @@ class PassTickets:
         self.leave(*self._taken)
         # Make this worker admit the next ticket at once, whether or not it is notified.
         self._lease.due_again_at = 0
+
+
+@waiting.blocking
+def _leave_when_unlocked(rows: list[Row]) -> Error | None:
+    try:
+        with sessions.for_engine(db.connection()):
+            tickets.leave_when_unlocked(rows)
+    except Error as error:
+        faults.recover(error)
+        return error
+    return None
 
 
 def tickets_of(current: Pass) -> PassTickets:

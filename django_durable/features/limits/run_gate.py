@@ -1,17 +1,21 @@
 """The gate at the start of a limited workflow's pass. However a run became due, it does no work without a ticket."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
+from django_durable import waiting
 from django_durable.definition import registry
 from django_durable.definition.definitions import Definition
 from django_durable.definition.limit import LimitQueue
-from django_durable.engine.outcomes import CANCELLED, Outcome
+from django_durable.engine.outcomes import CANCELLED, Outcome, no_slot
 from django_durable.engine.passes import Pass
 from django_durable.errors import ConfigError
 from django_durable.features.limits import tickets
 from django_durable.features.limits.models import WHOLE_RUN
 from django_durable.features.limits.pass_tickets import has_tickets, tickets_of
 from django_durable.runs.run_sql import Row
+
+T = TypeVar("T")
 
 
 def row_for(current: Pass, call: str, queue: LimitQueue | None = None) -> Row:
@@ -32,13 +36,13 @@ def enter(current: Pass, workflow: Definition, input: str) -> None:
     if run.cancelling and not run.last and states.get(WHOLE_RUN) != "taken":
         # The run has not begun, so there is nothing to undo.
         current.stop(CANCELLED)
-    if workflow.limit and workflow.limit.config.rate:
-        # Get a step slot before taking the ticket. Otherwise runs that each began within the rate could reach their
-        # first steps all at once.
-        current.acquire_slot()
+    # Get a step slot before taking the ticket. Otherwise runs that each began within the rate could reach their first
+    # steps all at once.
+    if workflow.limit and workflow.limit.config.rate and not current.runner.acquire_slot():
+        current.stop(no_slot(run))
     if WHOLE_RUN in states and tickets_of(current).take(tickets.start, row_for(current, WHOLE_RUN)):
         return
-    queue = workflow.limit_queue_for(input)
+    queue = waiting.call_blocking(workflow.limit_queue_for, input)
     if queue is None:
         # The limit has been taken out of the code.
         drop_tickets(current, [WHOLE_RUN])
@@ -46,20 +50,23 @@ def enter(current: Pass, workflow: Definition, input: str) -> None:
     if run.parent_id and WHOLE_RUN not in states:
         # A child's key was checked when it was started, but `continue_as_new` can give the child another key.
         refuse_held(current, [queue], f"The child run {run.run_id!r}", run.parent_id)
-    with current.engine_queries(), current.journal.fenced():
-        row = row_for(current, WHOLE_RUN, queue)
-        is_admitted = tickets.enqueue(row)
-    if not is_admitted:
+    if not _locked(current, lambda: tickets.enqueue(row_for(current, WHOLE_RUN, queue))):
         current.stop(Outcome(f"waits for {queue}", status="pending"))
-    if not tickets_of(current).take(tickets.start, row):
+    if not tickets_of(current).take(tickets.start, row_for(current, WHOLE_RUN, queue)):
         current.stop(Outcome(f"is about to have its turn at {queue}", status="pending", due_in=tickets.MARGIN))
+
+
+@waiting.blocking
+def _locked(current: Pass, work: Callable[[], T]) -> T:
+    """Call `work` with the run's row locked."""
+    with current.engine_queries(), current.journal.fenced():
+        return work()
 
 
 def drop_tickets(current: Pass, calls: Collection[str]) -> None:
     """Drop the tickets of these calls, which no step is using."""
     if calls:
-        with current.engine_queries(), current.journal.fenced():
-            tickets.drop([current.run.run_id], calls)
+        _locked(current, lambda: tickets.drop([current.run.run_id], calls))
         tickets_of(current).unused.difference_update(calls)
 
 
@@ -89,7 +96,7 @@ def refuse_held(current: Pass, queues: Sequence[LimitQueue], who: str, within: s
     if not limits_a_workflow:
         return
     with current.engine_queries():
-        held = tickets.queues_held_with_ancestors(within or current.run.run_id)
+        held = waiting.call_blocking(tickets.queues_held_with_ancestors, within or current.run.run_id)
     for queue in queues:
         if queue.id in held:
             raise ConfigError(

@@ -1,5 +1,6 @@
 """The gate before each attempt of a limited step."""
 
+from django_durable import waiting
 from django_durable.definition.limit import LimitQueue
 from django_durable.engine.history import Entry
 from django_durable.engine.outcomes import BranchCancelled
@@ -54,6 +55,16 @@ class StepLimitGate:
         current = self._pass
         entry = self._entry
         tickets_of(current).unused.add(self._call)
+        has_to_wait = self._join_queue()
+        if has_to_wait:
+            current.mode.pause(entry, f"waits for {self._queue}")
+        return has_to_wait
+
+    @waiting.blocking
+    def _join_queue(self) -> bool:
+        """Join the queue, and record the wait. Return False instead if the step is admitted already."""
+        current = self._pass
+        entry = self._entry
         with current.transaction(entry):
             if tickets.enqueue(row_for(current, self._call, self._queue)):
                 return False
@@ -61,14 +72,13 @@ class StepLimitGate:
             entry.token = None
             entry.wake_at = None
             current.record(entry, "waiting")
-        current.mode.pause(entry, f"waits for {self._queue}")
         return True
 
     def leave(self, pause_until: int | None) -> None:
         """Release the ticket after an attempt. Any pause is stored first, or the next step in the queue would start."""
         if pause_until:
             with self._pass.engine_queries():
-                admission.add_marker(self._queue, "pause", pause_until)
+                waiting.call_blocking(admission.add_marker, self._queue, "pause", pause_until)
         # If the release fails, drop the pass. It would keep the slot alive, and its next attempt would reuse the
         # ticket.
         fault = tickets_of(self._pass).leave(self._call, queue=self._queue)

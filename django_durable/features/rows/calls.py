@@ -11,7 +11,7 @@ from django.db import Error, router
 from django.db.models import Exists, Model, Q
 from django.utils.functional import cached_property
 
-from django_durable import bounds, instants, log
+from django_durable import bounds, instants, log, waiting
 from django_durable.durations import Duration, timeout_span
 from django_durable.engine.history import NEW, Entry
 from django_durable.engine.passes import Pass
@@ -46,6 +46,7 @@ class _WatchedRow:
         except (FieldError, ValidationError, TypeError, ValueError) as error:
             raise ConfigError(f"wait_until cannot look for {self.name}: {error} Correct the key or the Q.") from error
 
+    @waiting.blocking
     def read_status(self, current: Pass) -> str:
         """Read the row, and return "completed" if it matches, "waiting" if it does not, or "failed" if it is gone.
 
@@ -57,6 +58,7 @@ class _WatchedRow:
             return "failed"
         return "completed" if found[0] else "waiting"
 
+    @waiting.blocking
     def judge_saves(self, current: Pass, entry: Entry) -> tuple[bool, list[int]]:
         """Return whether a save during the wait left the row matching, and the ids of the signals that were read."""
         detail = json.loads(entry.detail or "{}")
@@ -145,12 +147,18 @@ def _wait(current: Pass, entry: Entry, row: _WatchedRow, span: int | None, inter
         current.mode.pause(entry, f"waits for {row.name}")
     if status == "failed":
         entry.error = dumps({"message": row.missing_message, "traceback": "", "types": ["DoesNotExist"]})
-    with current.transaction(entry):
-        store.stop_watching(entry.run_id, entry.position, json.loads(entry.detail or "")["tokens"][0])
-        current.record(entry, "timed_out" if status == "waiting" else status)
+    _stop_watching(current, entry, "timed_out" if status == "waiting" else status)
     log.event(current.run, "timed out waiting for %s" if status == "waiting" else "stopped waiting for %s", row.name)
 
 
+@waiting.blocking
+def _stop_watching(current: Pass, entry: Entry, status: str) -> None:
+    with current.transaction(entry):
+        store.stop_watching(entry.run_id, entry.position, json.loads(entry.detail or "")["tokens"][0])
+        current.record(entry, status)
+
+
+@waiting.blocking
 def _watch(current: Pass, entry: Entry, row: _WatchedRow, span: int | None, interval: int, judged: list[int]) -> bool:
     """Register the run as the row's watcher, drop the saves that were judged, and set the time of the next recheck.
 

@@ -28,7 +28,13 @@ class Command(BaseCommand):
     help = "Run workflows. Any number of workers may run at once."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("--concurrency", type=int, default=8, metavar="N", help="Steps at a time (8).")
+        parser.add_argument("--concurrency", type=int, default=8, metavar="N", help="Sync steps at a time (8).")
+        parser.add_argument(
+            "--async-concurrency",
+            type=int,
+            metavar="N",
+            help="Async steps at a time (64 times --concurrency, or 1 if that is 1).",
+        )
         parser.add_argument(
             "--queue",
             action="extend",
@@ -113,6 +119,9 @@ class Command(BaseCommand):
         given = options["poll_interval"]
         if concurrency < 1:
             raise CommandError(f"--concurrency {concurrency} would run nothing. Give 1 or more.")
+        async_concurrency = options["async_concurrency"]
+        if async_concurrency is not None and async_concurrency < 1:
+            raise CommandError(f"--async-concurrency {async_concurrency} would run no async step. Give 1 or more.")
         if process.has_green_threads():
             raise CommandError(
                 "gevent or eventlet has patched this process, and the worker needs real threads. Move the call of "
@@ -127,6 +136,7 @@ class Command(BaseCommand):
             raise CommandError(f"The database cannot be used: {first_line(str(error))}. Check DATABASES.") from error
         return WorkerProcess(
             concurrency=concurrency,
+            async_concurrency=async_concurrency,
             queues=queues,
             poll_interval=interval.total_seconds(),
             once=options["once"],

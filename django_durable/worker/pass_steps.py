@@ -1,0 +1,253 @@
+"""Runs the steps of one pass in a worker, each once it has a slot."""
+
+import contextvars
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_durable import waiting
+from django_durable.db import sessions
+from django_durable.engine import stacks
+from django_durable.engine.current_attempt import StepAttempt
+from django_durable.engine.runner import Runner, SlotRequest, StepCall
+from django_durable.runs.leases import Claim, Lease
+from django_durable.runs.run_sql import FencedWrite, Row
+from django_durable.waiting import Wakeup
+from django_durable.worker.capacity import Capacity
+from django_durable.worker.connection_pool import ConnectionPool, PooledConnection
+from django_durable.worker.pass_connections import PassConnections, wait_for_slot
+from django_durable.worker.running_passes import RunningPasses
+from django_durable.worker.slots import Request, Share
+from django_durable.worker.threads import Threads
+from django_durable.worker.writer import Writer
+
+# A pass keeps its connection from step to step for this many seconds, which saves resetting the session.
+_KEEP_SECONDS = 0.05
+
+
+@dataclass(slots=True)
+class Services:
+    """What all the passes of a worker share."""
+
+    pool: ConnectionPool
+    capacity: Capacity
+    threads: Threads
+    passes: RunningPasses
+    writer: Writer
+    was_told_to_stop: Callable[[], bool]
+    stopping: bool = False
+
+
+class PassSteps(Runner):
+    """The half of `WorkerPass` that deals with steps, slots and connections."""
+
+    overlaps_steps = True
+
+    def __init__(self, claim: Claim, services: Services) -> None:
+        self.claim = claim
+        self.services = services
+        self.shares_thread = True
+        self.is_abandoned = False
+        capacity = services.capacity
+        self._step_share = Share(capacity.steps, claim)
+        self._async_share = Share(capacity.async_steps, claim)
+        self._connection_share = Share(capacity.connections, claim)
+        self._has_asked_for_slot = False
+        self._running: set[StepAttempt] = set()
+        self._renew_connections()
+
+    def before_other_thread(self) -> None:
+        """Called in the pass before it hands users' code to another thread."""
+
+    @property
+    def stopping(self) -> bool:
+        return self.services.stopping or self.is_abandoned
+
+    def keeps_trying(self, seconds: float) -> bool:
+        return not self.services.stopping or super().keeps_trying(seconds)
+
+    def was_told_to_stop(self) -> bool:
+        return self.services.was_told_to_stop()
+
+    def submit(self, lease: Lease, write: FencedWrite, rows: list[Row]) -> bool:
+        return self.services.writer.submit(lease, write, rows)
+
+    def vouches_for(self, lease: Lease) -> bool:
+        return self.services.writer.vouches_for(lease)
+
+    def in_thread(self, work: Callable[[], object]) -> None:
+        self.services.threads.run(work)
+
+    # Steps.
+
+    def around_attempt(self, claim: Claim, call: StepCall) -> AbstractContextManager[object]:
+        return self.services.passes.activities.attempting(claim, call.name)
+
+    def acquire_slot(self) -> bool:
+        answered = Wakeup()
+        request = self.services.capacity.steps.request(self._step_share, lambda _: answered.set())
+        answered.wait()
+        self.services.capacity.steps.keep(self._step_share)
+        request.release()
+        return request.is_granted
+
+    def run_attempt(self, attempt: StepAttempt, wrappers: Sequence[BaseDatabaseWrapper]) -> bool:
+        if self.connections.are_open or attempt.is_async:
+            self.between_steps(is_over=attempt.is_async)
+        self.before_other_thread()
+        ended = Wakeup()
+        if not self.shares_thread:
+            request = self._request(attempt, lambda _: ended.set())
+            ended.wait()
+            return self._run_if_allowed(attempt, request, self.connections)
+        context = contextvars.copy_context()
+        has_run = False
+
+        def job(request: Request) -> None:
+            nonlocal has_run
+            stacks.adopt(context)
+            self.connections.install()
+            has_run = self._run_if_allowed(attempt, request, self.connections)
+            ended.set()
+
+        self._request(attempt, lambda request: self.in_thread(partial(context.run, job, request)))
+        ended.wait()
+        return has_run
+
+    def _run_if_allowed(self, attempt: StepAttempt, request: Request, connections: PassConnections) -> bool:
+        """Run the attempt if it has its slot, and if nothing has happened during the wait that forbids it."""
+        is_allowed = request.is_granted and not self.stopping and self.vouches_for(self.claim.lease)
+        if is_allowed:
+            self._running.add(attempt)
+            self._run(attempt, connections)
+            self._running.discard(attempt)
+        request.release()
+        return is_allowed
+
+    def request_slot(self, attempt: StepAttempt, notify: Callable[[], object]) -> SlotRequest:
+        if self.connections.are_open:
+            self.between_steps(is_over=True)
+        self.before_other_thread()
+        return self._request(attempt, lambda _: notify())
+
+    def _request(self, attempt: StepAttempt, notify: Callable[[Request], object]) -> Request:
+        capacity = self.services.capacity
+        if not attempt.is_async:
+            self._has_asked_for_slot = True
+            return capacity.steps.request(self._step_share, notify)
+        capacity.note_hold(0)
+        request = capacity.async_steps.request(self._async_share, notify)
+        self.services.passes.announce_room()
+        return request
+
+    def start_attempt(
+        self, attempt: StepAttempt, request: SlotRequest, context: contextvars.Context, then: Callable[[], object]
+    ) -> None:
+        def job() -> None:
+            stacks.adopt(context)
+            connections = self.new_connections()
+            connections.install()
+            self._run(attempt, connections)
+            connections.close()
+            request.release()
+            self._running.discard(attempt)
+            then()
+
+        self._running.add(attempt)
+        self.in_thread(partial(context.run, job))
+
+    def _run(self, attempt: StepAttempt, connections: PassConnections) -> None:
+        with connections.borrowing() if attempt.is_async else nullcontext():
+            attempt.run(connections.wrappers)
+        connections.close_others()
+
+    def wait_for_steps(self) -> None:
+        """Refuse the steps that wait for a slot, and block until the running ones have ended."""
+        for share in (self._step_share, self._async_share):
+            share.slots.refuse(share)
+        while self._running:
+            time.sleep(0.02)
+
+    # Connections.
+
+    def new_connections(self) -> PassConnections:
+        return PassConnections(self.services.pool, self._connection_share, lambda is_borrowed: None)
+
+    def _renew_connections(self) -> None:
+        self.connections = PassConnections(self.services.pool, self._connection_share, self._before_connecting)
+        self.connections.keeps_slot = True
+
+    def _before_connecting(self, is_borrowed: bool) -> None:
+        """Get the step slot that a pass keeps for as long as a connection of users' code is open."""
+        share = self._step_share
+        if not (is_borrowed or self.is_abandoned or share.kept_since is not None):
+            request = None if share.in_use else wait_for_slot(share)
+            share.slots.keep(share)
+            if request:
+                request.release()
+
+    def between_steps(self, *, is_over: bool = False) -> None:
+        share = self._step_share
+        connections = self.connections
+        if share.kept_since is None:
+            return
+        is_over = is_over or time.monotonic() - share.kept_since > _KEEP_SECONDS
+
+        def is_wanted(each: PooledConnection) -> bool:
+            # Django's pool is usually smaller than the number of passes, so no pass keeps one of its connections.
+            return each.connection is not None and (each.is_pooled or (is_over and each.is_replaceable))
+
+        if any(map(is_wanted, connections.wrappers)):
+            waiting.call_blocking(connections.give_back, is_wanted)
+        if connections.are_open:
+            for each in connections.wrappers:
+                each.note_inherited()
+        else:
+            connections.give_back()
+            share.slots.let_go(share)
+
+    def between_queries(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        _owner_of(wrappers).give_back_if_borrowed()
+
+    def connections_to_lend(self, wrappers: Sequence[BaseDatabaseWrapper]) -> Sequence[BaseDatabaseWrapper]:
+        return wrappers
+
+    def after_losing_connections(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
+        lost = _owner_of(wrappers)
+        lost.close(reuses=False)
+        if lost is self.connections:
+            self._renew_connections()
+            self.connections.install()
+
+    def around_workflow(self, wrappers: Sequence[Any]) -> AbstractContextManager[object]:
+        stack = ExitStack()
+        stack.callback(self._give_back_connections)
+        return stack
+
+    def _give_back_connections(self) -> None:
+        if self.connections.are_open:
+            waiting.call_blocking(self.connections.give_back)
+        else:
+            self.connections.give_back()
+        self.services.capacity.steps.let_go(self._step_share)
+
+    def release_everything(self, *, reuses_wrappers: bool, revokes: bool = False) -> None:
+        """Give back the pass's connections and slots. With `revokes`, a thread may still be using the connections."""
+        for each in self.connections.wrappers if revokes else ():
+            sessions.revoke(each)
+        self.connections.close(reuses=reuses_wrappers)
+        for share in (self._step_share, self._async_share, self._connection_share):
+            if share.held or share.waiting:
+                share.slots.release_all(share)
+        if not self._has_asked_for_slot:
+            self.services.capacity.note_hold(0)
+
+
+def _owner_of(wrappers: Sequence[Any]) -> PassConnections:
+    owner: PassConnections = wrappers[0].owner
+    return owner
