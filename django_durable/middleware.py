@@ -39,7 +39,7 @@ class Middleware:
     key: str | None = None
     # Whether `around_pass` also wraps the replays of `manage.py durable check`.
     wraps_checks = True
-    # Set this if `around_pass` makes no query, never blocks, and uses no thread-local or connection. A worker can then
+    # Set this if `around_pass` and `around_step` never block, and use no connection or thread-local. A worker can then
     # run many passes on one thread, which is faster.
     uses_only_context_variables = False
 

@@ -8,13 +8,13 @@ import functools
 from _thread import allocate_lock, get_ident
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Host(Protocol):
+class Host:
     """The worker's side of the pass that a thread is running."""
 
     # The pass is a greenlet on the workflow thread.
@@ -28,6 +28,7 @@ class Host(Protocol):
 
     def call_blocking(self, work: Callable[[], T]) -> T:
         """Call `work` where it may block and query, and return its result."""
+        raise NotImplementedError
 
     def require_own_thread(self) -> None:
         """If the pass shares its thread, end it, so that the run is replayed in a thread of its own."""

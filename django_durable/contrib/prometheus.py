@@ -27,6 +27,8 @@ _failures = Counter("durable_step_failures", "Attempts of steps that raised.", [
 class MetricsMiddleware(Middleware):
     """Records the duration and any failure of each attempt, in the default registry of the process that runs it."""
 
+    uses_only_context_variables = True
+
     @contextmanager
     def around_step(self, step: Step, captured: Any) -> Iterator[None]:
         began = time.perf_counter()

@@ -21,23 +21,31 @@ _THREAD_TYPES = (
 
 def may_share(workflow: Definition) -> bool:
     """Return False if the workflow's code or a middleware may block its thread, or may keep something in it."""
-    try:
-        layers = captures.layers()
-    except ConfigError:
-        return False
     if workflow.code.mentions("unguarded") or workflow.code.refers_to(_THREAD_TYPES):
         return False
-    return all(_is_declared(type(each.middleware)) for each in layers)
+    return _is_middleware_declared("around_pass")
 
 
-def _is_declared(kind: type[Middleware]) -> bool:
-    """Return whether the middleware's `around_pass` uses only context variables.
+def may_share_for_steps() -> bool:
+    """Return whether an async step's attempt can wait in a greenlet, as far as the middleware is concerned."""
+    return _is_middleware_declared("around_step")
 
-    A subclass that overrides the method does not inherit the declaration.
+
+def _is_middleware_declared(hook: str) -> bool:
+    try:
+        return all(_is_declared(type(each.middleware), hook) for each in captures.layers())
+    except ConfigError:
+        return False
+
+
+def _is_declared(kind: type[Middleware], hook: str) -> bool:
+    """Return whether the middleware's hook uses only context variables.
+
+    A subclass that overrides the hook does not inherit the declaration.
     """
     for each in kind.__mro__:
         if "uses_only_context_variables" in vars(each):
             return each is Middleware or kind.uses_only_context_variables
-        if "around_pass" in vars(each):
+        if hook in vars(each):
             break
     return False

@@ -17,6 +17,7 @@ from django.db import router
 from django.db.models import FileField, Model
 from django.db.models.base import ModelState
 
+from django_durable import waiting
 from django_durable.errors import ConfigError
 
 _MISSING = object()
@@ -48,9 +49,11 @@ class LoadedRows(dict[RowKey, Model]):
         A field counts as unsaved if the database still has the value that was loaded.
         """
         changed = {key: fields for key, row in self.items() if (fields := self._changed_in(key, row))}
+        if not changed:
+            return []
         return [
             f"the {name} of {key.model._meta.label} {key.pk}, without saving it,"
-            for key, stored in _fetch(changed).items()
+            for key, stored in waiting.call_blocking(_fetch, changed).items()
             for name in changed[key]
             if name not in self._changed_in(key, stored)
         ]
@@ -199,7 +202,9 @@ def rows_loaded(references: Iterable[Reference]) -> Iterator[LoadedRows]:
     The rows of the given references are loaded at once, and any others when they are first used.
     """
     loaded = LoadedRows()
-    loaded.load(each._row_key for each in references)
+    keys = [each._row_key for each in references]
+    if keys:
+        waiting.call_blocking(loaded.load, keys)
     token = _loaded_rows.set(loaded)
     try:
         yield loaded

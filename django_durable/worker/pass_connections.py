@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from django.db import Error, connections
 
+from django_durable import waiting
 from django_durable.db import sessions
 from django_durable.waiting import Wakeup
 from django_durable.worker.connection_pool import ConnectionPool, PooledConnection
@@ -76,9 +77,9 @@ class PassConnections:
         try:
             yield
         finally:
-            self._is_borrowing = False
             if self._request:
                 self.give_back()
+            self._is_borrowing = False
 
     def give_back_if_borrowed(self) -> None:
         """Give back the borrowed connections early, unless their user may rely on something in their sessions."""
@@ -87,10 +88,9 @@ class PassConnections:
 
     def give_back(self, wanted: Callable[[PooledConnection], bool] = lambda wrapper: True) -> None:
         """Return the wanted connections to the pool, and the slot too if none stays open."""
-        for each in self.wrappers:
-            if each in self._pool.lent and wanted(each):
-                with suppress(Error):
-                    each.give_back()
+        lent = [each for each in self.wrappers if each in self._pool.lent and wanted(each)]
+        if lent:
+            waiting.call_blocking(_give_back, lent)
         if not self.are_open:
             self._release_slot()
 
@@ -121,6 +121,12 @@ class PassConnections:
         self.keeps_slot = False
         if reuses:
             self._pool.reuse_wrappers(self.wrappers)
+
+
+def _give_back(wrappers: list[PooledConnection]) -> None:
+    for each in wrappers:
+        with suppress(Error):
+            each.give_back()
 
 
 def wait_for_slot(share: Share, while_waiting: Callable[[], object] = lambda: None) -> Request:

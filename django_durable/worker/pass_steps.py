@@ -1,10 +1,11 @@
 """Runs the steps of one pass in a worker, each once it has a slot."""
 
 import contextvars
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import waiting
 from django_durable.db import sessions
-from django_durable.engine import stacks
+from django_durable.engine import stacks, thread_sharing
 from django_durable.engine.current_attempt import StepAttempt
 from django_durable.engine.runner import Runner, SlotRequest, StepCall
 from django_durable.runs.leases import Claim, Lease
@@ -20,6 +21,7 @@ from django_durable.runs.run_sql import FencedWrite, Row
 from django_durable.waiting import Wakeup
 from django_durable.worker.capacity import Capacity
 from django_durable.worker.connection_pool import ConnectionPool, PooledConnection
+from django_durable.worker.hosts import AttemptHost, Host, SharedThreads
 from django_durable.worker.pass_connections import PassConnections, wait_for_slot
 from django_durable.worker.running_passes import RunningPasses
 from django_durable.worker.slots import Request, Share
@@ -41,18 +43,21 @@ class Services:
     writer: Writer
     was_told_to_stop: Callable[[], bool]
     stopping: bool = False
+    # Async steps are waited for here. No workflow code runs here, so none can keep their results from being recorded.
+    attempt_threads: SharedThreads = field(
+        default_factory=lambda: SharedThreads("durable-async-steps", contextvars.Context())
+    )
 
 
-class PassSteps(Runner):
+class PassSteps(Runner, Host):
     """The half of `WorkerPass` that deals with steps, slots and connections."""
 
     overlaps_steps = True
 
     def __init__(self, claim: Claim, services: Services) -> None:
+        Host.__init__(self, services.threads)
         self.claim = claim
         self.services = services
-        self.shares_thread = True
-        self.is_abandoned = False
         capacity = services.capacity
         self._step_share = Share(capacity.steps, claim)
         self._async_share = Share(capacity.async_steps, claim)
@@ -60,9 +65,6 @@ class PassSteps(Runner):
         self._has_asked_for_slot = False
         self._running: set[StepAttempt] = set()
         self._renew_connections()
-
-    def before_other_thread(self) -> None:
-        """Called in the pass before it hands users' code to another thread."""
 
     @property
     def stopping(self) -> bool:
@@ -81,7 +83,33 @@ class PassSteps(Runner):
         return self.services.writer.vouches_for(lease)
 
     def in_thread(self, work: Callable[[], object]) -> None:
-        self.services.threads.run(work)
+        caller = waiting.hosts.get(threading.get_ident())
+        if isinstance(caller, AttemptHost):
+            self._in_greenlet(caller.connections, work)
+        else:
+            self.services.threads.run(work)
+
+    def _in_greenlet(self, connections: PassConnections, work: Callable[[], object]) -> None:
+        self.services.attempt_threads.start(AttemptHost(self.services.threads, connections, work))
+
+    def _dispatch(
+        self,
+        attempt: StepAttempt,
+        connections: PassConnections,
+        context: contextvars.Context,
+        work: Callable[[], object],
+    ) -> None:
+        """Have `work` run the attempt, with these connections and this context: in a greenlet if it only awaits."""
+
+        def job() -> None:
+            stacks.adopt(context)
+            connections.install()
+            work()
+
+        if attempt.is_async and thread_sharing.may_share_for_steps():
+            self._in_greenlet(connections, partial(context.run, job))
+        else:
+            self.services.threads.run(partial(context.run, job))
 
     # Steps.
 
@@ -110,12 +138,12 @@ class PassSteps(Runner):
 
         def job(request: Request) -> None:
             nonlocal has_run
-            stacks.adopt(context)
-            self.connections.install()
             has_run = self._run_if_allowed(attempt, request, self.connections)
             ended.set()
 
-        self._request(attempt, lambda request: self.in_thread(partial(context.run, job, request)))
+        self._request(
+            attempt, lambda request: self._dispatch(attempt, self.connections, context, partial(job, request))
+        )
         ended.wait()
         return has_run
 
@@ -148,10 +176,9 @@ class PassSteps(Runner):
     def start_attempt(
         self, attempt: StepAttempt, request: SlotRequest, context: contextvars.Context, then: Callable[[], object]
     ) -> None:
+        connections = self.new_connections()
+
         def job() -> None:
-            stacks.adopt(context)
-            connections = self.new_connections()
-            connections.install()
             self._run(attempt, connections)
             connections.close()
             request.release()
@@ -159,7 +186,7 @@ class PassSteps(Runner):
             then()
 
         self._running.add(attempt)
-        self.in_thread(partial(context.run, job))
+        self._dispatch(attempt, connections, context, job)
 
     def _run(self, attempt: StepAttempt, connections: PassConnections) -> None:
         with connections.borrowing() if attempt.is_async else nullcontext():
@@ -200,15 +227,13 @@ class PassSteps(Runner):
 
         def is_wanted(each: PooledConnection) -> bool:
             # Django's pool is usually smaller than the number of passes, so no pass keeps one of its connections.
-            return each.connection is not None and (each.is_pooled or (is_over and each.is_replaceable))
+            return each.is_pooled or (is_over and each.is_replaceable)
 
-        if any(map(is_wanted, connections.wrappers)):
-            waiting.call_blocking(connections.give_back, is_wanted)
+        connections.give_back(is_wanted)
         if connections.are_open:
             for each in connections.wrappers:
                 each.note_inherited()
         else:
-            connections.give_back()
             share.slots.let_go(share)
 
     def between_queries(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
@@ -230,10 +255,7 @@ class PassSteps(Runner):
         return stack
 
     def _give_back_connections(self) -> None:
-        if self.connections.are_open:
-            waiting.call_blocking(self.connections.give_back)
-        else:
-            self.connections.give_back()
+        self.connections.give_back()
         self.services.capacity.steps.let_go(self._step_share)
 
     def release_everything(self, *, reuses_wrappers: bool, revokes: bool = False) -> None:

@@ -44,7 +44,7 @@ class Watchdog:
 
     def look(self, interval: float, *, stopping: bool) -> int:
         """Deal with the passes that have been stuck for long enough, and return how many are stuck now."""
-        threads = {each.running: each for each in self._placement.threads if each.running}
+        threads = {each.running: each for each in self._placement.shared_threads.all if each.running}
         before = self._stretches
         self._stretches = {}
         stuck = 0

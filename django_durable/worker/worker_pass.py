@@ -8,21 +8,19 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from django_durable import log, waiting
 from django_durable.definition import registry
-from django_durable.engine import execution, outcomes, stacks, thread_sharing
+from django_durable.engine import execution, outcomes, thread_sharing
 from django_durable.engine.outcomes import Outcome
 from django_durable.engine.passes import Pass
 from django_durable.errors import first_line, message_of
 from django_durable.runs.leases import Claim, Snapshot
 from django_durable.waiting import Wakeup
+from django_durable.worker.hosts import SharedThreads
 from django_durable.worker.pass_cache import CachedPass
 from django_durable.worker.pass_steps import PassSteps, Services
-from django_durable.worker.workflow_thread import WorkflowThread
-
-T = TypeVar("T")
 
 # After a pass that held this many bytes, memory is handed back to the system.
 _LARGE = 16 * 2**20
@@ -39,7 +37,6 @@ class WorkerPass(PassSteps):
         super().__init__(claim, services)
         self._placement = placement
         self.current: Pass | None = None
-        self.thread: WorkflowThread | None = None
         self.ident = 0
         self._cached: CachedPass | None = None
 
@@ -108,49 +105,6 @@ class WorkerPass(PassSteps):
 
     # What `waiting` and the workflow thread call.
 
-    def park(self, wakeup: Wakeup, seconds: float | None) -> None:
-        assert self.thread
-        self.thread.park(self, wakeup, seconds)
-
-    def schedule(self, wakeup: Wakeup) -> None:
-        assert self.thread
-        self.thread.schedule(self, wakeup)
-
-    def call_blocking(self, work: Callable[[], T]) -> T:
-        connections = self.connections
-        if not self.shares_thread:
-            with connections.borrowing():
-                return work()
-        self.before_other_thread()
-        context = contextvars.copy_context()
-        ended = Wakeup()
-        results: list[T] = []
-        errors: list[BaseException] = []
-
-        def job() -> None:
-            try:
-                stacks.adopt(context)
-                connections.install()
-                with connections.borrowing():
-                    results.append(work())
-            except BaseException as error:
-                errors.append(error)
-            ended.set()
-
-        self.services.threads.run(partial(context.run, job))
-        ended.wait()
-        if errors:
-            raise errors.pop()
-        return results.pop()
-
-    def before_other_thread(self) -> None:
-        # The work would not see a thread-local that workflow code has set for it. Yielding has the run replayed.
-        if self.shares_thread and self.thread and not self.runs_no_more_code and self.thread.has_thread_locals():
-            waiting.sleep(0)
-
-    def before_turn(self) -> None:
-        self.connections.install()
-
     @property
     def runs_no_more_code(self) -> bool:
         return self.is_abandoned or (self.current is not None and self.current.outcome is not None)
@@ -197,12 +151,10 @@ class Placement:
         self._services = services
         # Each pass gets a copy.
         self.context = contextvars.copy_context()
-        # The last one takes the new passes.
-        self.threads: list[WorkflowThread] = []
+        self.shared_threads = SharedThreads("durable-workflows", self.context)
         self.in_own_threads: set[WorkerPass] = set()
         # By a workflow's name and version.
         self._may_share: dict[tuple[str, int], bool] = {}
-        self._lock = threading.Lock()
 
     def start(self, claim: Claim) -> None:
         """Resume the run's cached pass if that can continue, or else start a new pass."""
@@ -211,15 +163,11 @@ class Placement:
             self.place(WorkerPass(claim, self._services, self))
 
     def place(self, new: WorkerPass) -> None:
-        if not self._shares_thread(new.claim.run):
+        if self._shares_thread(new.claim.run):
+            self.shared_threads.start(new)
+        else:
             self.in_own_threads.add(new)
             self._services.threads.run(partial(self.context.copy().run, new.run_in_own_thread))
-            return
-        with self._lock:
-            new.thread = self.threads[-1] if self.threads else None
-            while not (new.thread and new.thread.admit(new)):
-                new.thread = WorkflowThread(self.context)
-                self.threads = [*(each for each in self.threads if each.guests), new.thread]
 
     def _shares_thread(self, run: Snapshot) -> bool:
         key = run.workflow, run.version
@@ -236,8 +184,8 @@ class Placement:
         self.in_own_threads.discard(ended)
 
     def close(self) -> None:
-        for each in self.threads:
-            each.retire()
+        self.shared_threads.close()
+        self._services.attempt_threads.close()
 
 
 def _return_memory() -> None:

@@ -9,7 +9,7 @@ from asyncio import events
 from contextlib import suppress
 from contextvars import Context
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol
+from typing import Any
 
 from greenlet import getcurrent, greenlet
 
@@ -21,15 +21,17 @@ from django_durable.worker.threads import new_check
 _MAX_SPARE_GREENLETS = 256
 
 
-class Guest(waiting.Host, Protocol):
-    """A pass, as its workflow thread sees it."""
+class Guest(waiting.Host):
+    """A pass, as its workflow thread sees it. The defaults are for a guest that runs no workflow code."""
 
+    thread: "WorkflowThread"
     # Its run has been taken from it, so that it only has to unwind.
-    is_abandoned: bool
+    is_abandoned = False
 
     @property
     def runs_no_more_code(self) -> bool:
         """Whether nothing that its workflow code does from now on can have any effect."""
+        return True
 
     def before_turn(self) -> None:
         """Called on the thread before the pass is started or resumed."""
@@ -50,7 +52,7 @@ class WorkflowThread:
     A retired thread gets no new passes, and ends with its last one.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, name: str, context: Context) -> None:
         """Each pass gets a copy of `context`."""
         self.is_retired = False
         # The pass whose turn it is, and how many turns there have been.
@@ -65,7 +67,7 @@ class WorkflowThread:
         self._timer_numbers = itertools.count()
         self._spares: list[greenlet] = []
         self._lock = threading.Lock()
-        threading.Thread(target=self._serve, name="durable-workflows", daemon=True).start()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def admit(self, guest: Guest) -> bool:
         """Have a new pass started here. Return False if the thread is retired."""
@@ -73,6 +75,7 @@ class WorkflowThread:
             if self.is_retired:
                 return False
             self.guests.add(guest)
+            guest.thread = self
         self._ready.put((guest, None))
         return True
 
@@ -91,7 +94,7 @@ class WorkflowThread:
         if wakeup.is_set and _take(wakeup) is not None:
             return
         if seconds is not None:
-            heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._timer_numbers), guest, wakeup))
+            self._add_timer(guest, wakeup, seconds)
         # These belong to an async workflow, but Python keeps them in the thread.
         hooks = sys.get_asyncgen_hooks()
         loop = events._get_running_loop()
@@ -103,6 +106,13 @@ class WorkflowThread:
         self._main.switch()
         sys.set_asyncgen_hooks(*hooks)
         events._set_running_loop(loop)
+
+    def _add_timer(self, guest: Guest, wakeup: Wakeup, seconds: float) -> None:
+        timers = self._timers
+        # A timer whose wait has ended early would keep its pass in memory.
+        if len(timers) > 2 * len(self.guests) + 16:
+            timers[:] = sorted(each for each in timers if each[3].parked)
+        heapq.heappush(timers, (time.monotonic() + seconds, next(self._timer_numbers), guest, wakeup))
 
     def has_thread_locals(self) -> bool:
         """Return whether any pass has touched a thread-local. Call this on the thread."""

@@ -3,20 +3,22 @@
 import threading
 from collections import Counter
 
+from django_durable.waiting import Wakeup
+
 _lock = threading.Lock()
-# The step's name for each attempt, keyed by a lock that is released when the attempt ends.
-_attempts: dict["threading.Lock", str] = {}
+# The step's name for each attempt, keyed by an event that is set when the attempt ends.
+_attempts: dict[Wakeup, str] = {}
 
 
-def add(step: str, running: "threading.Lock") -> None:
-    """Count an abandoned attempt until `running` is released."""
+def add(step: str, ended: Wakeup) -> None:
+    """Count an abandoned attempt until `ended` is set."""
     with _lock:
-        _attempts[running] = step
+        _attempts[ended] = step
 
 
 def still_running() -> Counter[str]:
     """Return how many abandoned attempts are still running, by step name."""
     with _lock:
-        for ended in [each for each in _attempts if not each.locked()]:
+        for ended in [each for each in _attempts if each.is_set]:
             del _attempts[ended]
         return Counter(_attempts.values())

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from types import FunctionType
 from typing import Any
 
@@ -33,6 +34,7 @@ from django_durable.errors import FAILURES, ConfigError
 from django_durable.names import check_name, digest
 from django_durable.payloads import Codec
 from django_durable.runs import run_sql
+from django_durable.waiting import Wakeup
 
 # How many seconds a cancelled coroutine has to unwind, before its thread is abandoned.
 _UNWIND_SECONDS = 1.0
@@ -203,7 +205,7 @@ class Attempt:
         self._in_transaction = any(each.in_atomic_block and each.alias == db.alias() for each in wrappers)
         try:
             if not options.atomic and hooks.only(StepStreams).may_have_stream(current):
-                self._open_stream().take_over()
+                waiting.call_blocking(self._open_stream().take_over)
                 self._started = time.monotonic()
             with runner.around_attempt(current.claim, self._call):
                 # Another thread could not work in the caller's transaction.
@@ -221,7 +223,7 @@ class Attempt:
             if self.error is not None:
                 self._note_changes()
             for helper in list(self._helpers) if self.overran else ():
-                self._abandon(helper.running, helper.wrappers)
+                self._abandon(helper.ended, helper.wrappers)
             self.took = round(max(self._elapsed, 0) * instants.SECOND)
             self._close_stream()
 
@@ -276,7 +278,7 @@ class Attempt:
             self._has_ended = True
         if self._stream:
             try:
-                self._stream.close()
+                waiting.call_blocking(self._stream.close)
             except BaseException as error:
                 # Do not replace an exception that is ending the process.
                 if self.error is None or isinstance(self.error, FAILURES):
@@ -397,44 +399,42 @@ class Attempt:
         """Call the step in another thread, while this one enforces the timeout and polls for a cancel."""
         runner = self.current.runner
         context = contextvars.copy_context()
-        running = threading.Lock()
+        ended = Wakeup()
         lent = runner.connections_to_lend(wrappers)
         self._lent = lent
         self._started -= sum(map(sessions.connection_wait_seconds, lent))
         for each in lent:
             each.inc_thread_sharing()
-        running.acquire()
 
         def work() -> None:
             context.run(self._thread_main, context, lent, wrappers)
-            running.release()
+            ended.set()
 
         runner.in_thread(work)
-        ended = False
+        is_in_time = False
         try:
-            ended = self._wait_for_thread(running) or (self._has_awaited and running.acquire(timeout=_UNWIND_SECONDS))
+            is_in_time = self._wait_for_thread(ended) or (self._has_awaited and ended.wait(_UNWIND_SECONDS))
         finally:
-            abandoned = not ended and self._finish_lock.acquire(False)
+            abandoned = not is_in_time and self._finish_lock.acquire(False)
             if abandoned:
-                self._abandon(running, lent)
+                self._abandon(ended, lent)
                 self.lost_passes_connections = lent is self.current.connections
                 runner.after_losing_connections(lent)
         if abandoned:
             raise self._time_out()
-        if not ended:
-            running.acquire()
+        ended.wait()
         for each in lent:
             each.dec_thread_sharing()
         stacks.adopt(context)
         if self._error_in_thread is not None:
             raise self._error_in_thread
 
-    def _wait_for_thread(self, running: "threading.Lock") -> bool:
+    def _wait_for_thread(self, ended: Wakeup) -> bool:
         """Wait for the step's thread to end, polling for a cancel. Return False at the timeout."""
-        limit = self._options.timeout or threading.TIMEOUT_MAX
+        limit = self._options.timeout or inf
         while (left := limit - self._elapsed) > 0:
             polls = self._options.cancellable and not self.is_cancelled
-            if running.acquire(timeout=min(left, _CANCEL_POLL_SECONDS) if polls else left):
+            if ended.wait(min(left, _CANCEL_POLL_SECONDS) if polls else min(left, 3600)):
                 return True
             if polls and self.current.journal.is_cancelled(undoing=self.current.undoing):
                 self.cancel()
@@ -458,12 +458,13 @@ class Attempt:
                 with suppress(Error):
                     each.close()
 
-    def _abandon(self, running: "threading.Lock", lent: Sequence[BaseDatabaseWrapper]) -> None:
+    @waiting.blocking
+    def _abandon(self, ended: Wakeup, lent: Sequence[BaseDatabaseWrapper]) -> None:
         """Give up on a thread that is still running after the timeout, and revoke its connections."""
         name = self.entry.name
         for each in lent:
             sessions.revoke(each)
-        abandoned_attempts.add(name, running)
+        abandoned_attempts.add(name, ended)
         message = "step %r ran past its timeout, and its thread is abandoned (%d of this step are still running)"
         log.event(self.current.run, message, name, abandoned_attempts.still_running()[name], level=logging.WARNING)
 

@@ -6,18 +6,21 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
-from asgiref.current_thread_executor import CurrentThreadExecutor
-from asgiref.sync import SyncToAsync, async_to_sync
+from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_durable import waiting
+from django_durable.engine import stacks
 from django_durable.log import logger
+from django_durable.waiting import Wakeup
 
 T = TypeVar("T")
 
@@ -26,7 +29,6 @@ _BLOCKED_SECONDS = 0.5
 
 _step: contextvars.ContextVar[str] = contextvars.ContextVar("django_durable.step_name", default="")
 _helpers: contextvars.ContextVar[list["Helper"]] = contextvars.ContextVar("django_durable.helpers")
-_between_queries: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("django_durable.between_queries")
 _start_lock = threading.Lock()
 
 
@@ -34,7 +36,7 @@ class Helper(NamedTuple):
     """A thread that an async step has asked for, as with `asyncio.to_thread`."""
 
     wrappers: list[BaseDatabaseWrapper]
-    running: "threading.Lock"
+    ended: Wakeup
 
 
 class _Executor(ThreadPoolExecutor):
@@ -45,7 +47,7 @@ class _Executor(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future = Future[T]()
-        helper = Helper([], threading.Lock())
+        helper = Helper([], Wakeup())
         helpers = _helpers.get([])
 
         def serve() -> None:
@@ -59,10 +61,9 @@ class _Executor(ThreadPoolExecutor):
                 future.set_exception(error)
             finally:
                 helpers.remove(helper)
-                helper.running.release()
+                helper.ended.set()
                 connections.close_all()
 
-        helper.running.acquire()
         helpers.append(helper)
         threading.Thread(target=serve, name="durable-helper", daemon=True).start()
         return future
@@ -73,61 +74,136 @@ def run(
 ) -> T:
     """Run the coroutine on the shared loop, and return its result.
 
-    Its `sync_to_async` calls, and so its queries, are made in the calling thread. `between_queries` is called there
-    before the coroutine starts, and after each of them.
+    Its `sync_to_async` calls, and so its queries, are made by the caller. `between_queries` is called before the
+    coroutine starts, and after each of them.
     """
     with _start_lock:
         shared = _loop_of(os.getpid())
+    calls = _SyncCalls(between_queries)
+    context = contextvars.copy_context()
+    results: list[T] = []
+    errors: list[BaseException] = []
 
-    async def named() -> T:
-        _step.set(step)
-        _helpers.set(helpers)
-        _between_queries.set(between_queries)
-        shared.steps[asyncio.current_task()] = step
-        return await work()
+    async def main() -> None:
+        try:
+            stacks.adopt(context)
+            calls.serve_this_task()
+            _helpers.set(helpers)
+            results.append(await work())
+        except BaseException as error:
+            errors.append(error)
+        calls.close()
 
-    # asgiref starts a new loop for each call, unless its thread-local state names a loop that this thread works for.
-    state = vars(SyncToAsync.threadlocal)
-    before = dict(state)
-    state.update(main_event_loop=shared.loop, main_event_loop_pid=os.getpid(), task_context=None)
-    shared.busy.set()
     between_queries()
-    try:
-        return async_to_sync(named)()
-    finally:
+    context.run(_step.set, step)
+    shared.start(main(), context)
+    calls.serve()
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+class _SyncCalls(Executor):
+    """Takes the `sync_to_async` calls of one step to whoever waits for that step."""
+
+    def __init__(self, after_each: Callable[[], None]) -> None:
+        self._after_each = after_each
+        self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._is_closed = False
+        self._wakeup = Wakeup()
+
+    def serve_this_task(self) -> None:
+        """Have asgiref send here the calls of the running task, and of the tasks that it starts."""
+        key = ThreadSensitiveContext()
+        SyncToAsync.thread_sensitive_context.set(key)
+        SyncToAsync.context_to_thread_executor[key] = self
+        if getattr(AsyncToSync.executors, "current", None):
+            AsyncToSync.executors.current = None
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        if self._is_closed:
+            raise RuntimeError("sync_to_async() was called by a task that has outlived its step. Await the task.")
+        future = Future[T]()
+        self._calls.append((future, partial(fn, *args, **kwargs)))
+        self._wakeup.set()
+        return future
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wakeup.set()
+
+    def serve(self) -> None:
+        """Make the calls as they come, until the step has ended."""
+        while self._wait_for_call():
+            # All calls get the same thread, as asgiref promises. Only Django's own are known not to care.
+            if waiting.is_on_shared_thread() and not _is_djangos(self._calls[0][1]):
+                waiting.call_blocking(self.serve)
+            else:
+                waiting.call_blocking(self._make_call)
+
+    def _wait_for_call(self) -> bool:
+        """Return True once there is a call to make, or False if the step has ended."""
+        while True:
+            self._wakeup = Wakeup()
+            if self._is_closed or self._calls:
+                return bool(self._calls)
+            self._wakeup.wait()
+
+    def _make_call(self) -> None:
+        future, call = self._calls.popleft()
+        # asgiref leaves the loop in the thread, where a later async_to_sync() would find it.
+        state = vars(SyncToAsync.threadlocal)
+        before = dict(state)
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
         state.clear()
         state.update(before)
+        self._after_each()
 
 
-class _Loop(asyncio.SelectorEventLoop):
-    """An event loop that tells a step's thread when one of its `sync_to_async` calls has ended."""
-
-    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":  # type: ignore[override]
-        between_queries = _between_queries.get(None)
-        if between_queries is None or not isinstance(executor, CurrentThreadExecutor):
-            return super().run_in_executor(executor, func, *args)
-
-        def call() -> T:
-            try:
-                return func(*args)
-            finally:
-                between_queries()
-
-        return super().run_in_executor(executor, call)
+def _is_djangos(call: Any) -> bool:
+    """Return whether the function that asgiref has wrapped in these partials is one of Django's ORM."""
+    while isinstance(call, partial):
+        call = call.args[-1] if call.args and isinstance(call.args[-1], partial) else call.func
+    return str(getattr(call, "__module__", "")).startswith("django.db.")
 
 
 class _SharedLoop:
     """The shared event loop, with a thread that runs it and a watchdog thread."""
 
     def __init__(self) -> None:
-        self.loop = _Loop()
+        self.loop = asyncio.new_event_loop()
         self.loop.set_default_executor(_Executor())
         self.loop.set_task_factory(self._make_task)
         # For each task, the step that it works for.
         self.steps: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.busy = threading.Event()
+        self._starting: deque[tuple[Coroutine[Any, Any, None], contextvars.Context]] = deque()
+        self._is_start_due = False
+        # The loop itself has only weak references to its tasks.
+        self._tasks: set[asyncio.Task[None]] = set()
         for work, name in ((self._serve, "durable-loop"), (self._watch, "durable-loop-watch")):
             threading.Thread(target=contextvars.Context().run, args=[work], name=name, daemon=True).start()
+
+    def start(self, step: Coroutine[Any, Any, None], context: contextvars.Context) -> None:
+        """Have the loop run a step. Steps that come together wake it only once."""
+        self._starting.append((step, context))
+        if not self._is_start_due:
+            self._is_start_due = True
+            self.busy.set()
+            self.loop.call_soon_threadsafe(self._start_tasks, context=contextvars.Context())
+
+    def _start_tasks(self) -> None:
+        self._is_start_due = False
+        while self._starting:
+            step, context = self._starting.popleft()
+            task = asyncio.Task(step, loop=self.loop, context=context)
+            self.steps[task] = context[_step]
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
     def _make_task(self, loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> "asyncio.Task[Any]":
         """Create a task, and note which step it belongs to."""
