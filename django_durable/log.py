@@ -12,8 +12,15 @@ from typing import Any, Protocol
 from django_durable import redaction, waiting
 
 logger = logging.getLogger("django_durable")
-# The handlers that may run on the workflow thread.
-printing_handlers: set[type] = {logging.NullHandler, logging.StreamHandler, logging.FileHandler}
+_PRINTING_HANDLERS = (logging.NullHandler, logging.StreamHandler, logging.FileHandler)
+
+
+class OwnHandler(logging.Handler):
+    """The handler that a worker adds if the project has none."""
+
+    def print_info(self, message: str) -> None:
+        """Print a line at INFO without making a record, which would be a sixth of the cost of a quick run."""
+        raise NotImplementedError
 
 
 @dataclass
@@ -69,7 +76,7 @@ def _only_prints(source: logging.Logger | None) -> bool:
     """Return whether all the handlers of this logger's records are of a kind that runs no code of the project's."""
     while source:
         for each in source.handlers:
-            if each.filters or type(each) not in printing_handlers:
+            if each.filters or not (type(each) in _PRINTING_HANDLERS or isinstance(each, OwnHandler)):
                 return False
         source = source.parent if source.propagate else None
     return True
@@ -92,9 +99,14 @@ class About(Protocol):
 
 def event(run: About, message: str, *args: object, level: int = logging.INFO, may_wait: bool = True) -> None:
     """Log a message, prefixed with the run's workflow and id. A finalizer passes `may_wait=False`."""
-    if logger.isEnabledFor(level):
+    if not logger.isEnabledFor(level):
+        return
+    # The id goes through repr(), so that a newline in it cannot forge a line.
+    handler = logger.handlers[0] if len(logger.handlers) == 1 else None
+    if level == logging.INFO and isinstance(handler, OwnHandler) and not (logging.root.handlers or _sentry()):
+        handler.print_info(f"%s %r {message}" % (run.workflow, run.run_id, *args))
+    else:
         extra = {"run_id": run.run_id} if may_wait else {"run_id": run.run_id, "durable_may_not_wait": True}
-        # The id goes through repr(), so that a newline in it cannot forge a line.
         logger.log(level, f"%s %r {message}", run.workflow, run.run_id, *args, extra=extra)
 
 

@@ -1,6 +1,6 @@
 """The points in a pass at which a feature can act."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -53,8 +53,8 @@ class StepGate(AbstractContextManager["StepGate"], Protocol):
     def resume(self) -> None:
         """Go on waiting, if an earlier pass left the step waiting for its limit."""
 
-    def take(self) -> bool:
-        """Return whether the attempt may begin now. It is called in the attempt's own thread."""
+    def entrance(self) -> Callable[[], bool]:
+        """Return the function that says, in the attempt's own thread, whether the attempt may begin."""
 
     def wait(self) -> bool:
         """Wait until the limit admits the step. Return False if it had been admitted already."""

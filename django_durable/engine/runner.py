@@ -56,6 +56,11 @@ class Runner:
         """Whether no further step may start."""
         return False
 
+    @property
+    def has_quick_slots(self) -> bool:
+        """Whether many passes share the slots, and yet none waits long for one."""
+        return False
+
     def note_pass(self, current: Any) -> None:
         """Called with the `Pass`, once it exists."""
 

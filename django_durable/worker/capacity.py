@@ -13,8 +13,6 @@ from django_durable.worker.slots import Slots
 _HORIZON = 0.02
 # More passes in flight than this do not share commits any better.
 _MAX_PASSES = 192
-# A pass that has waited this long for a slot is handed back, if it is one more than the slots can serve.
-_SLOT_TIMEOUT = 0.1
 # While slow steps have every slot, the worker goes on claiming, since a run may need no slot. It passes over the runs
 # that it has handed back, until it has this many of them.
 _MAX_HANDED_BACK = 64
@@ -34,12 +32,19 @@ class Capacity:
         self._is_serial = concurrency == async_concurrency == 1
         # A moving average of how many seconds a step slot is held.
         self._mean_hold = _HORIZON
+        self._refused_at = 0.0
         # By run id: the slots that had no room for the run, and when.
         self._handed_back: dict[str, tuple[Slots, float]] = {}
 
     def note_hold(self, seconds: float) -> None:
         """Record how long a pass has held a step slot. A pass that does its work without one reports 0."""
         self._mean_hold += (min(seconds, 10 * _HORIZON) - self._mean_hold) / 10
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether steps have been short lately, and long ones do not hold every slot."""
+        steps = self.steps
+        return self._mean_hold < _HORIZON and (not steps.is_full or time.monotonic() - steps.released_at < _HORIZON)
 
     def room(self, in_flight: int, width: int) -> int:
         """Return how many more runs may be claimed beside `in_flight` passes, with `width` connections to be had."""
@@ -48,7 +53,7 @@ class Capacity:
         steps = self.steps
         awaiting = self.async_steps
         wanted = width
-        if not steps.is_full or time.monotonic() - steps.released_at < _HORIZON:
+        if self.is_quick:
             wanted = max(width, min(int(width * _HORIZON / max(self._mean_hold, 1e-6)), _MAX_PASSES))
         if steps.is_full and len(self._handed_back) < _MAX_HANDED_BACK:
             wanted = max(wanted, 2 * width)
@@ -65,14 +70,15 @@ class Capacity:
         self._handed_back.pop(run_id, None)
 
     def refuse_surplus(self, now: float) -> None:
-        """Refuse slots to the passes that have waited too long, so that they are handed back."""
+        """Refuse slots to the surplus passes that have waited since the last call, so that they are handed back."""
         for run_id, (_, moment) in self._handed_back.copy().items():
             if now - moment > _HANDED_BACK_SECONDS:
                 self.note_claimed(run_id)
         for slots in (self.steps, self.async_steps):
-            for share in slots.surplus(now - _SLOT_TIMEOUT):
+            for share in slots.surplus(self._refused_at):
                 self._handed_back[share.claim.run.run_id] = slots, now
                 slots.refuse(share)
+        self._refused_at = now
 
     def refuse_all(self) -> None:
         """Refuse a slot to every step that waits for one."""

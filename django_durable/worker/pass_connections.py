@@ -24,7 +24,7 @@ _DEADLOCK_SECONDS = 5.0
 class PassConnections:
     """One connection object for each database. Only one thread uses them at a time."""
 
-    def __init__(self, pool: ConnectionPool, share: Share, before_connecting: Callable[[bool], None]) -> None:
+    def __init__(self, pool: ConnectionPool, share: Share, before_connecting: Callable[[bool], None] | None = None) -> None:
         """`share` is the pass's share of the connection slots. `before_connecting` is told whether one is borrowed."""
         self._pool = pool
         self._share = share
@@ -49,7 +49,8 @@ class PassConnections:
     def take_slot(self, wrapper: PooledConnection) -> None:
         """Block until the wrapper may connect."""
         share = self._share
-        self._before_connecting(self._is_borrowing)
+        if self._before_connecting:
+            self._before_connecting(self._is_borrowing)
         if self._request or (self.keeps_slot and share.kept_since is not None):
             return
         began = time.monotonic()
@@ -119,6 +120,8 @@ class PassConnections:
         self.give_back()
         self._release_slot()
         self.keeps_slot = False
+        # This reference would form a cycle with the pass.
+        self._before_connecting = None
         if reuses:
             self._pool.reuse_wrappers(self.wrappers)
 

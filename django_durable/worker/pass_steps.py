@@ -70,6 +70,10 @@ class PassSteps(Runner, Host):
     def stopping(self) -> bool:
         return self.services.stopping or self.is_abandoned
 
+    @property
+    def has_quick_slots(self) -> bool:
+        return self.services.capacity.is_quick
+
     def keeps_trying(self, seconds: float) -> bool:
         return not self.services.stopping or super().keeps_trying(seconds)
 
@@ -203,7 +207,7 @@ class PassSteps(Runner, Host):
     # Connections.
 
     def new_connections(self) -> PassConnections:
-        return PassConnections(self.services.pool, self._connection_share, lambda is_borrowed: None)
+        return PassConnections(self.services.pool, self._connection_share)
 
     def _renew_connections(self) -> None:
         self.connections = PassConnections(self.services.pool, self._connection_share, self._before_connecting)

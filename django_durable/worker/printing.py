@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from functools import lru_cache
 from queue import SimpleQueue
 from typing import TextIO
 
@@ -18,7 +19,7 @@ _MAX_WAITING_LINES = 1000
 _ATOMIC_WRITE_BYTES = 4096
 
 
-class Printer(logging.Handler):
+class Printer(log.OwnHandler):
     """A log handler that prints bursts of lines together, from a thread of its own.
 
     If every pass took a lock and wrote for each line, the passes would spend nearly half their time on that. A warning,
@@ -37,22 +38,30 @@ class Printer(logging.Handler):
 
     def handle(self, record: logging.LogRecord) -> bool:
         try:
-            self._lines.append(f"{self.format(record)}\n".encode(self._encoding, "backslashreplace"))
-            now = time.monotonic()
-            is_alone = now > self._latest + _BURST
-            self._latest = now
-            if is_alone or record.levelno > logging.INFO or len(self._lines) > _MAX_WAITING_LINES:
-                self.flush()
-            elif self._wakeup.empty():
-                self._wakeup.put(True)
+            self._add(self.format(record), is_urgent=record.levelno > logging.INFO)
         except Exception:
             self.handleError(record)
         return True
 
+    def print_info(self, message: str) -> None:
+        second, milliseconds = divmod(time.time_ns() // 10**6, 1000)
+        # A stream that has failed is reported with the next warning.
+        with suppress(OSError, ValueError):
+            self._add(f"{_date_and_time(second)},{milliseconds:03d} INFO {message}", is_urgent=False)
+
+    def _add(self, line: str, *, is_urgent: bool) -> None:
+        self._lines.append(f"{line}\n".encode(self._encoding, "backslashreplace"))
+        now = time.monotonic()
+        is_alone = now > self._latest + _BURST
+        self._latest = now
+        if is_alone or is_urgent or len(self._lines) > _MAX_WAITING_LINES:
+            self.flush()
+        elif self._wakeup.empty():
+            self._wakeup.put(True)
+
     def _flush_bursts(self) -> None:
         while self._wakeup.get():
             time.sleep(_BURST)
-            # A stream that has failed is reported with the next line that comes alone.
             with suppress(OSError, ValueError):
                 self.flush()
 
@@ -73,4 +82,6 @@ class Printer(logging.Handler):
         super().close()
 
 
-log.printing_handlers.add(Printer)
+@lru_cache(maxsize=1)
+def _date_and_time(second: int) -> str:
+    return time.strftime(logging.Formatter.default_time_format, time.localtime(second))

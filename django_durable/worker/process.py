@@ -1,6 +1,7 @@
 """The worker as a process: the signals that stop it, the children that it forks, and its exit."""
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from django_durable.engine.steps import abandoned_attempts
 from django_durable.log import logger
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ALLOCATIONS_PER_COLLECTION = 20_000
 
 # The signal handlers that the worker's own have replaced, to be restored afterwards.
 _previous_handlers: dict[int, Any] = {}
@@ -76,6 +78,15 @@ def exit_past_abandoned_threads() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)
+
+
+def collect_garbage_less_often() -> None:
+    """Keep the garbage collector from scanning the passes in flight again and again, and the project's modules at all."""
+    gc.collect()
+    gc.freeze()
+    youngest, *others = gc.get_threshold()
+    # Zero means that the project has turned the collector off.
+    gc.set_threshold(youngest and max(youngest, _ALLOCATIONS_PER_COLLECTION), *others)
 
 
 def has_green_threads() -> bool:

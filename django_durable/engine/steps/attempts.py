@@ -365,17 +365,22 @@ class Attempt:
         self._note_changes()
 
     async def _await(self, value: Awaitable[Any]) -> Any:
-        """Await an async step's result, and cancel it at the timeout."""
+        """Await an async step's result, in a task that `cancel()` can reach."""
         limit = self._options.timeout
         self._task = asyncio.current_task()
-        timer: asyncio.TimerHandle | None = None
         if self.is_cancelled and self._task:
             self._task.cancel()
+        try:
+            return await (self._await_within(value, limit) if limit else value)
+        finally:
+            self._task = None
+
+    async def _await_within(self, value: Awaitable[Any], limit: float) -> Any:
+        """Await the result, and cancel it at the timeout."""
+        timer: asyncio.TimerHandle | None = None
 
         def check_timeout() -> None:
             nonlocal timer
-            if not limit:
-                return
             # Check again when the timer fires, since time spent waiting for a connection does not count.
             left = limit - self._elapsed
             if left > 0:

@@ -202,7 +202,7 @@ def _settle(current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt
                 gate.wait()
             dispatch.send(current, entry, plan.options.cluster)
             continue
-        attempt = new_attempt(gate.take if gate else None)
+        attempt = new_attempt(gate.entrance() if gate else None)
         _run_attempt(current, entry, plan, attempt)
         if gate and attempt.has_begun:
             gate.leave(entry.wake_at if attempt.error and delays_asked_by(attempt.error) else None)

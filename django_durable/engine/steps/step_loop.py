@@ -30,6 +30,7 @@ _BLOCKED_SECONDS = 0.5
 _step: contextvars.ContextVar[str] = contextvars.ContextVar("django_durable.step_name", default="")
 _helpers: contextvars.ContextVar[list["Helper"]] = contextvars.ContextVar("django_durable.helpers")
 _start_lock = threading.Lock()
+_NO_WAITER = Wakeup()
 
 
 class Helper(NamedTuple):
@@ -98,6 +99,7 @@ def run(
     context.run(_step.set, step)
     shared.start(main(), context)
     calls.serve()
+    calls.forget_step()
     if errors:
         raise errors.pop()
     return results.pop()
@@ -131,6 +133,11 @@ class _SyncCalls(Executor):
     def close(self) -> None:
         self._is_closed = True
         self._wakeup.set()
+
+    def forget_step(self) -> None:
+        """Drop what leads to the step's context, which would keep this object in asgiref's table for ever."""
+        self._after_each = lambda: None
+        self._wakeup = _NO_WAITER
 
     def serve(self) -> None:
         """Make the calls as they come, until the step has ended."""

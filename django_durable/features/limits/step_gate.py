@@ -1,8 +1,10 @@
 """The gate before each attempt of a limited step."""
 
+from collections.abc import Callable
+
 from django_durable import waiting
 from django_durable.definition.limit import LimitQueue
-from django_durable.engine.history import Entry
+from django_durable.engine.history import NEW, Entry
 from django_durable.engine.outcomes import BranchCancelled
 from django_durable.engine.passes import Pass
 from django_durable.features.limits import admission, tickets
@@ -43,11 +45,20 @@ class StepLimitGate:
         if current.mode.in_branches and entry.detail == self._detail and self._call in tickets_of(current).unused:
             current.mode.pause(entry, f"waits for {self._queue}")
 
-    def take(self) -> bool:
-        """Try to take a ticket, and return whether the attempt may begin.
+    def entrance(self) -> Callable[[], bool]:
+        """Return the function that takes a ticket in the attempt's own thread, just before the attempt.
 
-        This runs in the attempt's own thread, just before the attempt, since a rate is about when steps really start.
+        A rate is about when steps really start, and a ticket must not be held while its step waits for a slot. If
+        neither matters, the ticket is taken now, so that no slot is held during that commit.
         """
+        current = self._pass
+        is_new = self._entry.status == NEW and not current.mode.in_branches
+        if is_new and not self._queue.config.rate and current.runner.has_quick_slots:
+            is_taken = self._take()
+            return lambda: is_taken
+        return self._take
+
+    def _take(self) -> bool:
         return tickets_of(self._pass).take(tickets.join_and_start, row_for(self._pass, self._call, self._queue))
 
     def wait(self) -> bool:

@@ -110,6 +110,8 @@ class Command(BaseCommand):
             for problem in checks.check_server():
                 logger.warning("%s %s", problem.msg, problem.hint)
             _log_start(queues, options["concurrency"])
+            if self._called_from_command_line:  # type: ignore[attr-defined]
+                process.collect_garbage_less_often()
             worker.run()
             logger.info("Worker %d stopped.", os.getpid())
 
