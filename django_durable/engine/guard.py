@@ -209,9 +209,10 @@ def _install() -> None:
                 del _methods_to_wrap[module]
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _PROBLEM_OF_EVENT:
-        check(_PROBLEM_OF_EVENT[event])
+def _audit(event: str, arguments: tuple[Any, ...], problems: dict[str, str] = _PROBLEM_OF_EVENT) -> None:
+    # `problems` is an argument because the hook is still called after the module's variables are cleared at exit.
+    if event in problems:
+        check(problems[event])
 
 
 def _with_check(method: Callable[..., Any], problem: str) -> Callable[..., Any]:

@@ -58,7 +58,7 @@ class Runner:
 
     @property
     def has_quick_slots(self) -> bool:
-        """Whether many passes share the slots, and yet none waits long for one."""
+        """Whether many passes share the slots, and a step can expect one very soon."""
         return False
 
     def note_pass(self, current: Any) -> None:

@@ -40,11 +40,10 @@ class Capacity:
         """Record how long a pass has held a step slot. A pass that does its work without one reports 0."""
         self._mean_hold += (min(seconds, 10 * _HORIZON) - self._mean_hold) / 10
 
-    @property
-    def is_quick(self) -> bool:
-        """Whether steps have been short lately, and long ones do not hold every slot."""
+    def steps_take_under(self, seconds: float) -> bool:
+        """Return whether steps have been that short lately, and longer ones do not hold every slot."""
         steps = self.steps
-        return self._mean_hold < _HORIZON and (not steps.is_full or time.monotonic() - steps.released_at < _HORIZON)
+        return self._mean_hold < seconds and (not steps.is_full or time.monotonic() - steps.released_at < seconds)
 
     def room(self, in_flight: int, width: int) -> int:
         """Return how many more runs may be claimed beside `in_flight` passes, with `width` connections to be had."""
@@ -53,7 +52,7 @@ class Capacity:
         steps = self.steps
         awaiting = self.async_steps
         wanted = width
-        if self.is_quick:
+        if self.steps_take_under(_HORIZON):
             wanted = max(width, min(int(width * _HORIZON / max(self._mean_hold, 1e-6)), _MAX_PASSES))
         if steps.is_full and len(self._handed_back) < _MAX_HANDED_BACK:
             wanted = max(wanted, 2 * width)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from django_durable.engine import stacks
+from django_durable.engine.outcomes import WorkflowSuspended
 from django_durable.waiting import Wakeup
 from django_durable.worker.pass_connections import PassConnections
 from django_durable.worker.threads import Threads
@@ -29,6 +30,8 @@ class Host(Guest):
 
     def park(self, wakeup: Wakeup, seconds: float | None) -> None:
         self.thread.park(self, wakeup, seconds)
+        if self.is_abandoned:
+            raise WorkflowSuspended
 
     def schedule(self, wakeup: Wakeup) -> None:
         self.thread.schedule(self, wakeup)
@@ -42,6 +45,8 @@ class Host(Guest):
             Wakeup().wait(0)
 
     def call_blocking(self, work: Callable[[], T]) -> T:
+        if self.is_abandoned:
+            raise WorkflowSuspended
         connections = self.connections
         if not self.shares_thread:
             with connections.borrowing():

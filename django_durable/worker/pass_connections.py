@@ -24,7 +24,9 @@ _DEADLOCK_SECONDS = 5.0
 class PassConnections:
     """One connection object for each database. Only one thread uses them at a time."""
 
-    def __init__(self, pool: ConnectionPool, share: Share, before_connecting: Callable[[bool], None] | None = None) -> None:
+    def __init__(
+        self, pool: ConnectionPool, share: Share, before_connecting: Callable[[bool], None] | None = None
+    ) -> None:
         """`share` is the pass's share of the connection slots. `before_connecting` is told whether one is borrowed."""
         self._pool = pool
         self._share = share
@@ -141,8 +143,9 @@ def wait_for_slot(share: Share, while_waiting: Callable[[], object] = lambda: No
         request = slots.request(share, lambda _, answered=answered: answered.set())  # type: ignore[misc]
         while not answered.is_set:
             while_waiting()
-            if not answered.wait(1) and time.monotonic() - max(began, slots.released_at) > _DEADLOCK_SECONDS:
+            if time.monotonic() - max(began, slots.released_at) > _DEADLOCK_SECONDS:
                 slots.overdraw(request)
+            answered.wait(1)
         # A refusal is meant for a step. The code that makes a query cannot be handed back.
         if request.is_granted:
             return request

@@ -30,6 +30,7 @@ from django_durable.worker.writer import Writer
 
 # A pass keeps its connection from step to step for this many seconds, which saves resetting the session.
 _KEEP_SECONDS = 0.05
+_SHORT_WAIT = 0.1
 
 
 @dataclass(slots=True)
@@ -72,7 +73,8 @@ class PassSteps(Runner, Host):
 
     @property
     def has_quick_slots(self) -> bool:
-        return self.services.capacity.is_quick
+        capacity = self.services.capacity
+        return not capacity.steps.is_full or capacity.steps_take_under(_SHORT_WAIT)
 
     def keeps_trying(self, seconds: float) -> bool:
         return not self.services.stopping or super().keeps_trying(seconds)

@@ -81,7 +81,7 @@ def exit_past_abandoned_threads() -> None:
 
 
 def collect_garbage_less_often() -> None:
-    """Keep the garbage collector from scanning the passes in flight again and again, and the project's modules at all."""
+    """Keep the garbage collector from scanning the project's modules, and the passes in flight too often."""
     gc.collect()
     gc.freeze()
     youngest, *others = gc.get_threshold()

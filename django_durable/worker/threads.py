@@ -12,7 +12,7 @@ from django_durable.waiting import Wakeup
 from django_durable.worker.thread_local_check import ThreadLocalCheck
 
 # A thread that has had no job for this many seconds ends.
-_IDLE_SECONDS = 10.0
+_IDLE_SECONDS = 2.0
 
 
 class Threads:

@@ -13,7 +13,7 @@ from typing import Any
 from django_durable import log, waiting
 from django_durable.definition import registry
 from django_durable.engine import execution, outcomes, thread_sharing
-from django_durable.engine.outcomes import Outcome
+from django_durable.engine.outcomes import Outcome, WorkflowSuspended
 from django_durable.engine.passes import Pass
 from django_durable.errors import first_line, message_of
 from django_durable.runs.leases import Claim, Snapshot
@@ -48,9 +48,11 @@ class WorkerPass(PassSteps):
                 self.current = None
                 self.call_blocking(_return_memory)
         except BaseException as error:
-            self._report(error)
+            if not self.is_abandoned:
+                self._report(error)
+        with suppress(WorkflowSuspended):
+            self._give_back_connections()
         self.current = None
-        self._give_back_connections()
         if not self.is_abandoned:
             self._leave(reuses_wrappers=True)
 
@@ -101,7 +103,7 @@ class WorkerPass(PassSteps):
         self._cached = cached
         cached.woken.wait()
         self._cached = None
-        return cached.resumes and not self.is_abandoned
+        return cached.resumes
 
     # What `waiting` and the workflow thread call.
 

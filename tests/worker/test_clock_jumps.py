@@ -29,6 +29,9 @@ def test_after_a_jump_forward_a_worker_keeps_its_run_and_the_limit_holds(cluster
     begin(f"[start('limited_at_gate', {gate.path!r}) for _ in range(2)]")
     workers = [worker(**options), worker(**options)]
     gate.reached()
+    # A worker can notice a jump only once it has read the clock.
+    have_polled = "SELECT count(*) FROM pg_stat_activity WHERE state = 'idle' AND query LIKE 'WITH RECURSIVE%lanes%'"
+    eventually(lambda: query(cluster.url(), have_polled) == [(2,)])
     cluster.set_offset(60)
     for each in workers:
         each.says("clock has jumped by +60 s")

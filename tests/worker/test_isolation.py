@@ -121,7 +121,7 @@ def test_abandoned_attempts_are_capped_and_reported_and_hold_no_connection(worke
         # Their queries are cancelled, so their threads end.
         eventually(lambda: not Run.objects.exclude(status="failed").exists())
     assert start("quick").wait(SOON).status == "completed"
-    assert psutil.Process(process.pid).num_threads() <= bounds.ABANDONED_ATTEMPTS + 3 * 8 + 3
+    eventually(lambda: psutil.Process(process.pid).num_threads() <= bounds.ABANDONED_ATTEMPTS + 3 * 8 + 3)
     if connection.vendor == "postgresql":
         eventually(lambda: sessions() <= 8 + 2 + 1)
     process.send(signal.SIGTERM)

@@ -1,6 +1,8 @@
 """A worker keeps the pass of a long run in memory while it waits. Nothing but the time shows that it does."""
 
+import asyncio
 from collections import Counter
+from functools import partial
 
 import pytest
 from django.db import connection
@@ -125,6 +127,56 @@ def test_passes_are_let_go_past_each_bound_and_at_a_stop(passes, monkeypatch, bo
         signal(run.id, "end")
     tick()
     assert [get_run(run.id).result for run in runs] == [[]] * 5
+
+
+@pytest.fixture(params=["sync", "async"])
+def branches(request):
+    """The passes that began, of a workflow `branches`. It returns the signals on "a" to "c" as they came."""
+    began = []
+
+    def gather(ctx):
+        began.append(1)
+        heard = []
+        ctx.parallel([partial(lambda token: heard.append(ctx.wait_for_signal(token)), token) for token in "abc"])
+        return heard
+
+    async def gather_async(ctx):
+        began.append(1)
+        heard = []
+
+        async def listen(token):
+            heard.append(await ctx.wait_for_signal(token))
+
+        await asyncio.gather(*map(listen, "abc"))
+        return heard
+
+    workflow(name="branches")(gather if request.param == "sync" else gather_async)
+    return began
+
+
+def test_a_pass_with_branches_is_kept(branches):
+    with running(2) as worker:
+        run = start("branches")
+        for count, token in enumerate("cab"):
+            eventually(lambda count=count: run.checkpoints.filter(status="completed").count() == count)
+            lingers(worker, run)
+            signal(token, token.upper())
+        assert run.wait("45s").result == list("CAB")
+    assert len(branches) == 1
+
+
+def test_a_pass_with_branches_is_dropped_if_another_worker_has_taken_a_signal(branches, monkeypatch):
+    """That adds no checkpoint, so the history is as long as the kept pass knows it."""
+    with running(2) as worker:
+        lingers(worker, run := start("branches"))
+        with monkeypatch.context() as held:
+            looks = []
+            held.setattr(worker._passes, "room", lambda: looks.append(1) or 0)
+            eventually(lambda: looks)
+            signal("b", "B"), eventually(tick)
+            signal("c", "C"), signal("a", "A")
+        assert run.wait("45s").result == list("BCA")
+    assert len(branches) == 3
 
 
 def test_a_pass_that_has_set_something_on_its_session_is_not_kept(postgres_only):

@@ -1,13 +1,13 @@
 """A worker has more passes in flight than `--concurrency`, and never more steps or connections."""
 
+import asyncio
 import threading
 import time
 from contextlib import suppress
 from functools import partial
-from math import inf
 
 import pytest
-from django_durable.worker.step_slots import StepSlots
+from django.core.management import CommandError, call_command
 
 from django_durable import Limit, get_run, rewind, signal, start, step, workflow
 from django_durable.engine.runner import Runner
@@ -15,24 +15,44 @@ from django_durable.features.limits.models import LimitTicket
 from django_durable.features.repairs import hooks as repair_hooks
 from django_durable.models import Run
 from django_durable.signals import waiters
-from django_durable.worker import step_slots
+from django_durable.worker import pass_connections
+from django_durable.worker.capacity import Capacity
 from django_durable.worker.connection_pool import PooledConnection
 from django_durable.worker.main import WorkerProcess
 from tests.helpers.processes import PATIENCE, eventually
-from tests.worker.helpers import running
+from tests.worker.helpers import all_complete, running
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def all_steps_count_as_quick(monkeypatch):
-    monkeypatch.setattr(step_slots, "_QUICK", inf)
+    note_hold = Capacity.note_hold
+    monkeypatch.setattr(Capacity, "note_hold", lambda self, seconds: note_hold(self, 0))
 
 
-def all_complete():
-    eventually(lambda: not Run.objects.exclude(status="completed").exists())
+class Hogs:
+    """Steps that hold their slots until they are released, one by one or all together."""
+
+    def __init__(self):
+        self.begun, self._permits = [], threading.Semaphore(0)
+
+    def step(self, name):
+        self.begun.append(name)
+        assert self._permits.acquire(timeout=PATIENCE)
+
+    def release(self, count=10_000):
+        self._permits.release(count)
 
 
+@pytest.fixture
+def hogs():
+    made = Hogs()
+    yield made
+    made.release()
+
+
+@pytest.mark.usefixtures("all_steps_count_as_quick")
 def test_steps_and_connections_keep_their_bound_while_passes_exceed_it(monkeypatch):
     at_work, most, connect = set(), {"steps": 0, "connections": 0, "passes": 0}, PooledConnection.init_connection_state
 
@@ -46,7 +66,7 @@ def test_steps_and_connections_keep_their_bound_while_passes_exceed_it(monkeypat
 
     def work(queries=False):
         at_work.add(token := object())
-        note("steps", len(at_work)), note("passes", len(made[0]._slots))
+        note("steps", len(at_work)), note("passes", len(made[0]._passes))
         Run.objects.exists() if queries else time.sleep(0.001)
         at_work.remove(token)
 
@@ -72,9 +92,10 @@ def test_steps_and_connections_keep_their_bound_while_passes_exceed_it(monkeypat
     made = [WorkerProcess(concurrency=3, poll_interval=1, once=True)]
     made[0].run()
     all_complete()
-    assert most["steps"] == 3 and 0 < most["connections"] <= 3 and 6 < most["passes"] <= 24
+    assert most["steps"] == 3 and 0 < most["connections"] <= 3 and most["passes"] > 6
 
 
+@pytest.mark.usefixtures("all_steps_count_as_quick")
 def test_runs_that_slow_steps_crowd_out_keep_their_place_and_go_to_another_worker():
     slow, release = [], threading.Event()
 
@@ -86,7 +107,7 @@ def test_runs_that_slow_steps_crowd_out_keep_their_place_and_go_to_another_worke
     job = workflow(name="job")(lambda ctx, number: (ctx.step(abs, 1), ctx.step(hang_if_first, number))[0])
     runs = [start(job, number) for number in range(140)]
     with running(2) as crowded:
-        eventually(lambda: len(slow) == 2 and len(crowded._slots) == 2)
+        eventually(lambda: len(slow) == 2 and len(crowded._passes) == 2)
         left = {run.id: run.due_at for run in Run.objects.filter(status="pending", claimed_at__isnull=False)}
         assert left and left == {run.id: run.due_at for run in runs if run.id in left}
         with running(2):
@@ -105,26 +126,20 @@ def test_with_a_concurrency_of_one_runs_do_not_interleave():
     assert seen == sorted(list(range(60)) * 3)
 
 
-def test_slow_steps_leave_no_passes_to_spare(monkeypatch):
-    own = StepSlots(8, lambda: 0)
+def test_slow_steps_leave_room_for_one_run_a_slot():
+    capacity = Capacity(8, 512)
 
-    def spare_after(steps):
+    def room_after(steps, seconds):
         for _ in range(steps):
-            own.take("claim", 0), own.leave("claim")
-        return own.passes_to_spare()
+            capacity.note_hold(seconds)
+        return capacity.room(0, 8)
 
-    assert [spare_after(0), spare_after(8), spare_after(1000)] == [0, 8, 56]
-    monkeypatch.setattr(step_slots, "_QUICK", 0)
-    assert [spare_after(1), spare_after(2)] == [24, 0]
+    assert [room_after(0, 0), room_after(100, 0.0001), room_after(1, 1)] == [8, 192, 8]
 
 
-@pytest.fixture
-def one_pass_to_spare(monkeypatch):
-    monkeypatch.setattr(StepSlots, "passes_to_spare", lambda self: 1)
-
-
-def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(one_pass_to_spare):
+def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(monkeypatch):
     """A log handler that writes to the database holds such a lock."""
+    monkeypatch.setattr(pass_connections, "_DEADLOCK_SECONDS", 0.5)
     all_there, lock = threading.Barrier(3), threading.Lock()
 
     def log_in_step():
@@ -144,30 +159,9 @@ def test_a_query_under_a_lock_that_every_step_waits_for_is_no_deadlock(one_pass_
     assert [get_run(run.id).status for run in runs] == ["completed"] * 3
 
 
-def test_a_patch_that_finds_no_room_hands_its_run_back(durable, monkeypatch):
-    run = start(workflow(name="patches")(lambda ctx: ctx.patched("new")))
-    rooms = [False]
-    monkeypatch.setattr(Runner, "acquire_slot", lambda self, claim: not rooms or rooms.pop())
-    assert (durable.advance("1s"), run.wait().result) == (2, True)
-
-
-def test_a_new_async_run_that_finds_no_room_still_takes_the_patch(durable, monkeypatch):
-    rooms = []
-
-    @workflow
-    async def patches(ctx):
-        await ctx.step(lambda: rooms.append(False))
-        return ctx.patched("new")
-
-    monkeypatch.setattr(Runner, "acquire_slot", lambda self, claim: not rooms or rooms.pop())
-    run = start(patches)
-    durable.advance("1s")
-    assert run.wait().result is True
-
-
 @pytest.mark.parametrize(("module", "query"), [(repair_hooks, "SetAsideSignals"), (waiters, "positions_parked")])
 def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(monkeypatch, module, query):
-    """It may have to wait for a seat there, and those who have the seats would then wait for it."""
+    """It may have to wait for a connection there, and those who have the connections would then wait for it."""
     both_there, real = threading.Barrier(2), getattr(module, query)
 
     def meet(run_id):
@@ -189,48 +183,91 @@ def test_a_pass_makes_its_first_queries_under_no_lock_that_other_passes_need(mon
     assert not both_there.broken
 
 
-@pytest.mark.parametrize("is_resumed", [False, True], ids=["wait", "history"])
-def test_a_run_that_needs_a_connection_is_not_kept_behind_slow_steps(one_pass_to_spare, monkeypatch, is_resumed):
-    seated, release, run_pass = [], threading.Event(), WorkerProcess._run_pass
-    hog = workflow(name="hog")(lambda ctx: ctx.step(lambda: (seated.append(1), release.wait(PATIENCE))[1]))
-
+@pytest.mark.parametrize("steps_before", [0, 40])
+def test_a_run_needs_no_slot_to_take_a_signal_fire_a_timer_or_end(hogs, steps_before):
     @workflow
     def waits(ctx):
-        for number in range(40 if is_resumed else 0):
+        for number in range(steps_before):
             ctx.step(abs, number)
         ctx.wait_for_signal("go")
+        ctx.sleep("10ms")
+        return ctx.patched("new"), ctx.race({"again": partial(ctx.wait_for_signal, "again")})[0]
 
     run = start(waits)
-    if is_resumed:
-        WorkerProcess(concurrency=1, poll_interval=1, once=True).run()
-        signal("go")
-    start(hog), start(hog)
-
-    def after_the_hogs(self, claim, wrappers):
-        if claim.run.run_id != run.id:
-            return run_pass(self, claim, wrappers)
-        eventually(lambda: len(seated) == 2)
-        try:
-            return run_pass(self, claim, wrappers)
-        finally:
-            left.set()
-
-    left = threading.Event()
-    monkeypatch.setattr(WorkerProcess, "_run_pass", after_the_hogs)
+    hog = workflow(name="hog")(lambda ctx: ctx.step(hogs.step, ctx.run_id))
     with running(2):
-        has_left = left.wait(PATIENCE / 3)
-        release.set()
-        if not is_resumed:
-            signal("go")
+        eventually(lambda: get_run(run.id).status == "suspended")
+        # Some of these are handed back, and are ahead of the run in the queue.
+        for _ in range(6):
+            start(hog)
+        eventually(lambda: len(hogs.begun) == 2)
+        signal("go"), signal("again")
+        assert run.wait("45s").result == [True, "again"]
+        assert len(hogs.begun) == 2
+        hogs.release()
         all_complete()
-    assert has_left
+
+
+def test_another_run_gets_the_next_slot_that_a_runs_branches_give_up(hogs):
+    wide = workflow(name="wide")(lambda ctx: ctx.parallel([partial(ctx.step, hogs.step, "wide")] * 30))
+    narrow = workflow(name="narrow")(lambda ctx: ctx.step(hogs.step, "narrow"))
+    with running(3) as worker:
+        start(wide)
+        eventually(lambda: len(hogs.begun) == 3)
+        start(narrow)
+        eventually(lambda: len(worker.capacity.steps.waiters) == 2)
+        hogs.release(1)
+        eventually(lambda: len(hogs.begun) == 4)
+        hogs.release()
+        all_complete()
+    assert hogs.begun[:4] == ["wide", "wide", "wide", "narrow"]
+
+
+def test_an_urgent_run_gets_the_next_slot_before_runs_that_have_begun(hogs):
+    job = workflow(name="job")(lambda ctx, name: [ctx.step(hogs.step, name) for _ in range(3)])
+    with running(2) as worker:
+        start(job, "bulk"), start(job, "bulk")
+        eventually(lambda: len(hogs.begun) == 2)
+        start(job, "urgent", priority=5)
+        eventually(lambda: worker.capacity.steps.waiters)
+        hogs.release(1)
+        eventually(lambda: len(hogs.begun) == 3)
+        hogs.release()
+        all_complete()
+    assert hogs.begun[2] == "urgent"
+
+
+@pytest.mark.parametrize(("concurrency", "given", "bound"), [(2, None, 128), (2, 5, 5), (1, None, 1), (1, 3, 3)])
+def test_async_steps_have_a_bound_of_their_own(concurrency, given, bound):
+    awaiting, most, release = set(), [0], []
+
+    async def call_provider(number):
+        awaiting.add(number)
+        most[0] = max(most[0], len(awaiting))
+        while not release:
+            await asyncio.sleep(0.02)
+        awaiting.remove(number)
+
+    job = workflow(name="job")(lambda ctx, number: ctx.step(call_provider, number))
+    for number in range(bound + 10):
+        start(job, number)
+    with running(concurrency, async_concurrency=given):
+        eventually(lambda: len(awaiting) == bound)
+        release.append(True)
+        all_complete()
+    assert most == [bound]
+
+
+def test_an_async_concurrency_of_nothing_is_refused():
+    with pytest.raises(CommandError, match="--async-concurrency 0 would run no async step"):
+        call_command("durable_worker", "--once", "--async-concurrency", "0")
 
 
 def test_a_run_that_finds_no_room_does_not_begin_under_its_rate(durable, monkeypatch):
     job = workflow(name="job", limit=Limit("paced", rate="1/h"))(lambda ctx: ctx.step(abs, 1))
     answers, states = iter([False]), []
 
-    def acquire_slot(self, claim):
+    def acquire_slot(self):
         states.append(LimitTicket.objects.get().state)
         return next(answers, True)
 
