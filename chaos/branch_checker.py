@@ -14,7 +14,7 @@ Violation = tuple[str, str]
 
 # The kind of checkpoint that a call leaves, where that is not its own kind.
 _KINDS = {
-    **dict.fromkeys(["awaited", "flaky", "atomic", "write"], "step"),
+    **dict.fromkeys(["awaited", "flaky", "atomic", "write", *trees.SLOW_CALLS], "step"),
     **dict.fromkeys(["wait", "bounded"], "signal"),
 }
 

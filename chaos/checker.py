@@ -8,12 +8,13 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from chaos import database, ledger, limit_plans, plans, scenes, schedule_checker, trees
+from chaos import database, ledger, limit_plans, plans, scenes, schedule_checker, trees, worker_plans
 from chaos.branch_checker import BranchChecker, Violation
 from chaos.limit_checker import LimitChecker
 from chaos.rewind_checker import Rewinds
 from chaos.scene_checker import Scene
 from chaos.timeline import Call
+from chaos.worker_checker import WorkerChecker
 
 # The checkpoints that each operation must leave, by kind.
 _HISTORY = {
@@ -79,6 +80,8 @@ class Checker:
         self.figures: Counter[str] = Counter()
         self.limits = LimitChecker(seed, self.ledger, self.actions, self.figures)
         self.turns_left = table("durable_turns")
+        self.drafts = table("project_draft")
+        self.workers = WorkerChecker(self.ledger, self.figures, has_one_writer=url.startswith("sqlite"))
 
     def _rewinds(self) -> dict[str, Rewinds]:
         set_aside = _grouped(self.set_aside, "run_id")
@@ -99,6 +102,7 @@ class Checker:
         yield from self._keys()
         yield from self._effects()
         yield from self._others()
+        yield from self._slow_steps_and_hangs()
         yield from self.limits.violations()
         for each in self.turns_left:
             yield "leak", f"limit {each.name}, key {each.key}: a turn of {each.run_id} is left, and is {each.state}"
@@ -133,6 +137,8 @@ class Checker:
             yield from self.limits.outcome(plan, run)
         elif plan["workflow"] in scenes.WORKFLOWS:
             yield from self._scene(plan, run).violations()
+        elif plan["workflow"] in worker_plans.HANGING_WORKFLOWS:
+            yield from self.workers.hang(run, next(each for each in actions if each.kind == "see it blocked"))
         elif plan["workflow"] == "planned":
             yield from self._in_a_row(number, plan, history, compensated=cancelled and script[-1][1] is not False)
         else:
@@ -166,7 +172,10 @@ class Checker:
             yield from misshapen
             return
         rewinds = self.rewinds[run.id]
-        yield from judge.order([rewinds.standing(saw) for saw in _grouped(self.sightings[run.id], "walk").values()])
+        passes = _grouped(self.sightings[run.id], "walk").values()
+        resumptions = sum(len({each["lease"] for each in saw}) - 1 for saw in passes)
+        self.figures["times that a cached pass with branches was resumed"] += resumptions
+        yield from judge.order([rewinds.standing(saw) for saw in passes])
         yield from judge.losers({each["call"] for each in rewinds.since(self.executions[run.id], self.ledger["pause"])})
         yield from judge.timers(self.ledger["jump"])
         sent = [action for action in self.actions[number] if action.kind == "signal"]
@@ -238,8 +247,9 @@ class Checker:
 
     def _recorded_calls(self) -> Iterator[tuple[Any, int | str]]:
         """Each completed step's checkpoint, and what the workflow named that call in the ledger."""
+        workflows = "planned", "branches", "tasks", "leaf", "every_second", *worker_plans.HANGING_WORKFLOWS
         for run_id, history in self.histories.items():
-            if self.runs[run_id].workflow not in ("planned", "branches", "tasks", "leaf", "every_second"):
+            if self.runs[run_id].workflow not in workflows:
                 continue
             steps = [each for each in history if each.kind == "step"]
             for number, each in enumerate(steps):
@@ -276,6 +286,14 @@ class Checker:
                     self.figures["steps that were just beginning at a pause"] += 1
                 else:
                     yield "rerun", f"{checkpoint.run_id}: position {checkpoint.position} ran again"
+
+    def _slow_steps_and_hangs(self) -> Iterator[Violation]:
+        slow_runs = {plans.run_id(number) for number in range(self.count) if worker_plans.is_slow(number)}
+        steps = [checkpoint for checkpoint, _ in self._recorded_calls()]
+        self.figures["slow async steps"] = sum(each.run_id in slow_runs for each in steps)
+        yield from self.workers.repeats(slow_runs, {plans.run_id(number): own for number, own in self.actions.items()})
+        yield from self.workers.drafts({_nonce(each): each.run_id for each in steps}, self.drafts)
+        yield from self.workers.timeouts()
 
     def _losses(self) -> Iterator[Violation]:
         """What was acknowledged stays: a sender's commit, and a step's record once a later step has begun."""

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from chaos import limit_plans, scenes, trees
+from chaos import limit_plans, scenes, trees, worker_plans
 
 _WEIGHTS = {
     "step": 5,
@@ -31,6 +31,8 @@ def plan(seed: int, number: int) -> dict[str, Any]:
     if overlap := _OVERLAPS.get(number % 200):
         return {"workflow": "recurring", "overlap": overlap}
     draw = random.Random(f"{seed}:{number}")
+    if planned := worker_plans.plan(draw, number):
+        return planned
     workflow = draw.choice(_WORKFLOWS)
     if workflow == "scene":
         return scenes.plan(draw, number)
@@ -50,6 +52,8 @@ def script(seed: int, number: int) -> list[tuple[str, Any]]:
     draw, planned = random.Random(f"{seed}:{number}:sender"), plan(seed, number)
     if planned["workflow"] == "recurring":
         return [("schedule", planned["overlap"]), ("unschedule", draw.choice([0, 0.05]))]
+    if planned["workflow"] in worker_plans.HANGING_WORKFLOWS:
+        return [("start", None), *worker_plans.HANGING_SCRIPT]
     for family in (limit_plans, scenes):
         if planned["workflow"] in family.WORKFLOWS:
             return [("start", None), *family.script(draw, planned)]

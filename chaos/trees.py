@@ -21,6 +21,8 @@ _CALLS = {
 }
 _GROUPS = {"parallel": 4, "race": 2, "deadline": 1.5, "reminders": 1.5}
 _ASYNC_GROUPS = {**_GROUPS, "parallel": 1, "gather": 3, "taskgroup": 3, "timeout": 3}
+# Async steps that await for 200 to 600 ms, or until their timeout.
+SLOW_CALLS = {"slow": 4, "querying": 3, "timed": 2, "overrunning": 0.5}
 _REMINDERS = 3
 MAP_WIDTH = 3
 
@@ -36,6 +38,24 @@ class Grower:
         self.draw.shuffle(kinds)
         return self._branch(kinds, "", "", may_lose=False)
 
+    def slow_steps(self) -> list[Node]:
+        """Return a slow async step, many branches of two such steps, and one more step."""
+        paths = map(str, count(1))
+        first = self._call(self._pick(SLOW_CALLS), paths, "", may_lose=False)
+        bodies = [[self._pick(SLOW_CALLS) for _ in range(2)] for _ in range(self.draw.randint(5, 20))]
+        group = self._side_by_side(bodies, paths)
+        return [first, group, self._call(self._pick(SLOW_CALLS), paths, "", may_lose=False)]
+
+    def many_waits(self) -> list[Node]:
+        """Return three branches that each take ten signals, which makes a history that every worker caches."""
+        bodies = [["wait", self.draw.choice(["atomic", "write"])] * 10 for _ in range(3)]
+        return [self._side_by_side(bodies, map(str, count(1)))]
+
+    def _side_by_side(self, bodies: list[list[str]], paths: Iterator[str]) -> Node:
+        kind = self.draw.choice(["gather", "taskgroup"]) if self.is_async else "parallel"
+        branches = self._branches(kind, bodies, paths, "", may_lose=False)
+        return {"kind": kind, "branches": branches, "raises": False, "width": None}
+
     def _pick(self, weights: dict[str, float]) -> str:
         return self.draw.choices(list(weights), list(weights.values()))[0]
 
@@ -47,7 +67,7 @@ class Grower:
 
     def _branch(self, kinds: list[str], prefix: str, lane: str, may_lose: bool) -> list[Node]:
         paths = (f"{prefix}{number}" for number in count(1))
-        return [(self._call if kind in _CALLS else self._group)(kind, paths, lane, may_lose) for kind in kinds]
+        return [(self._group if kind in _ASYNC_GROUPS else self._call)(kind, paths, lane, may_lose) for kind in kinds]
 
     def _call(self, kind: str, paths: Iterator[str], lane: str, may_lose: bool) -> Node:
         # A cancelled task never gets its step's result, so it could not register the undo step.
@@ -71,13 +91,17 @@ class Grower:
         # The first branch ends in an error, which cancels the others and is then caught.
         raises = kind in ("parallel", "taskgroup") and draw.random() < 0.25
         width = 2 if kind == "parallel" and not raises and draw.random() < 0.3 else None
+        branches = self._branches(kind, bodies, paths, lane, may_lose or raises or kind == "race")
+        return {"kind": kind, "branches": branches, "raises": raises, "width": width}
+
+    def _branches(
+        self, kind: str, bodies: list[list[str]], paths: Iterator[str], lane: str, may_lose: bool
+    ) -> list[list[Node]]:
         own = None if kind in ("gather", "taskgroup") else next(paths)
-        may_lose = may_lose or raises or kind == "race"
-        branches = [
+        return [
             self._branch(body, f"{own}:{index}." if own else f"{next(paths)}.", f"{lane}/{index}", may_lose)
             for index, body in enumerate(bodies)
         ]
-        return {"kind": kind, "branches": branches, "raises": raises, "width": width}
 
 
 def calls(nodes: list[Node]) -> Iterator[Node]:

@@ -23,7 +23,7 @@ _READY = {
     "start heir": ["completed"],
     "last read": ["completed"],
 }
-_ONLY_PREPARED = {"webhook", "deliver", "see it begin", "see it wait"}
+_ONLY_PREPARED = {"webhook", "deliver", "see it begin", "see it wait", "see it blocked"}
 
 
 class Actor:
@@ -58,6 +58,11 @@ class Actor:
                 return self.history.exists()
             case "see it wait":
                 return Checkpoint.objects.filter(run=self.run_id + argument, kind="signal").exists()
+            case "see it blocked":
+                # The campaign retries a run that was blocked for being in five kills.
+                blocked = Run.objects.filter(pk=self.run_id, status="blocked").exclude(error__startswith="The process")
+                self.facts = blocked.values_list("error", flat=True).first()
+                return self.facts is not None
             case "unschedule":
                 return Run.objects.filter(workflow="recurring", pk__startswith=f"{self.run_id}@").count() > 2
         return True

@@ -22,8 +22,9 @@ class Walk:
     def __init__(self, ctx: Any) -> None:
         self.ctx = ctx
         self.id = ledger.new_id()
+        self._pass = getattr(ctx, "_ctx", ctx)._pass
         # No clock could tell a pass that a rewind has overtaken from one that follows it.
-        self.generation = getattr(ctx, "_ctx", ctx)._pass.run.generation
+        self.generation = self._pass.run.generation
         # Every branch appends to it.
         self.returned: list[list[Any]] = []
         self.child: dict[str, Any] = {}
@@ -36,6 +37,8 @@ class Walk:
                 return ctx.step(steps.plain if kind == "step" else steps.awaited, path, size / 2000)
             case "flaky" | "atomic" | "write":
                 return ctx.step(getattr(steps, kind), path)
+            case "slow" | "querying" | "timed" | "overrunning":
+                return ctx.step(steps.awaited if kind == "slow" else getattr(steps, kind), path, (200 + size) / 1000)
             case "sleep":
                 return ctx.sleep(size)
             case "wait" | "bounded":
@@ -54,9 +57,9 @@ class Walk:
         elif node["kind"] == "child":
             self.child[node["lane"]], value = value, None
         self.returned.append(outcome := [node["path"], value])
-        ledger.note(
-            settings.FOLDER, "saw", run=self.ctx.run_id, walk=self.id, generation=self.generation, outcome=outcome
-        )
+        # A pass has a new lease each time that it is resumed from the cache.
+        facts = {"walk": self.id, "generation": self.generation, "lease": self._pass.claim.lease.token}
+        ledger.note(settings.FOLDER, "saw", run=self.ctx.run_id, outcome=outcome, **facts)
         return value
 
     def bodies(self, node: Node) -> list[Any]:

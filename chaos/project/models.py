@@ -11,6 +11,18 @@ class Effect(models.Model):
         return self.nonce
 
 
+class Draft(models.Model):
+    """What an async step creates before its await, and updates after it."""
+
+    nonce = models.TextField(db_index=True)
+    # The run's id, as the step saw it before the await, and the idempotency key, as the step saw it afterwards.
+    begun_by = models.TextField()
+    finished_by = models.TextField(default="")
+
+    def __str__(self) -> str:
+        return self.nonce
+
+
 class Action(models.Model):
     """Committed together with a sender's action, so that the action happened if and only if the row exists."""
 

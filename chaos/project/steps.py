@@ -7,13 +7,14 @@ from decimal import Decimal
 from typing import Any
 
 from django.conf import settings
+from django.db import Error
 
 from chaos import ledger
-from chaos.project.models import Effect
+from chaos.project.models import Draft, Effect
 from django_durable import current_step, step
 
 
-def _note(what: str, call: int | str, **facts: str) -> None:
+def _note(what: str, call: int | str, **facts: Any) -> None:
     """`call` tells a run's calls apart without the engine's help: a number, a planned path or an undone nonce."""
     info = current_step()
     ledger.note(settings.FOLDER, what, run=info.run_id, call=call, key=info.idempotency_key, **facts)
@@ -61,3 +62,34 @@ async def awaited(call: str, pause: float) -> str:
 async def write(call: str) -> str:
     """It has no undo step."""
     return (await Effect.objects.acreate(run=current_step().run_id, nonce=plain(call))).nonce
+
+
+# These two are retried because a fault can break a query or outlast a timeout. The checker excuses no other retry.
+@step(retries=10, backoff="20ms", retry_on=(Error,))
+async def querying(call: str, pause: float) -> str:
+    nonce = secrets.token_hex(8)
+    _note("step", call, nonce=nonce, queries=True)
+    await Draft.objects.acreate(nonce=nonce, begun_by=current_step().run_id)
+    await asyncio.sleep(pause)
+    await Draft.objects.filter(nonce=nonce).aupdate(finished_by=current_step().idempotency_key)
+    return nonce
+
+
+@step(timeout="5s", retries=10, backoff="20ms", retry_on=(Error, TimeoutError))
+async def timed(call: str, pause: float) -> str:
+    """About half of its calls query too."""
+    body = querying if round(pause * 1000) % 2 else awaited
+    return await body(call, pause)
+
+
+@step(timeout="1s", retries=10, backoff="20ms", retry_on=(TimeoutError,))
+async def overrunning(call: str, pause: float) -> str:
+    """Only the timeout can end its first attempt."""
+    if current_step().attempt == 1:
+        nonce = secrets.token_hex(8)
+        _note("failure", call, nonce=nonce)
+        try:
+            await asyncio.sleep(3600)
+        finally:
+            _note("cancelled", call, nonce=nonce)
+    return plain(call)
