@@ -54,6 +54,8 @@ COUNTED_IN_LIMIT_QUEUE = 200
 LISTED_PASSES = 100
 # How many groups of failures the Overview shows.
 SHOWN_GROUPS = 20
+# In a worker, workflow code that makes no durable call for this many seconds blocks its run.
+WORKFLOW_CODE_SECONDS = 15
 # A run whose worker dies this many times in a row, with no new checkpoint, is blocked.
 CRASHES = 5
 # A run is blocked after this many failed passes in a row with no new checkpoint. Workers still retry it.

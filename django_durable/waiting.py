@@ -14,7 +14,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Host:
+class Caller:
     """The worker's side of the pass that a thread is running."""
 
     # The pass is a greenlet on the workflow thread.
@@ -35,21 +35,21 @@ class Host:
 
 
 # By thread id.
-hosts: dict[int, Host] = {}
+callers: dict[int, Caller] = {}
 
 
 class Wakeup:
     """An event that one pass or thread creates and waits on, and that any thread may set."""
 
-    __slots__ = ("_host", "_lock", "is_set", "parked")
+    __slots__ = ("_caller", "_lock", "is_set", "parked")
 
     def __init__(self) -> None:
         self.is_set = False
         # Holds the greenlet while it waits. Whoever pops it decides how it goes on.
         self.parked: list[Any] = []
-        host = hosts.get(get_ident())
-        self._host = host if host and host.shares_thread else None
-        if not self._host:
+        caller = callers.get(get_ident())
+        self._caller = caller if caller and caller.shares_thread else None
+        if not self._caller:
             self._lock = allocate_lock()
             self._lock.acquire()
 
@@ -57,8 +57,8 @@ class Wakeup:
         if self.is_set:
             return
         self.is_set = True
-        if self._host:
-            self._host.schedule(self)
+        if self._caller:
+            self._caller.schedule(self)
         else:
             # Another thread may have set it at the same moment.
             with suppress(RuntimeError):
@@ -68,23 +68,23 @@ class Wakeup:
         """Wait until the event is set, or for at most `seconds`. Return whether it is set."""
         if self.is_set:
             return True
-        if self._host:
-            self._host.park(self, seconds)
+        if self._caller:
+            self._caller.park(self, seconds)
         else:
             self._lock.acquire(timeout=-1 if seconds is None else seconds)
         return self.is_set
 
 
 def is_on_shared_thread() -> bool:
-    host = hosts.get(get_ident())
-    return host is not None and host.shares_thread
+    caller = callers.get(get_ident())
+    return caller is not None and caller.shares_thread
 
 
 def require_own_thread() -> None:
     """Call this before users' code blocks, as in a query. On the workflow thread it ends the pass, if it still can."""
-    host = hosts.get(get_ident())
-    if host:
-        host.require_own_thread()
+    caller = callers.get(get_ident())
+    if caller:
+        caller.require_own_thread()
 
 
 def sleep(seconds: float) -> None:
@@ -94,8 +94,8 @@ def sleep(seconds: float) -> None:
 
 def call_blocking(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call a function that may query or block. It gets the pass's connections and a copy of the caller's context."""
-    host = hosts.get(get_ident())
-    return host.call_blocking(functools.partial(fn, *args, **kwargs)) if host else fn(*args, **kwargs)
+    caller = callers.get(get_ident())
+    return caller.call_blocking(functools.partial(fn, *args, **kwargs)) if caller else fn(*args, **kwargs)
 
 
 def blocking(fn: Callable[P, T]) -> Callable[P, T]:

@@ -28,6 +28,9 @@ class StepAttempt(Protocol):
     def watch(self) -> ChangeWatch | None:
         """The watch on the step's inputs, or None if they need no watching."""
 
+    def is_still_allowed(self) -> bool:
+        """Return whether the pass still has its lease, and no cancel has arrived."""
+
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Run the attempt in this thread, whose connections are `wrappers`. Keep the outcome, and never raise."""
 

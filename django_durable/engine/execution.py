@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,21 +14,17 @@ from django_durable import bounds, db, hooks, lifecycle, log, waiting
 from django_durable.db import faults, sessions
 from django_durable.definition.definitions import Definition
 from django_durable.definition.parameters import Arguments
-from django_durable.engine import error_sources, failures, guard, history, outcomes, stacks
+from django_durable.engine import error_sources, failures, guard, history, outcomes, pass_cache, stacks
 from django_durable.engine.checks.stamps import Stamps
 from django_durable.engine.hooks import LimitGates, PassHooks, WorkflowCaller
 from django_durable.engine.journal import LeaseLost
 from django_durable.engine.outcomes import BranchCancelled, Outcome, WorkflowSuspended
 from django_durable.engine.passes import Pass
 from django_durable.engine.runner import Runner
-from django_durable.engine.steps import calls
 from django_durable.errors import FAILURES, PayloadError, StepError, first_line, message_of, printable, traceback_of
 from django_durable.runs import claims, endings, run_sql
 from django_durable.runs.leases import Claim, Lease, Snapshot
 from django_durable.runs.run_model import ENDED, Run
-
-# An estimate of the memory that one open branch takes.
-_BRANCH_BYTES = 32 * 1024
 
 
 def run_pass(claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrapper] = ()) -> int:
@@ -57,23 +52,11 @@ def run_pass(claim: Claim, runner: Runner, wrappers: Sequence[BaseDatabaseWrappe
             _expire_lease(claim)
             raise
         if _is_routine(outcome) and _try_shared_commit(current, outcome):
-            _after_storing(current, outcome)
+            after_storing(current, outcome)
         else:
             outcome = _store_and_report(current, outcome)
     runner.after_pass(claim, outcome)
-    return current.history.size + current.most_branches * _BRANCH_BYTES
-
-
-def end_abandoned(current: Pass, outcome: Outcome) -> None:
-    """End a pass whose own thread cannot go on. Record the steps that it has finished, and store this outcome."""
-    if current.run is not current.claim.run:
-        current.begin_claim()
-    with suppress(WorkflowSuspended, LeaseLost):
-        calls.record_finished_attempts(current)
-        _after_storing(current, _store_outcome(current, outcome))
-        return
-    for each in hooks.of(PassHooks):
-        each.after_pass(current)
+    return current.history.size + current.most_branches * pass_cache.BRANCH_BYTES
 
 
 def replay(run: Snapshot, prepare: Callable[[Pass], None] | None = None) -> Outcome:
@@ -269,14 +252,14 @@ def _try_shared_commit(current: Pass, outcome: Outcome) -> bool:
 def _store_and_report(current: Pass, outcome: Outcome) -> Outcome:
     """Store the outcome and do all that follows from it. Return what was stored."""
     try:
-        outcome = _store_outcome(current, outcome)
+        outcome = store_outcome(current, outcome)
     except LeaseLost:
         outcome = outcomes.LEASE_LOST
-    _after_storing(current, outcome)
+    after_storing(current, outcome)
     return outcome
 
 
-def _after_storing(current: Pass, outcome: Outcome) -> None:
+def after_storing(current: Pass, outcome: Outcome) -> None:
     for each in hooks.of(PassHooks):
         each.after_pass(current)
     failures.report(current, outcome)
@@ -284,7 +267,7 @@ def _after_storing(current: Pass, outcome: Outcome) -> None:
         outcome.after_commit()
 
 
-def _store_outcome(current: Pass, outcome: Outcome) -> Outcome:
+def store_outcome(current: Pass, outcome: Outcome) -> Outcome:
     """Store the outcome, and return what was stored.
 
     If a cancel has arrived that the pass did not know of, the run is handed back instead.

@@ -53,7 +53,7 @@ class StepGate(AbstractContextManager["StepGate"], Protocol):
     def resume(self) -> None:
         """Go on waiting, if an earlier pass left the step waiting for its limit."""
 
-    def entrance(self) -> Callable[[], bool]:
+    def attempt_check(self) -> Callable[[], bool]:
         """Return the function that says, in the attempt's own thread, whether the attempt may begin."""
 
     def wait(self) -> bool:

@@ -10,7 +10,7 @@ from django.db import DataError, Error, IntegrityError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, log, waiting
-from django_durable.db import faults, locking
+from django_durable.db import faults, locking, sessions
 from django_durable.engine.history import Entry
 from django_durable.engine.runner import Runner
 from django_durable.errors import first_line, message_of
@@ -169,6 +169,17 @@ class Journal:
     def is_vouched_for(self) -> bool:
         """Return whether the runner knows that the lease is held, so that `confirm` can be skipped."""
         return not self._connection.in_atomic_block and self._runner.vouches_for(self.lease)
+
+    def still_allows_step(self) -> bool:
+        """Check the lease again for a step that has waited for its slot. If this returns False, `confirm` says why."""
+        was_cancelling = self.cancelling
+        try:
+            if not self.is_vouched_for():
+                with sessions.for_engine(db.connection()):
+                    self.confirm()
+        except (LeaseLost, Error):
+            return False
+        return self.cancelling == was_cancelling
 
     @waiting.blocking
     def confirm(self) -> None:

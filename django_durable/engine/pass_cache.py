@@ -21,7 +21,7 @@ MIN_CHECKPOINTS = 200
 _BRANCH_COST = 10
 # About what a checkpoint takes in memory apart from its values, what an open branch takes, and what the pass takes.
 _ENTRY_BYTES = 500
-_BRANCH_BYTES = 20 * 1024
+BRANCH_BYTES = 20 * 1024
 _PASS_BYTES = 64 * 1024
 
 
@@ -50,7 +50,7 @@ def suspend(current: Pass, suspension: Outcome, open_branches: int = 0) -> None:
     if not is_suspended:
         current.stop(suspension)
     log.event(current.run, "%s", suspension.note)
-    size = _PASS_BYTES + history.size + history.length * _ENTRY_BYTES + open_branches * _BRANCH_BYTES
+    size = _PASS_BYTES + history.size + history.length * _ENTRY_BYTES + open_branches * BRANCH_BYTES
     if not current.runner.cache_pass(current.claim, size, partial(_can_resume, current, lease.token)):
         current.stop(outcomes.EVICTED)
     current.begin_claim()

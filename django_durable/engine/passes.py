@@ -41,7 +41,7 @@ _MAX_SWALLOWED = 100
 # For this many failed passes in a row, an ambiguous error is blamed on the database. Then it is blamed on the code.
 _MAX_DOUBTFUL_PASSES = 3
 # A long replay lets other passes run after this many calls.
-_CALLS_PER_TURN = 1000
+_CALLS_BEFORE_YIELDING = 1000
 _NOT_LOADED = History([])
 
 
@@ -80,8 +80,8 @@ class Pass:
         self.undoing = False
         # If a caller sets this to a dict, it collects the codec of the latest wait on each token.
         self.schemas: dict[str, Any] | None = None
-        # The attempts whose outcomes have not been recorded yet, each with its call's checkpoint.
-        self.open_attempts: dict[Any, Entry] = {}
+        # For each attempt whose outcome has not been recorded yet, the function that records it in a pass.
+        self.open_attempts: dict[StepAttempt, Callable[[Pass], None]] = {}
         self.undo_steps: list[Callable[[], object]] = []
         # What features keep for the length of the pass, each under a key of its own.
         self.feature_state: dict[str, Any] = {}
@@ -170,7 +170,7 @@ class Pass:
         if mode.in_branches:
             mode.begin_call(kind)
         self.calls += 1
-        if not self.calls % _CALLS_PER_TURN and waiting.is_on_shared_thread():
+        if not self.calls % _CALLS_BEFORE_YIELDING and waiting.is_on_shared_thread():
             waiting.sleep(0)
         if self._raised:
             self._raised = []

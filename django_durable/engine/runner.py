@@ -112,6 +112,10 @@ class Runner:
     def between_queries(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Called in an async step's thread after each `sync_to_async` call."""
 
+    def around_helper(self) -> AbstractContextManager[object]:
+        """Return a context manager for a thread that an async step has asked for, which sets up its connections."""
+        return nullcontext()
+
     def connections_to_lend(self, wrappers: Sequence[BaseDatabaseWrapper]) -> Sequence[BaseDatabaseWrapper]:
         """Return connections for an attempt that runs in its own thread.
 

@@ -138,6 +138,7 @@ def _begin_or_resume(current: Pass, entry: Entry, sources: Sequence[Source], spa
     awaited = checkpoint_kinds.named(entry.kind).log_phrase.format(kind=entry.kind, name=entry.name)
     is_resumed = entry.status != NEW and not _is_reopened(entry)
     poll = partial(_poll, current, entry, sources, span, is_resumed=is_resumed)
+    lease = current.claim.lease
     if entry.status == NEW and len(sources) == 1 and not needs_filling and _may_share_commit(current):
         if not _begin_in_shared_commit(current, entry, sources[0], span):
             poll(may_take_signal=True, may_have_begun=True)
@@ -147,7 +148,8 @@ def _begin_or_resume(current: Pass, entry: Entry, sources: Sequence[Source], spa
     while entry.status == "waiting":
         if pass_cache.pause(current, entry, f"waits for {awaited}"):
             return
-        poll(may_take_signal=True)
+        # A cached pass with branches may have been through another claim meanwhile.
+        poll(may_take_signal=True, is_resumed=is_resumed or lease is not current.claim.lease)
     log.event(current.run, "timed out waiting for %s" if entry.token is None else "got %s", awaited)
     mode.deliver(entry)
 

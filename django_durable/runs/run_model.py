@@ -150,6 +150,7 @@ class Run(PinnedModel):
     # In branches: the `seen` of the last outcome that the workflow had dealt with when it was last suspended.
     suspended_after = models.BigIntegerField(null=True)
     # The lease of the latest pass, if that pass suspended the run. It tells a cached pass that no other has run.
+    # Whatever else changes the checkpoints of a suspended run, apart from a sender, has to clear it.
     suspended_by = models.CharField(max_length=32, null=True)
     # What the middleware captured when the run started. `captures.py` writes and reads this.
     captured = models.TextField(null=True)

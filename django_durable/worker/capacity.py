@@ -43,7 +43,7 @@ class Capacity:
     def steps_take_under(self, seconds: float) -> bool:
         """Return whether steps have been that short lately, and longer ones do not hold every slot."""
         steps = self.steps
-        return self._mean_hold < seconds and (not steps.is_full or time.monotonic() - steps.released_at < seconds)
+        return self._mean_hold < seconds and (not steps.is_full or time.monotonic() - steps.moved_at < seconds)
 
     def room(self, in_flight: int, width: int) -> int:
         """Return how many more runs may be claimed beside `in_flight` passes, with `width` connections to be had."""
@@ -73,10 +73,12 @@ class Capacity:
         for run_id, (_, moment) in self._handed_back.copy().items():
             if now - moment > _HANDED_BACK_SECONDS:
                 self.note_claimed(run_id)
+        at_work = {each.claim for each in self.steps.holders | self.async_steps.holders}
         for slots in (self.steps, self.async_steps):
             for share in slots.surplus(self._refused_at):
-                self._handed_back[share.claim.run.run_id] = slots, now
-                slots.refuse(share)
+                if share.claim not in at_work:
+                    self._handed_back[share.claim.run.run_id] = slots, now
+                    slots.refuse(share)
         self._refused_at = now
 
     def refuse_all(self) -> None:

@@ -19,6 +19,8 @@ from django_durable.worker.slots import Request, Share
 # If no slot has come free for this many seconds, one query goes ahead without. Its code may hold a lock, such as a log
 # handler's, that everything with a slot is waiting for.
 _DEADLOCK_SECONDS = 5.0
+# The engine's queries do so sooner, so that slow steps which hold every connection do not hold up signals and timers.
+_ENGINE_SECONDS = 0.25
 
 
 class PassConnections:
@@ -32,6 +34,7 @@ class PassConnections:
         self._share = share
         self._before_connecting = before_connecting
         self._is_borrowing = False
+        self._patience = _DEADLOCK_SECONDS
         self._is_closed = False
         # The slot of a borrowed connection, or of a branch's step.
         self._request: Request | None = None
@@ -58,7 +61,9 @@ class PassConnections:
         began = time.monotonic()
         waited = sessions.connection_wait_seconds(wrapper)
         # Record the wait in advance, since the step's timeout is being watched meanwhile.
-        request = wait_for_slot(share, lambda: sessions.note_wait(wrapper, waited + time.monotonic() - began + 2))
+        request = wait_for_slot(
+            share, self._patience, lambda: sessions.note_wait(wrapper, waited + time.monotonic() - began + 2)
+        )
         if sessions.connection_wait_seconds(wrapper) > waited:
             sessions.note_wait(wrapper, waited + time.monotonic() - began)
         if self._is_closed:
@@ -71,18 +76,20 @@ class PassConnections:
             self._request = request
 
     @contextmanager
-    def borrowing(self) -> Iterator[None]:
+    def borrowing(self, *, for_engine: bool) -> Iterator[None]:
         """Give back, when the block ends, any connection that is first opened within it."""
         if self._is_borrowing or self._request or self.are_open:
             yield
             return
         self._is_borrowing = True
+        self._patience = _ENGINE_SECONDS if for_engine else _DEADLOCK_SECONDS
         try:
             yield
         finally:
             if self._request:
                 self.give_back()
             self._is_borrowing = False
+            self._patience = _DEADLOCK_SECONDS
 
     def give_back_if_borrowed(self) -> None:
         """Give back the borrowed connections early, unless their user may rely on something in their sessions."""
@@ -134,18 +141,23 @@ def _give_back(wrappers: list[PooledConnection]) -> None:
             each.give_back()
 
 
-def wait_for_slot(share: Share, while_waiting: Callable[[], object] = lambda: None) -> Request:
-    """Block until the pass is granted a slot for a query, and return the request."""
+def wait_for_slot(
+    share: Share, patience: float | None = None, while_waiting: Callable[[], object] = lambda: None
+) -> Request:
+    """Block until the pass is granted a slot for a query, and return the request.
+
+    It may get an extra slot once none has come free for `patience` seconds.
+    """
+    patience = patience or _DEADLOCK_SECONDS
     slots = share.slots
-    began = time.monotonic()
     while True:
         answered = Wakeup()
         request = slots.request(share, lambda _, answered=answered: answered.set())  # type: ignore[misc]
         while not answered.is_set:
             while_waiting()
-            if time.monotonic() - max(began, slots.released_at) > _DEADLOCK_SECONDS:
-                slots.overdraw(request)
-            answered.wait(1)
+            if time.monotonic() - slots.moved_at > patience:
+                slots.grant_extra(request)
+            answered.wait(patience / 10)
         # A refusal is meant for a step. The code that makes a query cannot be handed back.
         if request.is_granted:
             return request

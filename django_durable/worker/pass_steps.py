@@ -3,8 +3,8 @@
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from django_durable.runs.run_sql import FencedWrite, Row
 from django_durable.waiting import Wakeup
 from django_durable.worker.capacity import Capacity
 from django_durable.worker.connection_pool import ConnectionPool, PooledConnection
-from django_durable.worker.hosts import AttemptHost, Host, SharedThreads
+from django_durable.worker.green_threads import AttemptGreenThread, ConnectedGreenThread, SharedThreads
 from django_durable.worker.pass_connections import PassConnections, wait_for_slot
 from django_durable.worker.running_passes import RunningPasses
 from django_durable.worker.slots import Request, Share
@@ -50,13 +50,13 @@ class Services:
     )
 
 
-class PassSteps(Runner, Host):
+class PassSteps(Runner, ConnectedGreenThread):
     """The half of `WorkerPass` that deals with steps, slots and connections."""
 
     overlaps_steps = True
 
     def __init__(self, claim: Claim, services: Services) -> None:
-        Host.__init__(self, services.threads)
+        ConnectedGreenThread.__init__(self, services.threads)
         self.claim = claim
         self.services = services
         capacity = services.capacity
@@ -89,14 +89,14 @@ class PassSteps(Runner, Host):
         return self.services.writer.vouches_for(lease)
 
     def in_thread(self, work: Callable[[], object]) -> None:
-        caller = waiting.hosts.get(threading.get_ident())
-        if isinstance(caller, AttemptHost):
+        caller = waiting.callers.get(threading.get_ident())
+        if isinstance(caller, AttemptGreenThread):
             self._in_greenlet(caller.connections, work)
         else:
             self.services.threads.run(work)
 
     def _in_greenlet(self, connections: PassConnections, work: Callable[[], object]) -> None:
-        self.services.attempt_threads.start(AttemptHost(self.services.threads, connections, work))
+        self.services.attempt_threads.start(AttemptGreenThread(self.services.threads, connections, work))
 
     def _dispatch(
         self,
@@ -155,7 +155,7 @@ class PassSteps(Runner, Host):
 
     def _run_if_allowed(self, attempt: StepAttempt, request: Request, connections: PassConnections) -> bool:
         """Run the attempt if it has its slot, and if nothing has happened during the wait that forbids it."""
-        is_allowed = request.is_granted and not self.stopping and self.vouches_for(self.claim.lease)
+        is_allowed = request.is_granted and not self.stopping and attempt.is_still_allowed()
         if is_allowed:
             self._running.add(attempt)
             self._run(attempt, connections)
@@ -164,8 +164,7 @@ class PassSteps(Runner, Host):
         return is_allowed
 
     def request_slot(self, attempt: StepAttempt, notify: Callable[[], object]) -> SlotRequest:
-        if self.connections.are_open:
-            self.between_steps(is_over=True)
+        self.between_steps(is_over=True)
         self.before_other_thread()
         return self._request(attempt, lambda _: notify())
 
@@ -195,7 +194,7 @@ class PassSteps(Runner, Host):
         self._dispatch(attempt, connections, context, job)
 
     def _run(self, attempt: StepAttempt, connections: PassConnections) -> None:
-        with connections.borrowing() if attempt.is_async else nullcontext():
+        with connections.borrowing(for_engine=False) if attempt.is_async else nullcontext():
             attempt.run(connections.wrappers)
         connections.close_others()
 
@@ -244,6 +243,15 @@ class PassSteps(Runner, Host):
 
     def between_queries(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         _owner_of(wrappers).give_back_if_borrowed()
+
+    @contextmanager
+    def around_helper(self) -> Iterator[None]:
+        connections = self.new_connections()
+        connections.install()
+        try:
+            yield
+        finally:
+            connections.close(reuses=False)
 
     def connections_to_lend(self, wrappers: Sequence[BaseDatabaseWrapper]) -> Sequence[BaseDatabaseWrapper]:
         return wrappers

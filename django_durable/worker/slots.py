@@ -58,7 +58,8 @@ class Slots:
         self.used = 0
         self.holders: set[Share] = set()
         self.waiters: set[Share] = set()
-        self.released_at = -inf
+        # When one of the `count` slots was last granted or came free.
+        self.moved_at = -inf
         self._on_release = on_release
         self._queue: list[tuple[int, int, int, Share]] = []
         self._places = itertools.count(1)
@@ -124,7 +125,7 @@ class Slots:
         for each in granted:
             each.notify(each)
 
-    def overdraw(self, request: Request) -> None:
+    def grant_extra(self, request: Request) -> None:
         """Grant a waiting request although no slot is free, unless that has been done for another already."""
         with self._lock:
             if self.used > self.count or request not in request.share.waiting:
@@ -167,14 +168,18 @@ class Slots:
         self.holders.add(share)
         request.since = time.monotonic()
         request.is_granted = True
+        if before < share.held and self.used <= self.count:
+            self.moved_at = request.since
 
     def _after_change(self, share: Share, held_before: int, since: float) -> list[Request]:
         """Count a slot that the pass has given up, and return the requests that are granted as a result."""
         granted = []
         if share.held < held_before:
             self.used -= 1
-            self.released_at = time.monotonic()
-            self._on_release(self.released_at - since)
+            now = time.monotonic()
+            if not self.is_full:
+                self.moved_at = now
+            self._on_release(now - since)
         if not share.held:
             self.holders.discard(share)
         elif share.waiting and not share.in_use:

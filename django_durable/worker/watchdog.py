@@ -12,7 +12,7 @@ from operator import methodcaller
 from types import FrameType
 from typing import Any
 
-from django_durable import conf, log, waiting
+from django_durable import bounds, log, waiting
 from django_durable.engine import guard, outcomes
 from django_durable.engine.outcomes import WorkflowSuspended
 from django_durable.worker.worker_pass import Placement, WorkerPass
@@ -20,12 +20,11 @@ from django_durable.worker.workflow_thread import WorkflowThread
 
 # After this many seconds, code that has not yielded counts as stuck.
 _STUCK_SECONDS = 1.0
-_SHORTEST_LIMIT = 2.0
 
 
 @dataclass(slots=True)
-class _Stretch:
-    """A stretch of a pass with no durable call and no wait in it."""
+class _Observation:
+    """For how long a pass has been seen to make no durable call, and not to wait."""
 
     progress: tuple[int, int]
     seconds: float = 0.0
@@ -39,29 +38,28 @@ class Watchdog:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._limit = max(conf.get().lease.total_seconds() / 2, _SHORTEST_LIMIT)
-        self._stretches: dict[WorkerPass, _Stretch] = {}
+        self._observations: dict[WorkerPass, _Observation] = {}
 
     def look(self, interval: float, *, stopping: bool) -> int:
         """Deal with the passes that have been stuck for long enough, and return how many are stuck now."""
         threads = {each.running: each for each in self._placement.shared_threads.all if each.running}
-        before = self._stretches
-        self._stretches = {}
+        before = self._observations
+        self._observations = {}
         stuck = 0
         for each in [*threads, *self._placement.in_own_threads]:
             assert isinstance(each, WorkerPass)
             thread = threads.get(each)
-            progress = thread.turns if thread else 0, each.current.calls if each.current else 0
-            stretch = before.get(each)
-            if stretch is None or stretch.progress != progress:
-                self._stretches[each] = _Stretch(progress)
+            progress = thread.switches if thread else 0, each.current.calls if each.current else 0
+            seen = before.get(each)
+            if seen is None or seen.progress != progress:
+                self._observations[each] = _Observation(progress)
                 continue
-            self._stretches[each] = stretch
+            self._observations[each] = seen
             frames = _workflow_frames(each)
-            stretch.seconds += interval
-            stretch.workflow_seconds += interval if frames else 0
-            if (stretch.seconds if thread else stretch.workflow_seconds) >= _STUCK_SECONDS:
-                self._deal_with(each, thread, stretch, frames, stopping)
+            seen.seconds += interval
+            seen.workflow_seconds += interval if frames else 0
+            if (seen.seconds if thread else seen.workflow_seconds) >= _STUCK_SECONDS:
+                self._deal_with(each, thread, seen, frames, stopping)
                 stuck += not each.is_abandoned
         return stuck
 
@@ -69,7 +67,7 @@ class Watchdog:
         self,
         stuck: WorkerPass,
         thread: WorkflowThread | None,
-        stretch: _Stretch,
+        seen: _Observation,
         frames: list[FrameType],
         stopping: bool,
     ) -> None:
@@ -77,16 +75,17 @@ class Watchdog:
         if thread:
             thread.retire()
             thread.move_ready_passes()
-            if frames:
+            # Anything else that takes this long, such as an import, does so only once.
+            if frames or any(each.f_globals is vars(logging) for each in _stack_of(thread.ident)):
                 self._placement.give_own_threads(run)
-        if stuck.is_abandoned or not frames:
+        if stuck.is_abandoned:
             return
-        if stopping:
+        if stopping and (thread or frames):
             stuck.abandon(outcomes.HANDED_BACK, then=partial(_interrupt, stuck))
-        elif stretch.workflow_seconds >= self._limit and not stretch.is_reported:
-            stretch.is_reported = True
+        elif frames and seen.workflow_seconds >= bounds.WORKFLOW_CODE_SECONDS and not seen.is_reported:
+            seen.is_reported = True
             problem = (
-                f"has run for {self._limit:g} s outside any step, and may never end. "
+                f"has run for {bounds.WORKFLOW_CODE_SECONDS:g} s outside any step, and may never end. "
                 "Wait with ctx.sleep() or ctx.wait_for_signal(), and move slow work into a step."
             )
             error = guard.describe([(frame, frame.f_lineno) for frame in frames], problem)
@@ -103,7 +102,7 @@ def _workflow_frames(running: WorkerPass) -> list[FrameType]:
         return []
     stack = _stack_of(running.ident)
     # A query in `ctx.unguarded()` may be waiting for a slot.
-    if not stack or stack[0].f_globals is vars(waiting) or waiting.hosts.get(running.ident) is not running:
+    if not stack or stack[0].f_globals is vars(waiting) or waiting.callers.get(running.ident) is not running:
         return []
     return guard.workflow_frames(stack)
 

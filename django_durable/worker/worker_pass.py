@@ -12,13 +12,13 @@ from typing import Any
 
 from django_durable import log, waiting
 from django_durable.definition import registry
-from django_durable.engine import execution, outcomes, thread_sharing
+from django_durable.engine import abandoning, execution, outcomes, thread_sharing
 from django_durable.engine.outcomes import Outcome, WorkflowSuspended
 from django_durable.engine.passes import Pass
 from django_durable.errors import first_line, message_of
 from django_durable.runs.leases import Claim, Snapshot
 from django_durable.waiting import Wakeup
-from django_durable.worker.hosts import SharedThreads
+from django_durable.worker.green_threads import SharedThreads
 from django_durable.worker.pass_cache import CachedPass
 from django_durable.worker.pass_steps import PassSteps, Services
 
@@ -39,6 +39,8 @@ class WorkerPass(PassSteps):
         self.current: Pass | None = None
         self.ident = 0
         self._cached: CachedPass | None = None
+        # Acquired by whichever comes first, the pass's own end or `abandon`, and never released.
+        self._end_lock = threading.Lock()
 
     def run(self) -> None:
         """Run the pass, log any error that escapes it, and give back all that it holds."""
@@ -53,17 +55,17 @@ class WorkerPass(PassSteps):
         with suppress(WorkflowSuspended):
             self._give_back_connections()
         self.current = None
-        if not self.is_abandoned:
+        if self._end_lock.acquire(False):
             self._leave(reuses_wrappers=True)
 
     def run_in_own_thread(self) -> None:
         self.shares_thread = False
         self.connections.install()
-        waiting.hosts[threading.get_ident()] = self
+        waiting.callers[threading.get_ident()] = self
         try:
             self.run()
         finally:
-            del waiting.hosts[threading.get_ident()]
+            del waiting.callers[threading.get_ident()]
 
     def _report(self, error: BaseException) -> None:
         reason = f"{type(error).__name__}: {first_line(message_of(error))}"
@@ -84,13 +86,7 @@ class WorkerPass(PassSteps):
     def require_own_thread(self) -> None:
         if not self.shares_thread:
             return
-        self.note_thread_local()
-        import os
-        import traceback
-
-        os.environ.get("DEV24") and open("/tmp/moves.log", "a").write(
-            "".join(traceback.format_stack(limit=22)) + "=====\n"
-        )
+        self.note_cannot_share()
         current = self.current
         if current and not current.outcome:
             current.stop(_NEEDS_OWN_THREAD)
@@ -111,7 +107,7 @@ class WorkerPass(PassSteps):
     def runs_no_more_code(self) -> bool:
         return self.is_abandoned or (self.current is not None and self.current.outcome is not None)
 
-    def note_thread_local(self) -> None:
+    def note_cannot_share(self) -> None:
         self._placement.give_own_threads(self.claim.run)
 
     def move(self, parked: Wakeup | None) -> None:
@@ -122,6 +118,9 @@ class WorkerPass(PassSteps):
 
     def abandon(self, outcome: Outcome, then: Callable[[], object]) -> None:
         """End the pass from another thread, since its own cannot go on. Its steps in flight finish and are recorded."""
+        if not self._end_lock.acquire(False):
+            then()
+            return
         self.is_abandoned = True
         current = self.current
         if current:
@@ -136,9 +135,9 @@ class WorkerPass(PassSteps):
         try:
             self.release_everything(reuses_wrappers=False, revokes=True)
             spare.install()
-            with spare.borrowing():
+            with spare.borrowing(for_engine=True):
                 if outcome:
-                    execution.end_abandoned(current or Pass(self.claim, self, spare.wrappers), outcome)
+                    abandoning.end(current or Pass(self.claim, self, spare.wrappers), outcome)
         except BaseException as error:
             self._report(error)
         spare.close(reuses=False)

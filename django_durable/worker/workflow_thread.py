@@ -15,14 +15,15 @@ from greenlet import getcurrent, greenlet
 
 from django_durable import waiting
 from django_durable.engine import stacks
+from django_durable.log import logger
 from django_durable.waiting import Wakeup
 from django_durable.worker.threads import new_check
 
 _MAX_SPARE_GREENLETS = 256
 
 
-class Guest(waiting.Host):
-    """A pass, as its workflow thread sees it. The defaults are for a guest that runs no workflow code."""
+class GreenThread(waiting.Caller):
+    """A pass, as its workflow thread sees it. The defaults are for a member that runs no workflow code."""
 
     thread: "WorkflowThread"
     # Its run has been taken from it, so that it only has to unwind.
@@ -33,14 +34,14 @@ class Guest(waiting.Host):
         """Whether nothing that its workflow code does from now on can have any effect."""
         return True
 
-    def before_turn(self) -> None:
+    def before_resuming(self) -> None:
         """Called on the thread before the pass is started or resumed."""
 
     def run(self) -> None:
         """Run the pass. This must not raise."""
 
-    def note_thread_local(self) -> None:
-        """The pass has touched a thread-local."""
+    def note_cannot_share(self) -> None:
+        """The pass has done something that needs a thread of its own."""
 
     def move(self, parked: Wakeup | None) -> None:
         """Have the pass start, or its run replayed, on another thread. Afterwards schedule `parked`, to unwind it."""
@@ -55,28 +56,28 @@ class WorkflowThread:
     def __init__(self, name: str, context: Context) -> None:
         """Each pass gets a copy of `context`."""
         self.is_retired = False
-        # The pass whose turn it is, and how many turns there have been.
-        self.running: Guest | None = None
-        self.turns = 0
-        self.guests: set[Guest] = set()
+        # The pass that is running, and how often one has been resumed.
+        self.running: GreenThread | None = None
+        self.switches = 0
+        self.members: set[GreenThread] = set()
         self._context = context
         self._has_thread_locals = False
         # Holds a pass and what it waited on, or None for a pass that has not started.
-        self._ready: SimpleQueue[tuple[Guest, Wakeup | None] | None] = SimpleQueue()
-        self._timers: list[tuple[float, int, Guest, Wakeup]] = []
+        self._ready: SimpleQueue[tuple[GreenThread, Wakeup | None] | None] = SimpleQueue()
+        self._timers: list[tuple[float, int, GreenThread, Wakeup]] = []
         self._timer_numbers = itertools.count()
         self._spares: list[greenlet] = []
         self._lock = threading.Lock()
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
-    def admit(self, guest: Guest) -> bool:
+    def admit(self, member: GreenThread) -> bool:
         """Have a new pass started here. Return False if the thread is retired."""
         with self._lock:
             if self.is_retired:
                 return False
-            self.guests.add(guest)
-            guest.thread = self
-        self._ready.put((guest, None))
+            self.members.add(member)
+            member.thread = self
+        self._ready.put((member, None))
         return True
 
     def retire(self) -> None:
@@ -84,17 +85,17 @@ class WorkflowThread:
             self.is_retired = True
         self._ready.put(None)
 
-    def schedule(self, guest: Guest, wakeup: Wakeup) -> None:
-        self._ready.put((guest, wakeup))
+    def schedule(self, member: GreenThread, wakeup: Wakeup) -> None:
+        self._ready.put((member, wakeup))
 
-    def park(self, guest: Guest, wakeup: Wakeup, seconds: float | None) -> None:
+    def park(self, member: GreenThread, wakeup: Wakeup, seconds: float | None) -> None:
         """Switch to other passes, and return when this one is resumed. Call this in the pass."""
         wakeup.parked.append(getcurrent())
         # It may have been scheduled, and found not to be parked, a moment ago.
         if wakeup.is_set and _take(wakeup) is not None:
             return
         if seconds is not None:
-            self._add_timer(guest, wakeup, seconds)
+            self._add_timer(member, wakeup, seconds)
         # These belong to an async workflow, but Python keeps them in the thread.
         hooks = sys.get_asyncgen_hooks()
         loop = events._get_running_loop()
@@ -107,12 +108,12 @@ class WorkflowThread:
         sys.set_asyncgen_hooks(*hooks)
         events._set_running_loop(loop)
 
-    def _add_timer(self, guest: Guest, wakeup: Wakeup, seconds: float) -> None:
+    def _add_timer(self, member: GreenThread, wakeup: Wakeup, seconds: float) -> None:
         timers = self._timers
         # A timer whose wait has ended early would keep its pass in memory.
-        if len(timers) > 2 * len(self.guests) + 16:
+        if len(timers) > 2 * len(self.members) + 16:
             timers[:] = sorted(each for each in timers if each[3].parked)
-        heapq.heappush(timers, (time.monotonic() + seconds, next(self._timer_numbers), guest, wakeup))
+        heapq.heappush(timers, (time.monotonic() + seconds, next(self._timer_numbers), member, wakeup))
 
     def has_thread_locals(self) -> bool:
         """Return whether any pass has touched a thread-local. Call this on the thread."""
@@ -120,8 +121,8 @@ class WorkflowThread:
 
     def move_ready_passes(self) -> None:
         """Move the passes that could go on. Another thread calls this while a pass does not yield."""
-        for _, _, guest, wakeup in self._timers.copy():
-            self.schedule(guest, wakeup)
+        for _, _, member, wakeup in self._timers.copy():
+            self.schedule(member, wakeup)
         unwinding = []
         with suppress(Empty):
             while True:
@@ -131,17 +132,17 @@ class WorkflowThread:
         for item in [*dict.fromkeys(unwinding), None]:
             self._ready.put(item)
 
-    def _move(self, guest: Guest, wakeup: Wakeup | None) -> bool:
+    def _move(self, member: GreenThread, wakeup: Wakeup | None) -> bool:
         """Move a pass that is ready. Return False if it has been moved before, and only has to unwind."""
-        if guest.is_abandoned:
+        if member.is_abandoned:
             return False
         if wakeup is None:
-            self.guests.discard(guest)
-            guest.move(None)
+            self.members.discard(member)
+            member.move(None)
         elif (parked := _take(wakeup)) is not None:
             unwinding = Wakeup()
             unwinding.parked.append(parked)
-            guest.move(unwinding)
+            member.move(unwinding)
         return True
 
     def _serve(self) -> None:
@@ -149,13 +150,13 @@ class WorkflowThread:
         self._main = getcurrent()
         self._check = new_check()
         with stacks.reused():
-            while self.guests or not self.is_retired:
+            while self.members or not self.is_retired:
                 self._serve_next()
         for each in self._spares:
             each.throw()
 
     def _serve_next(self) -> None:
-        """Wait for a pass to be ready, and give it a turn."""
+        """Wait for a pass to be ready, and resume it."""
         timers = self._timers
         while timers and timers[0][0] <= time.monotonic():
             self._ready.put(heapq.heappop(timers)[2:])
@@ -165,35 +166,39 @@ class WorkflowThread:
             return
         if item is None:
             return
-        guest, wakeup = item
-        if self._has_thread_locals and not guest.runs_no_more_code:
-            self._move(guest, wakeup)
+        member, wakeup = item
+        if self._has_thread_locals and not member.runs_no_more_code:
+            self._move(member, wakeup)
         elif wakeup is None:
             started = self._spares.pop() if self._spares else greenlet(self._run_passes)
             started.gr_context = self._context.copy()
-            self._give_turn(guest, started, [guest])
+            self._resume(member, started, [member])
         elif (parked := _take(wakeup)) is not None:
-            self._give_turn(guest, parked, None)
+            self._resume(member, parked, None)
 
-    def _give_turn(self, guest: Guest, resumed: greenlet, message: list[Guest] | None) -> None:
-        self.turns += 1
-        self.running = waiting.hosts[self.ident] = guest
-        guest.before_turn()
+    def _resume(self, member: GreenThread, resumed: greenlet, message: list[GreenThread] | None) -> None:
+        self.switches += 1
+        self.running = waiting.callers[self.ident] = member
+        member.before_resuming()
         resumed.switch(message)
-        del waiting.hosts[self.ident]
+        del waiting.callers[self.ident]
         self.running = None
         if not self._has_thread_locals and self._check.is_found():
             self._has_thread_locals = True
-            guest.note_thread_local()
+            member.note_cannot_share()
             self.retire()
 
-    def _run_passes(self, message: list[Guest]) -> None:
+    def _run_passes(self, message: list[GreenThread]) -> None:
         """Run one pass after another in a greenlet. A new greenlet for each would add a third to a quick pass."""
         while True:
-            guest = message.pop()
-            guest.run()
-            self.guests.discard(guest)
-            del guest
+            member = message.pop()
+            try:
+                member.run()
+            except BaseException:
+                # This thread has to go on, for the sake of the others.
+                logger.exception("An error has escaped a pass or an attempt.")
+            self.members.discard(member)
+            del member
             if len(self._spares) >= _MAX_SPARE_GREENLETS:
                 return
             getcurrent().gr_context = None

@@ -2,13 +2,16 @@
 
 import asyncio
 import threading
+import time
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from asgiref.sync import sync_to_async
 from django.db import connection
 
 from django_durable import get_run, start, step, workflow
+from django_durable.engine.checks.changes import ChangeWatch
 from django_durable.models import Run
 from tests.app.flows.neighbours import ask
 from tests.app.models import Mark
@@ -116,6 +119,42 @@ def test_a_steps_own_sync_calls_share_one_thread():
     with running(2):
         all_complete()
     assert [get_run(run.id).result for run in runs] == list(range(20))
+
+
+def test_threads_that_steps_ask_for_share_the_workers_connections():
+    at_once, most = set(), [0]
+
+    def query(number):
+        Mark.objects.exists()
+        at_once.add(number)
+        most[0] = max(most[0], len(at_once))
+        time.sleep(0.02)
+        at_once.remove(number)
+
+    async def work(number):
+        await asyncio.to_thread(query, number)
+
+    job = workflow(name="job")(lambda ctx: ctx.parallel([partial(ctx.step, work, each) for each in range(20)]))
+    with running(2):
+        assert start(job).wait("45s").status == "completed"
+    assert most[0] <= 2
+
+
+def test_a_fault_of_the_engine_in_one_attempt_is_not_the_steps_and_stops_no_other(monkeypatch):
+    faults = [RuntimeError("ours")]
+
+    def fail_once(self):
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(ChangeWatch, "begin", fail_once)
+
+    async def work(items):
+        return len(items)
+
+    with running(2):
+        run = start(workflow(name="job")(lambda ctx: ctx.step(work, [1]))).wait("45s")
+    assert (run.result, run.checkpoints.get().attempts, faults) == (1, 1, [])
 
 
 def test_a_task_that_outlives_its_step_cannot_query():

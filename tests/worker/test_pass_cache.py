@@ -7,8 +7,9 @@ from functools import partial
 import pytest
 from django.db import connection
 
-from django_durable import SignalTimeoutError, cancel, get_run, rewind, signal, start, tick, workflow
+from django_durable import SignalTimeoutError, cancel, get_run, retry, rewind, signal, start, tick, workflow
 from django_durable.engine import pass_cache
+from django_durable.features.repairs.retries import wake_now
 from django_durable.models import Run
 from django_durable.worker import pass_cache as worker_pass_cache
 from tests.helpers.processes import eventually
@@ -177,6 +178,31 @@ def test_a_pass_with_branches_is_dropped_if_another_worker_has_taken_a_signal(br
             signal("c", "C"), signal("a", "A")
         assert run.wait("45s").result == list("BCA")
     assert len(branches) == 3
+
+
+def test_a_kept_pass_with_branches_sees_that_its_sleep_was_ended():
+    @workflow
+    def racer(ctx):
+        return ctx.race({"signal": partial(ctx.wait_for_signal, "x"), "timer": partial(ctx.sleep, "1h")})[0]
+
+    with running(2) as worker:
+        run = start(racer)
+        eventually(lambda: run.id in worker._passes._cache._cache)
+        assert wake_now(run.id, run.checkpoints.get(status="sleeping").position)
+        assert run.wait("45s").result == "timer"
+
+
+def test_a_kept_pass_with_branches_sees_that_its_replaced_wait_was_retried(branches):
+    with running(2) as worker:
+        lingers(worker, run := start("branches"))
+        other = start(workflow(name="other")(lambda ctx: ctx.wait_for_signal("a")))
+        eventually(lambda: run.checkpoints.replaced().exists())
+        cancel(other.id), retry(run.id)
+        eventually(lambda: len(branches) == 2)
+        lingers(worker, run)
+        for token in "abc":
+            signal(token, token)
+        assert run.wait("45s").result == list("abc")
 
 
 def test_a_pass_that_has_set_something_on_its_session_is_not_kept(postgres_only):

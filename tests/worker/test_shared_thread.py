@@ -23,7 +23,7 @@ from tests.worker.helpers import all_complete, running
 pytestmark = pytest.mark.django_db(transaction=True)
 
 SHARED = "durable-workflows"
-# Behind an attribute, so that the worker cannot tell from a workflow's code that it uses them.
+# Workflows reach these through plain functions, so the worker cannot tell from their code that they use them.
 hidden = SimpleNamespace(local=threading.local(), asgi=Local())
 
 STATES = {
@@ -64,16 +64,39 @@ def test_what_workflow_code_sets_reaches_its_own_steps_and_no_other_run(kind):
     assert len(ran) == len(set(ran))
 
 
+def test_a_step_that_fails_while_its_pass_is_moved_does_not_run_again():
+    attempts, touch = [], STATES["threading.local"][0]
+
+    def charge():
+        attempts.append(1)
+        eventually(Run.objects.filter(workflow="touches", status="completed").exists)
+        raise ValueError("declined")
+
+    charges = workflow(name="declines")(lambda ctx: ctx.step(charge))
+    touches = workflow(name="touches")(lambda ctx: touch("x"))
+    with running(2):
+        run = start(charges)
+        eventually(lambda: attempts)
+        start(touches)
+        assert "declined" in run.wait("45s").error
+    assert attempts == [1]
+
+
 def thread_name():
     return threading.current_thread().name
 
 
 def test_only_passes_that_may_block_get_a_thread_of_their_own():
-    lock = threading.Lock()
+    lock, holder = threading.Lock(), SimpleNamespace(lock=threading.RLock())
 
     @workflow
     def locks(ctx):
         with lock:
+            return ctx.step(abs, 1) and thread_name()
+
+    @workflow
+    def locks_through_attribute(ctx):
+        with holder.lock:
             return ctx.step(abs, 1) and thread_name()
 
     @workflow
@@ -84,7 +107,7 @@ def test_only_passes_that_may_block_get_a_thread_of_their_own():
     plain = workflow(name="plain")(lambda ctx: thread_name())
     hides = workflow(name="hides")(lambda ctx: hidden.measure(ctx))
     hidden.measure = measures
-    runs = [start(each) for each in (plain, plain, locks, locks, measures, hides)]
+    runs = [start(each) for each in (plain, plain, locks, locks_through_attribute, measures, hides)]
     Run.objects.filter(pk=runs[1].id).update(format=2)
     with running(4):
         all_complete()

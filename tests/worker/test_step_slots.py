@@ -9,13 +9,14 @@ from functools import partial
 import pytest
 from django.core.management import CommandError, call_command
 
-from django_durable import Limit, get_run, rewind, signal, start, step, workflow
+from django_durable import Limit, cancel, get_run, rewind, signal, start, step, workflow
 from django_durable.engine.runner import Runner
 from django_durable.features.limits.models import LimitTicket
 from django_durable.features.repairs import hooks as repair_hooks
 from django_durable.models import Run
 from django_durable.signals import waiters
-from django_durable.worker import pass_connections
+from django_durable.waiting import Wakeup
+from django_durable.worker import pass_connections, writer
 from django_durable.worker.capacity import Capacity
 from django_durable.worker.connection_pool import PooledConnection
 from django_durable.worker.main import WorkerProcess
@@ -206,6 +207,48 @@ def test_a_run_needs_no_slot_to_take_a_signal_fire_a_timer_or_end(hogs, steps_be
         assert len(hogs.begun) == 2
         hogs.release()
         all_complete()
+
+
+def test_a_signal_is_taken_while_steps_hold_every_connection(hogs):
+    racer = workflow(name="racer")(lambda ctx: ctx.race({"go": partial(ctx.wait_for_signal, "go")})[0])
+    hog = workflow(name="hog")(lambda ctx: ctx.step(lambda: hogs.step(Run.objects.count())))
+    with running(2) as worker:
+        start(hog), start(hog)
+        eventually(lambda: len(hogs.begun) == 2)
+        run = start(racer)
+        signal("go")
+        assert (run.wait("45s").result, worker.capacity.steps.used) == ("go", 2)
+        hogs.release()
+
+
+def test_an_undo_step_starts_however_long_the_replay_took(monkeypatch):
+    undone = []
+    job = workflow(name="job")(lambda ctx: (ctx.compensate(undone.append, 1), ctx.wait_for_signal("never")))
+    monkeypatch.setattr(writer, "_TRUST", 0)
+    with running(2):
+        run = start(job)
+        eventually(lambda: get_run(run.id).status == "suspended")
+        cancel(run.id)
+        assert (run.wait("45s").status, undone) == ("cancelled", [1])
+
+
+def test_a_race_with_more_steps_than_slots_waits_for_its_losers_without_spinning(hogs, monkeypatch):
+    waits, wait = [], Wakeup.wait
+    monkeypatch.setattr(Wakeup, "wait", lambda self, seconds=None: (waits.append(seconds), wait(self, seconds))[1])
+
+    @workflow
+    def racer(ctx):
+        losers = {str(each): partial(ctx.step, hogs.step, each) for each in range(3)}
+        return ctx.race({"winner": partial(ctx.step, abs, 1), **losers})[0]
+
+    with running(2):
+        run = start(racer)
+        eventually(lambda: run.checkpoints.filter(status="cancelled").exists())
+        waits.clear()
+        # Only the scheduler of branches waits for a second at a time.
+        eventually(lambda: 1 in waits)
+        hogs.release()
+        assert run.wait("45s").result == "winner"
 
 
 def test_another_run_gets_the_next_slot_that_a_runs_branches_give_up(hogs):

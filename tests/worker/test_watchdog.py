@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -20,14 +19,14 @@ from tests.worker.helpers import running
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
-SHORT = {"LEASE": "4s"}
-LONG = {"LEASE": "10m"}
+SHORT = {"TEST_STUCK_SECONDS": "2"}
+LONG = {"TEST_STUCK_SECONDS": "600"}
 
 
 def test_stuck_runs_are_blocked_and_others_go_on(worker):
     names = ["stuck_in_a_loop", "stuck_in_a_task", *["stuck_unforeseen"] * 3, *["stuck_in_own_thread"] * 3]
     runs = [start(name) for name in names]
-    process = worker("--concurrency", "2", durable=SHORT)
+    process = worker("--concurrency", "2", env=SHORT)
     assert start("quick", "beside").wait("45s").status == "completed"
     eventually(lambda: Run.objects.filter(status="blocked").count() == len(runs))
     lines = Path(stuck.__file__).read_text().splitlines()
@@ -45,7 +44,7 @@ def test_stuck_runs_are_blocked_and_others_go_on(worker):
 
 @pytest.mark.parametrize("name", ["stuck_unforeseen", "stuck_in_own_thread", "stuck_in_a_loop"])
 def test_a_stop_hands_a_stuck_run_back(worker, name):
-    process, run = worker(durable=LONG), start(name)
+    process, run = worker(env=LONG), start(name)
     process.says(f"{run.id!r} started")
     if name == "stuck_in_a_loop":
         process.says("step 'abs' completed")
@@ -54,7 +53,7 @@ def test_a_stop_hands_a_stuck_run_back(worker, name):
 
 
 def test_steps_in_flight_beside_a_stuck_run_are_recorded_and_do_not_run_again(worker, gate):
-    process = worker(durable=LONG)
+    process = worker(env=LONG)
     runs = [stuck.bystander.start(gate.path, branches) for branches in (0, 3)]
     gate.reached(4)
     process.says(f"{start('stuck_unforeseen').id!r} started")
@@ -66,32 +65,32 @@ def test_steps_in_flight_beside_a_stuck_run_are_recorded_and_do_not_run_again(wo
 
 def test_slow_code_that_ends_harms_nobody(monkeypatch):
     monkeypatch.setattr(watchdog, "_STUCK_SECONDS", 0.1)
-    hidden, ran = SimpleNamespace(entered=threading.Event(), release=threading.Event()), []
+    hidden, ran = {"entered": threading.Event(), "release": threading.Event()}, []
 
     @workflow
     def dawdles(ctx):
-        hidden.entered.set(), hidden.release.wait(PATIENCE)
+        hidden["entered"].set(), hidden["release"].wait(PATIENCE)
         return ctx.step(abs, -2)
 
     def outlast():
         ran.append(1)
-        return hidden.entered.wait(PATIENCE)
+        return hidden["entered"].wait(PATIENCE)
 
     beside = start(workflow(name="beside")(lambda ctx: ctx.step(outlast)))
     with running(2) as worker:
         eventually(lambda: ran)
         run = start(dawdles)
         assert beside.wait("45s").result is True
-        hidden.release.set()
+        hidden["release"].set()
         assert run.wait("45s").result == 2
-        eventually(lambda: not any(each.guests for each in worker._placement.shared_threads.all))
+        eventually(lambda: not any(each.members for each in worker._placement.shared_threads.all))
     assert ran == [1] and worker.capacity.steps.used == 0
 
 
 def test_a_run_of_an_older_format_is_reported_and_not_blocked(worker):
     run = start("stuck_unforeseen")
     Run.objects.update(format=2)
-    worker(durable=SHORT).says("is stuck: ")
+    worker(env=SHORT).says("is stuck: ")
     assert get_run(run.id).status == "running"
 
 

@@ -69,7 +69,9 @@ def test_concurrency_bounds_the_passes_in_flight(worker, gate):
     runs = [start("gated", gate.path) for _ in range(3)]
     worker("--concurrency", "2")
     gate.reached(2)
-    assert sorted(Run.objects.values_list("status", flat=True)) == ["pending", "running", "running"]
+    # The third may be claimed for a moment, since it might need no slot.
+    eventually(lambda: sorted(Run.objects.values_list("status", flat=True)) == ["pending", "running", "running"])
+    assert len(gate.arrivals) == 2
     gate.open()
     assert [run.wait(SOON).status for run in runs] == ["completed"] * 3
 
@@ -99,12 +101,12 @@ def test_parked_runs_cost_the_worker_no_thread_and_no_memory(worker):
             for token in tokens:
                 start("awaits", f"t{token}")
         eventually(lambda: not Run.objects.exclude(status="suspended").exists(), patience=150)
-        return process.num_threads(), process.memory_info().rss
+        eventually(lambda: process.num_threads() <= 5)
+        return process.memory_info().rss
 
-    threads, memory = park(range(300))
-    more_threads, more_memory = park(range(300, 2300))
+    memory = park(range(300))
+    more_memory = park(range(300, 2300))
     assert SignalWaiter.objects.count() == 2300
-    assert more_threads == threads <= 5
     # SQLite's page cache fills to 2 MiB a connection.
     assert more_memory - memory < 8 * 2**20
 

@@ -1,6 +1,7 @@
 """A workflow's code: its function and the helpers that it passes `ctx` to."""
 
 import hashlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any
 from django_durable.definition.source.scan import Scan
 
 _CONSTANT_TYPES = (str, bytes, int, float, bool, type(None))
+_REFERENCE_DEPTH = 3
 
 
 def digest_of_module(name: str | None) -> str:
@@ -54,12 +56,21 @@ class WorkflowCode:
         return any(used == name for _, used in self._global_names)
 
     def refers_to(self, kinds: tuple[type, ...]) -> bool:
-        """Return whether the code uses a variable from outside its functions that holds one of these types."""
+        """Return whether the code uses an object of one of these types from outside its functions.
+
+        This follows the attributes that the code names, as in `locks.billing`, and context manager functions.
+        """
+        attributes = {name for _, name in self._global_names}
         values = [names.get(name) for names, name in self._global_names]
         for cell in self._cells:
             with suppress(ValueError):
                 values.append(cell.cell_contents)
-        return any(issubclass(type(each), kinds) for each in values)
+        for _ in range(_REFERENCE_DEPTH):
+            if any(issubclass(type(each), kinds) for each in values):
+                return True
+            distinct = {id(each): each for each in values if each is not None}
+            values = [found for each in distinct.values() for found in _reached_from(each, attributes)]
+        return False
 
     def is_global(self, value: object) -> bool:
         """Return whether the value is held by a module-level variable that the workflow code refers to."""
@@ -79,6 +90,14 @@ class WorkflowCode:
             return {}
         cells = zip(fn.__code__.co_freevars, fn.__closure__, strict=True)
         return {name: cell for name, cell in cells if name not in self._parent_free_variables[fn.__code__]}
+
+
+def _reached_from(value: Any, attributes: set[str]) -> list[Any]:
+    """Return those of the attributes that the value has, or the module-level objects that a context manager uses."""
+    wrapped = inspect.getattr_static(value, "__wrapped__", None)
+    if type(wrapped) is FunctionType and inspect.isgeneratorfunction(wrapped):
+        return [wrapped.__globals__.get(name) for name in wrapped.__code__.co_names]
+    return [inspect.getattr_static(value, name, None) for name in attributes]
 
 
 def _nested_in(code: CodeType) -> Iterator[CodeType]:

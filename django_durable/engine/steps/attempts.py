@@ -143,6 +143,7 @@ class Attempt:
             stamp=entry.stamp,
         )
         self.error: BaseException | None = None
+        self.engine_error: BaseException | None = None
         self.is_timed = options.timeout is not None
         self.is_async = not options.atomic and _is_async(call.fn)
         self.took = 0
@@ -188,8 +189,19 @@ class Attempt:
         """Seconds since the attempt began, without the time spent waiting for a connection."""
         return time.monotonic() - self._started - sum(map(sessions.connection_wait_seconds, self._lent))
 
+    def is_still_allowed(self) -> bool:
+        """Return whether the pass still has its lease, and no cancel has arrived."""
+        return self.current.journal.still_allows_step()
+
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Run the attempt, in its own thread if it has a timeout or is cancellable. Keep any exception in `error`."""
+        try:
+            self._run(wrappers)
+        except BaseException as error:
+            # The engine's own work around the step has failed, which must not be recorded as the step's fault.
+            self.engine_error = error
+
+    def _run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         if self._may_begin and not self._may_begin():
             if self.watch:
                 self.watch.end()
@@ -356,8 +368,11 @@ class Attempt:
             value = call.fn(*call.args, **call.kwargs)
             if inspect.isawaitable(value):
                 self._has_awaited = True
-                between_queries = partial(self.current.runner.between_queries, wrappers)
-                value = step_loop.run(call.name, self._helpers, partial(self._await, value), between_queries)
+                runner = self.current.runner
+                step = step_loop.Step(
+                    call.name, self._helpers, partial(runner.between_queries, wrappers), runner.around_helper
+                )
+                value = step_loop.run(step, partial(self._await, value))
             self.entry.result = self._codec.encode(value, f'The result of step "{call.name}"')
         limit = self._options.timeout
         if limit is not None and (self._elapsed > limit or not self._finish_lock.acquire(False)):

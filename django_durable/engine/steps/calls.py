@@ -202,7 +202,7 @@ def _settle(current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt
                 gate.wait()
             dispatch.send(current, entry, plan.options.cluster)
             continue
-        attempt = new_attempt(gate.entrance() if gate else None)
+        attempt = new_attempt(gate.attempt_check() if gate else None)
         _run_attempt(current, entry, plan, attempt)
         if gate and attempt.has_begun:
             gate.leave(entry.wake_at if attempt.error and delays_asked_by(attempt.error) else None)
@@ -222,40 +222,29 @@ def _run_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) 
             "in this process. Give the step's own calls a timeout, and restart the worker."
         )
         current.stop(current.failed_pass(reason))
-    current.open_attempts[attempt] = entry
+    current.open_attempts[attempt] = partial(_record_attempt, entry=entry, plan=plan, attempt=attempt)
     try:
         current.mode.perform(entry, attempt)
-        if attempt.has_begun:
-            _record_attempt(current, entry, plan, attempt)
+        _record_attempt(current, entry, plan, attempt)
     finally:
         del current.open_attempts[attempt]
 
 
-def _take_over(entry: Entry, attempt: Attempt) -> None:
-    """Copy into the call's checkpoint what every attempt leaves there, whether or not it succeeded."""
+def _record_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> None:
+    """Record the outcome of an attempt, if it has run."""
+    if attempt.engine_error is not None:
+        error = attempt.engine_error
+        if isinstance(error, current.runner.interruptions) or not isinstance(error, Exception):
+            current.interrupt(error)
+            raise error
+        current.stop(current.failed_pass(f'step "{plan.name}" could not be run: {error!r}'))
+    if not attempt.has_begun:
+        return
     entry.attempts = attempt.entry.attempts
     entry.wake_at = None
     entry.token = None
     entry.detail = attempt.entry.detail
     entry.stamp = attempt.entry.stamp
-
-
-def record_finished_attempts(current: Pass) -> None:
-    """Record the attempts that have succeeded, for a pass that cannot do so itself. None may still be running."""
-    for attempt, entry in current.open_attempts.copy().items():
-        if attempt.has_begun and attempt.error is None and not attempt.is_recorded:
-            _take_over(entry, attempt)
-            entry.status = "completed"
-            entry.result = attempt.entry.result
-            current.history.assign_position(entry)
-            current.write([(entry, attempt.took)])
-        if attempt.has_begun and attempt.error is None:
-            attempt.report_recorded(None)
-
-
-def _record_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> None:
-    """Record the outcome of an attempt that has run."""
-    _take_over(entry, attempt)
     if attempt.error is not None:
         _handle_failure(current, entry, plan, attempt, attempt.error)
         return

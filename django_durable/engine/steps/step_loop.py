@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,8 +27,7 @@ T = TypeVar("T")
 # A loop that has not answered for this many seconds is reported as blocked.
 _BLOCKED_SECONDS = 0.5
 
-_step: contextvars.ContextVar[str] = contextvars.ContextVar("django_durable.step_name", default="")
-_helpers: contextvars.ContextVar[list["Helper"]] = contextvars.ContextVar("django_durable.helpers")
+_step: contextvars.ContextVar["Step"] = contextvars.ContextVar("django_durable.async_step")
 _start_lock = threading.Lock()
 _NO_WAITER = Wakeup()
 
@@ -40,6 +39,19 @@ class Helper(NamedTuple):
     ended: Wakeup
 
 
+class Step(NamedTuple):
+    """What the loop needs to know of the step that a task works for."""
+
+    name: str
+    helpers: list[Helper]
+    # Called before the coroutine starts, and after each of its `sync_to_async` calls.
+    between_queries: Callable[[], None]
+    around_helper: Callable[[], AbstractContextManager[object]]
+
+
+_NO_STEP = Step("", [], lambda: None, nullcontext)
+
+
 class _Executor(ThreadPoolExecutor):
     """Starts a new thread for each call.
 
@@ -49,15 +61,20 @@ class _Executor(ThreadPoolExecutor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future = Future[T]()
         helper = Helper([], Wakeup())
-        helpers = _helpers.get([])
+        step = _step.get(_NO_STEP)
+        helpers = step.helpers
+
+        def call() -> T:
+            with step.around_helper():
+                for each in connections.all():
+                    each.inc_thread_sharing()
+                    helper.wrappers.append(each)
+                return fn(*args, **kwargs)
 
         def serve() -> None:
-            for each in connections.all():
-                each.inc_thread_sharing()
-                helper.wrappers.append(each)
             try:
                 if future.set_running_or_notify_cancel():
-                    future.set_result(fn(*args, **kwargs))
+                    future.set_result(call())
             except BaseException as error:
                 future.set_exception(error)
             finally:
@@ -70,17 +87,14 @@ class _Executor(ThreadPoolExecutor):
         return future
 
 
-def run(
-    step: str, helpers: list[Helper], work: Callable[[], Coroutine[Any, Any, T]], between_queries: Callable[[], None]
-) -> T:
+def run(step: Step, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run the coroutine on the shared loop, and return its result.
 
-    Its `sync_to_async` calls, and so its queries, are made by the caller. `between_queries` is called before the
-    coroutine starts, and after each of them.
+    Its `sync_to_async` calls, and so its queries, are made by the caller.
     """
     with _start_lock:
         shared = _loop_of(os.getpid())
-    calls = _SyncCalls(between_queries)
+    calls = _SyncCalls(step.between_queries)
     context = contextvars.copy_context()
     results: list[T] = []
     errors: list[BaseException] = []
@@ -89,13 +103,12 @@ def run(
         try:
             stacks.adopt(context)
             calls.serve_this_task()
-            _helpers.set(helpers)
             results.append(await work())
         except BaseException as error:
             errors.append(error)
         calls.close()
 
-    between_queries()
+    step.between_queries()
     context.run(_step.set, step)
     shared.start(main(), context)
     calls.serve()
@@ -208,14 +221,14 @@ class _SharedLoop:
         while self._starting:
             step, context = self._starting.popleft()
             task = asyncio.Task(step, loop=self.loop, context=context)
-            self.steps[task] = context[_step]
+            self.steps[task] = context[_step].name
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     def _make_task(self, loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> "asyncio.Task[Any]":
         """Create a task, and note which step it belongs to."""
         task: asyncio.Task[Any] = asyncio.Task(coro, loop=loop, **options)
-        self.steps[task] = _step.get()
+        self.steps[task] = _step.get(_NO_STEP).name
         return task
 
     def _serve(self) -> None:

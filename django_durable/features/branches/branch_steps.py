@@ -38,6 +38,8 @@ class BranchSteps:
         current = self._pass
         runner = current.runner
         if not self.queued:
+            # Any answers are for steps that have been withdrawn.
+            self._answered.clear()
             return []
         first, (work, _) = next(iter(self.queued.items()))
         # When nothing else is running or waiting, the step can have the pass's own connections.

@@ -45,7 +45,7 @@ class StepLimitGate:
         if current.mode.in_branches and entry.detail == self._detail and self._call in tickets_of(current).unused:
             current.mode.pause(entry, f"waits for {self._queue}")
 
-    def entrance(self) -> Callable[[], bool]:
+    def attempt_check(self) -> Callable[[], bool]:
         """Return the function that takes a ticket in the attempt's own thread, just before the attempt.
 
         A rate is about when steps really start, and a ticket must not be held while its step waits for a slot. If

@@ -169,6 +169,7 @@ def make_due(run_ids: Sequence[str]) -> None:
         "failed_passes": 0,
         "crashes": 0,
         "acknowledged": None,
+        "suspended_by": None,
     }
     runs.update(status="pending", due_at=db.now(), lease=None, ended_at=None, **cleared)
     db.notify()

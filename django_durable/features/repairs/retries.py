@@ -153,6 +153,6 @@ def wake_now(run_id: str, position: int) -> bool:
         now = db.now()
         if run.status != "suspended" or not timers.update(wake_at=now):
             return False
-        Run.objects.filter(pk=run.pk).update(due_at=now)
+        Run.objects.filter(pk=run.pk).update(due_at=now, suspended_by=None)
         db.notify()
     return True

@@ -1,14 +1,18 @@
 """Workflows whose own code never returns."""
 
+import os
 import threading
 from functools import partial
-from types import SimpleNamespace
 
-from django_durable import workflow
+from django_durable import bounds, workflow
 from tests.app.flows.worker import mark, pass_gate
 
-hidden = SimpleNamespace(event=threading.Event())
+# In a list, so that the worker cannot tell from a workflow's code that it uses an event.
+hidden = [threading.Event()]
 never = threading.Event()
+
+if "TEST_STUCK_SECONDS" in os.environ:
+    bounds.WORKFLOW_CODE_SECONDS = int(os.environ["TEST_STUCK_SECONDS"])
 
 
 @workflow
@@ -20,7 +24,7 @@ def stuck_in_a_loop(ctx):
 
 @workflow
 def stuck_unforeseen(ctx):
-    hidden.event.wait()  # waits here
+    hidden[0].wait()  # waits here
 
 
 @workflow
@@ -31,7 +35,7 @@ def stuck_in_own_thread(ctx):
 @workflow
 async def stuck_in_a_task(ctx):
     await ctx.step(abs, 1)
-    hidden.event.wait()  # waits here
+    hidden[0].wait()  # waits here
 
 
 def gate_then_mark(path, key):

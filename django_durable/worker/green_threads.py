@@ -11,12 +11,12 @@ from django_durable.engine.outcomes import WorkflowSuspended
 from django_durable.waiting import Wakeup
 from django_durable.worker.pass_connections import PassConnections
 from django_durable.worker.threads import Threads
-from django_durable.worker.workflow_thread import Guest, WorkflowThread
+from django_durable.worker.workflow_thread import GreenThread, WorkflowThread
 
 T = TypeVar("T")
 
 
-class Host(Guest):
+class ConnectedGreenThread(GreenThread):
     """The base of a pass and of an async step's attempt."""
 
     connections: PassConnections
@@ -25,7 +25,7 @@ class Host(Guest):
         self._threads = threads
         self.shares_thread = True
 
-    def before_turn(self) -> None:
+    def before_resuming(self) -> None:
         self.connections.install()
 
     def park(self, wakeup: Wakeup, seconds: float | None) -> None:
@@ -35,9 +35,6 @@ class Host(Guest):
 
     def schedule(self, wakeup: Wakeup) -> None:
         self.thread.schedule(self, wakeup)
-
-    def require_own_thread(self) -> None:
-        pass
 
     def before_other_thread(self) -> None:
         """Yield if a thread-local has been set, since another thread would not see it. A pass is then replayed."""
@@ -49,7 +46,7 @@ class Host(Guest):
             raise WorkflowSuspended
         connections = self.connections
         if not self.shares_thread:
-            with connections.borrowing():
+            with connections.borrowing(for_engine=True):
                 return work()
         self.before_other_thread()
         context = contextvars.copy_context()
@@ -61,7 +58,7 @@ class Host(Guest):
             try:
                 stacks.adopt(context)
                 connections.install()
-                with connections.borrowing():
+                with connections.borrowing(for_engine=True):
                     results.append(work())
             except BaseException as error:
                 errors.append(error)
@@ -74,7 +71,7 @@ class Host(Guest):
         return results.pop()
 
 
-class AttemptHost(Host):
+class AttemptGreenThread(ConnectedGreenThread):
     """A greenlet that waits for an async step, so that the step holds no thread."""
 
     def __init__(self, threads: Threads, connections: PassConnections, work: Callable[[], object]) -> None:
@@ -95,10 +92,10 @@ class SharedThreads:
         self._context = context
         self._lock = threading.Lock()
 
-    def start(self, guest: Guest) -> None:
+    def start(self, member: GreenThread) -> None:
         with self._lock:
-            while not (self.all and self.all[-1].admit(guest)):
-                self.all = [*(each for each in self.all if each.guests), WorkflowThread(self._name, self._context)]
+            while not (self.all and self.all[-1].admit(member)):
+                self.all = [*(each for each in self.all if each.members), WorkflowThread(self._name, self._context)]
 
     def close(self) -> None:
         for each in self.all:
