@@ -43,7 +43,7 @@ def transaction(*, savepoint: bool = True) -> Iterator[None]:
     deadline = 0 if wrapper.in_atomic_block else time.monotonic() + SQLITE_LOCK_WAIT_SECONDS
     while True:
         try:
-            with ExitStack() as stack:
+            with ExitStack() as stack, _failing_fast(wrapper):
                 stack.enter_context(atomic(using=wrapper.alias, savepoint=savepoint))
                 if wrapper.vendor == "sqlite":
                     with wrapper.cursor() as cursor:
@@ -57,6 +57,25 @@ def transaction(*, savepoint: bool = True) -> Iterator[None]:
             time.sleep(0.005)
     with open_transaction:
         yield
+
+
+@contextmanager
+def _failing_fast(wrapper: BaseDatabaseWrapper) -> Iterator[None]:
+    """Have one of a worker's own connections give up on SQLite's write lock at once, so that it soon tries again.
+
+    SQLite itself tries less often the longer it has waited, so a heartbeat could miss every chance.
+    """
+    if wrapper.vendor != "sqlite" or wrapper.in_atomic_block or not getattr(wrapper, "is_own", False):
+        yield
+        return
+    wrapper.ensure_connection()
+    raw = wrapper.connection
+    (milliseconds,) = raw.execute("PRAGMA busy_timeout").fetchone()
+    raw.execute("PRAGMA busy_timeout = 3")
+    try:
+        yield
+    finally:
+        raw.execute(f"PRAGMA busy_timeout = {milliseconds}")
 
 
 def sqlite_code(error: BaseException) -> int:

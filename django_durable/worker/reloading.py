@@ -28,6 +28,7 @@ def is_trial() -> bool:
 
 def _close_servers() -> None:
     """Stop this process's servers, such as prometheus-client's, so that the new code finds their ports free."""
+    gc.unfreeze()
     for server in [each for each in gc.get_objects() if issubclass(type(each), socketserver.BaseServer)]:
         # shutdown() never returns for a server that is not serving.
         stopping = threading.Thread(target=server.shutdown, daemon=True)
