@@ -21,8 +21,10 @@ MIN_CHECKPOINTS = 200
 _BRANCH_COST = 10
 # About what a checkpoint takes in memory apart from its values, what an open branch takes, and what the pass takes.
 _ENTRY_BYTES = 500
-BRANCH_BYTES = 20 * 1024
+BRANCH_BYTES = 15 * 1024
 _PASS_BYTES = 64 * 1024
+# A value is held as text, and often by the workflow too, which takes more room.
+_VALUE_FACTOR = 3
 
 
 def pause(current: Pass, entry: Entry, note: str) -> bool:
@@ -50,7 +52,7 @@ def suspend(current: Pass, suspension: Outcome, open_branches: int = 0) -> None:
     if not is_suspended:
         current.stop(suspension)
     log.event(current.run, "%s", suspension.note)
-    size = _PASS_BYTES + history.size + history.length * _ENTRY_BYTES + open_branches * BRANCH_BYTES
+    size = _PASS_BYTES + _VALUE_FACTOR * history.size + history.length * _ENTRY_BYTES + open_branches * BRANCH_BYTES
     if not current.runner.cache_pass(current.claim, size, partial(_can_resume, current, lease.token)):
         current.stop(outcomes.EVICTED)
     current.begin_claim()

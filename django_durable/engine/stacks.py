@@ -10,7 +10,7 @@ from asgiref.sync import _restore_context
 from greenlet import getcurrent, greenlet
 
 # How many finished greenlets a thread keeps for reuse.
-_MAX_SPARES = 256
+_MAX_SPARES = 192
 # A greenlet starts at the recursion depth of the greenlet that created it. If spares that were created by spares were
 # kept without limit, the thread would reach Python's recursion limit. So only this many generations are kept.
 _MAX_DESCENT = 3

@@ -7,7 +7,9 @@ from django_durable.runs.leases import Claim, Snapshot
 from django_durable.waiting import Wakeup
 
 _SECONDS = 60.0
-_BYTES = 24 * 2**20
+_BYTES = 10 * 2**20
+# A pass that is larger than the whole cache, up to this size, may stay there alone.
+_LARGEST_BYTES = 18 * 2**20
 # What a pass counts for if it holds a thread of its own.
 _THREAD_BYTES = 2**20
 
@@ -34,7 +36,7 @@ class PassCache:
         self._is_closed = False
 
     def add(self, cached: CachedPass) -> bool:
-        if self._is_closed or cached.size > _BYTES:
+        if self._is_closed or cached.size > _LARGEST_BYTES:
             return False
         self._cache[cached.claim.run.run_id] = cached
         self._size += cached.size
@@ -53,7 +55,8 @@ class PassCache:
         """Remove and yield the oldest passes until the cache is within its limits, or all of them once it is closed."""
         while self._cache:
             run_id, oldest = next(iter(self._cache.items()))
-            if not (self._is_closed or self._size > _BYTES or time.monotonic() - oldest.since > _SECONDS):
+            is_too_large = self._size > _BYTES and len(self._cache) > 1
+            if not (self._is_closed or is_too_large or time.monotonic() - oldest.since > _SECONDS):
                 return
             self.pop(run_id)
             yield oldest

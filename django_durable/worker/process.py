@@ -1,13 +1,14 @@
 """The worker as a process: the signals that stop it, the children that it forks, and its exit."""
 
 import atexit
+import ctypes
 import gc
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django_durable.engine.steps import abandoned_attempts
@@ -15,6 +16,7 @@ from django_durable.log import logger
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ALLOCATIONS_PER_COLLECTION = 20_000
+_M_ARENA_MAX = -8
 
 # The signal handlers that the worker's own have replaced, to be restored afterwards.
 _previous_handlers: dict[int, Any] = {}
@@ -80,8 +82,12 @@ def exit_past_abandoned_threads() -> None:
         os._exit(0)
 
 
-def collect_garbage_less_often() -> None:
-    """Keep the garbage collector from scanning the project's modules, and the passes in flight too often."""
+def tune_memory() -> None:
+    """Set up the garbage collector and the allocator for a process that is only a worker."""
+    # Otherwise glibc gives each thread a heap of its own, and what one thread frees is of no use to the next.
+    with suppress(AttributeError, TypeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    # The collector need not scan the project's modules at all, or the passes in flight very often.
     gc.collect()
     gc.freeze()
     youngest, *others = gc.get_threshold()

@@ -111,7 +111,7 @@ class Command(BaseCommand):
                 logger.warning("%s %s", problem.msg, problem.hint)
             _log_start(queues, options["concurrency"])
             if self._called_from_command_line:  # type: ignore[attr-defined]
-                process.collect_garbage_less_often()
+                process.tune_memory()
             worker.run()
             logger.info("Worker %d stopped.", os.getpid())
 
