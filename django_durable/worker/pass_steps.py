@@ -30,6 +30,7 @@ from django_durable.worker.writer import Writer
 
 # A pass keeps its connection from step to step for this many seconds, which saves resetting the session.
 _KEEP_SECONDS = 0.05
+# While steps take less than this many seconds, a step can expect a slot very soon.
 _SHORT_WAIT = 0.1
 
 

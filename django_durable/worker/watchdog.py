@@ -42,14 +42,15 @@ class Watchdog:
 
     def look(self, interval: float, *, stopping: bool) -> int:
         """Deal with the passes that have been stuck for long enough, and return how many are stuck now."""
-        threads = {each.running: each for each in self._placement.shared_threads.all if each.running}
+        threads = {running: each for each in self._placement.shared_threads.all if (running := each.running)}
         before = self._observations
         self._observations = {}
         stuck = 0
         for each in [*threads, *self._placement.in_own_threads]:
             assert isinstance(each, WorkerPass)
             thread = threads.get(each)
-            progress = thread.switches if thread else 0, each.current.calls if each.current else 0
+            current = each.current
+            progress = thread.switches if thread else 0, current.calls if current else 0
             seen = before.get(each)
             if seen is None or seen.progress != progress:
                 self._observations[each] = _Observation(progress)
