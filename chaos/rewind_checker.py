@@ -17,6 +17,7 @@ class Rewinds:
 
     def __init__(self, actions: list[Any], set_aside: list[Any]) -> None:
         self.all, self.set_aside = [each for each in actions if each.kind == "rewind"], set_aside
+        self.cancels = [each for each in actions if each.kind == "cancel" and each.accepted]
 
     def violations(self, children: list[Any], sightings: list[Note], figures: Counter[str]) -> Iterator[Violation]:
         for rewind in self.all:
@@ -27,7 +28,11 @@ class Rewinds:
             if (start := self._start_of(child)) is None:
                 continue
             commits = [each.committed_at for each in self.all if each.committed_at >= start.set_aside_at]
-            if child.ended_at is None or child.ended_at > min(commits, default=inf):
+            commit = min(commits, default=inf)
+            # A rewind lets an earlier cancel finish, which takes one more pass if the child may have undo steps.
+            was_being_cancelled = any(each.began_at < commit for each in self.cancels) and child.cancelling
+            is_late = child.ended_at is None or child.ended_at > commit
+            if is_late and not (was_being_cancelled and child.status == "cancelled"):
                 yield "rewind", f"{child.id} went on after its start was set aside"
 
     def own(self, children: list[Any]) -> list[Any]:

@@ -48,6 +48,22 @@ def test_a_child_ends_with_the_rewind_that_sets_its_start_aside(start, ended_at,
     assert rewinds.own([child, other]) == [other]
 
 
+@pytest.mark.parametrize(
+    ("cancelled_at", "cancelling", "status", "found"),
+    [
+        (90, True, "cancelled", []),
+        (120, True, "cancelled", ["rewind"]),
+        (90, False, "cancelled", ["rewind"]),
+        (90, True, "completed", ["rewind"]),
+    ],
+)
+def test_only_a_child_that_was_already_being_cancelled_may_end_later(cancelled_at, cancelling, status, found):
+    child = SimpleNamespace(id="child", ended_at=130, cancelling=cancelling, status=status)
+    rewinds = rewound(set_aside=[{"kind": "child", "result": "child"}])
+    rewinds.cancels = [SimpleNamespace(began_at=cancelled_at)]
+    assert kinds(rewinds.violations([child], [], Counter())) == found
+
+
 def test_only_a_pass_from_before_a_rewind_is_excused_what_that_took_back():
     assert [len(rewound().standing(saw("123", each))) for each in ("old", "new")] == [1, 3]
 

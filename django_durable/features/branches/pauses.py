@@ -99,21 +99,21 @@ class Pauses:
         With `patient`, a poll is skipped if its interval has not passed.
         """
         current = self._pass
-        moment, fiber = self._first_timer()
+        moment, timer = self._first_timer()
         with current.engine_queries():
             if current.redelivered:
                 redelivered_at = current.redelivered.first_among(self._awaited())
                 if redelivered_at:
                     return self._listeners[redelivered_at]
-            is_timer_due = fiber and moment <= current.clock.estimate() and current.clock.has_come(int(moment))
-            if not is_timer_due:
-                moment = inf
-                fiber = None
+            is_timer_due = timer and moment <= current.clock.estimate() and current.clock.has_come(int(moment))
+            fiber = timer if is_timer_due else None
             if self._listeners and (fiber or not patient or time.monotonic() >= self._poll_signals_at):
                 for position, sent_at in waiting.call_blocking(waiters.first_signals, current.run.run_id):
                     if position in self._listeners:
                         if sent_at < moment:
                             return self._listeners[position]
+                        # The timer is earlier than this signal, even if it was not due a moment ago.
+                        fiber = timer
                         break
                 self._poll_signals_at = time.monotonic() + _SIGNAL_POLL_SECONDS
                 if fiber:

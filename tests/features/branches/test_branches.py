@@ -119,6 +119,18 @@ def test_after_downtime_a_race_goes_to_what_happened_first(durable, time_machine
     assert run.wait().result == winner
 
 
+def test_a_timer_that_falls_due_during_the_look_for_signals_beats_a_later_signal(durable, time_machine, monkeypatch):
+    def send_late_and_look(run_id, look=waiters.first_signals):
+        monkeypatch.setattr(waiters, "first_signals", look)
+        time_machine.move_to(get_run(run_id).created_at + parse_duration("2h"), tick=False)
+        signal("t")
+        return look(run_id)
+
+    run = job(lambda ctx: ctx.race({"timer": partial(ctx.sleep, "1h"), "signal": waiting_for(ctx, "t")})[0])
+    monkeypatch.setattr(waiters, "first_signals", send_late_and_look)
+    assert run.wait().result == "timer"
+
+
 def test_a_cancel_that_comes_as_a_race_is_decided_does_not_give_it_to_the_timer(durable, time_machine, monkeypatch):
     def cancel_and_look(run_id, look=waiters.first_signals):
         cancel(run_id, compensate=True)
