@@ -25,6 +25,10 @@ class StepAttempt(Protocol):
         """Whether the step is an `async def` that is not atomic, and so mostly needs no connection."""
 
     @property
+    def is_recorded(self) -> bool:
+        """Whether the attempt has committed its own checkpoint, as an atomic step does."""
+
+    @property
     def watch(self) -> ChangeWatch | None:
         """The watch on the step's inputs, or None if they need no watching."""
 

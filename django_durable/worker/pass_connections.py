@@ -1,7 +1,7 @@
 """The connection objects of one pass, or of one step in a branch, and the slots that they need before they connect.
 
-A connection that users' code opens stays open for the pass's next step, so the pass keeps a step slot with it. One that
-is borrowed, for the engine's queries or by an async step, needs no step slot and goes back at once.
+A connection that users' code opens may stay open for the pass's next step, so the pass keeps a step slot with it. One
+that is borrowed, for the engine's queries or by an async step, needs no step slot and goes back at once.
 """
 
 import time

@@ -13,6 +13,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import waiting
 from django_durable.db import sessions
+from django_durable.db.connections import is_postgres
 from django_durable.engine import stacks, thread_sharing
 from django_durable.engine.current_attempt import StepAttempt
 from django_durable.engine.runner import Runner, SlotRequest, StepCall
@@ -28,7 +29,7 @@ from django_durable.worker.slots import Request, Share
 from django_durable.worker.threads import Threads
 from django_durable.worker.writer import Writer
 
-# A pass keeps its connection from step to step for this many seconds, which saves resetting the session.
+# For this many seconds a pass keeps its connection between atomic steps, and on SQLite, where it would be reopened.
 _KEEP_SECONDS = 0.05
 # While steps take less than this many seconds, a step can expect a slot very soon.
 _SHORT_WAIT = 0.1
@@ -132,8 +133,8 @@ class PassSteps(Runner, ConnectedGreenThread):
         return request.is_granted
 
     def run_attempt(self, attempt: StepAttempt, wrappers: Sequence[BaseDatabaseWrapper]) -> bool:
-        if self.connections.are_open or attempt.is_async:
-            self.between_steps(is_over=attempt.is_async)
+        if attempt.is_async:
+            self.between_steps(is_over=True)
         self.before_other_thread()
         ended = Wakeup()
         if not self.shares_thread:
@@ -160,6 +161,8 @@ class PassSteps(Runner, ConnectedGreenThread):
         if is_allowed:
             self._running.add(attempt)
             self._run(attempt, connections)
+            # Another pass can use the connection during this one's commit. An atomic step has committed already.
+            self.between_steps(is_over=connections.are_open and is_postgres() and not attempt.is_recorded)
             self._running.discard(attempt)
         request.release()
         return is_allowed
@@ -233,7 +236,10 @@ class PassSteps(Runner, ConnectedGreenThread):
 
         def is_wanted(each: PooledConnection) -> bool:
             # Django's pool is usually smaller than the number of passes, so no pass keeps one of its connections.
-            return each.is_pooled or (is_over and each.is_replaceable)
+            if each.is_pooled:
+                return True
+            # In a thread of its own, a pass's middleware or workflow code may have set the session up for its steps.
+            return self.shares_thread and is_over and each.is_replaceable
 
         connections.give_back(is_wanted)
         if connections.are_open:

@@ -37,8 +37,11 @@ class RunningPasses:
         return len(self._in_flight)
 
     def count_busy(self) -> int:
-        """Count the passes in flight that are not awaiting an async step."""
-        return len(self._in_flight) - len(self.capacity.async_steps.holders)
+        """Count the passes in flight that may soon write or end."""
+        capacity = self.capacity
+        # A step that queries keeps its slot for a while, so those behind it are not about to write.
+        queued = len(capacity.steps.waiters) if capacity.connections.used else 0
+        return len(self._in_flight) - len(capacity.async_steps.holders) - queued
 
     def leases(self) -> list[Lease]:
         return list(self._newest.values())

@@ -17,6 +17,7 @@ from django_durable import get_run, signal, start, workflow
 from django_durable.lifecycle import run_ended
 from django_durable.middleware import LocaleMiddleware, Middleware
 from django_durable.models import Run
+from tests.app.flows.neighbours import ask
 from tests.helpers.processes import PATIENCE, eventually
 from tests.worker.helpers import all_complete, running
 
@@ -112,6 +113,20 @@ def test_only_passes_that_may_block_get_a_thread_of_their_own():
     with running(4):
         all_complete()
     assert [get_run(run.id).result == SHARED for run in runs] == [True, False, False, False, False, False]
+
+
+def test_a_session_that_workflow_code_has_set_up_lasts_for_its_steps(postgres_only):
+    """A function may change the session in a way that no statement shows."""
+    ask("CREATE OR REPLACE FUNCTION become() RETURNS text LANGUAGE sql AS $$SELECT set_config('a.b', 'acme', false)$$")
+
+    @workflow
+    def as_tenant(ctx):
+        with ctx.unguarded():
+            ask("SELECT become()")
+        return [ctx.step(ask, "SELECT current_setting('a.b', true) FROM pg_sleep(0.06)") for _ in range(2)]
+
+    with running(2):
+        assert start(as_tenant).wait("45s").result == ["acme", "acme"]
 
 
 class Undeclared(Middleware):
