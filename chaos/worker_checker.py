@@ -105,9 +105,17 @@ class WorkerChecker:
         return began_late or self._was_struck(earlier, later["at"])
 
     def _was_struck(self, note: Note, until: int) -> bool:
-        """Return whether the note's worker was killed, frozen or cut off between the note and `until`."""
+        """Return whether the note's worker was killed, frozen or cut off between the note and `until`.
+
+        On SQLite, other writers can also keep a heartbeat waiting for longer than the campaign's short lease.
+        """
         pid = note["pid"]
         if any(each["killed"] == pid and note["at"] < each["at"] < until for each in self.notes["kill"]):
+            return True
+        if self.has_one_writer and any(
+            each["run"] == note["run"] and note["at"] < each["at"] < until for each in self.notes["takeover"]
+        ):
+            self.figures["repeats excused by a takeover on SQLite"] += 1
             return True
         pauses = [each for each in self.notes["pause"] if self.has_one_writer or each["paused"] == pid]
         outages = [*pauses, *self.notes["cut"]]

@@ -1,5 +1,6 @@
 """Workflows whose code never returns. Neither names a lock or an event, so both start on the shared workflow thread."""
 
+import logging
 import queue
 import threading
 
@@ -14,6 +15,16 @@ from django_durable import Context, bounds, workflow
 bounds.WORKFLOW_CODE_SECONDS = 2
 
 _replies: queue.Queue[None] = queue.Queue()
+
+
+def _note_takeover(record: logging.LogRecord) -> bool:
+    """Filter the engine's log, to tell the checker which runs lost their lease."""
+    if str(record.msg).endswith(" taken over"):
+        ledger.note(settings.FOLDER, "takeover", run=vars(record)["run_id"])
+    return True
+
+
+logging.getLogger("django_durable").addFilter(_note_takeover)
 
 
 def _note_hang(ctx: Context) -> None:

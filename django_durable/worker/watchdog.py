@@ -20,6 +20,7 @@ from django_durable.worker.workflow_thread import WorkflowThread
 
 # After this many seconds, code that has not yielded counts as stuck.
 _STUCK_SECONDS = 1.0
+_SHORT_SWITCH_INTERVAL = 0.0001
 
 
 @dataclass(slots=True)
@@ -30,6 +31,7 @@ class _Observation:
     seconds: float = 0.0
     # The part of it that was spent in workflow code.
     workflow_seconds: float = 0.0
+    is_in_workflow_code: bool = False
     is_reported: bool = False
 
 
@@ -38,6 +40,7 @@ class Watchdog:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
+        self._usual_interval: float | None = None
         self._observations: dict[WorkerPass, _Observation] = {}
 
     def look(self, interval: float, *, stopping: bool) -> int:
@@ -57,12 +60,26 @@ class Watchdog:
                 continue
             self._observations[each] = seen
             frames = _workflow_frames(each)
+            seen.is_in_workflow_code = bool(frames)
             seen.seconds += interval
             seen.workflow_seconds += interval if frames else 0
             if (seen.seconds if thread else seen.workflow_seconds) >= _STUCK_SECONDS:
                 self._deal_with(each, thread, seen, frames, stopping)
                 stuck += not each.is_abandoned
+        self._share_the_gil(any(each.is_in_workflow_code for each in self._observations.values()))
         return stuck
+
+    def _share_the_gil(self, is_wanted: bool) -> None:
+        """Have threads take turns more often while workflow code may be in a loop.
+
+        A query needs the GIL back many times, and would wait the whole interval for it each time, holding its locks.
+        """
+        if is_wanted and self._usual_interval is None:
+            self._usual_interval = sys.getswitchinterval()
+            sys.setswitchinterval(min(self._usual_interval, _SHORT_SWITCH_INTERVAL))
+        elif not is_wanted and self._usual_interval is not None:
+            sys.setswitchinterval(self._usual_interval)
+            self._usual_interval = None
 
     def _deal_with(
         self,

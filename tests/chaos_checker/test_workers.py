@@ -27,6 +27,15 @@ def count(violations):
 
 
 @pytest.mark.parametrize(
+    ("has_one_writer", "takeover", "found"),
+    [(True, note(11), 0), (False, note(11), 1), (True, note(13), 1), (True, note(11, run="run-2"), 1)],
+)
+def test_on_sqlite_a_takeover_of_the_run_excuses_a_repeat(has_one_writer, takeover, found):
+    judge = checker(has_one_writer=has_one_writer, step=[note(10), note(12, pid=2)], takeover=[takeover])
+    assert count(judge.repeats({"run-1"}, {})) == found
+
+
+@pytest.mark.parametrize(
     ("faults", "found"),
     [
         ({}, 1),

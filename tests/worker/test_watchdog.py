@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -76,13 +77,16 @@ def test_slow_code_that_ends_harms_nobody(monkeypatch):
         ran.append(1)
         return hidden["entered"].wait(PATIENCE)
 
+    usual_interval = sys.getswitchinterval()
     beside = start(workflow(name="beside")(lambda ctx: ctx.step(outlast)))
     with running(2) as worker:
         eventually(lambda: ran)
         run = start(dawdles)
         assert beside.wait("45s").result is True
+        assert sys.getswitchinterval() < usual_interval
         hidden["release"].set()
         assert run.wait("45s").result == 2
+        eventually(lambda: sys.getswitchinterval() == usual_interval)
         eventually(lambda: not any(each.members for each in worker._placement.shared_threads.all))
     assert ran == [1] and worker.capacity.steps.used == 0
 
