@@ -1,4 +1,4 @@
-"""Every size limit. docs/reference/api.md states the same figures."""
+"""Every size limit. docs/reference/size-limits.md states the same figures."""
 
 PAYLOAD_BYTES = 2 * 1024 * 1024
 # With DURABLE["STORAGE"], a value over the first size goes to that storage, and may be as large as the second.

@@ -19,7 +19,8 @@ from tools.examples import ROOT, Project, blocks
 
 PAGES = ["README.md", *sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))]
 WHOLE_PROJECTS = ["README.md", "docs/tutorial/subscription-trial.md"]
-REFERENCE = (ROOT / "docs/reference/api.md").read_text()
+# The check of its Celery setting needs a Celery app, whose broker is another process.
+NEEDS_REDIS = "docs/how-to/clusters.md"
 
 
 @pytest.mark.slow
@@ -37,15 +38,14 @@ def examples_of(page):
 
 
 def pages_with_examples():
-    """The page about Celery needs a Redis, which is another process."""
     pages = [page for page in PAGES if page not in WHOLE_PROJECTS and examples_of(page)]
-    return [pytest.param(page, marks=[pytest.mark.slow] if page == "docs/how-to/celery.md" else []) for page in pages]
+    return [pytest.param(page, marks=[pytest.mark.slow] if page == NEEDS_REDIS else []) for page in pages]
 
 
 @pytest.mark.parametrize("page", pages_with_examples())
 def test_a_pages_examples_run(page, durable, settings, monkeypatch, request):
     registry.workflows.clear(), steps.clusters.clear(), limit.defined.clear()
-    if page == "docs/how-to/celery.md":
+    if page == NEEDS_REDIS:
         request.getfixturevalue("celery_app")
     for name in lifecycle.__all__:
         monkeypatch.setattr(lifecycle, name, Signal())
@@ -58,6 +58,7 @@ def test_a_pages_examples_run(page, durable, settings, monkeypatch, request):
         if block.file == "settings.py":
             for name in filter(str.isupper, vars(module)):
                 setattr(settings, name, getattr(module, name))
+            assert run_checks(tags=["durable"]) == []
     assert run_checks(tags=["durable"]) == []
     settings.ALLOWED_HOSTS = ["*"]
     for name, value in vars(module).items():
@@ -102,10 +103,33 @@ def test_the_index_lists_every_page():
     assert [page for page in PAGES[1:] if f"({page.removeprefix('docs/')})" not in index] == ["docs/README.md"]
 
 
-def test_the_reference_has_every_name_setting_and_limit():
+def reference(page):
+    return (ROOT / "docs/reference" / page).read_text()
+
+
+def missing_from(page, names):
+    """Return the names that the reference page does not show as code."""
+    text = reference(page)
+    return [name for name in names if not re.search(f"`@?{re.escape(name)}[`(]", text)]
+
+
+def test_the_reference_has_every_public_name():
     names = [name for name in django_durable.__all__ if not (name[0] == "a" and name[1:] in django_durable.__all__)]
-    names += [*conf._OPTIONS, *(name for name in dir(django_durable.Context) if not name.startswith("_"))]
-    assert [name for name in names if not re.search(f"`@?{name}[`(]", REFERENCE)] == []
-    stated = re.findall(r"\| ([\d,]+)( MiB)?", REFERENCE.partition("## Limits")[2])
+    names += [name for name in dir(django_durable.Context) if not name.startswith("_")]
+    assert missing_from("api.md", names) == []
+
+
+def test_the_reference_has_every_setting():
+    assert missing_from("settings.md", conf._OPTIONS) == []
+
+
+def test_the_reference_has_every_system_check():
+    check_id = re.compile(r"django_durable\.[EW]\d{3}")
+    source = "".join(path.read_text() for path in (ROOT / "django_durable").rglob("*.py"))
+    assert set(check_id.findall(reference("settings.md"))) == set(check_id.findall(source))
+
+
+def test_the_reference_has_every_size_limit():
+    stated = re.findall(r"\| ([\d,]+)( MiB)?", reference("size-limits.md"))
     figures = [int(number.replace(",", "")) * (2**20 if unit else 1) for number, unit in stated]
     assert sorted(figures) == sorted(value for name, value in vars(bounds).items() if name.isupper())
