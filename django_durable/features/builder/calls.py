@@ -136,6 +136,8 @@ def create_workflow(
     limit: Limit | None = None,
     overlap: Overlap = "allow",
     deadline: Duration | None = None,
+    keep: Duration | None = None,
+    keep_failed: Duration | None = None,
 ) -> WorkflowBuilder:
     """Register a workflow, to be filled with `.step()`, `.sleep()` and `.wait_for_signal()`."""
     chain = _Chain(
@@ -149,6 +151,8 @@ def create_workflow(
         limit=limit,
         overlap=overlap,
         deadline=deadline,
+        keep=keep,
+        keep_failed=keep_failed,
     )
     # Record the caller's module, which the error about a duplicate workflow name points to.
     chain.module = sys._getframe(1).f_globals.get("__name__", __name__)

@@ -1,5 +1,6 @@
 """The builder."""
 
+import inspect
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -7,7 +8,17 @@ from decimal import Decimal
 import pytest
 from django.utils import timezone
 
-from django_durable import ConfigError, PayloadError, create_workflow, current_step, retry, signal, start, step
+from django_durable import (
+    ConfigError,
+    PayloadError,
+    create_workflow,
+    current_step,
+    retry,
+    signal,
+    start,
+    step,
+    workflow,
+)
 
 
 @dataclass
@@ -126,3 +137,8 @@ def test_what_a_step_changes_in_the_state_is_not_kept_since_replay_could_not_rep
 def test_a_mistake_is_refused_at_definition(define, message):
     with pytest.raises(ConfigError, match=message):
         define(create_workflow("mistaken"))
+
+
+def test_the_builder_takes_every_option_of_a_workflow():
+    options = set(inspect.signature(workflow).parameters) - {"fn"}
+    assert options <= set(inspect.signature(create_workflow).parameters)
