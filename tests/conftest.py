@@ -15,7 +15,7 @@ pytest_plugins = ["tests.helpers.browser", "tests.helpers.command", "tests.helpe
 pytest.register_assert_rewrite("tests.helpers.races", "tests.helpers.stored_runs")
 
 # A test that uses one of these needs another process, a browser or PostgreSQL.
-SLOW_FIXTURES = {"spawn", "live_server", "release", "postgres_only", "gunicorn"}
+SLOW_FIXTURES = {"spawn", "chromium", "live_server", "release", "postgres_only", "gunicorn"}
 
 settings.register_profile(
     "suite", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,6 +30,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
+        if "chromium" in item.fixturenames:
+            item.add_marker("browser")
 
 
 def pytest_collection_finish():

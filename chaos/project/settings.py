@@ -1,9 +1,13 @@
+import gc
 import os
 from pathlib import Path
 
 import dj_database_url
 
 from django_durable import bounds
+
+# The threshold that a worker sets for itself once it is up. It shortens each of the campaign's many starts.
+gc.set_threshold(20_000)
 
 FOLDER = Path(os.environ["CHAOS_FOLDER"])
 SECRET_KEY = "chaos"

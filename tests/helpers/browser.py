@@ -10,23 +10,27 @@ from tests.helpers.processes import CHROMIUM_OPTIONS
 
 
 @pytest.fixture
-def browser(live_server, worker, monkeypatch):
+def chromium(transactional_db, monkeypatch):
     # Not every environment has Playwright.
     from playwright.sync_api import expect, sync_playwright
 
-    program = os.environ.get("CHROMIUM") or next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None
-    )
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     if not program:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium was not found. Install it, or set CHROMIUM.")
-    worker(durable={"BASE_URL": live_server.url})
     # Playwright keeps an event loop running in this thread, which the ORM would refuse.
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
     with sync_playwright() as playwright:
-        expect.set_options(timeout=20_000)
+        expect.set_options(timeout=30_000)
         yield playwright.chromium.launch(executable_path=program, args=CHROMIUM_OPTIONS)
         # Inside that loop the ORM opened connections of its own.
         connections.close_all()
+
+
+@pytest.fixture
+def browser(live_server, worker, chromium):
+    """Chromium, with the site and a worker running."""
+    worker(durable={"BASE_URL": live_server.url})
+    return chromium
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 from django.apps import apps
 from django.core.management import call_command
 from django.db import connection
+from django.db.migrations.recorder import MigrationRecorder
 
 from tests.helpers.processes import ROOT
 
@@ -42,10 +43,19 @@ def released(release, spawn, request):
         guard = f"import django_durable as durable; assert durable.__file__.startswith({str(release)!r})"
         assert spawn("shell", "--no-imports", "-c", "\n".join([guard, *lines]), cwd=release).wait() == 0
 
-    call_command("migrate", "django_durable", "zero", verbosity=0)
+    drop_tables()
     request.addfinalizer(migrate)
     assert spawn("migrate", cwd=release).says("django_durable.0001_initial... OK").wait() == 0
     return run
+
+
+def drop_tables():
+    """Do what `migrate django_durable zero` does, in a hundredth of its time."""
+    tables = [name for name in connection.introspection.table_names() if name.startswith("durable_")]
+    with connection.schema_editor() as editor:
+        for table in tables:
+            editor.execute(editor.sql_delete_table % {"table": table})
+    MigrationRecorder(connection).migration_qs.filter(app="django_durable").delete()
 
 
 def migrate():

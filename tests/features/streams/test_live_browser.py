@@ -1,17 +1,14 @@
 """Live pages in the system's Chromium, against real servers and workers."""
 
-import os
-import shutil
 import socket
 from pathlib import Path
 
 import pytest
-from django.db import connections
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from django_durable import current_step, forget, read_stream, signal, start, tick
 from tests.app.models import Mark
-from tests.helpers.processes import CHROMIUM_OPTIONS, eventually
+from tests.helpers.processes import eventually
 from tests.helpers.shorthand import job
 
 ONE = "<img src=x onerror=alert(1)>one "
@@ -19,20 +16,12 @@ SHORT_LEASE = {"LEASE": "1s"}
 
 
 @pytest.fixture
-def page(transactional_db, monkeypatch):
-    found = filter(None, map(shutil.which, ["chromium", "chromium-browser"]))
-    if not (program := os.environ.get("CHROMIUM") or next(found, None)):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium was not found. Install it, or set CHROMIUM.")
-    # Playwright keeps an event loop running in this thread, which the ORM would refuse.
-    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
+def page(chromium):
     problems = []
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=30_000)
-        page = playwright.chromium.launch(executable_path=program, args=CHROMIUM_OPTIONS).new_page()
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
-        yield page
-        connections.close_all()
+    page = chromium.new_page()
+    page.on("pageerror", problems.append)
+    page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
+    yield page
     assert problems == []
 
 
