@@ -148,6 +148,12 @@ def is_visible(tenant: str | None) -> bool:
     return visible is None or tenant in visible
 
 
+def sees_several() -> bool:
+    """Return whether the site has tenants, and the caller's scope has more than one."""
+    visible = scope().visible
+    return get() is not None and (visible is None or len(visible) > 1)
+
+
 def scope_of(request: HttpRequest) -> Scope:
     """Return the scope that `Tenancy.visible_to` gives to the request."""
     site = get()

@@ -55,7 +55,18 @@ class DueFilter(admin.SimpleListFilter):
         return queryset.filter(pk__in=due.run_ids(db.now())) if self.value() else queryset
 
 
-class WorkflowFilter(admin.SimpleListFilter):
+class _ColumnFilter(admin.SimpleListFilter):
+    """Filters by the column that `parameter_name` names."""
+
+    parameter_name: str
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        if not could_be_stored(self.value() or ""):
+            raise IncorrectLookupParameters
+        return queryset.filter(**{self.parameter_name: self.value()}) if self.value() else queryset
+
+
+class WorkflowFilter(_ColumnFilter):
     """Filters by workflow. Its choices are the names that the stored runs have."""
 
     title = _("workflow")
@@ -64,13 +75,8 @@ class WorkflowFilter(admin.SimpleListFilter):
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
         return [(name, name) for name in workflow_names()]
 
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        if not could_be_stored(self.value() or ""):
-            raise IncorrectLookupParameters
-        return queryset.filter(workflow=self.value()) if self.value() else queryset
 
-
-class TenantFilter(admin.SimpleListFilter):
+class TenantFilter(_ColumnFilter):
     """Filters by tenant. A site may have thousands, so a user who sees them all picks one in the list's column."""
 
     title = _("tenant")
@@ -83,8 +89,3 @@ class TenantFilter(admin.SimpleListFilter):
         if chosen:
             names.add(chosen)
         return [(name, name) for name in sorted(names)]
-
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        if not could_be_stored(self.value() or ""):
-            raise IncorrectLookupParameters
-        return queryset.filter(tenant=self.value()) if self.value() else queryset

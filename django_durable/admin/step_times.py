@@ -8,11 +8,12 @@ from django_durable import instants
 from django_durable.admin.time_axis import Span
 from django_durable.engine.steps.attempt_log import KEPT_ATTEMPTS
 from django_durable.errors import printable
+from django_durable.presentation.run_summaries import has_lost_its_worker
+from django_durable.presentation.waits import STEP_KINDS
 from django_durable.runs.checkpoint_model import Checkpoint, branches_of
 from django_durable.runs.run_model import Run
 from django_durable.worker.models import Worker
 
-STEP_KINDS = ("step", "undo")
 # Of the steps that have also waited, this many that lasted longest are candidates for the longest step.
 _CANDIDATES = 500
 
@@ -82,7 +83,7 @@ def longest_step(run: Run, now: int) -> tuple[Checkpoint, int] | None:
 
 def in_flight(run: Run, now: int) -> list[StepInFlight]:
     """Return the steps that workers say they are running for this run, oldest first."""
-    if run.status != "running" or run.claimed_at is None or instants.from_datetime(run.due_at) <= now:
+    if run.status != "running" or run.claimed_at is None or has_lost_its_worker(run, now):
         return []
     # A worker that has lost the run may still list it.
     claimed_at = instants.from_datetime(run.claimed_at)

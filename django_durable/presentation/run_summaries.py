@@ -26,7 +26,6 @@ from django_durable.signals.models import UNREAD_PREFIX, BufferedSignal, SignalW
 # A group of up to this many checkpoints is listed one by one, and a larger group is only counted. It cannot be more
 # than 2, because only a group's first and last checkpoints are loaded.
 _MAX_LISTED = 2
-_STEP_KINDS = ("step", "undo")
 
 
 class _CheckpointGroup(NamedTuple):
@@ -203,7 +202,7 @@ def _describe_waits(
     if queue_position:
         # The queue position replaces the waiting steps, since steps that wait for a limit queue behind the first.
         phrases = [queue_position]
-        groups = [each for each in groups if not (each.kind in _STEP_KINDS and each.status == "waiting")]
+        groups = [each for each in groups if not (each.kind in wait_words.STEP_KINDS and each.status == "waiting")]
     elif sum(group.size for group in groups) == 1 and groups[0].first_pk in loaded:
         return wait_words.activity(loaded[groups[0].first_pk], now, when, titles)
     for group in groups:

@@ -14,6 +14,8 @@ from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.signals import token_prefixes
 from django_durable.signals.token_prefixes import TokenPrefix
 
+STEP_KINDS = ("step", "undo")
+
 
 def activity(checkpoint: Checkpoint, now: int, when: TimeFormatter, titles: Mapping[str, str]) -> str:
     """Return a sentence that says what an open checkpoint waits for, and until when.
@@ -42,7 +44,7 @@ def awaited(checkpoint: Checkpoint, now: int, when: TimeFormatter, titles: Mappi
         phrase = each.awaited(checkpoint, now, when)
         if phrase:
             return phrase
-    if checkpoint.kind in ("step", "undo"):
+    if checkpoint.kind in STEP_KINDS:
         return _("cluster “%(cluster)s” to run step “%(name)s”") % params
     what = get_text_list([_describe_token(token, checkpoint.name, titles) for token in tokens_of(checkpoint)])
     return _("%(what)s until %(when)s") % {**params, "what": what} if checkpoint.wake_at else str(what)

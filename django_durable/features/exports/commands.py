@@ -11,31 +11,23 @@ from django.core.management.base import CommandError, OutputWrapper
 
 from django_durable import tenancy, tenant_names
 from django_durable.definition import registry
-from django_durable.durations import fixed_duration
 from django_durable.engine.outcomes import Outcome
 from django_durable.errors import RunNotFoundError, clipped
 from django_durable.features.exports import reading, tracing, writing
 from django_durable.features.exports.file_format import Record
-from django_durable.features.repairs import bulk
+from django_durable.features.repairs import filter_options
 from django_durable.payloads import stored
 from django_durable.presentation import skipped_tenants
-from django_durable.presentation.terminal import add_label_option, brief, count_runs, escape
+from django_durable.presentation.terminal import brief, count_runs, escape
 from django_durable.runs import run_ids
 from django_durable.runs.run_model import Run, RunQuerySet
-
-_FILTERS = ("workflow", "status", "failed_at", "error", "since", "labels")
 
 
 def add_actions(action: Callable[..., ArgumentParser]) -> None:
     """Add the `export` and `replay` subcommands. `action` creates a subcommand's parser."""
     sub = action("export", "Write runs' histories to standard output, as JSON Lines.")
     sub.add_argument("run_ids", nargs="*", metavar="run_id", help="Or select runs below (all the unfinished ones).")
-    sub.add_argument("--workflow", metavar="NAME", help="Runs of this workflow.")
-    sub.add_argument("--status", type=str.lower, choices=Run.Status.values, help="Runs with this status.")
-    sub.add_argument("--failed-at", metavar="STEP", help="Runs that this step failed.")
-    sub.add_argument("--error", metavar="TEXT", help="Runs whose error contains this.")
-    sub.add_argument("--since", metavar="D", help='Runs that started or ended within this time, such as "2h".')
-    add_label_option(sub)
+    filter_options.add_to(sub)
     sub = action("replay", "Replay a run, and print each call. It runs no step.", "run_id")
     add_from(sub)
     sub.add_argument("--pdb", action="store_true", help="Stop in the debugger at the workflow's first line.")
@@ -59,15 +51,13 @@ def export(stdout: OutputWrapper, stderr: OutputWrapper, options: dict[str, Any]
 
 def _selection(options: dict[str, Any]) -> RunQuerySet:
     """Return the runs to export."""
-    given = {name: options[name] for name in _FILTERS if options[name] is not None}
+    given = filter_options.given_in(options)
     named = options["run_ids"]
     if named and given:
         raise CommandError("Give either runs' ids, or a selection such as --workflow.")
     if named:
         return Run.objects.filter(pk__in=[Run.objects.only("pk").named(each).pk for each in named])
-    if "since" in given:
-        given["since"] = fixed_duration(given["since"])
-    return bulk.select(**given) if given else Run.objects.unfinished()
+    return filter_options.select(given) if given else Run.objects.unfinished()
 
 
 def replay(stdout: OutputWrapper, options: dict[str, Any]) -> None:

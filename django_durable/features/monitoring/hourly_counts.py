@@ -9,6 +9,7 @@ from django.db.models.functions import Greatest
 from django_durable import bounds, db, instants, tenancy
 from django_durable.db import locking
 from django_durable.features.monitoring import statements
+from django_durable.features.monitoring.counting import NO_LIMIT
 from django_durable.features.monitoring.models import HourlyCount
 from django_durable.features.monitoring.statements import HOUR
 from django_durable.runs.run_model import Run
@@ -44,7 +45,8 @@ def advance(now: int) -> bool:
         return False
     hour = first // HOUR
     end = min(nth_ended_at(_BATCH_SIZE) or until, (hour + 1) * HOUR - 1)
-    counts = {status: F(status) + n for _, status, n in statements.endings(since=since, until=end, limit=2**62)}
+    endings = statements.endings(since=since, until=end, limit=NO_LIMIT)
+    counts = {status: F(status) + count for _hour, status, count in endings}
     with locking.engine_transaction():
         HourlyCount.objects.bulk_create([HourlyCount(hour=hour)], ignore_conflicts=True)
         # If several workers counted the same runs at once, only the first worker's update matches.

@@ -9,9 +9,8 @@ from typing import Any
 
 from django.core.management.base import CommandError, OutputWrapper
 
-from django_durable.durations import fixed_duration
 from django_durable.errors import clipped
-from django_durable.features.repairs import bulk, plans, retries
+from django_durable.features.repairs import bulk, filter_options, plans, retries
 from django_durable.features.repairs.models import SetAside
 from django_durable.features.repairs.types import RepairPlan, Retry, Rewind
 from django_durable.presentation.documents import checkpoint_document, timestamp
@@ -19,7 +18,6 @@ from django_durable.presentation.terminal import (
     ProgressBar,
     Report,
     add_actor_options,
-    add_label_option,
     add_noinput,
     confirm,
     count_runs,
@@ -29,7 +27,6 @@ from django_durable.runs.api import cancel, get_run
 from django_durable.runs.run_model import Run, RunQuerySet
 from django_durable.runs.undo import Undo
 
-_FILTERS = ("workflow", "status", "failed_at", "error", "since", "labels")
 _REASONS_SHOWN = 10
 
 
@@ -53,12 +50,7 @@ def add_actions(action: Callable[..., ArgumentParser]) -> None:
 def _add_selection_arguments(sub: ArgumentParser) -> ArgumentParser:
     """Add the arguments that name one run or select many, and --dry-run. Return the parser."""
     sub.add_argument("run_id", nargs="?", help="One run. Or select many, with the options below.")
-    sub.add_argument("--workflow", metavar="NAME", help="Runs of this workflow.")
-    sub.add_argument("--status", type=str.lower, choices=Run.Status.values, help="Runs with this status.")
-    sub.add_argument("--failed-at", metavar="STEP", help="Runs that this step failed.")
-    sub.add_argument("--error", metavar="TEXT", help="Runs whose error contains this.")
-    sub.add_argument("--since", metavar="D", help='Runs that started or ended within this time, such as "2h".')
-    add_label_option(sub)
+    filter_options.add_to(sub)
     add_actor_options(sub)
     sub.add_argument("--dry-run", action="store_true", help="Only say what would be done.")
     return sub
@@ -174,7 +166,7 @@ class RepairCommands:
 
     def _selection(self) -> RunQuerySet | None:
         """Return the runs that the filters select, or None if one run was named by its id."""
-        given = {name: self.options[name] for name in _FILTERS if self.options[name] is not None}
+        given = filter_options.given_in(self.options)
         has_run_id = self.options["run_id"] is not None
         if has_run_id == bool(given):
             raise CommandError(
@@ -183,9 +175,7 @@ class RepairCommands:
             )
         if not given.get("error", "-").strip():
             raise CommandError("--error is empty, and would select every run. Give a part of the error.")
-        if "since" in given:
-            given["since"] = fixed_duration(given["since"])
-        return bulk.select(**given) if given else None
+        return filter_options.select(given) if given else None
 
     def _run_document(self, run: Run, **facts: object) -> dict[str, Any]:
         """Return the JSON report about one run."""

@@ -34,6 +34,7 @@ from django_durable.management import reports
 from django_durable.names import check_name
 from django_durable.presentation import documents, operators
 from django_durable.presentation.terminal import (
+    Report,
     add_actor_options,
     add_json_argument,
     add_label_option,
@@ -125,6 +126,11 @@ class Command(BaseCommand):
         """Print the document if `--json` was given, and otherwise the lines, escaped for a terminal."""
         self.stdout.write(json.dumps(document, indent=2) if self._json else "\n".join(map(escape, lines)))
 
+    def _print_report(self, report: Report) -> None:
+        """Print what a feature's subcommand has returned."""
+        document, lines = report
+        self._print(document, *lines)
+
     @columns.placeholders()
     def _list(self, status: str | None, workflow: str | None, limit: int, **options: Any) -> None:
         check_limit(limit)
@@ -178,18 +184,15 @@ class Command(BaseCommand):
 
     def _repair(self, **options: Any) -> None:
         """Handle `retry`, `rewind` and `cancel`, which the repairs feature implements."""
-        document, lines = getattr(RepairCommands(self.stderr, options), options["action"])()
-        self._print(document, *lines)
+        self._print_report(getattr(RepairCommands(self.stderr, options), options["action"])())
 
     _retry = _rewind = _cancel = _repair
 
     def _forget(self, **options: Any) -> None:
-        document, lines = retention_commands.forget(self.stderr, options)
-        self._print(document, *lines)
+        self._print_report(retention_commands.forget(self.stderr, options))
 
     def _reencrypt(self, **options: Any) -> None:
-        document, lines = encryption_commands.reencrypt(self.stderr, options)
-        self._print(document, *lines)
+        self._print_report(encryption_commands.reencrypt(self.stderr, options))
 
     def _adopt(self, **options: Any) -> None:
         document, lines = tenant_commands.adopt(options)
@@ -198,8 +201,7 @@ class Command(BaseCommand):
             raise CommandError("Some rows were not adopted. Mend what is listed, and run this again.")
 
     def _forget_tenant(self, **options: Any) -> None:
-        document, lines = tenant_commands.forget_tenant(self.stderr, options)
-        self._print(document, *lines)
+        self._print_report(tenant_commands.forget_tenant(self.stderr, options))
 
     def _withdraw(self, approval_id: str, **options: Any) -> None:
         done = approval_api.withdraw(approval_id.strip())
@@ -224,12 +226,10 @@ class Command(BaseCommand):
             )
 
     def _pause(self, **options: Any) -> None:
-        document, lines = pause_commands.pause(options)
-        self._print(document, *lines)
+        self._print_report(pause_commands.pause(options))
 
     def _resume(self, **options: Any) -> None:
-        document, lines = pause_commands.resume(options)
-        self._print(document, *lines)
+        self._print_report(pause_commands.resume(options))
 
     def _export(self, **options: Any) -> None:
         export_commands.export(self.stdout, self.stderr, options)
@@ -264,8 +264,7 @@ class Command(BaseCommand):
 
     def _schedules(self, perform: Any, **options: Any) -> None:
         """Handle a `schedules` subcommand, whose parser supplies its function as `perform`."""
-        document, lines = perform(**options)
-        self._print(document, *lines)
+        self._print_report(perform(**options))
 
     def _prune(self, older_than: str, signals: bool, dry_run: bool, **options: Any) -> None:
         counts = pruning.prune(fixed_duration(older_than), signals=signals, dry_run=dry_run)

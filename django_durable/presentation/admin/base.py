@@ -1,6 +1,5 @@
 """The base of the admin's pages. Nothing is editable, secrets are masked, and no list reads a whole table."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -99,7 +98,10 @@ def _without_secrets(response: HttpResponse) -> HttpResponse:
 
 
 def _with_placeholders(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
-    """Wrap a view, so that a page says why a value cannot be read, instead of failing. No POST acts on such a note."""
+    """Wrap a view, so that its page shows a placeholder for a value that cannot be read.
+
+    Only GET and HEAD get placeholders, so that no action mistakes one for the value.
+    """
 
     @wraps(view)
     def show(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
@@ -113,9 +115,9 @@ def _with_placeholders(view: Callable[..., HttpResponse]) -> Callable[..., HttpR
 
 
 def _as_actor(view: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a view whose changes are put down to the request's user."""
+    """Return a view whose changes the audit trail attributes to the request's user."""
 
-    @functools.wraps(view)
+    @wraps(view)
     def acting_view(request: HttpRequest, /, *args: Any, **kwargs: Any) -> Any:
         with actors.acting("admin", request.user if request.method == "POST" else None):
             return view(request, *args, **kwargs)
@@ -179,9 +181,7 @@ class ReadOnlyAdmin(ModelAdmin):
 
     def get_list_display(self, request: HttpRequest) -> Any:
         """Add a column for the tenant, for a user who sees several."""
-        visible = tenancy.scope().visible
-        sees_several = tenancy.get() and (visible is None or len(visible) > 1)
-        return (*self.list_display, "tenant_") if sees_several else self.list_display
+        return (*self.list_display, "tenant_") if tenancy.sees_several() else self.list_display
 
     @admin.display(description=gettext_lazy("tenant"))
     def tenant_(self, row: Any) -> str:

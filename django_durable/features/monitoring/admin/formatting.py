@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 from django.contrib.admin import AdminSite
 from django.utils.translation import gettext as _
 
-from django_durable import bounds, instants, tenancy
+from django_durable import bounds, instants
 from django_durable.presentation import formatting
 from django_durable.presentation.admin.base import admin_url
 from django_durable.runs.run_model import Run
@@ -42,11 +42,6 @@ def error(line: str) -> str:
     """Strip StepError's prefix from an error, since the page names the step beside it."""
     prefix = _STEP_ERROR.match(line)
     return line[prefix.end() :] if prefix else line
-
-
-def sees_several_tenants() -> bool:
-    visible = tenancy.scope().visible
-    return tenancy.get() is not None and (visible is None or len(visible) > 1)
 
 
 def runs_url(site: AdminSite, **filters: str) -> str:

@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
+from django_durable import tenancy
 from django_durable.features.monitoring.admin import formatting
 from django_durable.features.monitoring.failure_groups import GroupKey
 
@@ -52,7 +53,7 @@ def _undone(group: dict[str, Any]) -> str:
 
 def _tenants(group: dict[str, Any]) -> str:
     """Say which tenants have the most of the group's runs, if the reader sees several."""
-    if not (group["tenants"] and formatting.sees_several_tenants()):
+    if not (group["tenants"] and tenancy.sees_several()):
         return ""
     names = [f"{name} ({formatting.number(count)})" for name, count in group["tenants"].items()]
     if len(names) > _LISTED_TENANTS:

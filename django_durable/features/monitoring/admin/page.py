@@ -102,7 +102,7 @@ def _group(group: dict[str, Any], site: AdminSite) -> dict[str, Any]:
 def _limit(limit: dict[str, Any]) -> dict[str, Any]:
     """Add display text to a busy limit of `stats()`."""
     waiting = formatting.number(limit["waiting"], limit["exact"])
-    key = limit["key"] if formatting.sees_several_tenants() else tenant_names.local(limit["key"])
+    key = limit["key"] if tenancy.sees_several() else tenant_names.local(limit["key"])
     return {**limit, "key": key, "waiting": waiting}
 
 
