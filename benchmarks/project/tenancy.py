@@ -1,23 +1,7 @@
-"""Tenants by row, as docs/how-to/tenants.md sets them up."""
+"""The benchmarks' tenants, and the setting that turns them on."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from tools.accounts import Accounts
 
-from django_durable import Tenancy
+__all__ = ["SETTING", "Accounts"]
 
-SETTING = {"TENANCY": f"{__name__}.Accounts"}
-account: ContextVar[str | None] = ContextVar("account", default=None)
-
-
-class Accounts(Tenancy):
-    def current(self) -> str | None:
-        return account.get()
-
-    @contextmanager
-    def activate(self, tenant: str | None) -> Iterator[None]:
-        token = account.set(tenant)
-        try:
-            yield
-        finally:
-            account.reset(token)
+SETTING = {"TENANCY": "tools.accounts.Accounts"}

@@ -1,22 +1,5 @@
 """The campaign's tenants, which are rows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from tools.accounts import Accounts, account
 
-from django_durable import Tenancy
-
-account: ContextVar[str | None] = ContextVar("account", default=None)
-
-
-class Accounts(Tenancy):
-    def current(self) -> str | None:
-        return account.get()
-
-    @contextmanager
-    def activate(self, tenant: str | None) -> Iterator[None]:
-        token = account.set(tenant)
-        try:
-            yield
-        finally:
-            account.reset(token)
+__all__ = ["Accounts", "account"]
