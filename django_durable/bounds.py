@@ -56,9 +56,9 @@ BULK_REWINDS = 20
 # How many rows the Overview page and stats() count before they estimate the rest: in total, and in each lane.
 COUNTED = 2000
 COUNTED_IN_LANE = 500
-# How many runs they count in a group of failures, and how many errors they read for the groups' variants if there are
-# more than COUNTED.
+# How many runs they count in a group of failures.
 COUNTED_IN_GROUP = 10_000
+# How many errors they read for the groups' variants, if more than COUNTED runs need attention.
 GROUPED = 500
 # How many ended runs they read that no worker has added to the hourly counts.
 CHARTED = 1000

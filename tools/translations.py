@@ -15,7 +15,7 @@ LANGUAGES = ("de", "es", "fr")
 SOURCES = (
     "apps.py",
     *(f"features/approvals/{name}.py" for name in ("admin", "api", "filters", "inbox", "models", "views", "voting")),
-    "features/approvals/labels.py",
+    "features/approvals/display_names.py",
     "features/approvals/wording.py",
     "presentation/formatting.py",
     "templates/django_durable/*.html",

@@ -18,6 +18,7 @@ from django_durable.runs.run_model import Run
 
 # At most this many of a wait's tokens get buttons in the timeline. Any other token can be typed into the forms.
 _MAX_TOKENS = 5
+# At most this many buttons stand at the top of the page. The other actions go into a menu.
 _MAX_LIKELY = 2
 
 
@@ -107,7 +108,7 @@ def _one_click_candidates(run: Run, checkpoint: Checkpoint, now: int) -> list[_C
     """Return the candidates that act on a checkpoint without a form: wake, or approve and reject."""
     position_field = {"position": checkpoint.position}
     if checkpoint.status != "waiting":
-        return [_Candidate("wake", position_field, reason=run_actions.to_wake(run, checkpoint, now))]
+        return [_Candidate("wake", position_field, reason=run_actions.why_not_wakeable(run, checkpoint, now))]
     # A branch goes on waiting while another one's step keeps the run running.
     is_listening = run.status == "suspended" or (run.status == "running" and checkpoint.seen is not None)
     reason = "" if is_listening else _("The run is %(status)s, and cannot take an answer.") % {"status": run.status}

@@ -54,7 +54,7 @@ def context(request: HttpRequest, site: AdminSite, run: Run) -> dict[str, Any]:
     return {
         "title": _("Run %(id)s") % {"id": run.pk},
         "run": run,
-        "offers": buttons.for_run(request, run, sole, now, doubts_retry=bool(doubt or (retry and retry.refusal))),
+        "run_buttons": buttons.for_run(request, run, sole, now, doubts_retry=bool(doubt or (retry and retry.refusal))),
         "doubt": doubt,
         "why_blocked": _why_blocked(run) if run.status == "blocked" else "",
         "next_try": display.when(run.due_at, now) if run.status == "blocked" else "",

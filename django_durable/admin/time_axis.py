@@ -9,7 +9,7 @@ from django_durable import instants
 
 # A shorter pause between steps is never compressed.
 _LONG_WAIT = instants.SECOND
-# A compressed wait is at most this many times shorter than all the time that is drawn to scale.
+# A compressed wait is no longer than all the time that is drawn to scale, divided by this.
 _COMPRESSION = 6
 # In percent of the axis, so that an instant can be seen.
 _NARROWEST = 0.8

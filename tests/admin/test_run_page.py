@@ -145,7 +145,7 @@ def test_the_likely_actions_stand_out_and_the_others_are_in_the_menu(durable, ad
     start(workflow(name="divides")(lambda ctx: 1 / 0), run_id="own error")
     start(workflow(name="updated")(lambda ctx: ctx.on_update("guests")), run_id="update")
     durable.drain()
-    offers = {run.pk: admin_client.get(page_of(run.pk)).context["offers"] for run in Run.objects.all()}
+    offers = {run.pk: admin_client.get(page_of(run.pk)).context["run_buttons"] for run in Run.objects.all()}
     assert {pk: [button["name"] for button in each.likely] for pk, each in offers.items()} == {
         "signal": ["signal"],
         "approval": ["approve", "reject"],

@@ -185,7 +185,7 @@ def test_counting_slots_does_not_read_a_line_that_grew_after_its_table_was_vacuu
         join("waiting", 5000), join("admitted", 1), join("taken", 2)
         with statements() as seen:
             assert admission_sql.queue_usage(rows='[{"line": 1, "concurrency": 4}]', limit=1)[0][1] == 3
-            assert monitoring_statements.lines(lines=1, limit=1)[0][2] == 3
+            assert monitoring_statements.limit_queues(queues=1, limit=1)[0][2] == 3
         for sql, params in seen:
             cursor.execute(f"EXPLAIN ANALYZE {sql}", params)
             assert re.findall(r"Rows Removed by Filter: \d{3,}", str(cursor.fetchall())) == []

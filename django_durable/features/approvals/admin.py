@@ -13,7 +13,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from django_durable import db
-from django_durable.features.approvals import inbox, labels, voting, wording
+from django_durable.features.approvals import display_names, inbox, voting, wording
 from django_durable.features.approvals.api import withdraw
 from django_durable.features.approvals.inbox import InboxAdmin
 from django_durable.features.approvals.models import Approval, Vote
@@ -142,8 +142,8 @@ class ApprovalAdmin(InboxAdmin):
             (_("Expires"), deadline if status == "open" else ""),
             (_("Expired"), deadline if status == "expired" else ""),
             (_("Quorum"), wording.tally(approval)),
-            (_("Addressed to"), labels.approvers(approval) if sees_all else ""),
-            (_("Excluded"), labels.excluded(approval) if sees_all else ""),
+            (_("Addressed to"), display_names.approvers(approval) if sees_all else ""),
+            (_("Excluded"), display_names.excluded(approval) if sees_all else ""),
             (_("Run"), display.run_link(self.admin_site, approval.run_id) if may(request, "view_run") else ""),
         ]
         return [each for each in facts if each[1]]
@@ -156,4 +156,4 @@ def _vote_rows(approval: Approval, vote: Vote, now: int) -> list[tuple[str, str]
         (_("Decided"), display.when(vote.decided_at, now)),
         (_("Comment"), vote.comment),
     ]
-    return [*(each for each in rows if each[1]), *labels.answers(approval, vote)]
+    return [*(each for each in rows if each[1]), *display_names.answers(approval, vote)]

@@ -17,7 +17,7 @@ from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods, require_safe
 
 from django_durable.db import columns
-from django_durable.features.approvals import labels, voting, wording
+from django_durable.features.approvals import display_names, voting, wording
 from django_durable.features.approvals.models import DEADLINE, Approval
 from django_durable.features.approvals.summaries import add_summaries
 from django_durable.features.approvals.voting import Ballot, NotRecorded, as_its_tenant
@@ -107,7 +107,7 @@ def _context(ballot: Ballot) -> dict[str, Any]:
         "details": _masked(wording.rows(approval.details, _("Details"))),
         "deadline": approval.expires_at if approval.status_at(ballot.now) == "open" else None,
         "tally": wording.tally(approval),
-        "votes": [(each, _masked(labels.answers(approval, each))) for each in approval.votes.all()],
+        "votes": [(each, _masked(display_names.answers(approval, each))) for each in approval.votes.all()],
         "own_vote": ballot.vote,
         "notice": wording.verdict(approval) or ballot.notice,
         "form": ballot.form,

@@ -8,7 +8,7 @@ from django.utils.text import Truncator, capfirst, get_text_list
 from django.utils.translation import gettext as _
 
 from django_durable.errors import clipped, printable
-from django_durable.features.approvals.models import Approval, approval_token
+from django_durable.features.approvals.models import APPROVAL_PREFIX, Approval
 from django_durable.presentation.waits import tokens_of
 from django_durable.runs.checkpoint_model import Checkpoint
 
@@ -87,5 +87,5 @@ def not_yours(user: Any) -> str:
 
 def approvals_awaited(checkpoints: Iterable[Checkpoint]) -> list[str]:
     """Return the ids of the approvals that these checkpoints wait for, or have waited for."""
-    prefix = approval_token("")
-    return [token.removeprefix(prefix) for each in checkpoints for token in tokens_of(each) if token.startswith(prefix)]
+    tokens = [token for each in checkpoints for token in tokens_of(each)]
+    return [token.removeprefix(APPROVAL_PREFIX) for token in tokens if token.startswith(APPROVAL_PREFIX)]

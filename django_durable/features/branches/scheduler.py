@@ -29,7 +29,7 @@ from django_durable.errors import ConfigError
 from django_durable.features.branches import cleanup
 from django_durable.features.branches.branch_steps import BranchSteps
 from django_durable.features.branches.fibers import Fiber
-from django_durable.features.branches.pauses import Pause, Pauses
+from django_durable.features.branches.paused_calls import PausedCall, PausedCalls
 from django_durable.runs.checkpoint_model import OPEN, SETTLED
 from django_durable.signals import waiters
 
@@ -58,7 +58,7 @@ class BranchScheduler(SequentialMode):
         self._working: deque[Fiber] = deque()
         # The calls whose checkpoint is waiting to be committed.
         self._writes: list[tuple[Fiber, Entry, int]] = []
-        self._pauses = Pauses(current)
+        self._pauses = PausedCalls(current)
         self._steps = BranchSteps(current)
         self._listeners: dict[str, Fiber] = {}
         # Since the latest new outcome, the workflow has met something that an earlier pass recorded.
@@ -378,7 +378,7 @@ class BranchScheduler(SequentialMode):
         """Block the caller's fiber until its wake time, signal or admission has come, or the fiber is cancelled."""
         fiber = self._current_fiber()
         if not fiber.gives_up:
-            self._pauses.add(fiber, Pause(entry, note, after_commit))
+            self._pauses.add(fiber, PausedCall(entry, note, after_commit))
             self.block(partial(self._unpause, fiber))
         if fiber.gives_up:
             self.give_up(entry)

@@ -47,8 +47,11 @@ def list_strays(now: int) -> None:
                 StoredFile.objects.bulk_create(rows, ignore_conflicts=True)
 
 
-def _take_turn(field: str, now: int, interval: int) -> bool:
-    """Set one of the folder's times to now, and return True, unless another process has done so within `interval`."""
+def _claim_if_due(field: str, now: int, interval: int) -> bool:
+    """Return whether this process is to do a periodic job, because no process has begun it within `interval`.
+
+    `field` is the folder's column that says when the job last began. If the job is due, the column is set to `now`.
+    """
     # The time is in the future if the clock was set back.
     is_recent = Q(**{f"{field}__gt": now - interval, f"{field}__lt": now + interval})
     due = FileFolder.objects.exclude(is_recent)
@@ -62,10 +65,10 @@ def _clean(*, only_if_due: bool) -> None:
     """Delete the unused files, and once an hour the strays. A fault is only logged: a later cleanup makes up for it."""
     try:
         now = db.now()
-        if only_if_due and not _take_turn("cleaned_at", now, _INTERVAL):
+        if only_if_due and not _claim_if_due("cleaned_at", now, _INTERVAL):
             return
         delete_unused()
-        if _take_turn("listed_at", now, files.STRAY_AGE):
+        if _claim_if_due("listed_at", now, files.STRAY_AGE):
             list_strays(now)
             delete_unused()
     except Error as error:

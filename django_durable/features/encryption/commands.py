@@ -33,7 +33,7 @@ def reencrypt(stderr: OutputWrapper, options: dict[str, Any]) -> Report:
     if options["dry_run"]:
         return {"reencrypted": 0, "left": left, "dry_run": True}, _describe(left)
     try:
-        changed, left = _work_off(stderr, key, left)
+        changed, left = _reencrypt_in_rounds(stderr, key, left)
     except StorageError as error:
         raise CommandError(f"{error}\nWhat was done so far is kept. Run the command again.") from error
     finally:
@@ -45,7 +45,7 @@ def reencrypt(stderr: OutputWrapper, options: dict[str, Any]) -> Report:
     return {"reencrypted": changed, "left": left, "dry_run": False}, [summary, *_describe(left)]
 
 
-def _work_off(stderr: OutputWrapper, key: Key, left: dict[str, int]) -> tuple[int, dict[str, int]]:
+def _reencrypt_in_rounds(stderr: OutputWrapper, key: Key, left: dict[str, int]) -> tuple[int, dict[str, int]]:
     """Go through the tables until no value is left, or no more can be done. Return the count done, and what is left."""
     total = sum(left.values())
     changed = 0

@@ -40,8 +40,8 @@ _overrunning: dict[str, threading.Thread] = {}
 _UNWIND_SECONDS = 0.2
 # The most characters that are shown of a calling line, or of an error.
 _LINE_LENGTH = 400
-# What recent replays found, so that a page which refreshes itself does not replay the same history again. This is none
-# of the project's caches, since the arguments must not leave the process.
+# What recent replays found, so that a page which refreshes itself does not replay the same history again. The site's
+# own caches are not used, since the arguments must not leave the process.
 _recent = LocMemCache(__name__, {"TIMEOUT": 60, "OPTIONS": {"MAX_ENTRIES": 50}})
 _is_in_replay = ContextVar("django_durable.is_in_page_replay", default=False)
 

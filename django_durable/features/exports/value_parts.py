@@ -1,4 +1,4 @@
-"""Takes an argument apart for a page. It calls no `__repr__` of the project's, and evaluates no lazy object."""
+"""Takes an argument apart for a page. It never calls users' `__repr__`, or evaluates a lazy object."""
 
 import dataclasses
 from collections import deque

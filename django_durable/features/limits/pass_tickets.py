@@ -67,7 +67,7 @@ class PassTickets:
         # replay for each step.
         should_admit = queue and self.unused - {WHOLE_RUN}
         write = tickets.leave_and_admit if should_admit else tickets.leave
-        rows = [{**self._release_row(call), "of": queue} for call in calls if call in self._taken]
+        rows = [{**self._release_row(call), "limit_queue": queue} for call in calls if call in self._taken]
         if rows and not self._submit(write, rows):
             return _leave_when_unlocked(rows)
         return None

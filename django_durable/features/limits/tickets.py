@@ -19,12 +19,12 @@ MARGIN = instants.SECOND // 10
 
 def request(queue: LimitQueue, priority: int) -> Row:
     """Return the row that requests a ticket. The caller adds a "call", and a lease's fence or a "run_id"."""
-    return {**admission.columns_of(queue), "priority": priority, "calls_worker": True, "of": queue}
+    return {**admission.columns_of(queue), "priority": priority, "calls_worker": True, "limit_queue": queue}
 
 
 def _json(rows: Iterable[Row]) -> str:
-    """Return the rows as JSON, without "of", which holds the LimitQueue object."""
-    return to_json([{**row, "of": None} for row in rows])
+    """Return the rows as JSON, without "limit_queue", which holds the LimitQueue object."""
+    return to_json([{**row, "limit_queue": None} for row in rows])
 
 
 def enqueue_new_runs(queues: Mapping[str, LimitQueue], priority: int) -> None:
@@ -46,7 +46,7 @@ def enqueue(row: Row) -> bool:
     The caller holds the run's row.
     """
     ticket_sql.join(rows=_json([row]))
-    admission.admit_now([row["of"]], {(row["run_id"], row["call"])})
+    admission.admit_now([row["limit_queue"]], {(row["run_id"], row["call"])})
     return ticket_sql.state_of(rows=_json([row])) != [("waiting",)]
 
 
@@ -77,7 +77,7 @@ def _join_and_start(rows: list[Row]) -> list[Any]:
     """Join the queues, admit what fits, and take the admitted tickets, in one transaction."""
     with locking.engine_transaction():
         ticket_sql.join_fenced(rows=_json(rows))
-        admission.admit_now([row["of"] for row in rows], {(row["run_id"], row["call"]) for row in rows})
+        admission.admit_now([row["limit_queue"] for row in rows], {(row["run_id"], row["call"]) for row in rows})
         return _start(rows)
 
 
@@ -94,7 +94,7 @@ def _leave_and_admit(rows: list[Row]) -> list[Any]:
     """Release the tickets and admit the next in their queues, in one transaction."""
     with locking.engine_transaction():
         released = _leave(rows)
-        admission.admit_now([row["of"] for row in rows], ())
+        admission.admit_now([row["limit_queue"] for row in rows], ())
         return released
 
 

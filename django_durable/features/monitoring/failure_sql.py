@@ -9,12 +9,15 @@ from django_durable.db.scoping import Runs, ScopedStatement
 
 # The text matches the condition of the partial indexes `durable_run_trouble` and `durable_run_cause`.
 _TROUBLED = "status IN ('blocked', 'failed') AND excused IS NULL"
-# Only the index `durable_run_cause` has this order. Given "=", PostgreSQL would drop the cause from the order, and
-# might read the workflow's other runs by another index.
+# Only the index `durable_run_cause` has this order.
 _BY_CAUSE = "failure_cause {0}, created_at {0}, id {0}"
 
 
 def _has_cause(sql: Dialect, cause: str) -> str:
+    """Return the condition that a run has this cause.
+
+    Given "=", PostgreSQL would drop the cause from `_BY_CAUSE`, and might read the workflow's runs by another index.
+    """
     return f"failure_cause BETWEEN {cause} AND {cause}" if sql.postgres else f"failure_cause = {cause}"
 
 

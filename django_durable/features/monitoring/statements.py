@@ -69,8 +69,8 @@ def nth_ending(sql: Dialect, runs: Runs) -> str:
 
 
 @Statement
-def lines(sql: Dialect) -> str:
-    """Select up to `lines` limit queues, each with its id, config, slots in use and number of waiting tickets.
+def limit_queues(sql: Dialect) -> str:
+    """Select up to `queues` limit queues, each with its id, config, slots in use and number of waiting tickets.
 
     The config is the JSON list [name, key, concurrency], or NULL if no ticket waits. Tickets are counted up to `limit`.
     """
@@ -80,7 +80,7 @@ def lines(sql: Dialect) -> str:
             WITH RECURSIVE hops(line, hop) AS (
                 SELECT min(line), 1 FROM durable_turns UNION ALL
                 SELECT (SELECT min(line) FROM durable_turns WHERE line > hops.line), hop + 1
-                FROM hops WHERE line IS NOT NULL AND hop < %(lines)s)
+                FROM hops WHERE line IS NOT NULL AND hop < %(queues)s)
             SELECT line,
                 (SELECT {sql.json_list("name, key, concurrency")} {own} AND state = 'waiting'
                  ORDER BY priority DESC, id LIMIT 1) AS config,

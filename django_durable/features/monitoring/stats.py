@@ -158,7 +158,7 @@ def busy_limits(*, exact: bool) -> tuple[list[Document], bool]:
     """Return the limit keys that have waiting tickets, the longest queue first, and whether all keys were read."""
     max_queues = NO_LIMIT if exact else bounds.LIMIT_QUEUES_READ
     limit = NO_LIMIT if exact else bounds.COUNTED_IN_LIMIT_QUEUE
-    rows = statements.lines(lines=max_queues + 1, limit=limit + 1)
+    rows = statements.limit_queues(queues=max_queues + 1, limit=limit + 1)
     found: list[Document] = [
         {
             "id": str(line),

@@ -16,7 +16,7 @@ from django_durable.runs.truncation import Truncation
 
 
 class ProgressHooks(RunHooks):
-    """Tells each claim whether its run has saved progress, and deletes that of calls which leave the history."""
+    """Tells each claim whether its run has saved progress. Deletes a call's progress when it leaves the history."""
 
     run_columns = ("durable_progress.run_id",)
 

@@ -21,9 +21,9 @@ _POLL_INTERVAL = 0.025
 # Seconds between two reads of the runs' statuses.
 _STATE_INTERVAL = 0.2
 # Seconds to wait after a poll has failed.
-_FAULT = 1.0
+_RETRY_SECONDS = 1.0
 # With no reader for this long, the thread ends and closes its connection.
-_IDLE = 1.0
+_IDLE_SECONDS = 1.0
 
 Answer = asyncio.Future[None]
 
@@ -62,7 +62,7 @@ class Poller:
             self._waiting.pop(reader, None)
 
     def _serve(self) -> None:
-        """Poll until no reader has been waiting for `_IDLE` seconds. This is the body of the thread."""
+        """Poll until no reader has been waiting for `_IDLE_SECONDS`. This is the body of the thread."""
         asked_at = time.monotonic()
         states_due_at = 0.0
         while True:
@@ -71,7 +71,7 @@ class Poller:
                 readers = list(self._waiting)
                 if readers:
                     asked_at = now
-                elif now - asked_at > _IDLE:
+                elif now - asked_at > _IDLE_SECONDS:
                     self._is_running = False
                     break
             refresh_states = now >= states_due_at
@@ -79,7 +79,7 @@ class Poller:
                 states_due_at = now + _STATE_INTERVAL
             if readers:
                 self._poll(readers, refresh_states)
-            time.sleep(_FAULT if self._is_failing else _POLL_INTERVAL)
+            time.sleep(_RETRY_SECONDS if self._is_failing else _POLL_INTERVAL)
         connections.close_all()
 
     def _poll(self, readers: list[Reader], refresh_states: bool) -> None:

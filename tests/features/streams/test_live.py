@@ -229,7 +229,7 @@ async def elsewhere(fn):
 
 @pytest.fixture
 def quiet_poller(monkeypatch):
-    monkeypatch.setattr(poller, "_IDLE", 0.1)
+    monkeypatch.setattr(poller, "_IDLE_SECONDS", 0.1)
     yield
     eventually(lambda: "durable-poller" not in [each.name for each in threading.enumerate()])
     assert poller.shared().open == 0
@@ -280,7 +280,7 @@ def test_readers_outlast_a_database_fault_and_newcomers_are_told_to_come_back(qu
     def fail(run_ids):
         raise OperationalError("down")
 
-    monkeypatch.setattr(poller, "_FAULT", 0.02)
+    monkeypatch.setattr(poller, "_RETRY_SECONDS", 0.02)
     run = job(talk)
 
     async def watch():

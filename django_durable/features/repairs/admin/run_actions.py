@@ -152,7 +152,7 @@ def _dismiss_precondition(run: Run) -> str:
     return _("Its failure has been dismissed.") if run.acknowledged == Run.DISMISSED else ""
 
 
-def to_wake(run: Run, timer: Checkpoint, now: int) -> str:
+def why_not_wakeable(run: Run, timer: Checkpoint, now: int) -> str:
     """Return why the run cannot be woken from this sleep or backoff, or ""."""
     if timer.wake_at and instants.from_datetime(timer.wake_at) <= now:
         return _("It is already due, and waits for a worker.")
@@ -162,7 +162,7 @@ def to_wake(run: Run, timer: Checkpoint, now: int) -> str:
 
 
 def undo_for(run: Run, skip_undo: bool) -> Undo:
-    """Return the meaning of the cancel form for this run."""
+    """Return whether a cancel from the admin runs the undo steps of this run, and of its children."""
     if skip_undo:
         return Undo.NONE
     # A run of format 1 or 2 has not recorded whether it has undo steps.
@@ -191,7 +191,7 @@ def wake(request: HttpRequest, run: Run, position: int) -> ActionResult:
     """End the run's sleep, or its step's backoff, at `position` now."""
     run = Run.objects.locked().named(run.pk)
     timer = run.checkpoints.filter(position=position, status__in=["sleeping", "retrying"]).first()
-    refusal = to_wake(run, timer, db.now()) if timer else ""
+    refusal = why_not_wakeable(run, timer, db.now()) if timer else ""
     if refusal:
         raise ValidationError(refusal)
     if not retries.wake_now(run.pk, position):

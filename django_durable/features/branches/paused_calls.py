@@ -26,7 +26,7 @@ _TICKET_POLL_SECONDS = 0.02
 _MAX_NOTES = 3
 
 
-class Pause(NamedTuple):
+class PausedCall(NamedTuple):
     """The call in which a branch is paused."""
 
     entry: Entry
@@ -44,19 +44,19 @@ class Pause(NamedTuple):
         return json.loads(self.entry.detail or "{}").get("turn") if is_step else None
 
 
-class Pauses:
+class PausedCalls:
     """The paused fibers of one pass."""
 
     def __init__(self, current: Pass) -> None:
         self._pass = current
-        self._paused: dict[Fiber, Pause] = {}
+        self._paused: dict[Fiber, PausedCall] = {}
         # The fibers that wait for a signal, by their checkpoint's position.
         self._listeners: dict[int, Fiber] = {}
         # Those of them whose signals a replay would fetch, such as a subscription's.
         self._fetching: set[Fiber] = set()
         # The wake time of each fiber that has one.
         self._timers: dict[Fiber, int] = {}
-        # The fibers that wait for a limit, by `Pause.ticket`.
+        # The fibers that wait for a limit, by `PausedCall.ticket`.
         self._in_limit_queue: dict[str, Fiber] = {}
         self._admitted: deque[str] = deque()
         # When to poll next, on the monotonic clock.
@@ -66,7 +66,7 @@ class Pauses:
     def __bool__(self) -> bool:
         return bool(self._paused)
 
-    def add(self, fiber: Fiber, pause: Pause) -> None:
+    def add(self, fiber: Fiber, pause: PausedCall) -> None:
         self._paused[fiber] = pause
         if pause.entry.wake_at is not None:
             self._timers[fiber] = pause.entry.wake_at
