@@ -3,7 +3,7 @@
 import reprlib
 import uuid
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -214,3 +214,8 @@ def activated(tenant: str | None) -> Iterator[None]:
                     f"{active()!r}. Make the two agree."
                 )
             yield
+
+
+def activated_if_any(tenant: str | None) -> AbstractContextManager[None]:
+    """Do the same as `activated`, but with None leave the current tenant as it is."""
+    return nullcontext() if tenant is None else activated(tenant)

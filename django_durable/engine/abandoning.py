@@ -9,7 +9,8 @@ from django_durable.engine.history import Entry
 from django_durable.engine.hooks import PassHooks
 from django_durable.engine.journal import LeaseLost
 from django_durable.engine.outcomes import Outcome, WorkflowSuspended
-from django_durable.engine.passes import Pass, SequentialMode
+from django_durable.engine.passes import Pass
+from django_durable.engine.sequential_mode import SequentialMode
 
 
 def end(abandoned: Pass, outcome: Outcome) -> None:
@@ -31,6 +32,8 @@ def end(abandoned: Pass, outcome: Outcome) -> None:
 
 class _WritesAtOnce(SequentialMode):
     """Writes a checkpoint without a scheduler. Among branches, the next pass decides the order of such outcomes."""
+
+    current: Pass
 
     def write(self, entry: Entry, took: int) -> None:
         self.current.history.assign_position(entry)

@@ -1,7 +1,7 @@
 """Makes a run's tenant current around the site's code that a pass calls."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
 from django_durable import tenancy, waiting
@@ -30,12 +30,14 @@ def _call_as_tenant(current: Pass, fn: Callable[[], T]) -> T:
 
 
 @contextmanager
-def entered(current: Pass) -> Iterator[None]:
-    """Make the run's tenant current for a block. Block the run if that fails."""
+def entered(
+    current: Pass, activate: Callable[[str | None], AbstractContextManager[None]] = tenancy.activated_if_any
+) -> Iterator[None]:
+    """Make the run's tenant current for a block, if it has one. Block the run if that fails."""
     tenant = current.run.tenant
     with ExitStack() as stack:
         try:
-            stack.enter_context(tenancy.activated(tenant))
+            stack.enter_context(activate(tenant))
         except FAILURES as error:
             current.stop(failures.refused(current, TenantError(tenant, error)))
         yield
@@ -49,7 +51,7 @@ def around_pass(current: Pass) -> Iterator[None]:
             try:
                 stack.enter_context(tenancy.activated(None))
             except FAILURES:
-                stack.enter_context(entered(current))
+                stack.enter_context(entered(current, tenancy.activated))
         # Branches take turns in one thread. If each had its own activation, the first to leave would end the others'.
         if current.run.tenant is not None and current.workflow.code.mentions("unguarded"):
             stack.enter_context(entered(current))
@@ -62,5 +64,5 @@ def unguarded(current: Pass) -> Iterator[None]:
     if current.forbids_io:
         yield
         return
-    with guard.lifted(), nullcontext() if current.run.tenant is None else entered(current):
+    with guard.lifted(), entered(current):
         yield

@@ -8,13 +8,12 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from types import FunctionType
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
+from asgiref.sync import iscoroutinefunction
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -29,11 +28,12 @@ from django_durable.engine.journal import LeaseLost
 from django_durable.engine.passes import Pass
 from django_durable.engine.runner import StepCall
 from django_durable.engine.steps import abandoned_attempts, attempt_log, step_loop, transactions
+from django_durable.engine.steps.step_info import StepInfo
 from django_durable.engine.steps.watched_inputs import WatchedInputs
 from django_durable.errors import FAILURES, ConfigError
-from django_durable.names import check_name, digest
+from django_durable.names import digest
 from django_durable.payloads import Codec
-from django_durable.runs import orphans, run_ids, run_sql
+from django_durable.runs import run_sql
 from django_durable.waiting import Wakeup
 
 # How many seconds a cancelled coroutine has to unwind, before its thread is abandoned.
@@ -46,63 +46,6 @@ _stream_lock = threading.Lock()
 
 class _WritesDiscarded(Exception):
     """Rolls back an atomic step that has called `discard_writes()`."""
-
-
-@dataclass(frozen=True)
-class StepInfo:
-    """The running attempt, as `current_step()` returns it."""
-
-    run_id: str
-    name: str
-    attempt: int
-    idempotency_key: str
-    workflow: str
-    # A function that returns the attempt, because `dataclasses.asdict` and `deepcopy` do not copy functions.
-    _attempt: Callable[[], "Attempt"] = field(repr=False, compare=False)
-
-    @property
-    def cancelled(self) -> bool:
-        """With `cancellable=True`: whether the step's run or branch has been cancelled. It makes no query."""
-        return self._attempt().is_cancelled
-
-    def emit(self, chunk: Any) -> None:
-        """Append a JSON value to the run's stream. This never blocks, so a coroutine can call it directly."""
-        self._attempt().emit(chunk)
-
-    def replace_stream(self, key: str) -> None:
-        """Withdraw what any step of the run has emitted after calling this with `key`. Call it before `emit()`.
-
-        It may make a query, so a coroutine calls it through `sync_to_async`.
-        """
-        self._attempt().replace_stream(check_name(key, "stream key"))
-
-    @property
-    def progress(self) -> Any:
-        """What this or an earlier attempt of the call last gave to `save_progress()`, or None."""
-        return self._attempt().progress_store().read()
-
-    def save_progress(self, value: Any) -> None:
-        """Commit a small value, for a later attempt to go on from. Inside `atomic()`, it commits with that block."""
-        self._attempt().save_progress(value)
-
-    async def asave_progress(self, value: Any) -> None:
-        """The async version of `save_progress()`."""
-        await sync_to_async(self.save_progress)(value)
-
-    def share_subjects(self, run_id: str) -> None:
-        """Have `forget()` delete another run, such as one that the step has started, together with the step's run."""
-        orphans.inherit_subjects(run_ids.existing(run_id), self.run_id)
-
-    def discard_writes(self) -> None:
-        """In an atomic step: roll back all its writes when it returns, and still record its result."""
-        self._attempt().discard_writes()
-
-    def on_recorded(self, callback: Callable[[BaseException | None], object]) -> None:
-        """Call `callback(error)` once this attempt's outcome is committed. `error` is None if the attempt succeeded.
-
-        It is called at most once, and not on a replay. What it raises is logged.
-        """
-        self._attempt().recorded_callbacks.append(callback)
 
 
 def current_step() -> StepInfo:
@@ -275,8 +218,7 @@ class Attempt:
                 log.failure(self.current.run, failure, "step %r: an on_recorded callback raised", self.entry.name)
 
     def _call_as_tenant(self, callback: Callable[[BaseException | None], object], error: BaseException | None) -> None:
-        tenant = self.current.run.tenant
-        with nullcontext() if tenant is None else tenancy.activated(tenant):
+        with tenancy.activated_if_any(self.current.run.tenant):
             callback(error)
 
     def emit(self, chunk: Any) -> None:

@@ -70,7 +70,7 @@ class _Executor(ThreadPoolExecutor):
                 for each in connections.all():
                     each.inc_thread_sharing()
                     helper.wrappers.append(each)
-                with nullcontext() if step.tenant is None else tenancy.activated(step.tenant):
+                with tenancy.activated_if_any(step.tenant):
                     return fn(*args, **kwargs)
 
         def serve() -> None:

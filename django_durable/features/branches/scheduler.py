@@ -24,7 +24,8 @@ from django_durable.engine.current_attempt import StepAttempt
 from django_durable.engine.history import NEW, Entry
 from django_durable.engine.hooks import PassHooks
 from django_durable.engine.outcomes import BranchCancelled, WorkflowSuspended
-from django_durable.engine.passes import Pass, SequentialMode
+from django_durable.engine.passes import Pass
+from django_durable.engine.sequential_mode import SequentialMode
 from django_durable.errors import ConfigError
 from django_durable.features.branches import cleanup
 from django_durable.features.branches.branch_steps import BranchSteps
@@ -37,6 +38,7 @@ from django_durable.signals import waiters
 class BranchScheduler(SequentialMode):
     """The mode of a pass that has branches. A call blocks only its own fiber, and `run` picks the next to resume."""
 
+    current: Pass
     in_branches = True
 
     def __init__(self, current: Pass, origin: int | None = None) -> None:
