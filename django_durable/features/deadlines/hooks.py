@@ -30,11 +30,13 @@ class DeadlineHooks(RunHooks):
 
     def on_reopen(self, run_ids: Sequence[str]) -> None:
         now = db.now()
-        has_passed = Q(deadline_at__lte=now) | Q(expired__isnull=False)
         # A run that was blocked in its undo steps goes on with those, and then fails.
-        late = Run.unscoped.filter(has_passed, pk__in=run_ids).exclude(cancelling=True, ended_at=None)
+        reopened = Run.unscoped.filter(pk__in=run_ids).exclude(cancelling=True, ended_at=None)
+        late = reopened.filter(Q(deadline_at__lte=now) | Q(expired=True))
         # A deadline that was a fixed moment has no span, and so is removed.
         late.update(deadline_at=now + F("deadline_span"), expired=None)
+        # The deadline was set aside when the run failed, and is still ahead.
+        reopened.filter(expired=False).update(expired=None)
 
 
 class DeadlinePassHooks(PassHooks):
@@ -50,6 +52,11 @@ class DeadlinePassHooks(PassHooks):
         if current.deadline_at is not None and current.deadline_at <= run.now and not run.cancelling:
             _expire(current)
             current.stop(outcomes.HANDED_BACK)
+
+    def before_undo(self, current: Pass) -> None:
+        if current.deadline_at is not None and not current.journal.cancelling:
+            with current.engine_queries():
+                _set_aside(current)
 
     def on_deadline(self, current: Pass) -> None:
         with locking.engine_transaction():
@@ -72,6 +79,13 @@ def _start_clock(current: Pass) -> None:
     with current.journal.fenced() as now:
         current.deadline_at = now + current.run.feature_columns[_SPAN]
         Run.unscoped.filter(pk=current.run.run_id).update(deadline_at=current.deadline_at)
+
+
+@waiting.blocking
+def _set_aside(current: Pass) -> None:
+    """Keep the deadline from stopping a run that has failed. Until an undo step has ended, nothing else shows that."""
+    with current.journal.fenced():
+        Run.unscoped.filter(pk=current.run.run_id, expired=None).update(expired=False)
 
 
 @waiting.blocking

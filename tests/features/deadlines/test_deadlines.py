@@ -31,6 +31,7 @@ from django_durable import (
     tick,
     workflow,
 )
+from django_durable.features.deadlines import expiry
 from django_durable.models import Approval, Checkpoint, Run, SignalWaiter
 from tests.app.flows.worker import mark
 from tests.helpers.admin import listed, page_of, text_of
@@ -330,6 +331,37 @@ def test_a_run_that_failed_in_time_keeps_its_error_if_its_undo_steps_outlast_the
     run = workflow(deadline="2h")(declines).start()
     durable.advance("1 day")
     assert (run.wait().status, run.error.splitlines()[0]) == ("failed", "ValueError: card declined")
+
+
+def test_a_run_keeps_its_error_if_the_deadline_passes_during_its_first_undo_step(durable):
+    def refund():
+        # What a worker's periodic job does meanwhile.
+        with time_machine.travel(timezone.now() + timedelta(hours=3)):
+            expiry.expire(run.id)
+
+    def declines(ctx):
+        ctx.compensate(refund)
+        raise ValueError("card declined")
+
+    run = timed(declines)
+    assert (run.wait().status, run.error.splitlines()[0]) == ("failed", "ValueError: card declined")
+
+
+def test_a_rewind_after_the_undo_steps_brings_back_a_deadline_that_is_ahead(durable):
+    def declines_once(ctx):
+        ctx.step(mark, "tried")
+        ctx.compensate(mark, "undone")
+        if "undone" not in ctx.step(marks):
+            raise ValueError("card declined")
+        waits(ctx)
+
+    run = timed(declines_once).wait()
+    deadline = run.deadline_at
+    durable.advance("1h")
+    rewind(run.id, 1)
+    assert get_run(run.id).deadline_at == deadline
+    durable.advance("61m")
+    assert has_expired(run)
 
 
 @pytest.mark.parametrize("ending", ["failed", "cancelled"])
