@@ -1,6 +1,7 @@
 """The backend for django.tasks. On Django 5.2 that is the django-tasks package."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import fields
@@ -153,6 +154,14 @@ def test_retries_back_off_and_keep_every_error(jobs, durable, heard):
     assert len(result.worker_ids) == 3 and len(set(result.worker_ids)) == 1
     assert result.started_at < began + timedelta(seconds=1) < began + timedelta(seconds=29) < result.last_attempted_at
     assert heard[1:] == [*(("started", "RUNNING", each) for each in (1, 2, 3)), ("finished", "SUCCESSFUL", 3)]
+
+
+def test_the_log_counts_a_tasks_attempts(jobs, durable, caplog):
+    caplog.set_level("INFO", "django_durable")
+    jobs.flaky.using(backend="eager").enqueue(2)
+    durable.drain()
+    assert re.findall(r"attempt \d of \d", caplog.text) == ["attempt 2 of 3", "attempt 3 of 3"]
+    assert caplog.text.count("step 'flaky' failed: ") == 2
 
 
 def test_a_task_keeps_the_options_and_the_queue_that_it_was_enqueued_with(jobs, durable, settings):

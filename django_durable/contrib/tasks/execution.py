@@ -3,6 +3,7 @@
 Each attempt is a step of its own, with a sleep between. A step that retried itself would keep only its last error.
 """
 
+import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable, Sequence
@@ -25,6 +26,8 @@ from django_durable.contrib.tasks.framework import (
     task_started,
 )
 from django_durable.contrib.tasks.jobs import AnyTask, Attempt, Job, step_options_of
+
+logger = logging.getLogger("django_durable")
 
 _HOST = socket.gethostname()[:50]
 _PERMANENT_ERRORS = (ConfigError, PayloadError)
@@ -67,6 +70,8 @@ class Execution:
         self._attempts = (*earlier, Attempt(f"{_HOST}:{os.getpid()}", timezone.now()))
         # `task_finished` waits for the checkpoint's commit, so that a worker which has lost the run does not send it.
         current_step().on_recorded(partial(self._send_finished_if_final, number))
+        if number > 1:
+            logger.info("%s %r begins attempt %d of %d", self.job.task, self._run_id, number, self.job.retries + 1)
         result = self.job.result(self._task, self._run_id, TaskResultStatus.RUNNING, self._attempts)
         task_started.send_robust(self._sender, task_result=result)
         context = [TaskContext(task_result=result)] if self._task.takes_context else []

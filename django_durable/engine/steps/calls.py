@@ -354,8 +354,15 @@ def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: Ba
             current.run, "%s %r is put off until %s", entry.kind, entry.name, instants.in_words(entry.wake_at or 0)
         )
         return
-    out_of = (
-        f" of {options.retries + 1}" if will_retry or entry.attempts > options.retries else ", which is not retried"
-    )
-    summary = f"attempt {entry.attempts}{out_of}: {type(error).__name__}: {first_line(message)}"
-    log.event(current.run, "%s %r failed, %s", entry.kind, entry.name, summary, level=logging.WARNING)
+    which = _which_attempt(entry.attempts, options.retries, will_retry)
+    reason = f"{type(error).__name__}: {first_line(message)}"
+    log.event(current.run, "%s %r failed%s: %s", entry.kind, entry.name, which, reason, level=logging.WARNING)
+
+
+def _which_attempt(number: int, retries: int, will_retry: bool) -> str:
+    """Return the log's words for a failed attempt. With no retries there are none, since the workflow may try again."""
+    if not retries:
+        return ""
+    if will_retry or number > retries:
+        return f", attempt {number} of {retries + 1}"
+    return f", attempt {number}, which is not retried"
