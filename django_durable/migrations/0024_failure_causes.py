@@ -12,6 +12,6 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.AddField("run", "failure_cause", models.CharField(max_length=32, null=True)),
-        migrations.AddField("worker", "passes", models.IntegerField(null=True)),
-        migrations.AddField("worker", "late_at", django_durable.db.fields.InstantField(null=True)),
+        migrations.AddField("worker", "passes", models.IntegerField(db_default=0)),
+        migrations.AddField("worker", "late_at", django_durable.db.fields.InstantField(db_default=0)),
     ]

@@ -46,7 +46,7 @@ FORMAT = 3
 # The same expression as `lane_sql.DUE`.
 LANE_DUE = Coalesce("due_at", -1, output_field=models.BigIntegerField())
 IN_A_LANE = Q(GreaterThanOrEqual(LANE_DUE, 0))
-_TROUBLED = Q(status__in=["blocked", "failed"], acknowledged__isnull=True)
+_UNACKNOWLEDGED_FAILURE = Q(status__in=["blocked", "failed"], acknowledged__isnull=True)
 
 
 class RunQuerySet(TenantQuerySet["Run"]):
@@ -83,7 +83,7 @@ class RunQuerySet(TenantQuerySet["Run"]):
 
     def blocked_or_failed(self) -> Self:
         """Return the blocked and failed runs that have not been acknowledged."""
-        return self.filter(_TROUBLED)
+        return self.filter(_UNACKNOWLEDGED_FAILURE)
 
     def newest_first(self) -> Self:
         return self.order_by("-created_at", "-id")
@@ -254,12 +254,14 @@ class Run(TenantModel):
             models.Index(name="durable_run_status", fields=["status", "created_at"]),
             models.Index(name="durable_run_ended", fields=["ended_at", "status"], condition=Q(ended_at__isnull=False)),
             models.Index(
-                name="durable_run_trouble", fields=["status", "workflow", "created_at", "id"], condition=_TROUBLED
+                name="durable_run_trouble",
+                fields=["status", "workflow", "created_at", "id"],
+                condition=_UNACKNOWLEDGED_FAILURE,
             ),
             models.Index(
                 name="durable_run_cause",
                 fields=["status", "workflow", "failure_cause", "created_at", "id"],
-                condition=_TROUBLED,
+                condition=_UNACKNOWLEDGED_FAILURE,
             ),
             models.Index(name="durable_run_callback", fields=["id"], condition=Q(callback_error__isnull=False)),
             models.Index(

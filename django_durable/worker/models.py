@@ -48,8 +48,8 @@ class Worker(PinnedModel):
     concurrency = models.BigIntegerField()
     # How many of its `concurrency` step slots are in use. An async step takes none.
     busy = models.IntegerField()
-    # How many passes are in flight. NULL for a worker of an earlier release, which has that number in `busy`.
-    passes = models.IntegerField(null=True)
+    # How many passes are in flight.
+    passes = models.IntegerField(db_default=0)
     # The oldest of those passes: each run's "id", "workflow" and running "steps", and the step "slots" that it holds.
     # "attempts" has the name, path and start of each step that has been running for a while.
     running = JSONTextField()
@@ -57,8 +57,8 @@ class Worker(PinnedModel):
     stopping = models.BooleanField()
     started_at = InstantField()
     beat_at = InstantField()
-    # When the worker counts as silent, unless it has written again. NULL for a worker of an earlier release.
-    late_at = InstantField(null=True)
+    # When the worker counts as silent, unless it has written again.
+    late_at = InstantField(db_default=0)
     # The last heartbeat plus twice the worker's lease length.
     expires_at = InstantField()
 
@@ -73,9 +73,7 @@ class Worker(PinnedModel):
         return f"{self.host}:{self.pid}"
 
     def is_late(self, now: int) -> bool:
-        # A worker of an earlier release beats three times in a lease, so it is late after half of one.
-        late_at = self.late_at or self.beat_at + (self.expires_at - self.beat_at) / 4
-        return instants.from_datetime(late_at) < now
+        return instants.from_datetime(self.late_at) < now
 
     def serves(self, queue: str) -> bool:
         return not self.stopping and (not self.queues or queue in self.queues)

@@ -8,7 +8,7 @@ from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
 from django_durable.db.scoping import Runs, ScopedStatement
 
 # The text matches the condition of the partial indexes `durable_run_trouble` and `durable_run_cause`.
-_TROUBLED = "status IN ('blocked', 'failed') AND excused IS NULL"
+_UNACKNOWLEDGED = "status IN ('blocked', 'failed') AND excused IS NULL"
 # Only the index `durable_run_cause` has this order.
 _BY_CAUSE = "failure_cause {0}, created_at {0}, id {0}"
 
@@ -26,7 +26,7 @@ def all_causes(sql: Dialect, runs: Runs) -> str:
     """Select each status, workflow and stored cause, with its number of runs."""
     return f"""
         SELECT status, workflow, failure_cause, count(*) FROM {runs("durable_run_cause")}
-        WHERE {_TROUBLED} GROUP BY 1, 2, 3"""
+        WHERE {_UNACKNOWLEDGED} GROUP BY 1, 2, 3"""
 
 
 @ScopedStatement
@@ -36,7 +36,7 @@ def causes(sql: Dialect, runs: Runs) -> str:
     The recursions skip along the index from one workflow to the next, and from one cause to the next. Each workflow's
     last cause is NULL, which stands for its runs that have none.
     """
-    rows = f"FROM {runs('durable_run_cause')} WHERE {_TROUBLED} AND status = state"
+    rows = f"FROM {runs('durable_run_cause')} WHERE {_UNACKNOWLEDGED} AND status = state"
 
     # Always true. It makes PostgreSQL expect few rows, or it would spend far longer compiling this than running it.
     few = f"state = {unindexed('state')}"
@@ -75,7 +75,7 @@ def open_failures(sql: Dialect, runs: Runs) -> str:
     """Count the failed runs that need attention, up to `limit`."""
     return f"""
         SELECT count(*) FROM (
-            SELECT 1 FROM {runs("durable_run_trouble")} WHERE {_TROUBLED} AND status = 'failed'
+            SELECT 1 FROM {runs("durable_run_trouble")} WHERE {_UNACKNOWLEDGED} AND status = 'failed'
             ORDER BY workflow, created_at, id LIMIT %(limit)s) counted"""
 
 
@@ -89,7 +89,7 @@ def _page(sql: Dialect, table: str, condition: str, order: str) -> str:
             failure_cause,
             CASE WHEN failure_cause IS NULL OR substr(error, 1, {len(PREFIX)}) = '{PREFIX}' THEN error
                 ELSE substr(error, 1, 500) END AS raw_error
-        FROM {table} WHERE {_TROUBLED} AND status = %(status)s AND workflow = %(workflow)s AND {condition}
+        FROM {table} WHERE {_UNACKNOWLEDGED} AND status = %(status)s AND workflow = %(workflow)s AND {condition}
         ORDER BY {order} LIMIT {sql.opaque("limit", "bigint")}"""
 
 

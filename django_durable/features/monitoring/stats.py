@@ -41,7 +41,7 @@ def worker(row: Worker, now: int) -> Document:
     """Describe a listed worker. A caller that sees only some tenants is told only of their runs."""
     running = row.running
     busy = row.busy
-    passes = row.busy if row.passes is None else row.passes
+    passes = row.passes
     if counting.is_for_some_tenants():
         in_scope = set(Run.objects.filter(pk__in=[each["id"] for each in running]).values_list("pk", flat=True))
         running = [each for each in running if each["id"] in in_scope]

@@ -304,4 +304,10 @@ def default_input(workflow: Definition, occurrence: int) -> Encoded:
     """
     with suppress(PayloadError):
         return input_for(workflow, occurrence)
-    return workflow.encode_input(None)
+    try:
+        return workflow.encode_input(None)
+    except PayloadError as error:
+        raise PayloadError(
+            f'Workflow "{workflow.name}" needs an input, and the schedule gives none. Give it one, or annotate the '
+            "parameter as a datetime to get the time of each occurrence."
+        ) from error

@@ -59,9 +59,6 @@ def test_a_worker_that_has_died_shows_within_ten_seconds(durable, admin_client, 
     assert "take over" not in overview() and admin_client.get(OVERVIEW).context["tone"] == "bad"
     assert "No worker is up" in admin_client.get(f"{ADMIN}/run/").text
     assert (gauges()["durable_workers"], gauges()["durable_silent_workers"]) == (0, 1)
-    # A worker of an earlier release writes its row less often.
-    Worker.objects.update(late_at=None, passes=None)
-    assert "All is well" in overview()
 
 
 def test_an_idle_worker_is_never_late_and_a_pass_that_awaits_uses_no_slot(transactional_db, worker, gate):

@@ -216,6 +216,12 @@ def test_a_bad_schedule_is_refused_and_leaves_the_old_one(durable):
     for name, value in [("job", object()), ("job", "x" * bounds.SCHEDULE_INPUT_BYTES), ("in_code", 1)]:
         with pytest.raises(PayloadError):
             schedule("s", name, value, **hourly)
+
+    @workflow
+    def syncs(ctx, account_id: int): ...
+
+    with pytest.raises(PayloadError, match='"syncs" needs an input, and the schedule gives none'):
+        schedule("s", syncs, **hourly)
     assert list(Schedule.objects.values()) == before
 
 

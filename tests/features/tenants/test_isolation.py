@@ -98,7 +98,8 @@ def site(durable, tenants, admin_user):
         now = due.created_at
         running = [{"id": due.id, "workflow": "failing", "steps": [word]}]
         values = {"queues": [], "workflows": [], "format": 3, "concurrency": 8, "stopping": False, "pid": 1}
-        times = {"started_at": now, "beat_at": now, "expires_at": now.replace(year=now.year + 4)}
+        later = now.replace(year=now.year + 4)
+        times = {"started_at": now, "beat_at": now, "late_at": later, "expires_at": later}
         row = Worker.objects.filter(pk="w").first() or Worker(pk="w", running=[], busy=0, **values, **times)
         row.running = row.running + running
         row.busy += 1
