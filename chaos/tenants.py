@@ -66,7 +66,7 @@ def _finish(draw: random.Random, number: int) -> None:
         actions = {
             "pay": partial(_pay, number, tenant),
             "cancel": partial(durable.cancel, f"invoice-{number}"),
-            "forget": partial(durable.forget, _customer(number)),
+            "forget": partial(durable.forget, _customer(number), all_tenants=False),
         }
         (kind,) = draw.choices(list(actions), [4, 1, 1])
         _once(number, tenant, kind, actions[kind])

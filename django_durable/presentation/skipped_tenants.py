@@ -9,15 +9,19 @@ from django_durable.presentation.terminal import count_runs
 from django_durable.runs.run_model import RunQuerySet
 
 
-def report(select: Callable[[], RunQuerySet], stderr: OutputWrapper) -> None:
-    """Say how many tenants' runs `select` would also find. Refuse the command if it finds no others."""
+def report(select: Callable[[], RunQuerySet], stderr: OutputWrapper) -> bool:
+    """Say how many tenants' runs `select` would also find, and return whether there are any.
+
+    Refuse the command if it finds no others.
+    """
     if tenancy.scope() != tenancy.only(None):
-        return
+        return False
     with tenancy.within(tenancy.EVERY_TENANT):
         skipped = select().filter(tenant__isnull=False).count()
     if not skipped:
-        return
+        return False
     message = f"This leaves out {count_runs(skipped)} of tenants. Add --tenant NAME or --all-tenants."
     if not select().exists():
         raise CommandError(message)
     stderr.write(message)
+    return True

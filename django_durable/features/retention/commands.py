@@ -28,12 +28,17 @@ def forget(stderr: OutputWrapper, options: dict[str, Any]) -> Report:
     label = options["model"]
     pk = options["pk"]
     subject = forgetting.unsaved_subject(label, pk, options["database"])
-    skipped_tenants.report(lambda: Run.objects.to_forget_with(subject), stderr)
+    has_reported = skipped_tenants.report(lambda: Run.objects.to_forget_with(subject), stderr)
     count = Run.objects.to_forget_with(subject).count()
+    if not has_reported and forgetting.would_skip_tenants(subject):
+        message = "This leaves out what tenants have about the object. Add --tenant NAME or --all-tenants."
+        if not count:
+            raise CommandError(message)
+        stderr.write(message)
     found = f"{count_runs(count)} about {label} {pk}"
     if options["dry_run"]:
         return {"runs": count, "dry_run": True}, [f"Would delete {found}, with any descendants and schedules."]
     if options["asks"] and not confirm(stderr, f"Delete {found} for good, with any descendants and schedules?"):
         raise CommandError("Nothing was deleted. To go on without being asked, add --noinput.")
-    deleted = api.forget(subject)
+    deleted = api.forget(subject, all_tenants=False)
     return {"runs": deleted, "dry_run": False}, [f"Deleted {count_runs(deleted)}."]

@@ -10,7 +10,7 @@ from django.db import connections
 from django.db.models import Model, Q
 from django.utils.translation import ngettext
 
-from django_durable import db, hooks
+from django_durable import db, hooks, tenancy
 from django_durable.db.columns import PREFIX
 from django_durable.db.connections import in_turns, is_postgres
 from django_durable.db.fields import raw_text
@@ -19,6 +19,7 @@ from django_durable.features.audit import store as audit
 from django_durable.features.children import cancelling
 from django_durable.features.children.store import lock_with_descendants
 from django_durable.features.retention import logs, messages
+from django_durable.features.schedules.models import Schedule
 from django_durable.names import ENGINE_PREFIX
 from django_durable.presentation.formatting import number
 from django_durable.runs import endings, subjects
@@ -56,6 +57,18 @@ def runs_to_delete(subject: Model) -> list[str]:
         found.update(dict.fromkeys(ids))
         level = [Run.unscoped.filter(parent__in=batch) for batch in batches(ids)]
     return list(found)
+
+
+def would_skip_tenants(subject: Model) -> bool:
+    """Return whether the caller has no tenant, while some tenant has something about the subject."""
+    if tenancy.scope() != tenancy.only(None):
+        return False
+    with tenancy.within(tenancy.EVERY_TENANT):
+        return (
+            Run.objects.to_forget_with(subject).filter(tenant__isnull=False).exists()
+            or Schedule.objects.for_subject(subject).filter(tenant__isnull=False).exists()
+            or messages.tenants_have_any(subject)
+        )
 
 
 def forget(subject: Model, already_deleted: int = 0) -> int:

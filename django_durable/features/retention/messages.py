@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from django.db.models import Exists, Model, OuterRef, Q, QuerySet
+from django.db.models import Exists, Model, OuterRef, Q, QuerySet, Value
+from django.db.models.functions import Coalesce, NullIf
 
 from django_durable import tenancy, tenant_names
 from django_durable.db import columns
@@ -33,6 +34,14 @@ def links_in_scope() -> QuerySet[SubjectLink]:
     if tenancy.get() is None:
         return links
     return links.filter(Q(in_scope(tenant_in("topic")), topic__isnull=False) | Q(in_scope(tenant_in("token"))))
+
+
+def tenants_have_any(subject: Model) -> bool:
+    """Return whether any tenant has a signal, a broadcast or a webhook about the subject."""
+    links = SubjectLink.objects.filter(subjects.about(subject), run=None)
+    # A broadcast's token names no tenant, and its topic does.
+    tenant = Coalesce(tenant_in("topic"), NullIf(tenant_in("token"), Value("")))
+    return links.alias(tenant=tenant).filter(tenant__isnull=False).exists()
 
 
 def webhooks_about(subject: Model) -> QuerySet[Webhook]:

@@ -170,6 +170,36 @@ def test_forget_leaves_other_tenants_runs_about_the_same_key(durable, paid):
         assert {each.tenant for each in model.objects.all_tenants()} == {"b", None}
 
 
+@pytest.mark.parametrize("kind", ["run", "schedule", "signal", "broadcast"])
+def test_forget_with_no_tenant_does_not_skip_tenants_in_silence(durable, paid, run_it, kind):
+    mark = Mark.objects.create(key="x")
+    store = {
+        "run": lambda tenant: start(paid, subject=mark),
+        "schedule": lambda tenant: schedule("s", paid, "t", every="1d", subject=mark),
+        "signal": lambda tenant: signal("t", subject=mark),
+        "broadcast": lambda tenant: broadcast("news", subject=mark),
+    }[kind]
+
+    def count():
+        return sum(model.unscoped.count() for model in (Run, Schedule, BufferedSignal))
+
+    store(None)
+    forget(mark)
+    assert count() == 0
+    each_tenant(store)
+    with pytest.raises(ConfigError, match="no tenant is current, so nothing was deleted"):
+        forget(mark)
+    with pytest.raises(ConfigError, match="not a boolean"):
+        forget(mark, all_tenants="no")
+    assert count() == 3
+    forget(mark, all_tenants=False)
+    with pytest.raises(CommandError, match="leaves out"):
+        run_it(f"forget app.Mark {mark.pk} --noinput")
+    assert count() == 2
+    forget(mark, all_tenants=True)
+    assert count() == 0
+
+
 def test_schedules_are_separate_and_start_runs_of_their_tenant(durable):
     @workflow
     def report(ctx, word: str):
