@@ -13,7 +13,7 @@ from django_durable.db.fields import InstantField
 from django_durable.definition.definitions import Definition
 from django_durable.errors import RunNotFoundError
 from django_durable.payloads import Encoded
-from django_durable.runs import actors, notices, run_sql, store
+from django_durable.runs import actors, notices, past_tokens, run_sql, store
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.failure_causes import cause_of
 from django_durable.runs.hooks import RunHooks, in_use_by
@@ -128,8 +128,9 @@ def _cancel(run_id: str, undo: Undo) -> bool:
         run = Run.unscoped.locked().named(run_id)
         if run.has_ended:
             return False
-        actors.record("cancel", [run.pk])
-        stop_locked(run, undo)
+        (entry_id,) = actors.record("cancel", [run.pk])
+        with actors.cancelling_for(entry_id):
+            stop_locked(run, undo)
     return True
 
 
@@ -185,6 +186,8 @@ def _continue_as_new(run: Snapshot, workflow: Definition, input: Encoded) -> Non
         has_undo=None,
         format=FORMAT,
     )
-    Checkpoint.unscoped.filter(run=run.run_id).delete()
+    history = Checkpoint.unscoped.filter(run=run.run_id)
+    past_tokens.keep(run.run_id, history)
+    history.delete()
     for each in in_use_by([run.run_id]):
         each.on_continue_as_new(run)

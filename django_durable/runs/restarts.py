@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from django_durable import db, hooks
 from django_durable.durations import Delay
 from django_durable.runs import orphans, store
+from django_durable.runs.actors import AuditTrail
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.run_model import Run
 from django_durable.runs.store import NewRun, SharedColumns
@@ -50,8 +51,9 @@ def replace(start: Start) -> list[dict[str, Any]]:
         each.on_restart(start.run.run_id)
     orphans.pass_on_subjects([start.run.run_id])
     run = Run.unscoped.filter(pk=start.run.run_id)
-    run.only("pk").delete()
-    inserted = start.insert()
+    with hooks.only(AuditTrail).kept_across_restart(start.run.run_id):
+        run.only("pk").delete()
+        inserted = start.insert()
     # Mark the new run here. The signals that the old run left unread are already routed, so the router will not.
     run.update(restartable=True)
     return inserted

@@ -29,6 +29,8 @@ class SubjectLink(PinnedModel):
     # The signal's id in the buffer, which is also the `place` of a broadcast and of its copies.
     signal_id = models.BigIntegerField(null=True)
     idempotency_key = models.CharField(max_length=255, null=True)
+    # For a message from before TENANCY, whose token names no tenant: a tenant that may erase it.
+    adopted_by = models.CharField(max_length=63, null=True)
 
     objects = PinnedQuerySet.as_manager()
 

@@ -17,7 +17,8 @@ from django_durable.db.base_models import PinnedQuerySet
 from django_durable.features.encryption.models import StoredFile
 from django_durable.features.monitoring.models import HourlyCount
 from django_durable.features.webhooks import store as webhook_store
-from django_durable.models import Approval, Broadcast, BufferedSignal, Run, Webhook
+from django_durable.models import Approval, Broadcast, BufferedSignal, Checkpoint, Run, Webhook
+from django_durable.runs import past_tokens
 from django_durable.worker.main import WorkerProcess
 from tests.app.models import Mark
 from tests.helpers.providers import post
@@ -78,6 +79,7 @@ def everything(durable, settings, staff):
     Broadcast.objects.exclude(topic="unheard").delete()
     durable_api.decide(Approval.objects.get().pk, ann, approved=True)
     webhook_store.deliver_once(["delivery"], lambda: None)
+    past_tokens.keep("waiting", Checkpoint.unscoped.filter(run="waiting"))
     WorkerProcess(concurrency=1, poll_interval=1).register()
     files.folder(), StoredFile.objects.create(reference="a file")
     HourlyCount.objects.create(**{each.name: 1 for each in HourlyCount._meta.concrete_fields})

@@ -1,6 +1,7 @@
 """How the audit trail joins the kernel and the admin."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from django.contrib.admin import AdminSite
@@ -13,8 +14,14 @@ from django_durable.runs.actors import AuditTrail
 
 
 class Trail(AuditTrail, AdminLog):
-    def record(self, action: str, run_ids: Sequence[str]) -> None:
-        store.record(action, run_ids)
+    def record(self, action: str, run_ids: Sequence[str]) -> list[int]:
+        return store.record(action, run_ids)
+
+    def copy(self, entry_id: int, run_ids: Sequence[str]) -> None:
+        store.copy(entry_id, run_ids)
+
+    def kept_across_restart(self, run_id: str) -> AbstractContextManager[None]:
+        return store.kept_across_restart(run_id)
 
     def describe(self, action: str, targets: Sequence[Any], text: str) -> None:
         store.describe(action, targets, text)

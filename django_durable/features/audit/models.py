@@ -37,6 +37,8 @@ class AuditEntry(TenantModel):
     # What was done, in the words that the admin reported it with.
     detail = MessageField(_("detail"), blank=True)
     at = InstantField(_("time"))
+    # For an entry from before a restart: the subjects that the run had then, as a JSON list of their keys.
+    former_subjects = models.TextField(null=True)
 
     tenant_source = Coalesce("run__tenant", "tenant")
 

@@ -1,20 +1,29 @@
 """Writes the audit trail, for the actor of `runs/actors.py`."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from django.db.models import Model, QuerySet
+from django.db.models import Model, Q, QuerySet, Value
+from django.db.models.functions import StrIndex
+from django.db.models.lookups import GreaterThan
 
 from django_durable import db, tenancy
+from django_durable.db.dialects import Dialect, Statement, to_json
 from django_durable.errors import printable
 from django_durable.features.audit.models import AuditEntry
-from django_durable.runs import actors
+from django_durable.runs import actors, orphans, subjects
 from django_durable.runs.batches import batches
 from django_durable.runs.run_model import Run
 
+# The `about` of an entry from before its run was restarted, and of one whose run is being replaced right now.
+_EARLIER_RUN = "earlier run"
+_RESTARTING = "restarting"
 
-def record(action: str, run_ids: Sequence[str | None], detail: str = "", about: str | None = None) -> None:
-    """Add an entry for each run. An id of None adds one that is about no run."""
+
+def record(action: str, run_ids: Sequence[str | None], detail: str = "", about: str | None = None) -> list[int]:
+    """Add an entry for each run, and return the entries' ids. A run id of None adds one that is about no run."""
     actor = actors.current()
     shared = {
         "action": action,
@@ -29,6 +38,51 @@ def record(action: str, run_ids: Sequence[str | None], detail: str = "", about: 
     AuditEntry.unscoped.bulk_create(entries, batch_size=500)
     if actor.via == "admin":
         actor.entries += entries
+    return [each.pk for each in entries]
+
+
+def copy(entry_id: int, run_ids: Sequence[str]) -> None:
+    """Give each run a copy of an entry, unless it has one."""
+    _copy(entry_id=entry_id, run_ids=to_json(list(run_ids)))
+
+
+@Statement
+def _copy(sql: Dialect) -> str:
+    return f"""
+        WITH given(run_id) AS ({sql.texts("run_ids")})
+        INSERT INTO durable_audit (run_id, action, username, via, reason, detail, at)
+        SELECT given.run_id, entry.action, entry.username, entry.via, entry.reason, entry.detail, entry.at
+        FROM durable_audit entry CROSS JOIN given
+        WHERE entry.id = %(entry_id)s AND (
+            SELECT min(own.id) FROM durable_audit own
+            WHERE own.run_id = given.run_id AND own.at = entry.at AND own.action = entry.action AND own.id > entry.id
+        ) IS NULL
+        RETURNING 1"""
+
+
+@contextmanager
+def kept_across_restart(run_id: str) -> Iterator[None]:
+    """Take the entries off a run while the block replaces it, and then give them to the new run."""
+    entries = AuditEntry.unscoped.filter(run=run_id)
+    if not entries.exists():
+        yield
+        return
+    # The new run may be about someone else, and `forget()` must still find these entries.
+    entries.filter(about=None).update(former_subjects=json.dumps(list(orphans.subjects_of_line(run_id))))
+    # No other transaction ever sees this mark.
+    entries.update(run=None, about=_RESTARTING)
+    yield
+    AuditEntry.unscoped.filter(about=_RESTARTING).update(run=run_id, about=_EARLIER_RUN)
+
+
+def from_before_restarts(subject: Model) -> QuerySet[AuditEntry]:
+    """Return the entries in scope whose run was about the subject until it was restarted."""
+    condition = Q()
+    for key in subjects.keys_of(subject):
+        for stored in (key, key._replace(subject_db=None)):
+            # SQLite's `contains` ignores case.
+            condition |= Q(GreaterThan(StrIndex("former_subjects", Value(json.dumps(stored))), 0))
+    return AuditEntry.objects.filter(condition, about=_EARLIER_RUN)
 
 
 def describe(action: str, targets: Sequence[Any], detail: str) -> None:

@@ -15,7 +15,7 @@ from django_durable.db.connections import in_turns, is_postgres
 from django_durable.features.children import store
 from django_durable.features.children.tokens import CANCEL_PREFIX, MAP_PREFIX
 from django_durable.payloads import dumps
-from django_durable.runs import endings
+from django_durable.runs import actors, endings
 from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.run_model import Run
@@ -32,8 +32,14 @@ _ABANDONED_AFTER = instants.SECOND
 def cancel_with_descendants(run_ids: Sequence[str], undo: Undo) -> None:
     """Cancel locked, unfinished runs and all their descendants."""
     for batch in batches(run_ids):
-        endings.cancel_locked(batch, undo)
+        _cancel(batch, undo)
     cancel_descendants(run_ids, undo)
+
+
+def _cancel(run_ids: Sequence[str], undo: Undo) -> None:
+    """Cancel locked, unfinished runs, and give them the audit entry of the ancestor that they are cancelled with."""
+    actors.record_cancel_of_descendants(run_ids)
+    endings.cancel_locked(run_ids, undo)
 
 
 def cancel_descendants(parents: Sequence[str], undo: Undo) -> None:
@@ -47,7 +53,7 @@ def cancel_descendants(parents: Sequence[str], undo: Undo) -> None:
         # A child that has ended may have left children of its own running.
         parents = [pk for each in children for pk in each.values_list("pk", flat=True)]
         for batch in batches(unfinished):
-            endings.cancel_locked(batch, undo)
+            _cancel(batch, undo)
             # Tell a failed parent too. It can be retried, and would otherwise wait for ever.
             orphans = Run.unscoped.filter(pk__in=batch, parent__status="failed").values_list("pk", flat=True)
             for orphan in orphans:
@@ -102,7 +108,8 @@ def _defer(progress: dict[str, Any], undo: Undo) -> None:
     """Cancel the map's children that are in a pass now, and the rest after the commit."""
     token = _reminder_token(progress)
     BufferedSignal.unscoped.filter(token=token).delete()
-    signal_sql.buffer(token, dumps({"prefix": progress["prefix"], "total": progress["total"], "next": 0, "undo": undo}))
+    state = {"prefix": progress["prefix"], "total": progress["total"], "next": 0, "undo": undo}
+    signal_sql.buffer(token, dumps({**state, "entry": actors.cancel_entry()}))
     running = Run.unscoped.filter(status="running", parent_token=MAP_PREFIX + progress["prefix"])
     cancel_with_descendants(running.lock_unfinished(), undo)
     db.connection().on_commit(lambda: in_turns(partial(_cancel_batch, token)), robust=True)
@@ -117,9 +124,10 @@ def _cancel_batch(token: str) -> bool:
     undo = Undo(state["undo"])
     indexes = range(state["next"], min(state["next"] + BATCH, state["total"]))
     run_ids = [f"{state['prefix']}-{index}" for index in indexes]
-    for batch in batches(run_ids):
-        endings.cancel_locked(Run.unscoped.filter(pk__in=batch).lock_unfinished(), undo)
-    cancel_descendants(run_ids, undo)
+    with actors.cancelling_for(state.get("entry")):
+        for batch in batches(run_ids):
+            _cancel(Run.unscoped.filter(pk__in=batch).lock_unfinished(), undo)
+        cancel_descendants(run_ids, undo)
     if indexes.stop == state["total"]:
         reminder.delete()
         return False

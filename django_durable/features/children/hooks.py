@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from django.db.models import F, Value
 from django.db.models.functions import Concat
@@ -21,7 +22,7 @@ from django_durable.features.children.store import lock_with_descendants
 from django_durable.features.children.tokens import CANCEL_PREFIX, CHILD_PREFIX, DISOWNED_PREFIX, MAP_PREFIX
 from django_durable.presentation.formatting import TimeFormatter
 from django_durable.presentation.hooks import PageHooks
-from django_durable.runs import orphans
+from django_durable.runs import actors, orphans
 from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_kinds import CheckpointKind
 from django_durable.runs.checkpoint_model import Checkpoint
@@ -83,7 +84,7 @@ class MapPassHooks(PassHooks):
     def before_replay(self, current: Pass) -> None:
         reminder = current.run.feature_columns[_REMINDER]
         if reminder and not (current.replay_only or current.run.cancelling):
-            _finish_cancelling(current, Undo(json.loads(columns.from_column(reminder))["undo"]))
+            _finish_cancelling(current, json.loads(columns.from_column(reminder)))
             current.stop(outcomes.HANDED_BACK)
         last = current.run.last
         only_waits_for_map = last is not None and (last.kind, last.status, last.seen) == ("map", "waiting", None)
@@ -140,9 +141,9 @@ class MapPages(PageHooks):
 
 
 @waiting.blocking
-def _finish_cancelling(current: Pass, undo: Undo) -> None:
-    with current.journal.fenced():
-        cancelling.cancel_with_descendants([current.run.run_id], undo)
+def _finish_cancelling(current: Pass, reminder: dict[str, Any]) -> None:
+    with current.journal.fenced(), actors.cancelling_for(reminder.get("entry")):
+        cancelling.cancel_with_descendants([current.run.run_id], Undo(reminder["undo"]))
 
 
 @waiting.blocking

@@ -9,6 +9,7 @@ from django_durable import bounds
 from django_durable.db.dialects import to_json
 from django_durable.features.repairs import statements
 from django_durable.features.repairs.models import SetAside, SetAsideEnding
+from django_durable.runs import past_tokens
 from django_durable.runs import store as run_store
 from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_model import Checkpoint
@@ -64,7 +65,9 @@ def clear_for_new_history(run_id: str, rewind_state: str) -> None:
 
     Signals that await redelivery stay, as they would have stayed in the buffer. So do the names of bulk rewinds.
     """
-    SetAside.unscoped.filter(run=run_id, offer=None).delete()
+    spent = SetAside.unscoped.filter(run=run_id, offer=None)
+    past_tokens.keep(run_id, spent)
+    spent.delete()
     SetAsideEnding.objects.filter(run=run_id).delete()
     Run.unscoped.filter(pk=run_id).update(
         rewind_state=RewindState(batches=RewindState.read(rewind_state).batches)._asdict()

@@ -67,6 +67,7 @@ def would_skip_tenants(subject: Model) -> bool:
         return (
             Run.objects.to_forget_with(subject).filter(tenant__isnull=False).exists()
             or Schedule.objects.for_subject(subject).filter(tenant__isnull=False).exists()
+            or audit.from_before_restarts(subject).filter(run__tenant__isnull=False).exists()
             or messages.tenants_have_any(subject)
         )
 

@@ -1,31 +1,26 @@
 """Deletes the signals, broadcasts, webhooks and idempotency keys that go with a subject or with its runs."""
 
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
-from django.db.models import Exists, Model, OuterRef, Q, QuerySet, Value
+from django.db.models import Exists, F, Model, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Coalesce, NullIf
 
 from django_durable import tenancy, tenant_names
-from django_durable.db import columns
-from django_durable.db.encryption import UnreadableValueError
-from django_durable.db.fields import raw_text
 from django_durable.db.scoping import in_scope, tenant_in
 from django_durable.features.broadcasts import statements as broadcast_statements
 from django_durable.features.broadcasts.models import Broadcast, Subscriber
+from django_durable.features.broadcasts.tokens import SUBSCRIBER_PREFIX, TOPIC_PREFIX, topic_in
 from django_durable.features.repairs.models import SetAside
 from django_durable.features.webhooks.models import Webhook
 from django_durable.names import ENGINE_PREFIX
 from django_durable.runs import subjects
 from django_durable.runs.batches import batches
 from django_durable.runs.checkpoint_model import Checkpoint
+from django_durable.runs.past_tokens import WAITS, PastToken, tokens_in
 from django_durable.runs.run_model import Run
 from django_durable.runs.subject_model import SubjectLink
 from django_durable.signals.models import BufferedSignal, SignalReceipt, SignalWaiter
-
-_WAITS = ("signal", "any")
 
 
 def links_in_scope() -> QuerySet[SubjectLink]:
@@ -33,14 +28,16 @@ def links_in_scope() -> QuerySet[SubjectLink]:
     links = SubjectLink.objects.filter(run=None)
     if tenancy.get() is None:
         return links
-    return links.filter(Q(in_scope(tenant_in("topic")), topic__isnull=False) | Q(in_scope(tenant_in("token"))))
+    by_topic = Q(in_scope(tenant_in("topic")), topic__isnull=False)
+    by_adoption = Q(in_scope(F("adopted_by")), adopted_by__isnull=False)
+    return links.filter(by_topic | by_adoption | Q(in_scope(tenant_in("token"))))
 
 
 def tenants_have_any(subject: Model) -> bool:
     """Return whether any tenant has a signal, a broadcast or a webhook about the subject."""
     links = SubjectLink.objects.filter(subjects.about(subject), run=None)
     # A broadcast's token names no tenant, and its topic does.
-    tenant = Coalesce(tenant_in("topic"), NullIf(tenant_in("token"), Value("")))
+    tenant = Coalesce("adopted_by", tenant_in("topic"), NullIf(tenant_in("token"), Value("")))
     return links.alias(tenant=tenant).filter(tenant__isnull=False).exists()
 
 
@@ -52,16 +49,46 @@ def forget_subject(subject: Model) -> None:
     """Delete the webhooks, the unread signals and the broadcasts that were given this subject."""
     # A callback holds its webhook's row, so none is stored after this.
     webhooks_about(subject).delete()
-    links = list(links_in_scope().filter(subjects.about(subject)).order_by("topic"))
+    # An adopted link goes before its original, since it finds the copies of an idempotency key by that key's row.
+    order = ("topic", F("adopted_by").asc(nulls_last=True))
+    links = list(links_in_scope().filter(subjects.about(subject)).order_by(*order))
     for each in links:
         if each.topic is not None:
             _forget_broadcast(each)
         if each.signal_id is not None:
             BufferedSignal.unscoped.filter(pk=each.signal_id, token=each.token).delete()
         if each.idempotency_key is not None:
-            SignalReceipt.unscoped.filter(token=each.token, idempotency_key=each.idempotency_key).delete()
+            _forget_receipt(each)
+        if each.adopted_by is not None:
+            _forget_adopted(each, subject)
     for batch in batches([each.pk for each in links]):
         SubjectLink.objects.filter(pk__in=batch).delete()
+
+
+def _forget_adopted(link: SubjectLink, subject: Model) -> None:
+    """Delete the copies that adoption made of a message from before TENANCY, and every link of the subject to it."""
+    same = {name: getattr(link, name) for name in ("token", "signal_id", "idempotency_key")}
+    SubjectLink.objects.filter(subjects.about(subject), run=None, webhook_id=None, **same).delete()
+    if link.topic is not None:
+        # Subscribers of any tenant may have a copy, and no longer have the old topic.
+        BufferedSignal.unscoped.filter(token__startswith=SUBSCRIBER_PREFIX, place=link.signal_id).delete()
+
+
+def _forget_receipt(link: SubjectLink) -> None:
+    """Delete a message's idempotency key. One from before TENANCY also has copies, which have its time."""
+    receipts = SignalReceipt.unscoped.filter(idempotency_key=link.idempotency_key)
+    own = receipts.filter(token=link.token)
+    if link.adopted_by is not None:
+        copies = receipts.filter(created_at__in=own.values("created_at"))
+        for pk, token in copies.values_list("pk", "token"):
+            if _as_given(token) == _as_given(str(link.token)):
+                receipts.filter(pk=pk).delete()
+    own.delete()
+
+
+def _as_given(token: str) -> str:
+    """Return the name of a token, or of a token's topic, with no tenant."""
+    return tenant_names.local(topic_in(token) if token.startswith(TOPIC_PREFIX) else token)
 
 
 def _forget_broadcast(link: SubjectLink) -> None:
@@ -87,7 +114,18 @@ def forget_tokens(run_ids: Sequence[str]) -> None:
         # A signal that was accepted for another run, or that is about another subject, is not theirs.
         is_linked = Exists(SubjectLink.objects.filter(token=OuterRef("token"), signal_id=OuterRef("pk")))
         signals.filter(~is_linked, token__in=own, addressee=None).delete()
+        _forget_originals(own, run_ids)
         receipts.filter(token__in=own).delete()
+
+
+def _forget_originals(tokens: set[str], run_ids: Sequence[str]) -> None:
+    """Delete the idempotency keys from which adoption copied those on a tenant's tokens, unless a run needs them."""
+    copies = {tenant_names.local(each): each for each in tokens if tenant_names.local(each) != each}
+    old_tokens = set(SignalReceipt.unscoped.filter(token__in=copies).values_list("token", flat=True))
+    for token in old_tokens - _used_by_others(old_tokens, run_ids):
+        same = {"idempotency_key": OuterRef("idempotency_key"), "created_at": OuterRef("created_at")}
+        was_copied = Exists(SignalReceipt.unscoped.filter(token=copies[token], **same))
+        SignalReceipt.unscoped.filter(was_copied, token=token).delete()
 
 
 def _tokens_of(run_ids: Sequence[str]) -> set[str]:
@@ -95,30 +133,38 @@ def _tokens_of(run_ids: Sequence[str]) -> set[str]:
     tokens = {
         *Run.unscoped.filter(pk__in=run_ids).values_list("restart_token", flat=True),
         *SignalWaiter.unscoped.filter(run__in=run_ids).values_list("token", flat=True),
+        *PastToken.objects.filter(run__in=run_ids).values_list("token", flat=True),
     }
     for model in (Checkpoint, SetAside):
-        waits = model.unscoped.filter(run__in=run_ids, kind__in=_WAITS)
-        for token, detail in waits.values_list("token", raw_text("detail")):
-            tokens.add(token)
-            # A run whose key is lost can still be forgotten.
-            with suppress(UnreadableValueError):
-                tokens.update(json.loads(columns.from_column(detail) or "{}").get("tokens", ()))
+        tokens.update(tokens_in(model.unscoped.filter(run__in=run_ids)))
     return {each for each in tokens if each and not each.startswith(ENGINE_PREFIX)}
 
 
 def _used_by_others(tokens: set[str], run_ids: Sequence[str]) -> set[str]:
     """Return those of the tokens that another run waits on, or has waited on."""
     waiters = SignalWaiter.unscoped.filter(token__in=tokens).exclude(run__in=run_ids)
-    used = set(waiters.values_list("token", flat=True))
+    past = PastToken.objects.filter(token__in=tokens).exclude(run__in=run_ids)
+    used = {*waiters.values_list("token", flat=True), *past.values_list("token", flat=True).distinct()}
     rest = tokens - used
     if not rest:
         return used
     # No index leads from a token to its past waits. One would slow every wait, to speed up what is rarely done.
     names = {tenant_names.local(each) for each in rest}
-    waits = Checkpoint.unscoped.filter(Q(token__in=rest) | Q(token=None, name__in=names), kind__in=_WAITS)
+    waits = Checkpoint.unscoped.filter(Q(token__in=rest) | Q(token=None, name__in=names), kind__in=WAITS)
     for token, name, tenant in waits.exclude(run__in=run_ids).values_list("token", "name", "run__tenant").distinct():
         used.add(token or tenant_names.qualify(name, tenant))
     return used
+
+
+def idle_past_tokens(cutoff: int) -> QuerySet[PastToken]:
+    """Return the tokens that runs in scope left by `cutoff`, and that have no signal and no idempotency key."""
+    same_token = {"token": OuterRef("token")}
+    return PastToken.objects.filter(
+        in_scope(tenant_in("token")),
+        ~Exists(BufferedSignal.unscoped.filter(**same_token)),
+        ~Exists(SignalReceipt.unscoped.filter(**same_token)),
+        left_at__lte=cutoff,
+    )
 
 
 def stale_links() -> QuerySet[Any]:

@@ -52,6 +52,8 @@ def prune(older_than: timedelta, *, signals: bool, dry_run: bool) -> dict[str, i
     counts = {name: rows.count() if dry_run else _delete(rows) for name, rows in prunable.items()}
     if not dry_run:
         _delete(messages.stale_links())
+    if signals and not dry_run:
+        _delete(messages.idle_past_tokens(cutoff))
     for each in () if dry_run else hooks.of(RunHooks):
         each.after_deleting()
     return counts

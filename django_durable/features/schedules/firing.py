@@ -9,7 +9,7 @@ from typing import Any
 from django.db import InterfaceError, InternalError, OperationalError
 from django.db.models import F, Max, Q
 
-from django_durable import bounds, db, instants
+from django_durable import bounds, db, instants, tenancy
 from django_durable.db import columns, locking
 from django_durable.db.encryption import UnreadableValueError
 from django_durable.definition import registry
@@ -151,9 +151,12 @@ def _start(workflow: Definition, occurrences: Sequence[Occurrence], now: int) ->
     The rows are changed in memory, and the caller saves them.
     """
     unfinished = _unfinished([row.last_run_id for row, _ in occurrences if row.overlap == "skip"])
+    gone = _tenants_that_are_gone([row for row, _ in occurrences])
     by_origin: dict[Any, list[Occurrence]] = defaultdict(list)
     for row, moment in occurrences:
-        if row.overlap == "skip" and row.last_run_id in unfinished:
+        if row.tenant in gone:
+            _record_error(row, gone[row.tenant])
+        elif row.overlap == "skip" and row.last_run_id in unfinished:
             row.skipped += 1
             logger.info("Schedule %r was skipped: run %r has not ended.", row.name, row.last_run_id)
         else:
@@ -165,6 +168,32 @@ def _start(workflow: Definition, occurrences: Sequence[Occurrence], now: int) ->
             ].append((row, moment))
     for group in by_origin.values():
         _create(workflow, group)
+
+
+def _tenants_that_are_gone(rows: Sequence[Schedule]) -> dict[str | None, ConfigError]:
+    """Return the schedules' tenants that cannot be activated, each with the error to show.
+
+    Activating is user code, which must not hold up the claimer. So it is tried only where something has gone wrong.
+    """
+    owned = [row for row in rows if row.tenant is not None]
+    if not owned or tenancy.get() is None:
+        return {}
+    blocked = Run.unscoped.filter(pk__in=[row.last_run_id for row in owned], status="blocked")
+    suspects = {*blocked.values_list("tenant", flat=True), *(row.tenant for row in owned if row.error)}
+    gone = {}
+    for tenant in suspects:
+        try:
+            with db.transaction(), tenancy.activated(tenant):
+                pass
+        except (InterfaceError, InternalError, OperationalError, ConnectionError, TimeoutError):
+            # An outage says nothing about the tenant. The run starts, and waits for the outage to end.
+            continue
+        except FAILURES as error:
+            gone[tenant] = ConfigError(
+                f"Activating tenant {tenant!r} raised {type(error).__name__}: {first_line(message_of(error))} "
+                "If the tenant has been deleted, use `manage.py durable forget-tenant`."
+            )
+    return gone
 
 
 def _create(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:

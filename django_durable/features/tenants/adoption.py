@@ -22,12 +22,17 @@ from django_durable.features.children.store import lock_with_descendants
 from django_durable.features.repairs.models import SetAside
 from django_durable.features.rows.store import tenant_suffix
 from django_durable.features.schedules.models import Schedule
+from django_durable.features.tenants import old_messages
+from django_durable.features.webhooks import store as webhook_store
 from django_durable.features.webhooks.models import Webhook
 from django_durable.names import ENGINE_PREFIX
+from django_durable.runs import subjects
 from django_durable.runs.checkpoint_model import Checkpoint
+from django_durable.runs.past_tokens import PastToken
 from django_durable.runs.restarts import Start
 from django_durable.runs.run_model import Run
-from django_durable.runs.subject_model import SubjectLink
+from django_durable.runs.subject_model import SubjectLink, linked_subjects
+from django_durable.runs.subjects import SubjectKey
 from django_durable.signals.models import BufferedSignal, SignalReceipt, SignalWaiter
 
 _PAGE_SIZE = 200
@@ -53,6 +58,8 @@ class Adoption:
         self._offer("webhooks", Webhook.unscoped.filter(tenant=None, run=None), _adopt_webhook)
         unowned = BufferedSignal.unscoped.filter(_HAS_PLAIN_TOKEN, addressee=None)
         self._offer("signals", unowned, _adopt_signal)
+        if not self.dry_run:
+            webhook_store.note_adoption(None)
 
     def _offer(self, kind: str, rows: QuerySet[Any], adopt: Callable[[Any, str], int]) -> None:
         for row in _in_pages(rows):
@@ -70,6 +77,8 @@ class Adoption:
             try:
                 with db.transaction():
                     self.adopted[kind] += 1 if self.dry_run else adopt(row, tenant)
+                    if not self.dry_run:
+                        webhook_store.note_adoption(tenant)
             except ConfigError as error:
                 self._note(row, str(error))
 
@@ -99,15 +108,16 @@ def _adopt_run(root: Run, tenant: str) -> int:
 def _adopt_one_run(run_id: str, tenant: str) -> None:
     """Adopt one locked run, with what it waits for."""
     run = Run.unscoped.filter(pk=run_id)
-    status, restart_token = run.values_list("status", "restart_token").get()
+    status, restart_token, *subject = run.values_list("status", "restart_token", *SubjectKey._fields).get()
     if status == "running":
         raise ConfigError(f"A worker is running {run_id!r}. Adopt it again in a moment.")
     # Clearing `suspended_by` keeps a cached pass, which has no tenant, from going on.
     run.update(tenant=tenant, suspended_by=None, restart_token=restart_token and _moved(restart_token, tenant))
     Webhook.unscoped.filter(run=run_id).update(tenant=tenant)
+    old_messages.adopt_about([SubjectKey(*subject), *linked_subjects(run=run_id)], tenant)
     _move_waiters(run_id, tenant)
-    for token in _move_history(run_id, tenant):
-        _copy_receipts(token, _moved(token, tenant))
+    for token in _move_history(run_id, tenant) | _move_past_tokens(run_id, tenant):
+        _take_over_receipts(token, tenant)
         # The run may wait on the token again, unless another run does so now.
         if status in _UNFINISHED and not SignalWaiter.unscoped.holder_of(token):
             _move_messages(token, tenant)
@@ -135,6 +145,15 @@ def _move_history(run_id: str, tenant: str) -> set[str]:
     return old_tokens
 
 
+def _move_past_tokens(run_id: str, tenant: str) -> set[str]:
+    """Rename the tokens that the run waited on before a continue_as_new, and return the old names."""
+    past = PastToken.objects.filter(run=run_id)
+    old_tokens = set(past.values_list("token", flat=True))
+    for token in old_tokens:
+        past.filter(token=token).update(token=_moved(token, tenant))
+    return old_tokens
+
+
 def _move_waiters(run_id: str, tenant: str) -> None:
     waiters = SignalWaiter.unscoped.filter(run=run_id)
     waiters.exclude(watches=None).update(watches=Concat("watches", Value(tenant_suffix(tenant))))
@@ -150,8 +169,9 @@ def _move_waiters(run_id: str, tenant: str) -> None:
 def _move_messages(token: str, tenant: str) -> None:
     """Move the signals and the webhooks on a token. Have the router look again, also at what the tenant has sent."""
     moved = _moved(token, tenant)
+    _take_over_receipts(token, tenant)
     BufferedSignal.unscoped.filter(token__in=[token, moved]).update(token=moved, routed=False)
-    SubjectLink.objects.filter(token=token).update(token=moved)
+    SubjectLink.objects.filter(token=token, adopted_by=None).update(token=moved)
     Webhook.unscoped.filter(signal_token=token, tenant=None).update(signal_token=moved, tenant=tenant)
     db.notify()
 
@@ -170,6 +190,13 @@ def _move_subscriptions(run_id: str, tenant: str) -> None:
             broadcast_store.remind_router(moved)
 
 
+def _take_over_receipts(token: str, tenant: str) -> None:
+    """Make the idempotency keys of an old token count for the tenant, and let the tenant erase them."""
+    if SignalReceipt.unscoped.filter(token=token).exists():
+        _copy_receipts(token, _moved(token, tenant))
+        old_messages.adopt_keys_on(token, tenant)
+
+
 def _copy_receipts(old: str, new: str) -> None:
     """Make the idempotency keys that were used on the old token count on the new one."""
     used = SignalReceipt.unscoped.filter(token=old).values_list("idempotency_key", "created_at")
@@ -181,12 +208,15 @@ def _adopt_schedule(schedule: Schedule, tenant: str) -> int:
     moved = tenant_names.with_prefix(schedule.name, tenant)
     if Schedule.unscoped.filter(pk=moved).exists():
         raise ConfigError(f"Tenant {tenant!r} has since made a schedule with this id. Remove one of the two.")
+    first = SubjectKey(schedule.subject_type, schedule.subject_id, schedule.subject_db)
+    old_messages.adopt_about([first, *subjects.others_in(schedule.other_subjects)], tenant)
     return Schedule.unscoped.filter(pk=schedule.pk, tenant=None).update(id=moved, tenant=tenant)
 
 
 def _adopt_webhook(hook: Webhook, tenant: str) -> int:
     moved = _moved(hook.signal_token, tenant)
-    _copy_receipts(hook.signal_token, moved)
+    _take_over_receipts(hook.signal_token, tenant)
+    old_messages.adopt_about(linked_subjects(webhook_id=hook.pk), tenant)
     SubjectLink.objects.filter(webhook_id=hook.pk).update(token=moved)
     return Webhook.unscoped.filter(pk=hook.pk, tenant=None).update(signal_token=moved, tenant=tenant)
 
@@ -197,7 +227,10 @@ def _adopt_signal(signal: BufferedSignal, tenant: str) -> int:
         planned = Start.loads(str(signal.addressee), restart_with)
         restart_with = planned._replace(shared_columns={**planned.shared_columns, "tenant": tenant}).dumps()
     same = BufferedSignal.unscoped.filter(pk=signal.pk, token=signal.token)
-    SubjectLink.objects.filter(signal_id=signal.pk, token=signal.token).update(token=_moved(signal.token, tenant))
+    links = SubjectLink.objects.filter(signal_id=signal.pk, token=signal.token, adopted_by=None)
+    keys = [SubjectKey(*each) for each in links.values_list(*SubjectKey._fields)]
+    links.update(token=_moved(signal.token, tenant))
+    old_messages.adopt_about(keys, tenant)
     moved = same.update(token=_moved(signal.token, tenant), restart_with=restart_with, routed=False)
     db.notify()
     return moved

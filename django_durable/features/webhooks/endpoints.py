@@ -55,10 +55,13 @@ def webhook_endpoint(
             if not found_id:
                 raise Refusal(400, "no_delivery_id", "The callback has no delivery id. Send the provider's own.")
             scope = [_endpoint_name(fn, request), verifier, *map(str, args), *map(str, kwargs.values())]
-            tenant = tenancy.current()
-            if tenant is not None:
-                scope.insert(0, tenant_names.prefix_of(tenant))
-            keys = [digest(*scope, each) for each in (found_id, *deliveries.signed_ids(accepted_by, request))]
+            ids = [found_id, *deliveries.signed_ids(accepted_by, request)]
+            keys = [digest(*scope, each) for each in ids]
+            if tenancy.get() is not None:
+                tenant = tenancy.current()
+                if store.was_delivered_before_tenancy(keys, tenant):
+                    return deliveries.answer(is_repeat=True)
+                keys = [digest(tenant_names.prefix_of(tenant), *scope, each) for each in ids]
             responses = []
             try:
                 is_new = store.deliver_once(keys, lambda: responses.append(_call(fn, request, event, *args, **kwargs)))

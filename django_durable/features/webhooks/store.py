@@ -105,6 +105,29 @@ def deliver_once(keys: Sequence[str], deliver: Callable[[], None]) -> bool:
     return True
 
 
+def was_delivered_before_tenancy(keys: Sequence[str], tenant: str | None) -> bool:
+    """Return whether a delivery with one of these keys was handled before TENANCY was set, and may be the tenant's."""
+    if not Delivery.objects.filter(key__in=keys).exists():
+        return False
+    # Once adoption is done, a tenant that it gave nothing is a new one, whose provider may use the same ids.
+    is_done = Delivery.objects.filter(key=_adoption_key(None)).exists()
+    return not is_done or Delivery.objects.filter(key=_adoption_key(tenant)).exists()
+
+
+def note_adoption(tenant: str | None) -> None:
+    """Note that the tenant has adopted rows or, with None, that adoption is done.
+
+    The note is stored as a delivery, so that it is pruned no sooner than the deliveries that it is about.
+    """
+    key = _adoption_key(tenant)
+    if Delivery.objects.exists() and not Delivery.objects.filter(key=key).exists():
+        Delivery.objects.bulk_create([Delivery(key=key, received_at=db.now())], ignore_conflicts=True)
+
+
+def _adoption_key(tenant: str | None) -> str:
+    return digest("adoption", tenant or "")
+
+
 def _was_sent(hook: Webhook, key: str) -> bool:
     """Return whether a signal with this idempotency key has been sent on the webhook's token."""
     same = {"token": hook.signal_token, "idempotency_key": key}

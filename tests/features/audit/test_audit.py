@@ -7,9 +7,25 @@ from django.contrib.admin.models import LogEntry
 from django.db import transaction
 from django.utils import timezone
 
-from django_durable import ConfigError, cancel, decide, dismiss, get_run, pause, retry, rewind, start, workflow
-from django_durable.models import Approval, AuditEntry
+from django_durable import (
+    ConfigError,
+    cancel,
+    decide,
+    dismiss,
+    forget,
+    get_run,
+    pause,
+    retry,
+    rewind,
+    start,
+    tick,
+    workflow,
+)
+from django_durable.features.children import cancelling
+from django_durable.models import Approval, AuditEntry, Run
+from tests.app.models import Mark
 from tests.helpers.admin import ADMIN, MARKUP, hidden, page_of
+from tests.helpers.queries import statements
 
 
 def fail():
@@ -126,3 +142,40 @@ def test_a_bad_actor_changes_nothing(durable, stuck, given):
     with pytest.raises(ConfigError):
         cancel(run.id, **given)
     assert (get_run(run.id).status, AuditEntry.objects.count()) == ("pending", 0)
+
+
+def test_a_restart_keeps_the_trail_until_the_old_subject_is_forgotten(durable, stuck):
+    people = [Mark.objects.create(key=name) for name in ("ann", "bob", "cy")]
+    for person in people:
+        start(stuck, False, run_id="r", subject=person, restart=True)
+        cancel("r", reason=person.key)
+    assert [each.reason for each in get_run("r").audit] == ["ann", "bob", "cy"]
+    assert forget(people[0]) == 0
+    assert [each.reason for each in get_run("r").audit] == ["bob", "cy"]
+    assert forget(people[2]) == 1
+    assert [each.action for each in AuditEntry.objects.all()] == ["forget", "forget"]
+
+
+@pytest.mark.parametrize("batch", [1000, 4])
+def test_descendants_get_the_entry_of_their_parents_cancel(db, monkeypatch, django_capture_on_commit_callbacks, batch):
+    monkeypatch.setattr(cancelling, "BATCH", batch)
+
+    @workflow
+    def branch(ctx, depth):
+        if depth > 0:
+            ctx.start_child(branch, depth - 1).wait()
+        if depth == 0:
+            ctx.sleep("1d")
+
+    @workflow
+    def tree(ctx):
+        ctx.map(branch, [-1, 1, *[0] * 10])
+
+    start(tree, run_id="r")
+    tick()
+    with statements() as queries, django_capture_on_commit_callbacks(execute=True):
+        cancel("r", by="ann", reason="Asked to.")
+    assert Run.objects.filter(status="cancelled").count() == 13
+    for run in Run.objects.all():
+        assert trail(run.id) == ([("cancel", "ann", "code", "Asked to.")] if run.status == "cancelled" else [])
+    assert sum("durable_audit" in sql for sql, _params in queries) <= 5

@@ -27,6 +27,7 @@ MISSING = 'which is not in DURABLE["ENCRYPTION_KEYS"]'
 # The columns of unlimited length that are not encrypted. None may hold users' data.
 READABLE = {
     "durable_approvals": "form user_id",
+    "durable_audit": "former_subjects",
     "durable_checkpoints": "name path stamp",
     "durable_chunks": "path",
     "durable_progress": "name path",

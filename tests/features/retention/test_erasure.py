@@ -18,8 +18,10 @@ from django_durable import (
     tick,
     workflow,
 )
+from django_durable.db import now as clock_now
 from django_durable.features.retention import pruning
 from django_durable.models import AuditEntry, Broadcast, BufferedSignal, Run, Schedule, SignalReceipt, Webhook
+from django_durable.runs.past_tokens import PastToken
 from django_durable.runs.subject_model import SubjectLink
 from tests.app.models import Mark
 from tests.helpers import markers
@@ -141,6 +143,33 @@ def test_only_the_tokens_that_no_other_run_used_are_emptied(durable, ann, bob):
     forget(ann)
     assert set(BufferedSignal.objects.values_list("token", flat=True)) == {"used before", "bob's"}
     assert set(SignalReceipt.objects.values_list("token", flat=True)) == {"used before", "awaited now"}
+
+
+def test_tokens_from_before_a_continue_as_new_count(durable, ann, run_it):
+    @workflow
+    def moves_on(ctx, tokens):
+        if tokens:
+            ctx.wait_for_signal(tokens[0])
+            ctx.continue_as_new(tokens[1:])
+
+    for token in ("shared", "own", "own", "shared"):
+        signal(token)
+    signal("key only", idempotency_key="read")
+    start(moves_on, ["shared"]).wait()
+    start(moves_on, ["own", "key only", "own", "shared"], subject=ann).wait()
+    signal("own", "late")
+    signal("shared", "for the next run")
+    forget(ann)
+    assert [each.token for each in BufferedSignal.objects.all()] == ["shared"]
+    assert not SignalReceipt.objects.exists()
+    signal("idle")
+    run = start(moves_on, ["idle"])
+    durable.advance("2d")
+    run_it("prune --older-than 3d --signals")
+    assert PastToken.objects.filter(run=run.id).exists()
+    Run.unscoped.update(ended_at=clock_now())
+    run_it("prune --older-than 1d --signals")
+    assert (Run.objects.count(), PastToken.objects.count()) == (2, 0)
 
 
 @pytest.mark.parametrize("is_routed", [False, True])

@@ -4,10 +4,23 @@ import pytest
 from django.core.management import CommandError
 from django.db.models import Q
 
-from django_durable import broadcast, get_run, mint_webhook, rewind, schedule, signal, start, unschedule, workflow
+from django_durable import (
+    broadcast,
+    forget,
+    get_run,
+    mint_webhook,
+    rewind,
+    schedule,
+    signal,
+    start,
+    unschedule,
+    webhook_endpoint,
+    workflow,
+)
 from django_durable.features.tenants import checks
-from django_durable.models import Run, Schedule
-from tests.app.models import Place
+from django_durable.models import Broadcast, Run, Schedule
+from tests.app.models import Mark, Place
+from tests.helpers.markers import WORD, places_with
 from tests.helpers.tenants import PATH, account, as_tenant
 
 ADOPT = f"adopt --by {__name__}.tenant_of --json"
@@ -142,3 +155,64 @@ def test_what_cannot_be_adopted_is_named_and_left_as_it_was(durable, turn_on, ru
         "same-token",
     }
     assert signal("same-token").run_id == "same-token"
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_the_tenant_forgets_what_was_sent_before_adoption(durable, turn_on, run_it, has_ended):
+    @workflow
+    def reader(ctx, is_first):
+        if is_first:
+            ctx.wait_for_signal(f"earlier:{WORD}")
+            ctx.continue_as_new(False)
+        ctx.subscribe("news")
+        ctx.wait_for_signal(f"own:{WORD}")
+        if not has_ended:
+            ctx.sleep("1d")
+
+    @workflow
+    def listener(ctx):
+        ctx.subscribe("news")
+        ctx.wait_for_signal("bob's")
+        ctx.sleep("1d")
+
+    ann, bob, cy = (Mark.objects.create(key=name) for name in ("ann", "bob", "cy"))
+    start(reader, True, subject=ann)
+    start(listener)
+    signal(f"earlier:{WORD}", idempotency_key="k")
+    signal(f"own:{WORD}", idempotency_key="k")
+    signal("bob's", idempotency_key=f"bob-{WORD}", subject=bob)
+    durable.drain()
+    broadcast("news", WORD, idempotency_key=WORD, subject=ann)
+    broadcast("news", "kept", idempotency_key="kept", subject=cy)
+    durable.drain()
+    turn_on()
+    run_it(ADOPT)
+    with as_tenant("b"):
+        forget(ann)
+    assert Broadcast.unscoped.count() == 2
+    with as_tenant("a"):
+        assert (forget(ann), forget(bob), forget(cy)) == (1, 0, 0)
+    assert places_with(WORD) == set()
+    assert Broadcast.unscoped.get().payload == "kept"
+
+
+def test_an_endpoint_knows_a_repeat_from_before_tenancy(durable, settings, turn_on, run_it, rf, paid):
+    settings.DURABLE = {**settings.DURABLE, "WEBHOOK_VERIFIERS": {"any": "builtins.bool"}}
+    handled = []
+
+    @webhook_endpoint(verifier="any", delivery_id=lambda request, event: event["id"])
+    def endpoint(request, event):
+        handled.append((account.get(), event["id"]))
+
+    def deliver(tenant, number):
+        with as_tenant(tenant):
+            return endpoint(rf.post("/events", {"id": number}, "application/json")).status_code
+
+    start(paid, "t")
+    assert deliver(None, 1) == 202
+    turn_on()
+    assert deliver("a", 1) == 200
+    run_it(ADOPT)
+    assert [deliver(tenant, 1) for tenant in ("a", None, "new", "new")] == [200, 200, 202, 200]
+    assert [deliver(tenant, 2) for tenant in (None, "a", "a")] == [202, 202, 200]
+    assert handled == [(None, 1), ("new", 1), (None, 2), ("a", 2)]

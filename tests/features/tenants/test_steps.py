@@ -179,6 +179,26 @@ def test_a_deleted_tenants_run_is_blocked_and_goes_on_if_the_tenant_comes_back(d
     assert runs["a"].wait().result == "a"
 
 
+def test_a_deleted_tenants_schedule_starts_no_more_runs_until_the_tenant_comes_back(durable):
+    @workflow
+    def report(ctx):
+        return ctx.step(site.account.get)
+
+    def statuses(tenant):
+        return [each.status for each in Run.unscoped.filter(tenant=tenant)]
+
+    for tenant in "ab":
+        with as_tenant(tenant):
+            schedule("s", report, every="1m")
+    site.deleted.add("a")
+    durable.advance("4m")
+    assert (statuses("a"), statuses("b")) == (["blocked"], ["completed"] * 4)
+    assert "forget-tenant" in Schedule.unscoped.get(tenant="a").error
+    site.deleted.clear()
+    durable.advance("1m")
+    assert (len(statuses("a")), Schedule.unscoped.get(tenant="a").error) == (2, "")
+
+
 def test_a_site_that_falls_back_on_another_tenant_runs_no_step(durable, two_steps, monkeypatch):
     monkeypatch.setattr(site.Accounts, "activate", lambda self, tenant: as_tenant("default"))
     with as_tenant("a"):
