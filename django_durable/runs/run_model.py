@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
@@ -322,7 +321,7 @@ class Run(TenantModel):
 
     def _load(self, keys: list[SubjectKey]) -> list[Any]:
         # A run with no tenant may be from before TENANCY, when its subject was read under the caller's tenant.
-        with tenancy.activated(self.tenant) if keys and self.tenant is not None else nullcontext():
+        with tenancy.activated_if_any(self.tenant if keys else None):
             return [each for each in map(subjects.load, keys) if each is not None]
 
     @property

@@ -7,7 +7,7 @@ from django_durable.runs.leases import Claim, Snapshot
 from django_durable.waiting import Wakeup
 
 _SECONDS = 60.0
-_BYTES = 10 * 2**20
+_BYTES = 8 * 2**20
 # A pass that is larger than the whole cache, up to this size, may stay there alone.
 _LARGEST_BYTES = 18 * 2**20
 # What a pass counts for if it holds a thread of its own.
