@@ -50,6 +50,11 @@ class Entry:
     raised: BaseException | None = None
 
     @property
+    def call_path(self) -> str:
+        """The call's path as text, which is its position if it has no other. `Checkpoint.call_path` is the same."""
+        return str(self.path or self.position)
+
+    @property
     def has_changes(self) -> bool:
         """Whether the step changed the workflow's objects. A text search saves a replay from parsing every detail."""
         return '"changed":' in (self.detail or "")

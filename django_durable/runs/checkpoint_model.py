@@ -118,6 +118,11 @@ class Record(TenantModel):
         return f"{self.position}. {self.kind} {self.name}"
 
     @property
+    def call_path(self) -> str:
+        """The call's path, which is its position if no path is stored."""
+        return self.path or str(self.position)
+
+    @property
     def branch(self) -> list[str]:
         """The keys of the branches that the call was made in, outermost first. A task is "task 3"."""
         return [label for _, label in branches_of(self.path)]

@@ -143,7 +143,7 @@ class Attempt:
         entry = self.entry
         run = self.current.run
         # The key derives from the call's names, since a patch or an undo step can give its position to another call.
-        generation = self.current.rewind_state.generations.get(str(entry.path or entry.position), run.generation)
+        generation = self.current.rewind_state.generations.get(entry.call_path, run.generation)
         by_position = run.format == 1 and entry.seen is None
         return f"{generation}-{entry.position}" if by_position else digest(generation, *self.names)
 

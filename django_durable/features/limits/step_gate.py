@@ -21,7 +21,7 @@ class StepLimitGate:
         self._entry = entry
         self._queue = queue
         # The call includes the queue's id, so that a step whose limit has changed does not use the old limit's ticket.
-        self._call = f"{entry.kind} {entry.path or entry.position} {queue.id}"
+        self._call = f"{entry.kind} {entry.call_path} {queue.id}"
         self._detail = dumps({"limit": queue.name, "key": queue.key, "turn": self._call})
 
     def __enter__(self) -> "StepLimitGate":

@@ -28,7 +28,7 @@ class ProgressHooks(RunHooks):
         SavedProgress.objects.filter(run=run.run_id).delete()
 
     def on_truncate(self, truncation: Truncation, now: int) -> None:
-        kept = {each.path or str(each.position) for each in truncation.kept}
+        kept = {each.call_path for each in truncation.kept}
         saved = SavedProgress.objects.filter(run=truncation.run.pk)
         for steps in batches([step for step, path in saved.values_list("step", "path") if path not in kept]):
             saved.filter(step__in=steps).delete()

@@ -27,7 +27,7 @@ class CallProgress:
         self._pass = current
         self._key = {"run_id": entry.run_id, "step": step}
         self._name = entry.name
-        self._path = str(entry.path or entry.position)
+        self._path = entry.call_path
         self._about = f'The progress of step "{entry.name}"'
         self._text = "null"
         # The latest save was part of the step's own transaction, which may have been rolled back since.

@@ -42,7 +42,7 @@ def renew_generation(run: Run, kept: Sequence[Checkpoint], batch: str | None) ->
     checkpoints hold their ids.
     """
     before = RewindState(**run.rewind_state or {})
-    paths = [each.path or str(each.position) for each in kept if each.kind == "step" and each.status != "completed"]
+    paths = [each.call_path for each in kept if each.kind == "step" and each.status != "completed"]
     rewind_state = RewindState(
         generations={path: before.generations.get(path, run.generation) for path in paths},
         last_seen=max((each.seen for each in kept if each.seen), default=None),

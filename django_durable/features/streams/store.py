@@ -127,7 +127,7 @@ def withdraw(run_id: str, kept: Collection[Checkpoint]) -> None:
     batches = ChunkBatch.objects.of(run_id).order_by()
     since = batches.filter(ends_history=True).aggregate(at=Max("id"))["at"] or 0
     latest_ids = batches.filter(id__gt=since).values("step").annotate(last=Max("id")).values("last")
-    kept_paths = {each.path or str(each.position) for each in kept}
+    kept_paths = {each.call_path for each in kept}
     latest_batches = list(ChunkBatch.objects.filter(id__in=latest_ids).defer("data").order_by("id"))
     ChunkBatch.objects.bulk_create(
         ChunkBatch(

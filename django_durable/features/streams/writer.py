@@ -41,7 +41,7 @@ class ChunkWriter:
 
     def __init__(self, current: Pass, entry: Entry, step: str, *, in_transaction: bool) -> None:
         self._pass = current
-        self._step_columns = {"step": step, "name": entry.name, "path": str(entry.path or entry.position)}
+        self._step_columns = {"step": step, "name": entry.name, "path": entry.call_path}
         self._in_transaction = in_transaction
         self._lock = threading.Lock()
         self._buffer: deque[str] = deque()
