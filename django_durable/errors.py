@@ -188,3 +188,8 @@ def traceback_of(error: BaseException) -> str:
 def first_line(text: str) -> str:
     """Return the first line of the text, made printable and clipped to about 400 characters."""
     return clipped(printable(text.strip().partition("\n")[0]), 400)
+
+
+def type_and_message(error: BaseException) -> str:
+    """Return the error in one line, as in "ValueError: the first line of its message"."""
+    return f"{type(error).__name__}: {first_line(message_of(error))}"

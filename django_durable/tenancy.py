@@ -15,7 +15,7 @@ from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
 from django_durable import bounds, conf
-from django_durable.errors import ConfigError, first_line, message_of
+from django_durable.errors import ConfigError, type_and_message
 from django_durable.names import check_name
 
 
@@ -85,7 +85,7 @@ def get() -> Tenancy | None:
         site = found() if isinstance(found, type) and issubclass(found, Tenancy) else None
     except Exception as error:
         raise ConfigError(
-            f"{about} cannot be loaded: {type(error).__name__}: {first_line(message_of(error))}. "
+            f"{about} cannot be loaded: {type_and_message(error)}. "
             "Give the dotted path of a class that takes no arguments."
         ) from error
     if site is None:

@@ -20,7 +20,7 @@ from django_durable.db import clock, encryption
 from django_durable.db.connections import connection, in_transaction
 from django_durable.db.encryption import NO_KEY, UnreadableValueError
 from django_durable.db.faults import Blame
-from django_durable.errors import first_line, message_of
+from django_durable.errors import type_and_message
 
 # A reference is this prefix and the file's path.
 PREFIX = "$durable:file:"
@@ -66,7 +66,7 @@ def _storage(verb: str, path: str) -> Iterator[Storage]:
     try:
         yield storages[alias]
     except Exception as error:
-        reason = f"{type(error).__name__}: {first_line(message_of(error))}"
+        reason = type_and_message(error)
         raise StorageError(f"The storage {alias!r} could not {verb} {path}: {reason}") from error
 
 

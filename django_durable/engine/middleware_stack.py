@@ -14,7 +14,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, log, tenancy
 from django_durable.db import columns, sessions
-from django_durable.errors import FAILURES, ConfigError, first_line, message_of
+from django_durable.errors import FAILURES, ConfigError, type_and_message
 from django_durable.middleware import Step
 from django_durable.runs import captures
 from django_durable.runs.captures import Layer
@@ -34,7 +34,7 @@ class MiddlewareError(Exception):
     remedy = "Fix the middleware."
 
     def __init__(self, where: str, error: BaseException) -> None:
-        super().__init__(f"{where} raised {_summarize(error)}")
+        super().__init__(f"{where} raised {type_and_message(error)}")
         self.error = error
 
 
@@ -161,7 +161,3 @@ def _exit(manager: AbstractContextManager[object], raised: BaseException | None)
     finally:
         # Restore the traceback, or the middleware's own frames would be reported as the step's.
         raised.with_traceback(trace)
-
-
-def _summarize(error: BaseException) -> str:
-    return f"{type(error).__name__}: {first_line(message_of(error))}"

@@ -18,7 +18,7 @@ from django.db import connections
 from django.utils.safestring import SafeString
 from pydantic import BaseModel, RootModel, TypeAdapter
 
-from django_durable.errors import first_line, message_of
+from django_durable.errors import type_and_message
 from django_durable.payloads import stored, zones
 from django_durable.payloads.comparison import difference
 from django_durable.payloads.references import Reference, RowKey
@@ -81,7 +81,7 @@ class _Reader:
         except Exception as error:
             kind, *details = self._rows[row_number]
             name = details[1] if kind in NAMED_KINDS else kind
-            reason = f"{type(error).__name__}: {first_line(message_of(error))}"
+            reason = type_and_message(error)
             raise Unstorable(f"a {name} that cannot be rebuilt ({reason})", "Correct the value or its class.") from None
 
     def _read(self, data: Any, row_number: int) -> Any:

@@ -11,7 +11,7 @@ from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
 from django_durable import bounds, conf, db
-from django_durable.errors import ConfigError, PayloadError, first_line, message_of
+from django_durable.errors import ConfigError, PayloadError, first_line, message_of, type_and_message
 from django_durable.log import logger
 from django_durable.middleware import Middleware
 from django_durable.payloads import dumps, to_plain_json
@@ -55,7 +55,7 @@ def _load(path: str) -> Layer:
         middleware = middleware_class() if is_middleware else None
     except Exception as error:
         raise ConfigError(
-            f"{about} cannot be loaded: {type(error).__name__}: {first_line(message_of(error))}. "
+            f"{about} cannot be loaded: {type_and_message(error)}. "
             "Give the dotted path of a class that takes no arguments, and install what it imports."
         ) from error
     if middleware is None:

@@ -15,7 +15,7 @@ from django_durable.definition import registry
 from django_durable.engine import abandoning, execution, outcomes, thread_sharing
 from django_durable.engine.outcomes import Outcome, WorkflowSuspended
 from django_durable.engine.passes import Pass
-from django_durable.errors import first_line, message_of
+from django_durable.errors import type_and_message
 from django_durable.runs.leases import Claim, Snapshot
 from django_durable.waiting import Wakeup
 from django_durable.worker.green_threads import SharedThreads
@@ -68,7 +68,7 @@ class WorkerPass(PassSteps):
             del waiting.callers[threading.get_ident()]
 
     def _report(self, error: BaseException) -> None:
-        reason = f"{type(error).__name__}: {first_line(message_of(error))}"
+        reason = type_and_message(error)
         # A log handler may raise too.
         with suppress(BaseException):
             log.event(self.claim.run, "was cut short, and will be taken over: %s", reason, level=logging.ERROR)

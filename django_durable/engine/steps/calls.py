@@ -40,6 +40,7 @@ from django_durable.errors import (
     message_of,
     printable,
     traceback_of,
+    type_and_message,
 )
 from django_durable.payloads import Codec, annotation_of, codec_for, dumps, to_plain_json
 from django_durable.runs.checkpoint_model import SETTLED
@@ -291,7 +292,7 @@ def _report_recorded(attempt: Attempt, error: BaseException | None) -> None:
 @waiting.blocking
 def _report_callback_errors(current: Pass, entry: Entry, errors: list[BaseException]) -> None:
     """Log the errors of a committed step's on_commit callbacks, and mark the run as needing attention."""
-    reasons = [f"{type(error).__name__}: {first_line(message_of(error))}" for error in errors]
+    reasons = [type_and_message(error) for error in errors]
     for error, reason in zip(errors, reasons, strict=True):
         log.failure(current.run, error, "step %r: an on_commit callback raised: %s", entry.name, reason)
     text = f'An on_commit callback of step "{entry.name}" raised {reasons[0].rstrip(".")}.'

@@ -16,7 +16,7 @@ from django_durable.engine.history import Entry
 from django_durable.engine.passes import Pass
 from django_durable.engine.steps import cluster_backend
 from django_durable.engine.steps.cluster_backend import Dispatch
-from django_durable.errors import first_line, message_of
+from django_durable.errors import type_and_message
 from django_durable.payloads import dumps
 from django_durable.runs.leases import Snapshot
 
@@ -55,5 +55,5 @@ def _enqueue(run: Snapshot, entry: Entry, cluster: str, timeout: float | None) -
     try:
         cluster_backend.configured().send(dispatch)
     except Exception as error:
-        reason = f"{type(error).__name__}: {first_line(message_of(error))}"
+        reason = type_and_message(error)
         log.event(run, "could not reach cluster %r, and will try again: %s", cluster, reason, level=logging.ERROR)

@@ -15,7 +15,16 @@ from django_durable.db.encryption import UnreadableValueError
 from django_durable.definition import registry
 from django_durable.definition.cron import Cron
 from django_durable.definition.definitions import Definition
-from django_durable.errors import FAILURES, ConfigError, DurableError, PayloadError, first_line, message_of, printable
+from django_durable.errors import (
+    FAILURES,
+    ConfigError,
+    DurableError,
+    PayloadError,
+    first_line,
+    message_of,
+    printable,
+    type_and_message,
+)
 from django_durable.features.schedules import missed, statements, store
 from django_durable.features.schedules.models import Schedule, ServedCron
 from django_durable.log import logger
@@ -190,7 +199,7 @@ def _tenants_that_are_gone(rows: Sequence[Schedule]) -> dict[str | None, ConfigE
             continue
         except FAILURES as error:
             gone[tenant] = ConfigError(
-                f"Activating tenant {tenant!r} raised {type(error).__name__}: {first_line(message_of(error))} "
+                f"Activating tenant {tenant!r} raised {type_and_message(error)} "
                 "If the tenant has been deleted, use `manage.py durable forget-tenant`."
             )
     return gone

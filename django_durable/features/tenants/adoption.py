@@ -14,7 +14,7 @@ from django.db.models import Max, Q, QuerySet, Value
 from django.db.models.functions import Concat
 
 from django_durable import db, tenancy, tenant_names
-from django_durable.errors import FAILURES, ConfigError, first_line, message_of
+from django_durable.errors import FAILURES, ConfigError, type_and_message
 from django_durable.features.broadcasts import store as broadcast_store
 from django_durable.features.broadcasts.models import Broadcast, Subscriber
 from django_durable.features.broadcasts.tokens import TOPIC_PREFIX, topic_token
@@ -72,7 +72,7 @@ class Adoption:
                 with tenancy.activated(tenant):
                     pass
             except FAILURES as error:
-                self._note(row, f"{type(error).__name__}: {first_line(message_of(error))}")
+                self._note(row, type_and_message(error))
                 continue
             try:
                 with db.transaction():

@@ -8,7 +8,7 @@ from typing import Any
 from django.core.management.base import CommandError, OutputWrapper
 
 from django_durable import conf, tenancy
-from django_durable.errors import FAILURES, ConfigError, first_line, message_of
+from django_durable.errors import FAILURES, ConfigError, type_and_message
 from django_durable.features.tenants import adoption, removal
 from django_durable.presentation.terminal import Report, add_noinput, confirm, count_runs
 
@@ -46,7 +46,7 @@ def scope_for(options: dict[str, Any]) -> Iterator[None]:
                 stack.enter_context(tenancy.activated(tenant))
             except FAILURES as error:
                 if (options.get("verb") or options["action"]) in _ADDING or not removal.has_rows(tenant):
-                    reason = f"{type(error).__name__}: {first_line(message_of(error))}"
+                    reason = type_and_message(error)
                     raise ConfigError(f"Tenant {tenant!r} cannot be activated: {reason} Check its name.") from error
             stack.enter_context(tenancy.within(tenancy.only(tenant)))
         elif options.get("all_tenants") or (options["action"] in _SITE_WIDE and tenancy.active() is None):
