@@ -95,7 +95,6 @@ def insert(shared: SharedColumns, runs: Sequence[NewRun], delay: Delay = NO_DELA
         }
         for run_id, input, held, _ in runs
     ]
-    shared = dict(shared)
     other_subjects = shared.pop("other_subjects", None)
     labels = shared["labels_json"]
     with db.transaction(savepoint=False) if limit_queues or labels or other_subjects else nullcontext():

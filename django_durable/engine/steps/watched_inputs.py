@@ -58,7 +58,7 @@ class WatchedInputs:
     def note_changes(self, entry: Entry, step: Callable[..., Any]) -> None:
         """At the end of an attempt, write into its checkpoint what the call has changed."""
         current = self._pass
-        stamps = self._pass.stamps
+        stamps = current.stamps
         if self.watch is None or stamps is None:
             return
         self.watch.end()

@@ -1,6 +1,7 @@
 """The SQL that finds when run-time schedules next fire, and advances them."""
 
 from django_durable.db.dialects import Dialect, Statement
+from django_durable.db.distinct import distinct_values
 
 
 def _next_of_each(sql: Dialect) -> str:
@@ -42,12 +43,5 @@ def advance(sql: Dialect) -> str:
         FROM ({given}) given WHERE durable_timetable.id = given.id RETURNING 1"""
 
 
-@Statement
-def active_workflows(sql: Dialect) -> str:
-    """Select each workflow that has a run-time schedule which is not paused, skipping along the index."""
-    first = "SELECT min(workflow) FROM durable_timetable WHERE next_at IS NOT NULL"
-    return f"""
-        SELECT * FROM (
-            WITH RECURSIVE hops(name) AS (
-                {first} UNION ALL SELECT ({first} AND workflow > hops.name) FROM hops WHERE name IS NOT NULL)
-            SELECT name FROM hops WHERE name IS NOT NULL) found"""
+# Selects each workflow that has a run-time schedule which is not paused.
+active_workflows = distinct_values("durable_timetable", "workflow", "next_at IS NOT NULL")

@@ -28,7 +28,7 @@ from django_durable.features.webhooks.models import Webhook
 from django_durable.names import ENGINE_PREFIX
 from django_durable.runs import subjects
 from django_durable.runs.checkpoint_model import Checkpoint
-from django_durable.runs.past_tokens import PastToken
+from django_durable.runs.past_tokens import WAITS, PastToken
 from django_durable.runs.restarts import Start
 from django_durable.runs.run_model import Run
 from django_durable.runs.subject_model import SubjectLink, linked_subjects
@@ -135,7 +135,7 @@ def _move_history(run_id: str, tenant: str) -> set[str]:
     """Rename the tokens in the run's waits, and return the old names."""
     old_tokens: set[str] = set()
     for model in (Checkpoint, SetAside):
-        waits = model.unscoped.filter(run=run_id, kind__in=["signal", "any"])
+        waits = model.unscoped.filter(run=run_id, kind__in=WAITS)
         for pk, token, detail in waits.values_list("pk", "token", "detail"):
             tokens = (detail or {}).get("tokens")
             if tokens:
