@@ -7,7 +7,7 @@ from django_durable import conf, instants
 
 _NEVER = 2**62
 # After a jump of more seconds than this, the clock is not trusted for _DISTRUST_SECONDS.
-_FAR = 600
+_LARGE_JUMP_SECONDS = 600
 _DISTRUST_SECONDS = 10
 
 
@@ -46,7 +46,7 @@ class ClockWatch:
         forward = passed - (self._last.answered_at - last.asked_at)
         back = passed - (asked_at - last.answered_at)
         if forward > self._tolerance:
-            if forward > _FAR:
+            if forward > _LARGE_JUMP_SECONDS:
                 self._distrusted_until = time.monotonic() + _DISTRUST_SECONDS
             return forward
         if back < -self._tolerance:

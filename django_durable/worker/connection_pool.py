@@ -23,13 +23,13 @@ from django_durable.errors import first_line
 from django_durable.log import logger
 
 # After this long unused, a connection may have been dropped, and is tested before a step relies on it.
-_STALE = 1.0
+_STALE_SECONDS = 1.0
 # For this long after the server has refused a connection, the worker does not ask for as many again.
-_RATIONED = 60.0
+_RATION_SECONDS = 60.0
 # What Django's pool raises when all its connections are in use.
 _POOL_IS_BUSY = ("PoolTimeout", "TooManyRequests")
 # A connection that has been unused for this long is checked for a last message from the server.
-_BRIEFLY_IDLE = 0.05
+_BRIEFLY_IDLE_SECONDS = 0.05
 
 
 class _IdleConnection(NamedTuple):
@@ -125,7 +125,7 @@ class ConnectionPool:
             while idle := self.take(alias):
                 idle.raw.close()
 
-    def adopt(self, alias: str, pool: Any) -> None:
+    def watch_django_pool(self, alias: str, pool: Any) -> None:
         """Wrap the connection check of Django's pool, so that `DeadConnections` can watch it.
 
         The pool tests a connection before any wrapper has it. Unwatched, that test could hang for ever.
@@ -136,7 +136,7 @@ class ConnectionPool:
         if check and getattr(check, "func", None) is not _check_under_watch:
             pool._check = partial(_check_under_watch, alias, check)
 
-    def drain_pool(self, alias: str) -> None:
+    def drain_django_pool(self, alias: str) -> None:
         """Drain Django's pool.
 
         Before psycopg-pool 3.3 that is not possible, so dead connections are found one by one.
@@ -152,7 +152,7 @@ class ConnectionPool:
                 return
             # Use fewer connections than the worker holds now, to leave some for the site.
             self._ration = max(self._held(alias) * 3 // 4, 1)
-            self._rationed_until = time.monotonic() + _RATIONED
+            self._rationed_until = time.monotonic() + _RATION_SECONDS
         logger.warning(
             "The database %r has no more connections to give, so this worker runs %d passes at a time for now. "
             "Lower --concurrency, or raise the limit: %s",
@@ -180,7 +180,7 @@ class PooledConnection(BaseDatabaseWrapper):
     worker_pool: ConnectionPool | None = None
     is_own = False
     # The connection that Django's pool is testing for this wrapper.
-    on_trial: Any = None
+    being_checked: Any = None
     # Increases with every query.
     uses = 0
     _touched = False
@@ -238,7 +238,7 @@ class PooledConnection(BaseDatabaseWrapper):
             self.owner.take_slot(self)
         self._epoch = pool.epoch
         if self.is_pooled:
-            pool.adopt(self.alias, self.pool)  # type: ignore[attr-defined]
+            pool.watch_django_pool(self.alias, self.pool)  # type: ignore[attr-defined]
         since = time.monotonic()
         waited = sessions.connection_wait_seconds(self)
         give_up = time.monotonic() + conf.get().lease.total_seconds()
@@ -272,7 +272,7 @@ class PooledConnection(BaseDatabaseWrapper):
         while idle := pool.take(self.alias):
             self.connection = idle.raw
             self._driver_settings = idle.driver_settings
-            is_fresh = time.monotonic() - idle.since < _STALE and not self._may_have_ended(idle.since)
+            is_fresh = time.monotonic() - idle.since < _STALE_SECONDS and not self._may_have_ended(idle.since)
             if is_fresh or self.is_usable():
                 return idle.raw
             self.connection = None
@@ -288,7 +288,7 @@ class PooledConnection(BaseDatabaseWrapper):
 
     def _may_have_ended(self, idle_since: float) -> bool:
         """Return whether the server may have ended the session while it was idle."""
-        if self.vendor != "postgresql" or time.monotonic() - idle_since < _BRIEFLY_IDLE:
+        if self.vendor != "postgresql" or time.monotonic() - idle_since < _BRIEFLY_IDLE_SECONDS:
             return False
         return bool(self.connection.closed or drivers.has_unread_input(self.connection))
 
@@ -359,13 +359,13 @@ class PooledConnection(BaseDatabaseWrapper):
 
 
 def _check_under_watch(alias: str, check: Callable[[Any], None], raw: Any) -> None:
-    """Run the check of Django's pool, with the connection visible to `DeadConnections` as `on_trial`."""
+    """Run the check of Django's pool, with the connection visible to `DeadConnections` as `being_checked`."""
     attributes = vars(connections[alias])
-    attributes["on_trial"] = drivers.watched(raw)
+    attributes["being_checked"] = drivers.watched(raw)
     try:
         check(raw)
     finally:
-        del attributes["on_trial"]
+        del attributes["being_checked"]
 
 
 @cache

@@ -55,7 +55,7 @@ class DeadConnections:
         queries = [
             _Query(each, raw, each.uses, drivers.waiting_call(raw))
             for each in list(self._pool.lent)
-            if each.vendor == "postgresql" and (raw := each.on_trial or each.connection) is not None
+            if each.vendor == "postgresql" and (raw := each.being_checked or each.connection) is not None
         ]
         self._seen = {each: self._seen.get(each, 0) + 1 for each in queries if each.is_unanswered}
         for alias in {each.wrapper.alias for each, looks in self._seen.items() if looks > _LOOKS}:
@@ -77,7 +77,7 @@ class DeadConnections:
         if silent:
             logger.warning("The database %r has gone silent on %d connections. Replacing them.", alias, len(silent))
             self._pool.drain()
-            self._pool.drain_pool(alias)
+            self._pool.drain_django_pool(alias)
             for each in silent:
                 drivers.disconnect(each.raw)
 

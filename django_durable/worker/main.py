@@ -22,11 +22,11 @@ from django_durable.worker.claimer import Claimer
 from django_durable.worker.connection_pool import ConnectionPool
 from django_durable.worker.connections import Outage
 from django_durable.worker.dead_connections import DeadConnections
+from django_durable.worker.max_time import MaxTime
 from django_durable.worker.pass_steps import Services
 from django_durable.worker.presence import HealthFile, Presence
 from django_durable.worker.running_passes import RunningPasses
 from django_durable.worker.threads import Threads
-from django_durable.worker.time_limit import TimeLimit
 from django_durable.worker.watchdog import Watchdog
 from django_durable.worker.worker_pass import Placement
 from django_durable.worker.writer import Writer
@@ -53,7 +53,7 @@ class WorkerProcess:
         poll_interval: float,
         once: bool = False,
         health_file: Path | None = None,
-        time_limit: TimeLimit | None = None,
+        time_limit: MaxTime | None = None,
     ) -> None:
         self._time_limit = time_limit
         self._pool = ConnectionPool()

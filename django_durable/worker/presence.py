@@ -13,7 +13,7 @@ from django_durable.worker.capacity import Capacity
 from django_durable.worker.registration import Registration
 
 # How often, in seconds, the row is brought up to date, however many passes come and go.
-_FRESH = 1.0
+_UPDATE_INTERVAL = 1.0
 # It is written this often even if nothing has changed, so that a worker's death shows soon.
 _IDLE_INTERVAL = 3.0
 
@@ -53,7 +53,7 @@ class Presence:
         slots = self._capacity.step_slots_by_run()
         running = [{**each, "slots": slots[each["id"]]} for each in self._running()]
         stopping = self._stopping()
-        self.due_at = now + min(_FRESH, self._heartbeat_interval)
+        self.due_at = now + min(_UPDATE_INTERVAL, self._heartbeat_interval)
         state = running, stopping, len(registry.workflows)
         write_by = self._written_at + min(self._heartbeat_interval, _IDLE_INTERVAL)
         if state == self._written_state and self.due_at < write_by:

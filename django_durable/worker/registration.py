@@ -15,7 +15,7 @@ from django_durable.runs.run_model import FORMAT
 from django_durable.worker import statements
 
 # A worker counts as silent once its row is this old, or half a lease if that is less.
-_SILENCE = 8 * instants.SECOND
+_LATE_AFTER = 8 * instants.SECOND
 
 
 class Registration:
@@ -31,7 +31,7 @@ class Registration:
             "queues": to_json(list(queues)),
             "format": FORMAT,
             "concurrency": concurrency,
-            "silence": min(_SILENCE, instants.span(conf.get().lease) // 2),
+            "late_after": min(_LATE_AFTER, instants.span(conf.get().lease) // 2),
             "span": 2 * instants.span(conf.get().lease),
         }
 

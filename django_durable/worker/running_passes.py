@@ -11,7 +11,7 @@ from django_durable.worker.connection_pool import ConnectionPool
 from django_durable.worker.pass_cache import CachedPass, PassCache
 
 # A pass that has waited this long for its run's row, which a user's transaction holds, no longer counts.
-_STALLED = 0.5
+_STALLED_SECONDS = 0.5
 
 
 class RunningPasses:
@@ -68,7 +68,7 @@ class RunningPasses:
     def review(self, now: float, stuck: int) -> None:
         """Do what depends on the passing of time. `stuck` is the number of passes whose workflow code does not end."""
         width = self._pool.ration(self.capacity.concurrency)
-        stalled = sum(now - (claim.lease.stalled_since or now) > _STALLED for claim in list(self._in_flight))
+        stalled = sum(now - (claim.lease.stalled_since or now) > _STALLED_SECONDS for claim in list(self._in_flight))
         stalled = min(stalled, width)
         self.capacity.resize(width + stalled)
         self.capacity.refuse_surplus(now)

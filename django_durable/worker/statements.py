@@ -12,7 +12,7 @@ def beat(sql: Dialect) -> str:
             passes, started_at, beat_at, late_at, expires_at)
         VALUES (
             %(id)s, %(host)s, %(pid)s, %(queues)s, %(workflows)s, %(format)s, %(concurrency)s, %(busy)s, %(running)s,
-            %(stopping)s, %(passes)s, {sql.now} - %(age)s, {sql.now}, {sql.now} + %(silence)s, {sql.now} + %(span)s)
+            %(stopping)s, %(passes)s, {sql.now} - %(age)s, {sql.now}, {sql.now} + %(late_after)s, {sql.now} + %(span)s)
         ON CONFLICT (id) DO UPDATE SET
             workflows = excluded.workflows, busy = excluded.busy, running = excluded.running,
             stopping = excluded.stopping, passes = excluded.passes, beat_at = excluded.beat_at,

@@ -16,7 +16,7 @@ from django_durable.log import logger
 
 _SUPERVISOR = "DJANGO_DURABLE_SUPERVISOR"
 # A worker that dies within this many seconds of its start is replaced after a pause, which doubles up to as long.
-_SETTLED = 30.0
+_STABLE_SECONDS = 30.0
 _ON_STDIN = "stdin"
 _FIRST_PAUSE = 0.5
 # The kernel may give a signal to another thread, and Python runs its handler only when this one wakes.
@@ -130,7 +130,7 @@ class Supervisor:
                 logger.error("Worker %d %s.", worker.pid, how)
                 return False
             return True
-        pause = min(max(2 * pause, _FIRST_PAUSE), _SETTLED) if now - began < _SETTLED else 0
+        pause = min(max(2 * pause, _FIRST_PAUSE), _STABLE_SECONDS) if now - began < _STABLE_SECONDS else 0
         logger.error("Worker %d %s. Another starts in %g s.", worker.pid, how, pause)
         self._scheduled.append((now + pause, pause))
         return True

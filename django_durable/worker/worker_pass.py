@@ -23,7 +23,7 @@ from django_durable.worker.pass_cache import CachedPass
 from django_durable.worker.pass_steps import PassSteps, Services
 
 # After a pass that held this many bytes, memory is handed back to the system.
-_LARGE = 16 * 2**20
+_LARGE_PASS_BYTES = 16 * 2**20
 _NEEDS_OWN_THREAD = Outcome("is replayed in a thread of its own, which its code needs", status="pending", due_in=0)
 _MOVED = Outcome("is replayed, since another run's code has taken its thread", status="pending", due_in=0)
 
@@ -46,7 +46,7 @@ class WorkerPass(PassSteps):
         """Run the pass, log any error that escapes it, and give back all that it holds."""
         self.ident = threading.get_ident()
         try:
-            if execution.run_pass(self.claim, self, self.connections.wrappers) > _LARGE:
+            if execution.run_pass(self.claim, self, self.connections.wrappers) > _LARGE_PASS_BYTES:
                 self.current = None
                 self.call_blocking(_return_memory)
         except BaseException as error:

@@ -24,7 +24,7 @@ from django_durable.worker.running_passes import RunningPasses
 # A slow database is reported at most once in this many seconds.
 _QUIET_SECONDS = 300
 # For this many seconds after a fenced write, the lease counts as held, and a step may start without checking it.
-_TRUST = 0.05
+_TRUSTED_SECONDS = 0.05
 
 
 class Write:
@@ -72,7 +72,7 @@ class Writer:
 
     def vouches_for(self, lease: Lease) -> bool:
         """Return whether the lease is held. Unless a write has just shown that, renew it to find out."""
-        if time.monotonic() - lease.confirmed_at < _TRUST:
+        if time.monotonic() - lease.confirmed_at < _TRUSTED_SECONDS:
             return True
         return self.submit(lease, renew, [lease.renewal()]) and not lease.may_have_lapsed(lease.confirmed_at)
 

@@ -260,10 +260,10 @@ def test_a_pools_own_check_is_kept_and_wrapped_once(psycopg3_only):
     from psycopg_pool import ConnectionPool
 
     watched = []
-    pool = ConnectionPool(open=False, check=lambda raw: watched.append(connection.on_trial is raw))
-    connection_pool.ConnectionPool().adopt("default", pool)
+    pool = ConnectionPool(open=False, check=lambda raw: watched.append(connection.being_checked is raw))
+    connection_pool.ConnectionPool().watch_django_pool("default", pool)
     first = pool._check
-    connection_pool.ConnectionPool().adopt("default", pool)
+    connection_pool.ConnectionPool().watch_django_pool("default", pool)
     with connection.Database.connect(**connection.get_connection_params()) as raw:
         pool._check_connection(raw)
     assert (watched, pool._check) == ([True], first)

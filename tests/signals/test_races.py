@@ -254,7 +254,7 @@ def test_a_cancel_just_after_the_claim_does_not_end_a_steps_backoff(monkeypatch,
     run = start(both)
     tick()
     Run.objects.update(due_at=db.now())
-    monkeypatch.setattr(writer, "_TRUST", PATIENCE)
+    monkeypatch.setattr(writer, "_TRUSTED_SECONDS", PATIENCE)
     monkeypatch.setattr(run_sql, "history", cancel_and_read)
     WorkerProcess(concurrency=2, poll_interval=1, once=True).run()
     assert (get_run(run.id).status, attempts) == ("cancelled", [1])

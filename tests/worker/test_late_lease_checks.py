@@ -37,7 +37,7 @@ def test_no_step_starts_on_a_late_answer(take_over):
 def test_a_worker_does_not_vouch_on_a_late_answer(take_over, monkeypatch):
     job(lambda ctx: None)
     lease, worker = claims.poll(1).claims[0].lease, WorkerProcess(concurrency=1, poll_interval=1)._writer
-    monkeypatch.setattr(writer, "_TRUST", 0)
+    monkeypatch.setattr(writer, "_TRUSTED_SECONDS", 0)
     monkeypatch.setattr(worker, "submit", lambda lease, write, rows: bool(write(rows)))
     assert worker.vouches_for(lease)
     monkeypatch.setattr(worker, "submit", lambda lease, write, rows: bool([write(rows), take_over()][0]))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from django_durable import get_run, start, workflow
-from django_durable.worker.time_limit import TimeLimit
+from django_durable.worker.max_time import MaxTime
 from tests.app.flows.worker import mark
 from tests.helpers.shorthand import marks
 
@@ -40,7 +40,7 @@ def test_a_time_that_cannot_be_kept_is_refused(db, arguments):
 
 @given(st.floats(0.01, 1e5), st.floats(0, 100), st.floats(0, 1e5))
 def test_some_time_is_left_for_work_and_enough_for_the_longest_step(seconds, start_up, longest):
-    limit = TimeLimit(0, seconds, start_up)
+    limit = MaxTime(0, seconds, start_up)
     assert seconds / 4.001 < limit.stop_at(longest) < limit.ends_at <= seconds
     if longest < 0.4 * limit.ends_at:
         assert limit.stop_at(longest) + longest < limit.ends_at

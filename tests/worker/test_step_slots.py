@@ -226,7 +226,7 @@ def test_a_signal_is_taken_while_steps_hold_every_connection(hogs):
 def test_an_undo_step_starts_however_long_the_replay_took(monkeypatch):
     undone = []
     job = workflow(name="job")(lambda ctx: (ctx.compensate(undone.append, 1), ctx.wait_for_signal("never")))
-    monkeypatch.setattr(writer, "_TRUST", 0)
+    monkeypatch.setattr(writer, "_TRUSTED_SECONDS", 0)
     with running(2):
         run = start(job)
         eventually(lambda: get_run(run.id).status == "suspended")

@@ -21,8 +21,8 @@ from django_durable.log import logger
 from django_durable.runs import claim_sql
 from django_durable.worker import process, reloading, supervisor
 from django_durable.worker.main import WorkerProcess
+from django_durable.worker.max_time import MaxTime
 from django_durable.worker.printing import Printer
-from django_durable.worker.time_limit import TimeLimit
 
 
 class Command(BaseCommand):
@@ -152,12 +152,12 @@ class Command(BaseCommand):
             time_limit=time_limit,
         )
 
-    def _build_time_limit(self, given: str | None) -> TimeLimit | None:
+    def _build_time_limit(self, given: str | None) -> MaxTime | None:
         """Return the limit of `--max-time`. It includes Django's start, which is known by the CPU time that it took."""
         if given is None:
             return None
         start_up = time.process_time() if self._called_from_command_line else 0  # type: ignore[attr-defined]
-        return TimeLimit(time.monotonic(), conf.positive_duration(given).total_seconds(), start_up)
+        return MaxTime(time.monotonic(), conf.positive_duration(given).total_seconds(), start_up)
 
     def _build_reloader(self, options: dict[str, Any]) -> reloading.Reloader | None:
         """Return a Reloader if `--reload` was given, and otherwise None."""

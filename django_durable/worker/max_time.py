@@ -5,7 +5,7 @@ _LEAST_RESERVE = 0.1
 _MOST_RESERVE = 0.5
 
 
-class TimeLimit:
+class MaxTime:
     """The time that a worker has. Moments are on the monotonic clock."""
 
     def __init__(self, now: float, seconds: float, start_up: float = 0) -> None:
