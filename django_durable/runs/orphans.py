@@ -12,14 +12,14 @@ def pass_on_subjects(run_ids: Collection[str]) -> None:
     """Link the children that these runs are about to lose to the subjects of all their ancestors."""
     children = Run.unscoped.filter(parent__in=run_ids).exclude(pk__in=run_ids)
     for parent_id in set(children.order_by().values_list("parent", flat=True).distinct()):
-        keys = subjects_of_line(parent_id)
+        keys = subjects_with_ancestors(parent_id)
         child_ids = list(children.filter(parent=parent_id).values_list("pk", flat=True)) if keys else []
         _link_inherited(child_ids, keys)
 
 
 def inherit_subjects(run_id: str, source_id: str) -> None:
     """Link a run to the subjects of the run that caused it, and of that run's ancestors."""
-    _link_inherited([run_id], subjects_of_line(source_id))
+    _link_inherited([run_id], subjects_with_ancestors(source_id))
 
 
 def _link_inherited(run_ids: list[str], keys: set[SubjectKey]) -> None:
@@ -29,7 +29,7 @@ def _link_inherited(run_ids: list[str], keys: set[SubjectKey]) -> None:
         )
 
 
-def subjects_of_line(run_id: str | None) -> set[SubjectKey]:
+def subjects_with_ancestors(run_id: str | None) -> set[SubjectKey]:
     """Return the subjects of a run and of its ancestors."""
     keys: set[SubjectKey] = set()
     while run_id is not None:

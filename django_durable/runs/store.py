@@ -16,7 +16,8 @@ from django_durable.runs.checkpoint_model import Checkpoint
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.run_model import FORMAT, Run
 
-Pair = tuple[str, str] | tuple[None, None]
+# A parent run's id, and the token on which it waits for its child.
+ParentLink = tuple[str, str] | tuple[None, None]
 # The columns that runs which are created together have in common.
 SharedColumns = dict[str, Any]
 _NO_SUBJECT = subjects.columns_for(None)
@@ -41,7 +42,9 @@ def shared_columns(
     workflow: Definition,
     *,
     subject: Mapping[str, Any] = _NO_SUBJECT,
-    parent: Pair = (None, None),
+    parent:
+    # A parent run's id, and the token on which it waits for its child.
+    ParentLink = (None, None),
     queue: str | None = None,
     priority: int | None = None,
     captured: str | None = None,

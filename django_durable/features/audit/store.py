@@ -68,7 +68,7 @@ def kept_across_restart(run_id: str) -> Iterator[None]:
         yield
         return
     # The new run may be about someone else, and `forget()` must still find these entries.
-    entries.filter(about=None).update(former_subjects=json.dumps(list(orphans.subjects_of_line(run_id))))
+    entries.filter(about=None).update(former_subjects=json.dumps(list(orphans.subjects_with_ancestors(run_id))))
     # No other transaction ever sees this mark.
     entries.update(run=None, about=_RESTARTING)
     yield
@@ -91,7 +91,7 @@ def describe(action: str, targets: Sequence[Any], detail: str) -> None:
     A function such as `cancel()` has written its own entry, which gets the words. Any other target gets a new entry.
     """
     actor = actors.current()
-    wanted = {_place_of(each) for each in targets}
+    wanted = {_run_id_and_about(each) for each in targets}
     written = [each for each in actor.entries if (each.run_id, each.about) in wanted]
     actor.entries.clear()
     AuditEntry.unscoped.filter(pk__in=[each.pk for each in written]).update(detail=printable(detail))
@@ -101,7 +101,7 @@ def describe(action: str, targets: Sequence[Any], detail: str) -> None:
     actor.entries.clear()
 
 
-def _place_of(target: Model | None) -> tuple[str | None, str | None]:
+def _run_id_and_about(target: Model | None) -> tuple[str | None, str | None]:
     """Return the `run_id` and the `about` of the entries for a row. A row that belongs to a run has that run's."""
     run_id = target.pk if isinstance(target, Run) else getattr(target, "run_id", None)
     if run_id or target is None:
@@ -115,7 +115,7 @@ def _about(model: type[Model], pk: object) -> str:
 
 def entries_about(target: Model) -> QuerySet[AuditEntry]:
     """Return the entries about a row, oldest first."""
-    run_id, about = _place_of(target)
+    run_id, about = _run_id_and_about(target)
     return AuditEntry.unscoped.filter(run=run_id) if run_id else AuditEntry.unscoped.filter(about=about)
 
 

@@ -101,7 +101,7 @@ def collect(run_id: str, position: int, now: int) -> MapState:
         cancelling.cancel_map(run_id, progress, Undo.REGISTERED)
         state.fail(failures[0], f"Child run {failures[0]['run_id']!r} {failures[0]['status']}.")
     elif progress["done"] == progress["total"]:
-        _gather(state, members)
+        _complete(state, members)
     else:
         _release(progress, [report["run_id"] for report in reports.values()], now)
     if state.status != "waiting":
@@ -206,7 +206,7 @@ def uncount(child: Run) -> None:
             row.update(detail={**progress, "width": _width(progress), "done": progress["done"] - 1})
 
 
-def _gather(state: MapState, members: QuerySet[Run]) -> None:
+def _complete(state: MapState, members: QuerySet[Run]) -> None:
     """Complete the map with its children's results in input order, or fail it if they are too large together.
 
     If the map collects failures, each child has a pair: the report of its failure or null, and its result.
@@ -233,7 +233,7 @@ def _gather(state: MapState, members: QuerySet[Run]) -> None:
 
 
 def outcomes_in(progress: dict[str, Any], text: str) -> Iterator[tuple[dict[str, Any] | None, str]]:
-    """Read what `_gather` stored. Yield for each child the report of its failure or None, and its stored result."""
+    """Read what `_complete` stored. Yield for each child the report of its failure or None, and its stored result."""
     for member in stored.split(text):
         report, result = stored.split(member) if progress.get("collects") else ("null", member)
         yield stored.loads(report), result

@@ -35,7 +35,7 @@ class DeadlineHooks(RunHooks):
         late = reopened.filter(Q(deadline_at__lte=now) | Q(expired=True))
         # A deadline that was a fixed moment has no span, and so is removed.
         late.update(deadline_at=now + F("deadline_span"), expired=None)
-        # The deadline was set aside when the run failed, and is still ahead.
+        # The deadline was disabled when the run failed, and is still ahead.
         reopened.filter(expired=False).update(expired=None)
 
 
@@ -56,7 +56,7 @@ class DeadlinePassHooks(PassHooks):
     def before_undo(self, current: Pass) -> None:
         if current.deadline_at is not None and not current.journal.cancelling:
             with current.engine_queries():
-                _set_aside(current)
+                _disable_deadline(current)
 
     def on_deadline(self, current: Pass) -> None:
         with locking.engine_transaction():
@@ -82,7 +82,7 @@ def _start_clock(current: Pass) -> None:
 
 
 @waiting.blocking
-def _set_aside(current: Pass) -> None:
+def _disable_deadline(current: Pass) -> None:
     """Keep the deadline from stopping a run that has failed. Until an undo step has ended, nothing else shows that."""
     with current.journal.fenced():
         Run.unscoped.filter(pk=current.run.run_id, expired=None).update(expired=False)

@@ -25,8 +25,8 @@ class DeadlineJob(PeriodicJob):
     """Finds the deadlines that have come."""
 
     def __init__(self) -> None:
-        # When to try each locked run again, on the monotonic clock.
-        self._locked: dict[str, float] = {}
+        # When to try again each run that was locked or could not be read, on the monotonic clock.
+        self._retry_at: dict[str, float] = {}
 
     def next_time_sql(self, sql: Dialect) -> str:
         return """(
@@ -51,18 +51,18 @@ class DeadlineJob(PeriodicJob):
 
     def _expire_batch(self, now: int) -> bool:
         """Try to stop some of the runs, each in a transaction of its own. Return whether any was stopped."""
-        self._locked = {run_id: at for run_id, at in self._locked.items() if at > time.monotonic()}
-        due = expiry.pending().filter(deadline_at__lte=now).exclude(pk__in=list(self._locked))
+        self._retry_at = {run_id: at for run_id, at in self._retry_at.items() if at > time.monotonic()}
+        due = expiry.pending().filter(deadline_at__lte=now).exclude(pk__in=list(self._retry_at))
         has_stopped_any = False
         for run_id in list(due.values_list("pk", flat=True)[:_BATCH]):
             try:
                 if _try_to_expire(run_id):
                     has_stopped_any = True
                 else:
-                    self._locked[run_id] = time.monotonic() + _RETRY_SECONDS
+                    self._retry_at[run_id] = time.monotonic() + _RETRY_SECONDS
             except columns.READ_ERRORS as error:
                 logger.error("Run %r could not be stopped at its deadline: %s", run_id, error)
-                self._locked[run_id] = time.monotonic() + _UNREADABLE_RETRY_SECONDS
+                self._retry_at[run_id] = time.monotonic() + _UNREADABLE_RETRY_SECONDS
         return has_stopped_any
 
 

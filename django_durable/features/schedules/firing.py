@@ -161,7 +161,7 @@ def _start(workflow: Definition, occurrences: Sequence[Occurrence], now: int) ->
     """
     unfinished = _unfinished([row.last_run_id for row, _ in occurrences if row.overlap == "skip"])
     gone = _tenants_that_are_gone([row for row, _ in occurrences])
-    by_origin: dict[Any, list[Occurrence]] = defaultdict(list)
+    by_run_options: dict[Any, list[Occurrence]] = defaultdict(list)
     for row, moment in occurrences:
         if row.tenant in gone:
             _record_error(row, gone[row.tenant])
@@ -172,10 +172,10 @@ def _start(workflow: Definition, occurrences: Sequence[Occurrence], now: int) ->
             # Occurrences that come while the missed ones are made up for are not missed themselves.
             if row.missed_until is None or instants.from_datetime(row.missed_until) <= moment:
                 row.missed_until = instants.to_datetime(now)
-            by_origin[
+            by_run_options[
                 row.tenant, row.subject_type, row.subject_id, row.subject_db, row.other_subjects, row.captured
             ].append((row, moment))
-    for group in by_origin.values():
+    for group in by_run_options.values():
         _create(workflow, group)
 
 
@@ -213,7 +213,7 @@ def _create(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
     try:
         with db.transaction():
             new = [_new_run(workflow, _run_id(row, at), row, at) for row, at in occurrences]
-            created = {each["id"] for each in run_store.create(workflow, new, **_origin(occurrences[0][0]))}
+            created = {each["id"] for each in run_store.create(workflow, new, **_run_options(occurrences[0][0]))}
     except (InterfaceError, InternalError, OperationalError):
         # A database failure rolls the transaction back, so the occurrence stays due.
         raise
@@ -233,7 +233,7 @@ def _create(workflow: Definition, occurrences: Sequence[Occurrence]) -> None:
     return None
 
 
-def _origin(row: Schedule) -> dict[str, Any]:
+def _run_options(row: Schedule) -> dict[str, Any]:
     """Return the tenant, the subject and the middleware's captured context for a schedule's runs.
 
     A schedule in code had no call of `schedule()` to capture from, so its context is captured now, or postponed.
@@ -286,7 +286,7 @@ def run_now(schedule: Schedule, key: str) -> tuple[str, bool]:
                 f"Run {row.last_run_id!r} has not ended, and this schedule's runs must not overlap. "
                 "Wait for it, or cancel it."
             )
-        run_store.create(workflow, [_new_run(workflow, run_id, row, db.now())], **_origin(row))
+        run_store.create(workflow, [_new_run(workflow, run_id, row, db.now())], **_run_options(row))
         Schedule.unscoped.filter(pk=row.pk).update(last_run_id=run_id, skipped=0, error="")
     return run_id, True
 
