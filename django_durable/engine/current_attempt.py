@@ -33,7 +33,7 @@ class StepAttempt(Protocol):
         """The watch on the step's inputs, or None if they need no watching."""
 
     def is_still_allowed(self) -> bool:
-        """Return whether the pass still has its lease, and no cancel has arrived."""
+        """Return whether the pass still has its lease, and no cancel, pause or deadline has come."""
 
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Run the attempt in this thread, whose connections are `wrappers`. Keep the outcome, and never raise."""

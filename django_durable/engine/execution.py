@@ -288,7 +288,7 @@ def store_outcome(current: Pass, outcome: Outcome) -> Outcome:
         endings.finish(claim, stored, has_open=current.leaves_open or journal.cancelling)
         return stored
 
-    # A routine outcome has had its try.
+    # `run_pass` has already tried a shared commit for a routine outcome.
     if _is_routine(outcome) or not _try_shared_commit(current, outcome):
         with sessions.for_engine(db.connection()):
             outcome = journal.persist(store_locked)

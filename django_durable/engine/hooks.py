@@ -30,7 +30,7 @@ class PassHooks:
     def final_outcome(self, current: Pass, outcome: Outcome) -> Outcome:
         """Return the outcome to store in place of this one, in a transaction that holds the run's row.
 
-        An outcome that shares a commit skips this. That of a cancelled run never does.
+        This is not called for an outcome that shares a commit. A cancelled run's outcome never shares one.
         """
         return outcome
 

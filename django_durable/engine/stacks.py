@@ -12,8 +12,8 @@ from greenlet import getcurrent, greenlet
 # How many finished greenlets a thread keeps for reuse.
 _MAX_SPARES = 192
 # A greenlet starts at the recursion depth of the greenlet that created it. If spares that were created by spares were
-# kept without limit, the thread would reach Python's recursion limit. So only this many generations are kept.
-_MAX_DESCENT = 3
+# kept without limit, the thread would reach Python's recursion limit. So a spare is kept only up to this depth.
+_MAX_SPARE_DEPTH = 3
 
 # Abandoned greenlets and event loops. They are kept alive, because freeing one would raise in its code and so resume
 # it.
@@ -42,7 +42,7 @@ class Stack:
             finished = self._greenlet
             self._greenlet = None
             spares = _spares()
-            if spares is None or len(spares) >= _MAX_SPARES or vars(finished)["durable_descent"] > _MAX_DESCENT:
+            if spares is None or len(spares) >= _MAX_SPARES or vars(finished)["durable_depth"] > _MAX_SPARE_DEPTH:
                 finished.throw()
             else:
                 # Clear its parent and context, so that the spare keeps nothing alive and any other stack can use it.
@@ -52,9 +52,9 @@ class Stack:
 
 
 def _new_greenlet() -> greenlet:
-    """Create a greenlet, one generation below the current one."""
+    """Create a greenlet, and record its depth: one more than that of the current greenlet."""
     made = greenlet(_serve)
-    vars(made)["durable_descent"] = vars(getcurrent()).get("durable_descent", 0) + 1
+    vars(made)["durable_depth"] = vars(getcurrent()).get("durable_depth", 0) + 1
     return made
 
 

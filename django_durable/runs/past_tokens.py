@@ -13,11 +13,12 @@ from django_durable.db.encryption import UnreadableValueError
 from django_durable.db.fields import InstantField, raw_text
 from django_durable.names import ENGINE_PREFIX
 
+# The kinds of checkpoint that can wait on an ordinary token.
 WAITS = ("signal", "any")
 
 
 class PastToken(PinnedModel):
-    """An ordinary token that a run has waited on. It tells `forget()` whose the signals on that token are."""
+    """An ordinary token that a run has waited on. `forget()` uses it to find the signals that go with the run."""
 
     run = models.ForeignKey("Run", models.CASCADE, related_name="+", db_constraint=False, db_index=False)
     token = models.CharField(max_length=255)
@@ -41,7 +42,7 @@ def tokens_in(checkpoints: models.QuerySet[Any]) -> set[str]:
     tokens = set()
     for token, detail in checkpoints.filter(kind__in=WAITS).order_by().values_list("token", raw_text("detail")):
         tokens.add(token)
-        # A run whose key is lost can still be forgotten.
+        # Skip a detail whose encryption key is lost, so that its run can still be forgotten.
         with suppress(UnreadableValueError):
             tokens.update(json.loads(columns.from_column(detail) or "{}").get("tokens", ()))
     return {each for each in tokens if each and not each.startswith(ENGINE_PREFIX)}

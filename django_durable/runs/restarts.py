@@ -11,6 +11,7 @@ from django_durable.runs.hooks import RunHooks
 from django_durable.runs.run_model import Run
 from django_durable.runs.store import NewRun, SharedColumns
 
+# The columns that a `Start` lacks if it was stored in format 2.
 _NOT_IN_FORMAT_2 = dict.fromkeys(("subject_db", "tenant", "began_with_tenancy", "labels_json"))
 
 

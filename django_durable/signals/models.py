@@ -27,7 +27,8 @@ class SignalWaiter(TenantModel):
     run = models.ForeignKey("Run", models.CASCADE, verbose_name=_("run"), related_name="waiters", db_index=False)
     position = models.IntegerField(_("position"))
     deadline = InstantField(_("deadline"), null=True)
-    # The wait is in a branch. The run decides which of its waits ends first, so no sender may end this one directly.
+    # No sender may end this wait directly. It is set for a wait in a branch, where the run decides which wait ends
+    # first, and also for a map and for a wait that includes a subscription.
     in_branch = models.BooleanField(db_default=False)
     # For a wait_until: the token on which saves of the watched row are reported.
     watches = models.CharField(max_length=255, null=True)

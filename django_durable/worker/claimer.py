@@ -1,4 +1,4 @@
-"""The thread that looks for work: it claims runs, routes signals, admits to limits and fires schedules."""
+"""The thread that looks for work: it claims runs, and runs the periodic jobs, such as routing signals."""
 
 import selectors
 import socket

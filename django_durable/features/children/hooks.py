@@ -34,6 +34,7 @@ from django_durable.runs.undo import Undo
 from django_durable.signals.models import BufferedSignal
 from django_durable.signals.token_prefixes import TokenPrefix
 
+# The claim's column for the reminder that a map's child is to be cancelled. See `cancelling.py`.
 _REMINDER = "cancel_reminder"
 
 

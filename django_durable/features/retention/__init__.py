@@ -1,1 +1,1 @@
-"""Deleting runs: `prune` by age, and `forget()` by subject."""
+"""Deleting runs: `prune` and `keep=` by age, and `forget()` by subject."""

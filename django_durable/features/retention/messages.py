@@ -157,7 +157,7 @@ def _used_by_others(tokens: set[str], run_ids: Sequence[str]) -> set[str]:
 
 
 def idle_past_tokens(cutoff: int) -> QuerySet[PastToken]:
-    """Return the tokens that runs in scope left by `cutoff`, and that have no signal and no idempotency key."""
+    """Return the past tokens in scope that were stored by `cutoff`, and have no signal and no idempotency key."""
     same_token = {"token": OuterRef("token")}
     return PastToken.objects.filter(
         in_scope(tenant_in("token")),
