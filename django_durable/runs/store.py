@@ -42,9 +42,7 @@ def shared_columns(
     workflow: Definition,
     *,
     subject: Mapping[str, Any] = _NO_SUBJECT,
-    parent:
-    # A parent run's id, and the token on which it waits for its child.
-    ParentLink = (None, None),
+    parent: ParentLink = (None, None),
     queue: str | None = None,
     priority: int | None = None,
     captured: str | None = None,
