@@ -5,6 +5,7 @@ import django.db.models.manager
 from django.db import migrations, models
 
 import django_durable.db.fields
+import django_durable.features.audit.models
 
 
 class Migration(migrations.Migration):
@@ -85,7 +86,7 @@ class Migration(migrations.Migration):
                 db_constraint=False,
                 db_index=False,
                 null=True,
-                on_delete=django.db.models.deletion.CASCADE,
+                on_delete=django_durable.features.audit.models.cascade_unless_restarting,
                 related_name="audit_entries",
                 to="django_durable.run",
                 verbose_name="run",

@@ -13,6 +13,10 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.AddField("subjectlink", "adopted_by", models.CharField(max_length=63, null=True)),
+        migrations.AddIndex(
+            "subjectlink",
+            models.Index(condition=models.Q(("token__isnull", False)), fields=["token"], name="durable_link_token"),
+        ),
         migrations.AddField("auditentry", "former_subjects", models.TextField(null=True)),
         migrations.CreateModel(
             name="PastToken",

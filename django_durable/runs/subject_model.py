@@ -41,6 +41,7 @@ class SubjectLink(PinnedModel):
             models.Index(name="durable_link_subject", fields=["subject_id", "subject_type"]),
             models.Index(name="durable_link_run", fields=["run"], condition=Q(run__isnull=False)),
             models.Index(name="durable_link_webhook", fields=["webhook_id"], condition=Q(webhook_id__isnull=False)),
+            models.Index(name="durable_link_token", fields=["token"], condition=Q(token__isnull=False)),
         ]
 
     def __str__(self) -> str:

@@ -1,5 +1,8 @@
 """The table of the audit trail."""
 
+from contextvars import ContextVar
+from typing import Any
+
 from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Coalesce
@@ -7,6 +10,19 @@ from django.utils.translation import gettext_lazy as _
 
 from django_durable.db.fields import InstantField, MessageField
 from django_durable.db.scoping import TenantManager, TenantMeta, TenantModel, TenantQuerySet
+
+# The id of the run that a restart is deleting, and is about to insert again.
+restarting: ContextVar[str | None] = ContextVar("django_durable.restarting", default=None)
+
+
+def cascade_unless_restarting(collector: Any, field: Any, entries: Any, using: str) -> None:
+    """Delete a run's entries with the run, except when a restart replaces it."""
+    run_id = restarting.get()
+    models.CASCADE(collector, field, entries if run_id is None else entries.exclude(run=run_id), using)
+
+
+# Otherwise Django would load the entries first, to see whether there are any.
+cascade_unless_restarting.lazy_sub_objs = True  # type: ignore[attr-defined]
 
 
 class AuditEntry(TenantModel):
@@ -20,7 +36,7 @@ class AuditEntry(TenantModel):
 
     run = models.ForeignKey(
         "Run",
-        models.CASCADE,
+        cascade_unless_restarting,
         verbose_name=_("run"),
         null=True,
         related_name="audit_entries",

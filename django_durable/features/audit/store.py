@@ -12,14 +12,13 @@ from django.db.models.lookups import GreaterThan
 from django_durable import db, tenancy
 from django_durable.db.dialects import Dialect, Statement, to_json
 from django_durable.errors import printable
-from django_durable.features.audit.models import AuditEntry
+from django_durable.features.audit.models import AuditEntry, restarting
 from django_durable.runs import actors, orphans, subjects
 from django_durable.runs.batches import batches
 from django_durable.runs.run_model import Run
 
-# The `about` of an entry from before its run was restarted, and of one whose run is being replaced right now.
+# The `about` of an entry from before its run was restarted.
 _EARLIER_RUN = "earlier run"
-_RESTARTING = "restarting"
 
 
 def record(action: str, run_ids: Sequence[str | None], detail: str = "", about: str | None = None) -> list[int]:
@@ -62,21 +61,24 @@ def _copy(sql: Dialect) -> str:
 
 @contextmanager
 def kept_across_restart(run_id: str) -> Iterator[None]:
-    """Take the entries off a run while the block replaces it, and then give them to the new run."""
-    entries = AuditEntry.unscoped.filter(run=run_id)
-    if not entries.exists():
+    """Keep a run's entries while the block deletes the run and inserts a new one with its id."""
+    recent = AuditEntry.unscoped.filter(run=run_id, about=None)
+    if recent.exists():
+        # The new run may be about someone else, and `forget()` must still find these entries.
+        former_subjects = json.dumps(list(orphans.subjects_with_ancestors(run_id)))
+        recent.update(about=_EARLIER_RUN, former_subjects=former_subjects)
+    token = restarting.set(run_id)
+    try:
         yield
-        return
-    # The new run may be about someone else, and `forget()` must still find these entries.
-    entries.filter(about=None).update(former_subjects=json.dumps(list(orphans.subjects_with_ancestors(run_id))))
-    # No other transaction ever sees this mark.
-    entries.update(run=None, about=_RESTARTING)
-    yield
-    AuditEntry.unscoped.filter(about=_RESTARTING).update(run=run_id, about=_EARLIER_RUN)
+    finally:
+        restarting.reset(token)
 
 
 def from_before_restarts(subject: Model) -> QuerySet[AuditEntry]:
-    """Return the entries in scope whose run was about the subject until it was restarted."""
+    """Return the entries in scope whose run was about the subject until it was restarted.
+
+    This reads the entries of all restarted runs, which is cheap enough for an erasure.
+    """
     condition = Q()
     for key in subjects.keys_of(subject):
         for stored in (key, key._replace(subject_db=None)):

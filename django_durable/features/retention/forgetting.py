@@ -11,8 +11,9 @@ from django.db.models import Model, Q
 from django.utils.translation import ngettext
 
 from django_durable import db, hooks, tenancy
-from django_durable.db.columns import PREFIX
+from django_durable.db.columns import PREFIX, from_column
 from django_durable.db.connections import in_turns, is_postgres
+from django_durable.db.encryption import UnreadableValueError
 from django_durable.db.fields import raw_text
 from django_durable.errors import ConfigError, RunNotFoundError
 from django_durable.features.audit import store as audit
@@ -86,6 +87,8 @@ def forget(subject: Model, already_deleted: int = 0) -> int:
         for ids in batches(list(reversed(runs))):
             _erase(ids)
         _forget_restarts(subject)
+        # This follows the runs' locks, so that a restart which was under way has committed.
+        audit.from_before_restarts(subject).delete()
         deleted += len(runs)
         audit.record("forget", [None], report(subject, deleted))
     for each in hooks.of(RunHooks):
@@ -174,8 +177,12 @@ def _forget_restarts(subject: Model) -> None:
         # The database cannot search what is encrypted, or in a file.
         may_match = Q(raw__contains=json.dumps(subject_id)) | Q(raw__startswith=PREFIX)
         candidates = restarting.alias(raw=raw_text("restart_with")).filter(may_match)
-        for pk, run_id, text in candidates.values_list("pk", "addressee", "restart_with"):
-            columns = Start.loads(str(run_id), str(text)).shared_columns
+        for pk, run_id, raw in candidates.values_list("pk", "addressee", raw_text("restart_with")):
+            try:
+                columns = Start.loads(str(run_id), from_column(raw)).shared_columns
+            except UnreadableValueError:
+                # One signal whose key or file is lost must not keep every subject from being forgotten.
+                continue
             stored = SubjectKey(columns["subject_type"], subject_id, columns["subject_db"] or keys[0].subject_db)
             if columns["subject_id"] == subject_id and stored in keys:
                 BufferedSignal.unscoped.filter(pk=pk).delete()

@@ -16,10 +16,9 @@ from django_durable.runs.run_model import Run
 
 
 def forget_subject(subject: Model) -> None:
-    """Remove the entries about the subject's own rows, such as its schedules, and about its restarted runs."""
+    """Remove the entries about the subject's own rows, such as its schedules."""
     querysets = [rows for each in hooks.of(PageHooks) for rows in each.logged_rows_of_subject(subject)]
     _forget([*querysets, messages.webhooks_about(subject)])
-    audit.from_before_restarts(subject).delete()
 
 
 def forget_runs(run_ids: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """Deletes the signals, broadcasts, webhooks and idempotency keys that go with a subject or with its runs."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,13 @@ from django.db.models import Exists, F, Model, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Coalesce, NullIf
 
 from django_durable import tenancy, tenant_names
+from django_durable.db.columns import PREFIX
+from django_durable.db.fields import raw_text
 from django_durable.db.scoping import in_scope, tenant_in
 from django_durable.features.broadcasts import statements as broadcast_statements
 from django_durable.features.broadcasts.models import Broadcast, Subscriber
-from django_durable.features.broadcasts.tokens import SUBSCRIBER_PREFIX, TOPIC_PREFIX, topic_in
 from django_durable.features.repairs.models import SetAside
+from django_durable.features.retention import adopted_messages
 from django_durable.features.webhooks.models import Webhook
 from django_durable.names import ENGINE_PREFIX
 from django_durable.runs import subjects
@@ -29,8 +32,9 @@ def links_in_scope() -> QuerySet[SubjectLink]:
     if tenancy.get() is None:
         return links
     by_topic = Q(in_scope(tenant_in("topic")), topic__isnull=False)
+    by_name = Q(by_topic | Q(in_scope(tenant_in("token"))), adopted_by=None)
     by_adoption = Q(in_scope(F("adopted_by")), adopted_by__isnull=False)
-    return links.filter(by_topic | by_adoption | Q(in_scope(tenant_in("token"))))
+    return links.filter(by_name | by_adoption)
 
 
 def tenants_have_any(subject: Model) -> bool:
@@ -49,46 +53,23 @@ def forget_subject(subject: Model) -> None:
     """Delete the webhooks, the unread signals and the broadcasts that were given this subject."""
     # A callback holds its webhook's row, so none is stored after this.
     webhooks_about(subject).delete()
-    # An adopted link goes before its original, since it finds the copies of an idempotency key by that key's row.
-    order = ("topic", F("adopted_by").asc(nulls_last=True))
-    links = list(links_in_scope().filter(subjects.about(subject)).order_by(*order))
-    for each in links:
+    links = list(links_in_scope().filter(subjects.about(subject)).order_by("topic"))
+    # A message from before TENANCY stays until the last tenant that adopted it has forgotten it.
+    kept = adopted_messages.held_by_other_tenants(subject)
+    own = [each for each in links if adopted_messages.message_of(each) not in kept]
+    adopted = [each for each in own if each.adopted_by is not None]
+    adopted_messages.delete_idempotency_keys(adopted)
+    for each in own:
         if each.topic is not None:
             _forget_broadcast(each)
         if each.signal_id is not None:
             BufferedSignal.unscoped.filter(pk=each.signal_id, token=each.token).delete()
         if each.idempotency_key is not None:
-            _forget_receipt(each)
-        if each.adopted_by is not None:
-            _forget_adopted(each, subject)
+            SignalReceipt.unscoped.filter(token=each.token, idempotency_key=each.idempotency_key).delete()
+    adopted_messages.delete_subscribers_copies(adopted)
+    links += adopted_messages.all_links_to(adopted, subject)
     for batch in batches([each.pk for each in links]):
         SubjectLink.objects.filter(pk__in=batch).delete()
-
-
-def _forget_adopted(link: SubjectLink, subject: Model) -> None:
-    """Delete the copies that adoption made of a message from before TENANCY, and every link of the subject to it."""
-    same = {name: getattr(link, name) for name in ("token", "signal_id", "idempotency_key")}
-    SubjectLink.objects.filter(subjects.about(subject), run=None, webhook_id=None, **same).delete()
-    if link.topic is not None:
-        # Subscribers of any tenant may have a copy, and no longer have the old topic.
-        BufferedSignal.unscoped.filter(token__startswith=SUBSCRIBER_PREFIX, place=link.signal_id).delete()
-
-
-def _forget_receipt(link: SubjectLink) -> None:
-    """Delete a message's idempotency key. One from before TENANCY also has copies, which have its time."""
-    receipts = SignalReceipt.unscoped.filter(idempotency_key=link.idempotency_key)
-    own = receipts.filter(token=link.token)
-    if link.adopted_by is not None:
-        copies = receipts.filter(created_at__in=own.values("created_at"))
-        for pk, token in copies.values_list("pk", "token"):
-            if _as_given(token) == _as_given(str(link.token)):
-                receipts.filter(pk=pk).delete()
-    own.delete()
-
-
-def _as_given(token: str) -> str:
-    """Return the name of a token, or of a token's topic, with no tenant."""
-    return tenant_names.local(topic_in(token) if token.startswith(TOPIC_PREFIX) else token)
 
 
 def _forget_broadcast(link: SubjectLink) -> None:
@@ -150,9 +131,16 @@ def _used_by_others(tokens: set[str], run_ids: Sequence[str]) -> set[str]:
         return used
     # No index leads from a token to its past waits. One would slow every wait, to speed up what is rarely done.
     names = {tenant_names.local(each) for each in rest}
-    waits = Checkpoint.unscoped.filter(Q(token__in=rest) | Q(token=None, name__in=names), kind__in=WAITS)
-    for token, name, tenant in waits.exclude(run__in=run_ids).values_list("token", "name", "run__tenant").distinct():
-        used.add(token or tenant_names.qualify(name, tenant))
+    has_token = Q(token__in=rest) | Q(token=None, name__in=names)
+    # A `wait_for_any` lists its tokens in its detail, which the database cannot search if it is encrypted.
+    may_list_token = Q(
+        Q(raw__startswith=PREFIX), *(Q(raw__contains=json.dumps(each)) for each in rest), _connector=Q.OR
+    )
+    for model in (Checkpoint, SetAside):
+        waits = model.unscoped.filter(kind__in=WAITS).exclude(run__in=run_ids).order_by()
+        for token, name, tenant in waits.filter(has_token).values_list("token", "name", "run__tenant").distinct():
+            used.add(token or tenant_names.qualify(name, tenant))
+        used |= tokens_in(waits.alias(raw=raw_text("detail")).filter(may_list_token, kind="any"))
     return used
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from django.core.exceptions import ObjectDoesNotExist
 from django.db import InterfaceError, InternalError, OperationalError
 from django.db.models import F, Max, Q
 
@@ -194,14 +195,14 @@ def _tenants_that_are_gone(rows: Sequence[Schedule]) -> dict[str | None, ConfigE
         try:
             with db.transaction(), tenancy.activated(tenant):
                 pass
-        except (InterfaceError, InternalError, OperationalError, ConnectionError, TimeoutError):
-            # An outage says nothing about the tenant. The run starts, and waits for the outage to end.
-            continue
-        except FAILURES as error:
+        except (ObjectDoesNotExist, LookupError, ConfigError) as error:
             gone[tenant] = ConfigError(
                 f"Activating tenant {tenant!r} raised {type_and_message(error)} "
                 "If the tenant has been deleted, use `manage.py durable forget-tenant`."
             )
+        except FAILURES:
+            # An outage says nothing about the tenant. The run starts, and waits for the outage to end.
+            continue
     return gone
 
 

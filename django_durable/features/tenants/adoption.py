@@ -58,7 +58,7 @@ class Adoption:
         self._offer("webhooks", Webhook.unscoped.filter(tenant=None, run=None), _adopt_webhook)
         unowned = BufferedSignal.unscoped.filter(_HAS_PLAIN_TOKEN, addressee=None)
         self._offer("signals", unowned, _adopt_signal)
-        if not self.dry_run:
+        if not (self.dry_run or self.problems):
             webhook_store.note_adoption(None)
 
     def _offer(self, kind: str, rows: QuerySet[Any], adopt: Callable[[Any, str], int]) -> None:

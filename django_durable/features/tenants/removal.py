@@ -10,7 +10,7 @@ from django_durable.features.audit.models import AuditEntry
 from django_durable.features.broadcasts.models import Broadcast
 from django_durable.features.broadcasts.tokens import TOPIC_PREFIX, topic_token
 from django_durable.features.children.store import lock_with_descendants
-from django_durable.features.retention import forgetting, messages
+from django_durable.features.retention import forgetting, logs, messages
 from django_durable.features.schedules.models import Schedule
 from django_durable.features.webhooks.models import Webhook
 from django_durable.presentation.terminal import count_runs
@@ -62,5 +62,6 @@ def _delete_some_runs() -> bool:
     oldest = list(Run.objects.order_by("created_at", "id").values_list("pk", flat=True)[:_BATCH_SIZE])
     locked = lock_with_descendants(Run.unscoped.filter(pk__in=oldest))
     for batch in batches(list(reversed(locked))):
+        logs.forget_runs(batch)
         forgetting.cancel_and_delete(batch)
     return bool(oldest)

@@ -8,6 +8,7 @@ from django_durable import (
     ConfigError,
     bounds,
     broadcast,
+    cancel,
     forget,
     mint_webhook,
     rewind,
@@ -143,6 +144,24 @@ def test_only_the_tokens_that_no_other_run_used_are_emptied(durable, ann, bob):
     forget(ann)
     assert set(BufferedSignal.objects.values_list("token", flat=True)) == {"used before", "bob's"}
     assert set(SignalReceipt.objects.values_list("token", flat=True)) == {"used before", "awaited now"}
+
+
+@pytest.mark.parametrize("was_rewound", [False, True])
+def test_a_token_stays_if_another_run_waited_on_it_among_others(durable, ann, was_rewound):
+    @workflow
+    def either(ctx, tokens):
+        ctx.wait_for_any({each: each for each in tokens})
+
+    signal("other")
+    other = start(either, ["shared", "other"]).wait()
+    if was_rewound:
+        rewind(other.id, 1)
+        cancel(other.id)
+    signal("shared")
+    start(either, ["shared"], subject=ann).wait()
+    signal("shared", "for the next run")
+    forget(ann)
+    assert BufferedSignal.objects.filter(token="shared").count() == 1
 
 
 def test_tokens_from_before_a_continue_as_new_count(durable, ann, run_it):

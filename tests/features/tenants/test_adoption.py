@@ -196,6 +196,28 @@ def test_the_tenant_forgets_what_was_sent_before_adoption(durable, turn_on, run_
     assert Broadcast.unscoped.get().payload == "kept"
 
 
+def test_an_old_message_stays_until_each_tenant_that_adopted_it_has_forgotten_it(durable, turn_on, run_it, paid):
+    ann = Mark.objects.create(key="ann")
+    for tenant in "ab":
+        start(paid, tenant, run_id=tenant, subject=ann)
+    broadcast("news", WORD, idempotency_key=WORD, subject=ann)
+    signal("not waited on yet", WORD, idempotency_key=WORD, subject=ann)
+    turn_on()
+    run_it(f"adopt --by {__name__}.tenant_by_id")
+    before = places_with(WORD)
+    forget(ann, all_tenants=False)
+    with as_tenant("a"):
+        assert forget(ann) == 1
+    assert places_with(WORD) == before != set()
+    with as_tenant("b"):
+        assert forget(ann) == 1
+    assert places_with(WORD) == set()
+
+
+def tenant_by_id(row):
+    return row.id if isinstance(row, Run) else None
+
+
 def test_an_endpoint_knows_a_repeat_from_before_tenancy(durable, settings, turn_on, run_it, rf, paid):
     settings.DURABLE = {**settings.DURABLE, "WEBHOOK_VERIFIERS": {"any": "builtins.bool"}}
     handled = []

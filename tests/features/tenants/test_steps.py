@@ -199,6 +199,23 @@ def test_a_deleted_tenants_schedule_starts_no_more_runs_until_the_tenant_comes_b
     assert (len(statuses("a")), Schedule.unscoped.get(tenant="a").error) == (2, "")
 
 
+def test_a_schedule_goes_on_starting_runs_while_the_tenant_cannot_be_looked_up(durable, monkeypatch):
+    @workflow
+    def report(ctx):
+        return ctx.step(site.account.get)
+
+    def activate(self, tenant):
+        if tenant is not None:
+            raise RuntimeError("The directory of tenants does not answer.")
+        return as_tenant(None)
+
+    with as_tenant("a"):
+        schedule("s", report, every="1m")
+    monkeypatch.setattr(site.Accounts, "activate", activate)
+    durable.advance("4m")
+    assert [each.status for each in Run.unscoped.all()] == ["blocked"] * 4
+
+
 def test_a_site_that_falls_back_on_another_tenant_runs_no_step(durable, two_steps, monkeypatch):
     monkeypatch.setattr(site.Accounts, "activate", lambda self, tenant: as_tenant("default"))
     with as_tenant("a"):
