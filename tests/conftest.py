@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
         if "chromium" in item.fixturenames:
             item.add_marker("browser")
+        if "sqlite_only" in item.fixturenames:
+            item.add_marker("sqlite_only")
 
 
 def pytest_collection_finish():

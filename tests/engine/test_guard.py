@@ -312,10 +312,9 @@ def test_a_run_of_an_earlier_format_goes_on_and_the_check_reports_its_code(durab
     run = job(bills_everyone)
     Run.objects.update(format=2)
     durable.drain()
-    with pytest.raises(CommandError):
+    with pytest.raises(CommandError, match="Moving a line into a step is such a change"):
         call_command("durable", "check", stdout=(output := StringIO()))
     assert f"a new run would be blocked: {line_of(bills_everyone, 1)} queries" in output.getvalue()
-    assert "Put that change under `if ctx.patched(...)`" in output.getvalue()
     durable.advance("1s")
     assert run.wait().status == "completed"
 

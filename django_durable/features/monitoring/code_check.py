@@ -35,8 +35,5 @@ def _problem(run: Snapshot) -> str | None:
     if outcome.status == "blocked":
         return outcome.error
     if broken_rules:
-        return (
-            f"It goes on under the rules that it began with, but a new run would be blocked: {broken_rules[0]} "
-            "Put that change under `if ctx.patched(...)`, and keep the old line in `with ctx.unguarded():`."
-        )
+        return f"It goes on under the rules that it began with, but a new run would be blocked: {broken_rules[0]}"
     return None

@@ -257,7 +257,8 @@ class Command(BaseCommand):
         self._print({"checked": checked, "blocked": problems, **broken}, *lines, summary)
         if blocked:
             raise CommandError(
-                "Mend what is listed. For changed code: restore it, or use ctx.patched() or a new version."
+                "Mend what is listed. For changed code: restore it, or use ctx.patched() or a new version. "
+                "Moving a line into a step is such a change, for the runs that are past that line."
             )
         if broken:
             raise CommandError("Restore the code, or replace or remove those schedules.")
