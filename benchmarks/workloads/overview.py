@@ -15,7 +15,6 @@ from benchmarks.checks import expect
 from benchmarks.copies import Original
 from benchmarks.results import Figures
 from benchmarks.systems.durable import Durable
-from django_durable.runs.failure_causes import cause_of
 
 FEW, MANY = 200, 1_000_000
 REQUESTS = 21
@@ -24,6 +23,8 @@ STATES = ("ended", "sleeping", "due", "failed")
 
 def fill(system: Durable, state: str, count: int) -> None:
     """No worker has seen them, so none has tallied their endings."""
+    from django_durable.runs.failure_causes import cause_of
+
     system.empty()
     run_id, now = system.start("three_steps", 0), timezone.now()
     # Each copy has its own id in place of this one, so no two errors are the same.

@@ -13,7 +13,6 @@ from django.test import Client, override_settings
 
 from benchmarks.checks import expect
 from benchmarks.copies import Original
-from benchmarks.project import tenancy
 from benchmarks.results import Figures
 from benchmarks.systems.durable import Durable
 from benchmarks.workloads import admin, throughput
@@ -22,6 +21,8 @@ OTHERS_RUNS = 1_000_000
 
 
 def _against_defaults(system: Durable, module: str, tenant: str | None = None) -> Figures:
+    from benchmarks.project import tenancy
+
     def runs_per_second(is_on: bool) -> float:
         system.empty()
         with ExitStack() as stack:
@@ -46,6 +47,8 @@ def encryption(system: Durable) -> Figures:
 
 def tenant_list(system: Durable) -> Figures:
     """Open one tenant's list of runs, alone and then beside another tenant's newer runs, half of which are due."""
+    from benchmarks.project import tenancy
+
     client = Client()
     client.force_login(get_user_model().objects.create(username="operator", is_staff=True, is_superuser=True))
 

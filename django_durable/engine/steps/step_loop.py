@@ -105,19 +105,20 @@ def run(step: Step, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         try:
             with tenancy.activated(step.tenant), asyncio.Runner() as runner:
                 runner.get_loop().set_default_executor(_Executor())
-                runner.run(main(is_on_shared_loop=False))
+                runner.run(main(None))
         except BaseException as error:
             errors.append(error)
             calls.close()
         finally:
             connections.close_all()
 
-    async def main(*, is_on_shared_loop: bool = True) -> None:
+    # `fallback` is an argument because two closures that name each other would keep the pass in memory after its end.
+    async def main(fallback: Callable[[], None] | None) -> None:
         try:
             stacks.adopt(context)
             # A tenant that is kept in a thread-local cannot be current on the loop that all tenants share.
-            if is_on_shared_loop and step.tenant is not None and tenancy.active() != step.tenant:
-                threading.Thread(target=context.copy().run, args=[main_in_own_loop], daemon=True).start()
+            if fallback and step.tenant is not None and tenancy.active() != step.tenant:
+                threading.Thread(target=context.copy().run, args=[fallback], daemon=True).start()
                 return
             calls.serve_this_task()
             results.append(await work())
@@ -127,7 +128,7 @@ def run(step: Step, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
 
     step.between_queries()
     context.run(_step.set, step)
-    shared.start(main(), context)
+    shared.start(main(main_in_own_loop), context)
     calls.serve()
     calls.forget_step()
     if errors:

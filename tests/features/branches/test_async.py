@@ -3,8 +3,9 @@
 import asyncio
 import gc
 import warnings
+import weakref
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from decimal import Decimal
 from functools import partial
@@ -27,9 +28,11 @@ from django_durable import (
     update,
     workflow,
 )
+from django_durable.engine.steps import step_loop
 from django_durable.models import Approval, BufferedSignal, SignalWaiter, Webhook
 from tests.app.flows.worker import mark
 from tests.app.models import Mark
+from tests.helpers.processes import eventually
 from tests.helpers.shorthand import job, marks
 
 
@@ -358,3 +361,16 @@ def test_async_steps_share_one_loop_and_keep_their_transaction(durable):
         )
     )
     assert (run.wait().status, marks(), len(loops)) == ("completed", ["False"], 1)
+
+
+def test_an_async_step_is_freed_without_the_garbage_collector(request):
+    async def work():
+        return 1
+
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    freed = weakref.ref(work)
+    assert step_loop.run(step_loop.Step("work", [], lambda: None, nullcontext), work) == 1
+    del work
+    # The loop's thread may still be leaving the step.
+    eventually(lambda: freed() is None, patience=5)
