@@ -51,7 +51,8 @@ def test_awaiting_between_queries_holds_nothing(options):
             for count in range(1, 41):
                 start(job, row)
                 eventually(lambda count=count: provider.calls == count)
-            assert (worker.capacity.steps.used, worker.capacity.connections.used) == (0, 0)
+            # The last step may go on a moment before its connection has been given back.
+            eventually(lambda: (worker.capacity.steps.used, worker.capacity.connections.used) == (0, 0), patience=10)
             assert threading.active_count() < threads_before + 20
             assert start(workflow(name="sync")(lambda ctx: ctx.step(abs, -1))).wait("45s").result == 1
         finally:
