@@ -25,8 +25,9 @@ R = TypeVar("R")
 _READ_ONLY = "25006"
 # A serialization failure, a deadlock, a full disk, no memory, an I/O error.
 _POSTGRES_DOUBTFUL = ("40001", "40P01", "53100", "53200", "58030")
+_IDLE_IN_TRANSACTION = "25P03"
 # idle_session_timeout, idle_in_transaction_session_timeout and transaction_timeout.
-_SESSION_TIMEOUTS = ("57P05", "25P03", "25P04")
+_SESSION_TIMEOUTS = ("57P05", _IDLE_IN_TRANSACTION, "25P04")
 _TIMEOUT_MESSAGE = re.compile("terminating connection due to (idle-session|idle-in-transaction|transaction) timeout")
 _SQLITE_DOUBTFUL = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL)
 _CONNECTION_LIMIT_MESSAGES = ("too many connections", "too many clients", "remaining connection slots")
@@ -124,6 +125,15 @@ def _has_timed_out(error: BaseException) -> bool:
     """Return whether the server ended the session for one of its own time limits."""
     # A driver may report the server's last message as text alone.
     return drivers.sqlstate(error) in _SESSION_TIMEOUTS or bool(_TIMEOUT_MESSAGE.search(str(error)))
+
+
+def blame_idle_timeout_on_database(error: BaseException) -> None:
+    """Count an idle timeout as a lost connection. This is for the timeout that the engine sets on its own work."""
+    for each in _causes(error, set()):
+        is_idle_timeout = drivers.sqlstate(each) == _IDLE_IN_TRANSACTION or "idle-in-transaction timeout" in str(each)
+        # Only an error from the engine's database has a blame.
+        if is_idle_timeout and "durable_blame" in vars(each):
+            vars(each)["durable_blame"] = Blame.LIKELY
 
 
 def classify_driver_error(error: BaseException, wrapper: BaseDatabaseWrapper) -> None:

@@ -2,27 +2,50 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 from django_durable import conf, log
-from django_durable.db import drivers, sessions
+from django_durable.db import drivers, faults, sessions
 from django_durable.db.connections import connection, transaction
 from django_durable.names import digest
 
 
 @contextmanager
-def engine_transaction() -> Iterator[None]:
+def engine_transaction(lock_timeout: int = 0) -> Iterator[None]:
     """Open a transaction for the engine's own work, which runs no user code and so is never idle for long.
 
-    Log records are delayed until the block ends. An outermost transaction waits at most a third of a lease for a lock.
+    Log records are delayed until the block ends. An outermost transaction waits for a lock for `lock_timeout`
+    milliseconds, or by default for a third of a lease.
     """
     outermost = not connection().in_atomic_block
-    with log.held_back(), transaction():
+    with log.held_back(), TransactionTimeouts() as timeouts, transaction():
         if outermost:
-            set_transaction_timeouts(lock_timeout=_lease_in_milliseconds() // 3)
+            timeouts.set(lock_timeout or _lease_in_milliseconds() // 3)
         yield
 
 
-def set_transaction_timeouts(lock_timeout: int = 0) -> None:
+class TransactionTimeouts:
+    """A block around a transaction that ends with the engine's own work. Call `set` where that work begins.
+
+    From then on no user code runs. So if the session times out for being idle, the network or the worker has stalled.
+    """
+
+    def __init__(self) -> None:
+        self._are_set = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and self._are_set:
+            faults.blame_idle_timeout_on_database(error)
+
+    def set(self, lock_timeout: int = 0) -> None:
+        _set_transaction_timeouts(lock_timeout)
+        self._are_set = True
+
+
+def _set_transaction_timeouts(lock_timeout: int) -> None:
     """Set PostgreSQL's timeouts for the rest of this transaction. `lock_timeout` is in milliseconds; 0 means none.
 
     Statements get no timeout, and the server ends the session if it stays idle for a whole lease. Otherwise a host that

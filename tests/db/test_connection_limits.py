@@ -5,12 +5,16 @@ from contextlib import closing
 import pytest
 from django.db import connection
 
-from django_durable import bounds, checks, get_run, start, tick
+from django_durable import bounds, checks, get_run, start, step, tick
 from django_durable.db import wakeups
+from django_durable.engine.journal import Journal
 from django_durable.models import Run
-from tests.helpers.processes import eventually
+from tests.app.flows.neighbours import ask
+from tests.app.models import Mark
+from tests.helpers.processes import eventually, in_thread
 from tests.helpers.servers import query
 from tests.helpers.shorthand import job, marks
+from tests.worker.helpers import running
 
 SERIALIZABLE = {"OPTIONS": {"options": "-c default_transaction_isolation=serializable"}}
 
@@ -116,3 +120,27 @@ def test_a_full_disk_is_one_line_in_the_log(sqlite_only, worker):
     process.says("cannot be recorded yet")
     assert process.output.count("The database failed") == 1 and "disk is full" in process.output
     assert "The database is back" not in process.output
+
+
+def test_an_atomic_step_runs_again_if_the_network_stalls_before_its_commit(
+    postgres_only, transactional_db, settings, monkeypatch
+):
+    settings.DURABLE = {**settings.DURABLE, "LEASE": "2s"}
+    calls = []
+
+    @step(atomic=True)
+    def saves():
+        calls.append(Mark.objects.create(key="saved"))
+
+    def record_and_stall(*args, record=Journal.record_last):
+        record(*args)
+        if len(calls) == 1:
+            # The heartbeat goes on, so the lease outlasts the session.
+            sessions = f"SELECT count(*) FROM pg_stat_activity WHERE pid = {connection.connection.info.backend_pid}"
+            eventually(lambda: in_thread(ask, sessions).result() == 0)
+
+    monkeypatch.setattr(Journal, "record_last", record_and_stall)
+    job(lambda ctx: ctx.step(saves))
+    with running(2):
+        assert all_ended() == {"completed"}
+    assert (len(calls), marks()) == (2, ["saved"])

@@ -319,7 +319,8 @@ class Attempt:
         if outermost and (run.crashes or run.failed_passes):
             locking.evict_earlier_steps(run.run_id, token)
         others = transactions.OtherDatabases(wrappers if run.has_format_3_rules else ())
-        with suppress(_WritesDiscarded), run_sql.long_transaction() as waited, others:
+        timeouts = locking.TransactionTimeouts()
+        with suppress(_WritesDiscarded), timeouts, run_sql.long_transaction() as waited, others:
             if outermost:
                 locking.mark_atomic_step(run.run_id, token)
             if waited or journal.lease.may_have_lapsed(began):
@@ -329,13 +330,13 @@ class Attempt:
                 self._call_function(wrappers)
             if self.discards_writes:
                 raise _WritesDiscarded
-            self._record_in_transaction(outermost)
+            self._record_in_transaction(outermost, timeouts)
 
-    def _record_in_transaction(self, outermost: bool) -> None:
+    def _record_in_transaction(self, outermost: bool, timeouts: locking.TransactionTimeouts) -> None:
         """Write an atomic step's checkpoint, as the last statement of its transaction."""
         # Lock the run last. Locking it first would deadlock with a view that saves a row and then cancels the run.
         if outermost:
-            locking.set_transaction_timeouts()
+            timeouts.set()
             transactions.collect_callback_errors(self.callback_errors)
         self.current.history.assign_position(self.entry)
         try:

@@ -4,7 +4,7 @@ import time
 
 from django.db import Error
 
-from django_durable import db, instants
+from django_durable import instants
 from django_durable.db import columns, faults, locking
 from django_durable.db.dialects import Dialect
 from django_durable.features.deadlines import expiry
@@ -68,11 +68,8 @@ class DeadlineJob(PeriodicJob):
 
 def _try_to_expire(run_id: str) -> bool:
     """Stop the run, unless it or one of its descendants is locked. Return whether it was stopped."""
-    is_outermost = not db.in_transaction()
     try:
-        with locking.engine_transaction():
-            if is_outermost:
-                locking.set_transaction_timeouts(lock_timeout=_LOCK_WAIT_MILLISECONDS)
+        with locking.engine_transaction(lock_timeout=_LOCK_WAIT_MILLISECONDS):
             return expiry.expire(run_id)
     except Error as error:
         if not faults.is_lock_timeout(error):

@@ -54,9 +54,9 @@ class CallProgress:
         lease = self._pass.claim.lease
         self._is_in_doubt = db.in_transaction()
         self._pass.run.feature_columns[HAS_PROGRESS] = 1
-        with sessions.for_engine(db.connection()), db.transaction():
+        with sessions.for_engine(db.connection()), locking.TransactionTimeouts() as timeouts, db.transaction():
             if not self._is_in_doubt:
-                locking.set_transaction_timeouts()
+                timeouts.set()
             locked = run_sql.lock(**lease.fence())
             if not locked:
                 raise LeaseLost
