@@ -6,6 +6,7 @@ import pytest
 
 from django_durable import step, tick
 from django_durable.db import locking
+from django_durable.features.progress.store import CallProgress
 from django_durable.models import Run
 from django_durable.runs import claims, run_sql
 from django_durable.worker import writer
@@ -51,3 +52,20 @@ def test_no_atomic_step_starts_if_its_transaction_was_late_to_begin(take_over, m
     monkeypatch.setattr(locking, "mark_atomic_step", lambda run_id, lease: take_over())
     tick()
     assert ran == []
+
+
+def test_a_step_does_not_begin_if_its_run_is_taken_over_while_its_progress_is_read(monkeypatch):
+    calls = []
+
+    def load_slowly(self, load=CallProgress.load):
+        load(self)
+        elsewhere(Run.objects.update, lease="another", due_at=None)
+        clock = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600)
+
+    monkeypatch.setattr(CallProgress, "load", load_slowly)
+    run = job(lambda ctx: ctx.step(lambda: calls.append(1)))
+    # After a crash, each step looks for saved progress.
+    Run.objects.update(crashes=1)
+    tick()
+    assert (calls, run.checkpoints.count(), Run.objects.get().lease) == ([], 0, "another")

@@ -166,7 +166,8 @@ class Attempt:
 
     def _run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         # This comes before the attempt, so that progress which cannot be read is not the step's fault.
-        if not self._options.atomic and hooks.only(StepProgress).may_have_progress(self.current):
+        reads_progress = not self._options.atomic and hooks.only(StepProgress).may_have_progress(self.current)
+        if reads_progress:
             waiting.call_blocking(self.progress_store().load)
         if self._may_begin and not self._may_begin():
             if self.watch:
@@ -182,8 +183,11 @@ class Attempt:
         self._started = time.monotonic()
         self._in_transaction = any(each.in_atomic_block and each.alias == db.alias() for each in wrappers)
         try:
-            if not options.atomic and hooks.only(StepStreams).may_have_stream(current):
+            takes_over_stream = not options.atomic and hooks.only(StepStreams).may_have_stream(current)
+            if takes_over_stream:
                 waiting.call_blocking(self._open_stream().take_over)
+            if reads_progress or takes_over_stream:
+                self._confirm_lease_if_late()
                 self._started = time.monotonic()
             with runner.around_attempt(current.claim, self._call):
                 # Another thread could not work in the caller's transaction.
@@ -289,6 +293,13 @@ class Attempt:
             task = self._task
             if task:
                 task.get_loop().call_soon_threadsafe(task.cancel)
+
+    def _confirm_lease_if_late(self) -> None:
+        """Raise LeaseLost if the run was taken over while the engine's queries for this step were waiting."""
+        journal = self.current.journal
+        if journal.lease.may_have_lapsed(journal.lease.confirmed_at):
+            with sessions.for_engine(db.connection()):
+                journal.confirm()
 
     def _perform(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Call the step in this thread, as the run's tenant and inside the middleware."""
