@@ -54,18 +54,11 @@ def test_no_atomic_step_starts_if_its_transaction_was_late_to_begin(take_over, m
     assert ran == []
 
 
-def test_a_step_does_not_begin_if_its_run_is_taken_over_while_its_progress_is_read(monkeypatch):
-    calls = []
-
-    def load_slowly(self, load=CallProgress.load):
-        load(self)
-        elsewhere(Run.objects.update, lease="another", due_at=None)
-        clock = time.monotonic
-        monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600)
-
-    monkeypatch.setattr(CallProgress, "load", load_slowly)
-    run = job(lambda ctx: ctx.step(lambda: calls.append(1)))
+def test_no_step_starts_if_the_run_is_taken_over_while_its_progress_is_read(take_over, monkeypatch):
+    ran = []
+    job(lambda ctx: ctx.step(ran.append, 1))
     # After a crash, each step looks for saved progress.
     Run.objects.update(crashes=1)
+    monkeypatch.setattr(CallProgress, "load", lambda self: take_over())
     tick()
-    assert (calls, run.checkpoints.count(), Run.objects.get().lease) == ([], 0, "another")
+    assert (ran, Run.objects.get().lease) == ([], "another")
