@@ -4,7 +4,7 @@ import re
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from django.db import Error, InterfaceError
@@ -322,11 +322,23 @@ def revoke(wrapper: BaseDatabaseWrapper) -> None:
         # Closing the connection during a query could crash the process, so only roll it back. Make it read-only first:
         # a statement that is about to start would otherwise run outside the transaction and commit.
         interrupt_timer = threading.Timer(0.5, raw.interrupt)
-        interrupt_timer.start()
-        for statement in ("PRAGMA query_only = ON", "ROLLBACK"):
-            with suppress(sqlite3.Error):
-                raw.execute(statement)
-        interrupt_timer.cancel()
+        with closing_lock(wrapper):
+            interrupt_timer.start()
+            for statement in ("PRAGMA query_only = ON", "ROLLBACK"):
+                with suppress(sqlite3.Error):
+                    raw.execute(statement)
+            interrupt_timer.cancel()
+
+
+def closing_lock(wrapper: BaseDatabaseWrapper) -> AbstractContextManager[object]:
+    """Return the lock to hold while closing a connection that another thread may `revoke`.
+
+    Python's sqlite3 crashes the process if one thread closes a connection while another starts a statement on it.
+    """
+    if wrapper.vendor != "sqlite":
+        return nullcontext()
+    lock: AbstractContextManager[object] = vars(wrapper).setdefault("durable_closing_lock", threading.RLock())
+    return lock
 
 
 def connection_wait_seconds(wrapper: BaseDatabaseWrapper) -> float:

@@ -330,7 +330,8 @@ class PooledConnection(BaseDatabaseWrapper):
         # Django's pool hands a session on as it is, and throws away one that is closed.
         if self.is_pooled and self.connection is not None and not self._clean():
             self.connection.close()
-        super()._close()  # type: ignore[misc]
+        with sessions.closing_lock(self):
+            super()._close()  # type: ignore[misc]
 
     @property
     def is_pooled(self) -> bool:

@@ -493,7 +493,7 @@ class Attempt:
         for each in connections.all(initialized_only=True):
             del connections[each.alias]
             if each not in kept or sessions.is_revoked(each):
-                with suppress(Error):
+                with suppress(Error), sessions.closing_lock(each):
                     each.close()
 
     @waiting.blocking
