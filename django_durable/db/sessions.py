@@ -1,17 +1,15 @@
 """Keeps the changes that user code makes to a database session from affecting the engine or the next run."""
 
 import re
-import sqlite3
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from django.db import Error, InterfaceError
+from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.transaction import TransactionManagementError
 
-from django_durable.db import drivers, faults
+from django_durable.db import drivers, faults, revoking
 from django_durable.log import logger
 
 # The settings that decide which tables the engine's statements reach, with which rights, and how durably.
@@ -137,7 +135,7 @@ class Session:
     def end(self) -> None:
         """Stop tracking the connection. If `restores` is set, undo the user's SETs, or close it if that fails."""
         wrapper = self._wrapper
-        if is_revoked(wrapper):
+        if revoking.is_revoked(wrapper):
             return
         del vars(wrapper)["durable_session"], vars(wrapper)["connect"]
         if self._previous_connect:
@@ -250,7 +248,7 @@ def _clean_up(wrapper: BaseDatabaseWrapper, outer: tuple[Any, int] | None) -> bo
             wrapper.savepoint_rollback(savepoint)
         wrapper.savepoint_commit(savepoint)
         return was_open
-    if wrapper.connection is None or is_revoked(wrapper):
+    if wrapper.connection is None or revoking.is_revoked(wrapper):
         return False
     was_open = wrapper.in_atomic_block or _transaction_state(wrapper) in (drivers.IN_TRANSACTION, drivers.FAILED)
     if was_open or not wrapper.autocommit:
@@ -308,39 +306,6 @@ def _abandon_transaction(wrapper: BaseDatabaseWrapper) -> None:
         wrapper.close()
 
 
-def revoke(wrapper: BaseDatabaseWrapper) -> None:
-    """Take a connection from a thread that cannot be stopped. Its transaction rolls back, and it cannot reconnect."""
-    vars(wrapper)["connect"] = _refuse
-    wrapper.execute_wrappers.insert(0, _refuse)
-    raw = wrapper.connection
-    if raw is not None and wrapper.vendor == "postgresql":
-        drivers.end(raw)
-        # Closing the wrapper returns the connection to Django's pool, if it came from one.
-        with suppress(Error):
-            wrapper.close()
-    elif raw is not None and wrapper.vendor == "sqlite":
-        # Closing the connection during a query could crash the process, so only roll it back. Make it read-only first:
-        # a statement that is about to start would otherwise run outside the transaction and commit.
-        interrupt_timer = threading.Timer(0.5, raw.interrupt)
-        with closing_lock(wrapper):
-            interrupt_timer.start()
-            for statement in ("PRAGMA query_only = ON", "ROLLBACK"):
-                with suppress(sqlite3.Error):
-                    raw.execute(statement)
-            interrupt_timer.cancel()
-
-
-def closing_lock(wrapper: BaseDatabaseWrapper) -> AbstractContextManager[object]:
-    """Return the lock to hold while closing a connection that another thread may `revoke`.
-
-    Python's sqlite3 crashes the process if one thread closes a connection while another starts a statement on it.
-    """
-    if wrapper.vendor != "sqlite":
-        return nullcontext()
-    lock: AbstractContextManager[object] = vars(wrapper).setdefault("durable_closing_lock", threading.RLock())
-    return lock
-
-
 def connection_wait_seconds(wrapper: BaseDatabaseWrapper) -> float:
     """Return the seconds spent waiting for the server to have a free connection, which a step's timeout excludes."""
     return float(vars(wrapper).get("durable_waited", 0))
@@ -349,12 +314,3 @@ def connection_wait_seconds(wrapper: BaseDatabaseWrapper) -> float:
 def note_wait(wrapper: BaseDatabaseWrapper, total: float) -> None:
     """Record the total that `connection_wait_seconds` returns."""
     vars(wrapper)["durable_waited"] = total
-
-
-def is_revoked(wrapper: BaseDatabaseWrapper) -> bool:
-    return vars(wrapper).get("connect") is _refuse
-
-
-def _refuse(*arguments: Any) -> Any:
-    """Stand in for `connect` and for every query on a revoked connection."""
-    raise InterfaceError("This attempt ran past its step's timeout, so it may no longer use the database.")

@@ -17,7 +17,7 @@ from django.db.utils import load_backend
 from django.utils.functional import cached_property
 
 from django_durable import conf, waiting
-from django_durable.db import drivers, faults, sessions
+from django_durable.db import drivers, faults, revoking, sessions
 from django_durable.db.connections import SQLITE_LOCK_WAIT_SECONDS
 from django_durable.errors import first_line
 from django_durable.log import logger
@@ -312,7 +312,7 @@ class PooledConnection(BaseDatabaseWrapper):
         """Return the connection to the pool, or close it. The wrapper takes another if it is used again."""
         pool = self.worker_pool
         assert pool
-        if self.connection is not None and not sessions.is_revoked(self):
+        if self.connection is not None and not revoking.is_revoked(self):
             if not (self.is_pooled or self.is_outdated or self.errors_occurred) and self._clean():
                 raw = self.connection
                 self.connection = None
@@ -330,7 +330,7 @@ class PooledConnection(BaseDatabaseWrapper):
         # Django's pool hands a session on as it is, and throws away one that is closed.
         if self.is_pooled and self.connection is not None and not self._clean():
             self.connection.close()
-        with sessions.closing_lock(self):
+        with revoking.closing_lock(self):
             super()._close()  # type: ignore[misc]
 
     @property

@@ -12,7 +12,7 @@ from typing import Any
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import waiting
-from django_durable.db import sessions
+from django_durable.db import revoking
 from django_durable.db.connections import is_postgres
 from django_durable.engine import stacks, thread_sharing
 from django_durable.engine.current_attempt import StepAttempt
@@ -283,7 +283,7 @@ class PassSteps(Runner, ConnectedGreenThread):
     def release_everything(self, *, reuses_wrappers: bool, revokes: bool = False) -> None:
         """Give back the pass's connections and slots. With `revokes`, a thread may still be using the connections."""
         for each in self.connections.wrappers if revokes else ():
-            sessions.revoke(each)
+            revoking.revoke(each)
         self.connections.close(reuses=reuses_wrappers)
         for share in (self._step_share, self._async_share, self._connection_share):
             if share.held or share.waiting:

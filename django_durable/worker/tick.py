@@ -10,7 +10,7 @@ from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import conf, db
-from django_durable.db import clock, faults, sessions
+from django_durable.db import clock, faults, revoking
 from django_durable.engine import stacks
 from django_durable.engine.execution import run_pass
 from django_durable.engine.runner import Runner
@@ -69,7 +69,7 @@ class InlineRunner(Runner):
         """Cut a pass off from the database, because the caller was interrupted, as by Ctrl-C."""
         self._is_abandoned = True
         for each in wrappers:
-            sessions.revoke(each)
+            revoking.revoke(each)
             connections[each.alias] = connections.create_connection(each.alias)
         with suppress(Error):
             claims.expire(claim.lease)

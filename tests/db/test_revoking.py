@@ -5,7 +5,7 @@ import threading
 from django.db import connection, connections
 
 from django_durable import get_run, step, tick
-from django_durable.db import sessions
+from django_durable.db import revoking
 from tests.helpers.shorthand import job
 
 
@@ -25,7 +25,7 @@ def test_a_step_that_ends_as_it_is_abandoned_closes_its_connection_only_after_th
             events.append("revoked")
 
     def close(wrapper, close=wrapper_class._close):
-        if sessions.is_revoked(wrapper) and not closed.is_set():
+        if revoking.is_revoked(wrapper) and not closed.is_set():
             events.append("closed")
             closed.set()
         close(wrapper)

@@ -13,11 +13,24 @@ from django.db import transaction
 from django.utils import timezone
 
 import django_durable
-from django_durable import ConfigError, DurableError, StepError, current_step, start, step, workflow
+from django_durable import (
+    ConfigError,
+    DurableError,
+    RetryAfter,
+    StepError,
+    current_step,
+    get_run,
+    start,
+    step,
+    tick,
+    workflow,
+)
 from django_durable.definition import registry
+from django_durable.engine.pass_clock import Clock
 from django_durable.models import Run
 from tests.app.flows.worker import quick
 from tests.app.models import Mark
+from tests.helpers.shorthand import job
 
 
 def history(run):
@@ -415,3 +428,21 @@ def test_the_log_promises_no_attempt_that_will_not_come(durable, caplog, retry_o
     durable.advance("1h")
     said = [line.partition("failed, ")[2] for line in caplog.messages]
     assert [line.partition(":")[0] for line in said if line.startswith("attempt")] == attempts
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("error", [ValueError(), RetryAfter(0)])
+def test_a_retry_with_no_delay_does_not_wait_for_an_estimate_of_the_time(monkeypatch, error):
+    # A slow answer from the database puts the estimate ahead of its clock.
+    estimate = Clock.estimate
+    monkeypatch.setattr(Clock, "now_or_later", lambda self: estimate(self) + 60_000_000)
+    errors = [error]
+
+    @step(retries=1, backoff=0)
+    def fails_once():
+        if errors:
+            raise errors.pop()
+
+    run = job(lambda ctx: ctx.step(fails_once))
+    tick()
+    assert get_run(run.id).status == "completed"

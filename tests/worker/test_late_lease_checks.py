@@ -1,12 +1,14 @@
 """The database says that a lease is held, and the run is taken over while that answer is on its way."""
 
 import time
+from functools import partial
 
 import pytest
 
-from django_durable import step, tick
+from django_durable import Limit, cancel, current_step, get_run, pause, resume, step, tick
 from django_durable.db import locking
 from django_durable.features.progress.store import CallProgress
+from django_durable.features.streams.writer import ChunkWriter
 from django_durable.models import Run
 from django_durable.runs import claims, run_sql
 from django_durable.worker import writer
@@ -62,3 +64,28 @@ def test_no_step_starts_if_the_run_is_taken_over_while_its_progress_is_read(take
     monkeypatch.setattr(CallProgress, "load", lambda self: take_over())
     tick()
     assert (ran, Run.objects.get().lease) == ([], "another")
+
+
+@pytest.mark.parametrize("read", [(CallProgress, "load"), (ChunkWriter, "take_over")])
+@pytest.mark.parametrize("in_branch", [False, True])
+@pytest.mark.parametrize("is_limited", [False, True])
+@pytest.mark.parametrize("stop", ["cancel", "pause"])
+def test_no_step_starts_if_the_run_is_stopped_while_its_progress_or_stream_is_read(
+    monkeypatch, read, in_branch, is_limited, stop
+):
+    attempts = []
+
+    @step(limit=Limit("one", concurrency=1) if is_limited else None)
+    def work():
+        attempts.append(current_step().attempt)
+
+    run = job(lambda ctx: ctx.parallel([partial(ctx.step, work)]) if in_branch else ctx.step(work))
+    Run.objects.update(crashes=1)
+    action = partial(cancel, run.id) if stop == "cancel" else partial(pause, workflow="job")
+    with monkeypatch.context() as patch:
+        patch.setattr(*read, lambda self: elsewhere(action))
+        tick()
+    assert attempts == []
+    resume(workflow="job")
+    tick()
+    assert (get_run(run.id).status, attempts) == (("cancelled", []) if stop == "cancel" else ("completed", [1]))

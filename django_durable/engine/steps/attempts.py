@@ -18,7 +18,7 @@ from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_durable import db, hooks, instants, log, tenancy, waiting
-from django_durable.db import faults, locking, sessions
+from django_durable.db import faults, locking, revoking, sessions
 from django_durable.definition.steps import StepOptions
 from django_durable.engine import middleware_stack, stacks
 from django_durable.engine.current_attempt import running_attempt
@@ -71,7 +71,7 @@ class Attempt:
     """One attempt of a step.
 
     After `run`, either `error` is set or `entry` has the result, which may be recorded already. If
-    `may_begin` returned False, nothing has happened and `has_begun` is False.
+    `may_begin` returned False, or the attempt `was_forbidden`, the step has not been called and `has_begun` is False.
     """
 
     def __init__(
@@ -108,6 +108,8 @@ class Attempt:
         self.is_async = not options.atomic and _is_async(call.fn)
         self.took = 0
         self.has_begun = False
+        # `is_still_allowed()` turned False while the step's progress or stream was being read.
+        self.was_forbidden = False
         self.overran = False
         self.is_cancelled = False
         self.lost_passes_connections = False
@@ -187,7 +189,10 @@ class Attempt:
             if takes_over_stream:
                 waiting.call_blocking(self._open_stream().take_over)
             if reads_progress or takes_over_stream:
-                self._confirm_lease_if_late()
+                # Those queries can wait for seconds.
+                if not self.is_still_allowed():
+                    self._forbid()
+                    return
                 self._started = time.monotonic()
             with runner.around_attempt(current.claim, self._call):
                 # Another thread could not work in the caller's transaction.
@@ -208,6 +213,13 @@ class Attempt:
                 self._abandon(helper.ended, helper.wrappers)
             self.took = round(max(self._elapsed, 0) * instants.SECOND)
             self._close_stream()
+
+    def _forbid(self) -> None:
+        """End the attempt before the step is called."""
+        self.has_begun = False
+        self.was_forbidden = True
+        if self.watch:
+            self.watch.end()
 
     def _note_changes(self) -> None:
         if self._inputs:
@@ -293,13 +305,6 @@ class Attempt:
             task = self._task
             if task:
                 task.get_loop().call_soon_threadsafe(task.cancel)
-
-    def _confirm_lease_if_late(self) -> None:
-        """Raise LeaseLost if the run was taken over while the engine's queries for this step were waiting."""
-        journal = self.current.journal
-        if journal.lease.may_have_lapsed(journal.lease.confirmed_at):
-            with sessions.for_engine(db.connection()):
-                journal.confirm()
 
     def _perform(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Call the step in this thread, as the run's tenant and inside the middleware."""
@@ -492,8 +497,8 @@ class Attempt:
             self._error_in_thread = error
         for each in connections.all(initialized_only=True):
             del connections[each.alias]
-            if each not in kept or sessions.is_revoked(each):
-                with suppress(Error), sessions.closing_lock(each):
+            if each not in kept or revoking.is_revoked(each):
+                with suppress(Error), revoking.closing_lock(each):
                     each.close()
 
     @waiting.blocking
@@ -501,7 +506,7 @@ class Attempt:
         """Give up on a thread that is still running after the timeout, and revoke its connections."""
         name = self.entry.name
         for each in lent:
-            sessions.revoke(each)
+            revoking.revoke(each)
         abandoned_attempts.add(name, ended)
         message = "step %r ran past its timeout, and its thread is abandoned (%d of this step are still running)"
         log.event(self.current.run, message, name, abandoned_attempts.still_running()[name], level=logging.WARNING)

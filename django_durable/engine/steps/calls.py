@@ -36,7 +36,6 @@ from django_durable.errors import (
     StepError,
     StepPayloadError,
     dotted_name,
-    first_line,
     message_of,
     printable,
     traceback_of,
@@ -248,6 +247,9 @@ def _run_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) 
         _record_attempt(current, entry, plan, attempt)
     finally:
         del current.open_attempts[attempt]
+    if attempt.was_forbidden:
+        current.before_step()
+        current.stop(outcomes.HANDED_BACK)
 
 
 def _record_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> None:
@@ -346,7 +348,9 @@ def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: Ba
     will_retry = is_postponed or options.may_retry(error, entry.attempts)
     if will_retry:
         now = current.now_or_later()
-        entry.wake_at = max(each.end(now) for each in delays) if delays else now + options.delay_after(entry.attempts)
+        wake_at = max(each.end(now) for each in delays) if delays else now + options.delay_after(entry.attempts)
+        # `now` may be ahead of the database's clock, and a retry with no delay must be due at once.
+        entry.wake_at = wake_at if wake_at > now else min(wake_at, current.now())
     entry.error = dumps(report)
     entry.raised = error
     current.record(entry, "retrying" if will_retry else "failed", took)
@@ -356,7 +360,7 @@ def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: Ba
         )
         return
     which = _which_attempt(entry.attempts, options.retries, will_retry)
-    reason = f"{type(error).__name__}: {first_line(message)}"
+    reason = type_and_message(error)
     log.event(current.run, "%s %r failed%s: %s", entry.kind, entry.name, which, reason, level=logging.WARNING)
 
 
