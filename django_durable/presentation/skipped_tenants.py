@@ -9,19 +9,19 @@ from django_durable.presentation.terminal import count_runs
 from django_durable.runs.run_model import RunQuerySet
 
 
-def report(select: Callable[[], RunQuerySet], stderr: OutputWrapper) -> bool:
-    """Say how many tenants' runs `select` would also find, and return whether there are any.
-
-    Refuse the command if it finds no others.
-    """
+def report(select: Callable[[], RunQuerySet], stderr: OutputWrapper) -> None:
+    """Say how many tenants' runs `select` would also find. Refuse the command if it finds no others."""
     if tenancy.scope() != tenancy.only(None):
-        return False
+        return
     with tenancy.within(tenancy.EVERY_TENANT):
         skipped = select().filter(tenant__isnull=False).count()
-    if not skipped:
-        return False
-    message = f"This leaves out {count_runs(skipped)} of tenants. Add --tenant NAME or --all-tenants."
-    if not select().exists():
+    if skipped:
+        warn_or_refuse(f"{count_runs(skipped)} of tenants", stderr, finds_others=select().exists())
+
+
+def warn_or_refuse(skipped: str, stderr: OutputWrapper, *, finds_others: bool) -> None:
+    """Say what the command leaves out. Raise CommandError instead if that leaves it nothing to work on."""
+    message = f"This leaves out {skipped}. Add --tenant NAME or --all-tenants."
+    if not finds_others:
         raise CommandError(message)
     stderr.write(message)
-    return True

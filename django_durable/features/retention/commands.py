@@ -28,13 +28,9 @@ def forget(stderr: OutputWrapper, options: dict[str, Any]) -> Report:
     label = options["model"]
     pk = options["pk"]
     subject = forgetting.unsaved_subject(label, pk, options["database"])
-    has_reported = skipped_tenants.report(lambda: Run.objects.to_forget_with(subject), stderr)
     count = Run.objects.to_forget_with(subject).count()
-    if not has_reported and forgetting.would_skip_tenants(subject):
-        message = "This leaves out what tenants have about the object. Add --tenant NAME or --all-tenants."
-        if not count:
-            raise CommandError(message)
-        stderr.write(message)
+    if forgetting.would_skip_tenants(subject):
+        skipped_tenants.warn_or_refuse("what tenants have about the object", stderr, finds_others=count > 0)
     found = f"{count_runs(count)} about {label} {pk}"
     if options["dry_run"]:
         return {"runs": count, "dry_run": True}, [f"Would delete {found}, with any descendants and schedules."]

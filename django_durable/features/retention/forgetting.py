@@ -21,6 +21,7 @@ from django_durable.features.children import cancelling
 from django_durable.features.children.store import lock_with_descendants
 from django_durable.features.retention import logs, messages
 from django_durable.features.schedules.models import Schedule
+from django_durable.log import logger
 from django_durable.names import ENGINE_PREFIX
 from django_durable.presentation.formatting import number
 from django_durable.runs import endings, subjects
@@ -180,8 +181,9 @@ def _forget_restarts(subject: Model) -> None:
         for pk, run_id, raw in candidates.values_list("pk", "addressee", raw_text("restart_with")):
             try:
                 columns = Start.loads(str(run_id), from_column(raw)).shared_columns
-            except UnreadableValueError:
+            except UnreadableValueError as error:
                 # One signal whose key or file is lost must not keep every subject from being forgotten.
+                logger.warning("A signal that restarts run %r stays, since its subject is unknown: %s", run_id, error)
                 continue
             stored = SubjectKey(columns["subject_type"], subject_id, columns["subject_db"] or keys[0].subject_db)
             if columns["subject_id"] == subject_id and stored in keys:

@@ -306,3 +306,12 @@ def test_saving_a_row_keeps_a_value_that_cannot_be_read(durable, settings, keys)
     configure(settings, ENCRYPTION_KEYS=[NEW_KEY, OLD_KEY])
     signal("run", 1), durable.drain()
     assert get_run("run").result == [WORD, 1]
+
+
+def test_forget_reports_a_restart_signal_that_it_cannot_read(durable, settings, keys, caplog):
+    start("quick", run_id="r")
+    api.signal_with_start("quick", run_id="r", token="t", restart=True)
+    configure(settings, ENCRYPTION_KEYS=[NEW_KEY])
+    api.forget(Mark.objects.create())
+    assert "A signal that restarts run 'r' stays" in caplog.text
+    assert BufferedSignal.objects.count() == 1

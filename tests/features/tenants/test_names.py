@@ -309,13 +309,14 @@ def test_a_command_without_a_tenant_does_not_skip_tenants_runs_in_silence(durabl
     mark = Mark.objects.create(key="x")
     with as_tenant("a"):
         start(paid, subject=mark)
-    for line in ("export", f"forget {Mark._meta.label} {mark.pk} --noinput"):
-        with pytest.raises(CommandError, match="leaves out 1 run of tenants"):
-            run_it(line)
+    with pytest.raises(CommandError, match="leaves out 1 run of tenants"):
+        run_it("export")
+    with pytest.raises(CommandError, match="leaves out what tenants have about the object"):
+        run_it(f"forget {Mark._meta.label} {mark.pk} --noinput")
     start(paid, subject=mark)
     errors = io.StringIO()
     call_command("durable", "forget", Mark._meta.label, mark.pk, "--noinput", stderr=errors)
-    assert "leaves out 1 run of tenants" in errors.getvalue()
+    assert "leaves out what tenants have about the object" in errors.getvalue()
     assert [each.tenant for each in Run.objects.all_tenants()] == ["a"]
 
 
