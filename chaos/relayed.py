@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import psycopg
 
 from chaos import database, ledger
 from chaos.campaign import FAULTS, Campaign
@@ -19,6 +22,13 @@ class Relayed(Campaign):
     ) -> None:
         super().__init__(folder, cluster.url(), seed, runs, sabotage)
         self.cluster, self.relay, self.workers_url = cluster, relay, relay.url
+        # The connection for `_count`. A new one for every poll would take a twentieth of the machine.
+        self._poller: psycopg.Connection[Any] | None = None
+
+    def _count(self, rows: str) -> int:
+        if self._poller is None or self._poller.closed:
+            self._poller = psycopg.connect(self.url, autocommit=True)
+        return int(self._poller.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0])
 
     def _faults(self) -> list[str]:
         faults = self._shuffled(FAULTS | SERVER_FAULTS)
@@ -35,6 +45,8 @@ class Relayed(Campaign):
 
     def _cut_off(self, fault: str) -> None:
         since = ledger.now()
+        if self._poller:
+            self._poller.close()
         if fault == "drop connections":
             others = "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
             database.query(self.url, f"SELECT pg_terminate_backend(pid) {others}")

@@ -52,7 +52,9 @@ def script(draw: random.Random, planned: Plan) -> Script:
             # The subscriber reads until this last one, so it must not be sent too soon.
             return [("broadcast", hold()), ("broadcast", hold()), ("last broadcast", hold())]
         case "watcher":
-            return [*draw.choice([[], [("save", ("packed", hold()))]]), ("save", ("paid", hold()))]
+            # Unless the sender waits for the run, the save mostly comes before the wait, which then cannot time out.
+            first = draw.choice([[], [("see it begin", None)]])
+            return [*first, *draw.choice([[], [("save", ("packed", hold()))]]), ("save", ("paid", hold()))]
         case "ballot":
             rivals = draw.sample([("last vote", (SECOND, hold())), ("withdraw", hold())], 2)
             return [("vote", (FIRST, 0)), ("vote", (draw.choice([FIRST, EXCLUDED]), 0)), *rivals]
