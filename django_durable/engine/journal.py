@@ -188,15 +188,14 @@ class Journal:
         return not self._connection.in_atomic_block and self._runner.vouches_for(self.lease)
 
     def still_allows_step(self) -> bool:
-        """Check the lease again for a step that has waited for its slot. If this returns False, `confirm` says why."""
-        was_cancelling = self.cancelling
+        """Check the lease and the pause again for a step that has waited, and refresh `cancelling`."""
         try:
             if not self.is_vouched_for():
                 with sessions.for_engine(db.connection()):
                     self.confirm()
         except (LeaseLost, Error):
             return False
-        return self.cancelling == was_cancelling and not self.lease.is_paused
+        return not self.lease.is_paused
 
     @waiting.blocking
     def confirm(self) -> None:

@@ -18,20 +18,20 @@ class Clock:
 
     def __init__(self, claim: Claim, connection: BaseDatabaseWrapper) -> None:
         self._connection = connection
-        self._reading = claim.run.now
+        self.last_reading = claim.run.now
         self._asked_at = claim.lease.asked_at
 
     def now(self) -> int:
         """Read the database's clock."""
         asked_at = time.monotonic()
-        self._reading = clock.local_reading(self._connection) or waiting.call_blocking(db.now)
+        self.last_reading = clock.local_reading(self._connection) or waiting.call_blocking(db.now)
         self._asked_at = asked_at
-        return self._reading
+        return self.last_reading
 
     def estimate(self) -> int:
         """Estimate the time without a query. The estimate may be ahead of the real time, but not behind it."""
         local = clock.local_reading(self._connection)
-        return local or self._reading + math.ceil((time.monotonic() - self._asked_at) * instants.SECOND)
+        return local or self.last_reading + math.ceil((time.monotonic() - self._asked_at) * instants.SECOND)
 
     def now_or_later(self) -> int:
         """Return the time or slightly later, which is enough to start a timer that must never fire early."""
@@ -39,4 +39,4 @@ class Clock:
 
     def has_come(self, moment: int) -> bool:
         """Return whether `moment` has been reached. Read the clock only if the last reading does not show that."""
-        return moment <= self._reading or moment <= self.now()
+        return moment <= self.last_reading or moment <= self.now()

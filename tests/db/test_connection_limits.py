@@ -7,6 +7,7 @@ from django.db import connection
 
 from django_durable import bounds, checks, get_run, start, step, tick
 from django_durable.db import wakeups
+from django_durable.engine import pass_clock
 from django_durable.engine.journal import Journal
 from django_durable.models import Run
 from tests.app.flows.neighbours import ask
@@ -54,6 +55,21 @@ def test_a_step_that_loses_its_connection_every_time_does_not_repeat_for_ever(po
         assert len(calls) <= bounds.FREE_REPEATS
         Run.objects.update(due_at=0), tick()
     assert (get_run(run.pk).status, len(calls)) == ("failed", bounds.FREE_REPEATS + 1)
+
+
+@pytest.mark.parametrize("backoff", [0, "1h"])
+def test_nor_does_one_that_has_retries(postgres_only, transactional_db, monkeypatch, backoff):
+    # As after a slow step, the time of the retry takes a query.
+    monkeypatch.setattr(pass_clock, "_TRUSTED_SECONDS", 0)
+
+    @step(retries=1, backoff=backoff)
+    def ends_its_session():
+        connection.cursor().execute("SELECT pg_terminate_backend(pg_backend_pid())")
+
+    run = job(lambda ctx: ctx.step(ends_its_session))
+    for _ in range(bounds.FREE_REPEATS + 1):
+        Run.objects.update(due_at=0), tick()
+    assert [(each.status, each.attempts) for each in run.checkpoints.all()] == [("retrying", 1)]
 
 
 def test_steps_wait_for_djangos_pool_and_run_once(psycopg3_only, worker, tmp_path):

@@ -7,6 +7,8 @@ import pytest
 
 from django_durable import Limit, cancel, current_step, get_run, pause, resume, step, tick
 from django_durable.db import locking
+from django_durable.engine.steps.attempts import Attempt
+from django_durable.features.limits.step_gate import StepLimitGate
 from django_durable.features.progress.store import CallProgress
 from django_durable.features.streams.writer import ChunkWriter
 from django_durable.models import Run
@@ -89,3 +91,33 @@ def test_no_step_starts_if_the_run_is_stopped_while_its_progress_or_stream_is_re
     resume(workflow="job")
     tick()
     assert (get_run(run.id).status, attempts) == (("cancelled", []) if stop == "cancel" else ("completed", [1]))
+
+
+@pytest.mark.parametrize("was_seen", [False, True])
+def test_nor_if_the_cancel_leaves_the_lease_for_undo_steps(monkeypatch, was_seen):
+    ran = []
+
+    def cancel_meanwhile(attempt):
+        if attempt.entry.kind == "step":
+            elsewhere(cancel, attempt.entry.run_id, compensate=True)
+            # As when another branch's query finds the cancel first.
+            attempt.current.journal.cancelling = was_seen
+
+    run = job(lambda ctx: (ctx.compensate(ran.append, "undone"), ctx.step(ran.append, "step")))
+    Run.objects.update(crashes=1)
+    progress_store = Attempt.progress_store
+    monkeypatch.setattr(Attempt, "progress_store", lambda self: cancel_meanwhile(self) or progress_store(self))
+    tick()
+    assert (get_run(run.id).status, ran) == ("cancelled", ["undone"])
+
+
+def test_a_step_that_was_stopped_before_its_first_line_releases_its_slot(monkeypatch):
+    left = []
+    leave = StepLimitGate.leave
+    monkeypatch.setattr(StepLimitGate, "leave", lambda self, until: left.append(leave(self, until)))
+    monkeypatch.setattr(ChunkWriter, "take_over", lambda self: elsewhere(pause, workflow="job"))
+    run = job(lambda ctx: ctx.step(step(limit=Limit("one", concurrency=1), name="work")(lambda: 1)))
+    Run.objects.update(crashes=1)
+    tick()
+    # The end of the pass would release it too, but that waits for the steps of other branches.
+    assert (len(left), run.checkpoints.count()) == (1, 0)

@@ -71,7 +71,8 @@ class Attempt:
     """One attempt of a step.
 
     After `run`, either `error` is set or `entry` has the result, which may be recorded already. If
-    `may_begin` returned False, or the attempt `was_forbidden`, the step has not been called and `has_begun` is False.
+    `may_begin` returned False, nothing has happened and `has_begun` is False. If the attempt `was_forbidden`, it has
+    begun but has not called the step.
     """
 
     def __init__(
@@ -156,7 +157,12 @@ class Attempt:
 
     def is_still_allowed(self) -> bool:
         """Return whether the pass still has its lease, and no cancel, pause or deadline has come."""
-        return self.current.journal.still_allows_step() and not self.current.is_past_deadline
+        current = self.current
+        if not current.journal.still_allows_step():
+            return False
+        # Another branch may have been the first to see the cancel, so compare with the claim.
+        is_cancelled = current.journal.cancelling and not (current.run.cancelling or current.undoing)
+        return not (is_cancelled or current.is_past_deadline)
 
     def run(self, wrappers: Sequence[BaseDatabaseWrapper]) -> None:
         """Run the attempt, in its own thread if it has a timeout or is cancellable. Keep any exception in `error`."""
@@ -191,7 +197,7 @@ class Attempt:
             if reads_progress or takes_over_stream:
                 # Those queries can wait for seconds.
                 if not self.is_still_allowed():
-                    self._forbid()
+                    self.was_forbidden = True
                     return
                 self._started = time.monotonic()
             with runner.around_attempt(current.claim, self._call):
@@ -213,13 +219,6 @@ class Attempt:
                 self._abandon(helper.ended, helper.wrappers)
             self.took = round(max(self._elapsed, 0) * instants.SECOND)
             self._close_stream()
-
-    def _forbid(self) -> None:
-        """End the attempt before the step is called."""
-        self.has_begun = False
-        self.was_forbidden = True
-        if self.watch:
-            self.watch.end()
 
     def _note_changes(self) -> None:
         if self._inputs:

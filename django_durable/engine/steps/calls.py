@@ -4,17 +4,19 @@ import inspect
 import json
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from django_durable import bounds, hooks, instants, log, waiting
+from django_durable.db import faults
 from django_durable.definition import celery_tasks
 from django_durable.definition.limit import LimitQueue
 from django_durable.definition.retry_after import delays_asked_by
 from django_durable.definition.steps import StepOptions, arguments_of, is_django_task, name_of, options_of
 from django_durable.definition.workflows import Workflow
+from django_durable.durations import Delay
 from django_durable.engine import failures, guard, outcomes, tenant_scope
 from django_durable.engine.checks.outlines import SCALARS
 from django_durable.engine.checks.step_inputs import inputs_of
@@ -229,7 +231,9 @@ def _settle(current: Pass, entry: Entry, plan: StepPlan, new_attempt: NewAttempt
             # The step is admitted already, but its ticket's row or its run's row was locked at that moment.
             waiting.sleep(_LOCK_RETRY_SECONDS)
             continue
-        if was_sent_here:
+        if attempt.was_forbidden:
+            current.before_step()
+        if was_sent_here or attempt.was_forbidden:
             current.stop(outcomes.HANDED_BACK)
 
 
@@ -247,9 +251,6 @@ def _run_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) 
         _record_attempt(current, entry, plan, attempt)
     finally:
         del current.open_attempts[attempt]
-    if attempt.was_forbidden:
-        current.before_step()
-        current.stop(outcomes.HANDED_BACK)
 
 
 def _record_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attempt) -> None:
@@ -260,7 +261,7 @@ def _record_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attemp
             current.interrupt(error)
             raise error
         current.stop(current.failed_pass(f'step "{plan.name}" could not be run: {error!r}'))
-    if not attempt.has_begun:
+    if not attempt.has_begun or attempt.was_forbidden:
         return
     entry.attempts = attempt.entry.attempts
     entry.wake_at = None
@@ -317,7 +318,10 @@ def _handle_failure(current: Pass, entry: Entry, plan: StepPlan, attempt: Attemp
     if not attempt.overran:
         if attempt.is_cancelled:
             current.mode.give_up(entry)
-        if not current.is_own_fault_by_now(error):
+        if current.is_own_fault_by_now(error):
+            # Recording the failure needs a connection that works.
+            waiting.call_blocking(faults.recover, error)
+        else:
             current.stop_if_databases_fault(error)
         # A signal to the worker's process group also ends the step's own processes, which is no fault of the step.
         if not delays_asked_by(error) and current.runner.was_told_to_stop():
@@ -347,10 +351,7 @@ def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: Ba
         report["postponed"] = postponed + 1
     will_retry = is_postponed or options.may_retry(error, entry.attempts)
     if will_retry:
-        now = current.now_or_later()
-        wake_at = max(each.end(now) for each in delays) if delays else now + options.delay_after(entry.attempts)
-        # `now` may be ahead of the database's clock, and a retry with no delay must be due at once.
-        entry.wake_at = wake_at if wake_at > now else min(wake_at, current.now())
+        entry.wake_at = _retry_time(current, delays or [Delay(options.delay_after(entry.attempts))])
     entry.error = dumps(report)
     entry.raised = error
     current.record(entry, "retrying" if will_retry else "failed", took)
@@ -362,6 +363,14 @@ def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: Ba
     which = _which_attempt(entry.attempts, options.retries, will_retry)
     reason = type_and_message(error)
     log.event(current.run, "%s %r failed%s: %s", entry.kind, entry.name, which, reason, level=logging.WARNING)
+
+
+def _retry_time(current: Pass, delays: Sequence[Delay]) -> int:
+    """Return the time at which the longest of the delays ends."""
+    is_immediate = not any(each.span for each in delays)
+    # `now_or_later()` may be ahead of the database's clock, and a retry with no delay must be due at once.
+    start = current.clock.last_reading if is_immediate else current.now_or_later()
+    return max(each.end(start) for each in delays)
 
 
 def _which_attempt(number: int, retries: int, will_retry: bool) -> str:
