@@ -241,7 +241,9 @@ def test_a_secret_argument_is_masked_wherever_another_argument_repeats_it(value)
 
 @pytest.mark.parametrize("fault", ["loops", "swallows", "blocks", "raises", "writes", "writes in format 2", "differs"])
 def test_the_page_opens_and_says_why_when_the_replay_fails(durable, admin_client, monkeypatch, fault):
-    monkeypatch.setattr(timeline, "_REPLAY_SECONDS", 0.3 if fault in ("loops", "swallows", "blocks") else 30)
+    monkeypatch.setattr(timeline, "_REPLAY_SECONDS", 1.5 if fault in ("loops", "swallows", "blocks") else 30)
+    if fault == "loops":
+        monkeypatch.setattr(page_replay, "_UNWIND_SECONDS", 10)
     monkeypatch.setattr(page_replay, "_overrunning", {})
     released = threading.Event()
     deployed = []
@@ -274,7 +276,7 @@ def test_the_page_opens_and_says_why_when_the_replay_fails(durable, admin_client
     finally:
         released.set()
     why = {"raises": "KeyError", "differs": "The replay stopped", "writes": "queries the database"}
-    assert why.get(fault.split()[0], "longer than its limit of 0.3 s") in text_of(page)
+    assert why.get(fault.split()[0], "longer than its limit of 1.5 s") in text_of(page)
     assert arguments_on(page) == ["'first'"] and not Mark.objects.exists()
     # Only code that cannot be interrupted keeps its thread, and then only one.
     assert ("has not ended yet" in again.text) == (fault in ("swallows", "blocks"))
@@ -466,8 +468,8 @@ def test_a_library_is_not_interrupted_unless_it_is_the_workflows_own_file(durabl
     work = library["work"]
     run = start(workflow(name="locks")(work if is_workflows_file else lambda ctx: work(ctx)), run_id="r").wait()
     monkeypatch.setattr(page_replay, "_UNWIND_SECONDS", 10)
-    library["pauses"] = [0.3]
-    assert "longer than" in page_replay.calls_at(run, [1], 0.25).problem
+    library["pauses"] = [1.6]
+    assert "longer than" in page_replay.calls_at(run, [1], 1.5).problem
     assert lock.locked() == is_workflows_file
 
 

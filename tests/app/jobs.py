@@ -82,14 +82,14 @@ def never_again():
 
 
 @task(takes_context=True)
-@step(timeout="200ms")
+@step(timeout="2s")
 async def stalls_once(context):
     await asyncio.sleep(60 if context.attempt == 1 else 0)
     return context.attempt
 
 
 @task(takes_context=True)
-@step(timeout="500ms")
+@step(timeout="2s")
 def overruns_once(context, gate):
     if context.attempt == 1:
         pass_gate(gate)

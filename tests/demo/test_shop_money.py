@@ -92,7 +92,7 @@ def payouts():
 def impatient(monkeypatch, original, **options):
     """The same step, with a timeout that a test can wait for."""
     assert options_of(original).timeout == 30
-    shorter = step(timeout="200ms", retry_on=options_of(original).retry_on, **options)
+    shorter = step(timeout="1s", retry_on=options_of(original).retry_on, **options)
     monkeypatch.setattr(expenses, original.__name__, shorter(original.__wrapped__))
 
 

@@ -307,12 +307,21 @@ def draws(ctx):
     ctx.step(lambda numbers: [mark("ran"), numbers.random()], ctx.random())
 
 
+QUICK_STEP_RAN = threading.Event()
+
+
+def quick_step():
+    mark("ran")
+    QUICK_STEP_RAN.set()
+
+
 async def beside_a_quick_step(ctx):
     async def slow(order):
+        await asyncio.to_thread(QUICK_STEP_RAN.wait, 45)
         await asyncio.sleep(0.1)
         await asyncio.to_thread(lambda: order.update(total=20))
 
-    await asyncio.gather(ctx.step(slow, {"total": 10}), ctx.step(mark, "ran"))
+    await asyncio.gather(ctx.step(slow, {"total": 10}), ctx.step(quick_step))
 
 
 CHANGING = [changes_a_dict, changes_it_atomically, changes_it_and_fails, appends, through_a_closure, rebinds, draws]

@@ -192,12 +192,12 @@ def test_a_history_at_its_limit_blocks_the_run_with_advice(durable):
 def test_an_attempt_that_overruns_fails_and_its_late_result_is_discarded(transactional_db, atomic):
     release, late = threading.Event(), []
 
-    @step(timeout="500ms", atomic=atomic)
+    @step(timeout="2s", atomic=atomic)
     def slow():
         late.append(threading.current_thread())
         mark("late")
         # An atomic step on SQLite holds the only write lock, so its failure cannot be recorded until it ends.
-        release.wait(1 if atomic else 60)
+        release.wait(3 if atomic else 60)
         return "late"
 
     run = start(workflow(name="job")(lambda ctx: ctx.step(slow)))

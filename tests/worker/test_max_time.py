@@ -20,7 +20,7 @@ def test_a_worker_with_endless_work_stops_and_hands_its_run_back(transactional_d
             ctx.step(mark, str(number))
 
     run = endless.start()
-    call_command("durable_worker", "--once", "--max-time", "1s", stdout=StringIO())
+    call_command("durable_worker", "--once", "--max-time", "2s", stdout=StringIO())
     left = get_run(run.id)
     assert (left.status, left.crashes) == ("pending", 0)
     assert 0 < len(marks()) == left.checkpoints.count()

@@ -83,7 +83,7 @@ def test_slow_code_that_ends_harms_nobody(monkeypatch):
         eventually(lambda: ran)
         run = start(dawdles)
         assert beside.wait("45s").result is True
-        assert sys.getswitchinterval() < usual_interval
+        eventually(lambda: sys.getswitchinterval() < usual_interval)
         hidden["release"].set()
         assert run.wait("45s").result == 2
         eventually(lambda: sys.getswitchinterval() == usual_interval)

@@ -127,7 +127,7 @@ def hangs_async(ctx, given: list):
     ctx.step(hang_async, *given)
 
 
-@step(timeout="500ms", atomic=True)
+@step(timeout="2s", atomic=True)
 def overrun_atomically(gate):
     mark("early")
     pass_gate(gate)

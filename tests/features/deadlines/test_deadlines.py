@@ -277,7 +277,7 @@ def test_a_cancellable_step_is_told(transactional_db, in_worker):
             time.sleep(0.01)
         told.append(current_step().cancelled)
 
-    flow = workflow(name="job", deadline="1s")(lambda ctx: [ctx.compensate(mark, "undone"), ctx.step(long)])
+    flow = workflow(name="job", deadline="3s")(lambda ctx: [ctx.compensate(mark, "undone"), ctx.step(long)])
     if in_worker:
         with running(2):
             run = flow.start().wait("45s")
