@@ -275,6 +275,9 @@ def store_outcome(current: Pass, outcome: Outcome) -> Outcome:
     """
     if outcome.status is None:
         return outcome
+    is_handed_back = outcome.status == "pending" and not (outcome.failed_passes or outcome.continuation)
+    if is_handed_back:
+        outcome = replace(outcome, failed_passes=current.failed_passes_to_keep)
     claim = current.claim
     journal = current.journal
     was_cancelling = journal.cancelling

@@ -329,6 +329,8 @@ class BranchScheduler(SequentialMode):
         fiber.owes_attempt = (
             entry.kind == "step" and was_due and run.crashes + run.failed_passes > 0 and not self._has_new_outcome
         )
+        if fiber.owes_attempt:
+            current.interrupted_steps.append((entry, entry.attempts))
         self._wait_to_work()
         if entry.status in SETTLED:
             self.deliver(entry)

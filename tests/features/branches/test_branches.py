@@ -26,6 +26,8 @@ from django_durable import (
     update,
     workflow,
 )
+from django_durable.engine import outcomes
+from django_durable.engine.passes import Pass
 from django_durable.engine.stacks import Stack
 from django_durable.features.branches.cleanup import is_cleaning_up
 from django_durable.models import Approval, BufferedSignal, Run, SignalWaiter, Webhook
@@ -207,6 +209,30 @@ def test_a_later_attempt_that_a_crash_cut_short_is_seen_through(durable):
     signal("stop")
     BufferedSignal.objects.update(sent_at=0)
     assert (run.wait().result, attempts, run.checkpoints.get(name="book").status) == ("stop", [1, 2, 2], "completed")
+
+
+@pytest.mark.parametrize("hand_backs", [1, 3])
+@pytest.mark.parametrize("cause", ["crashes", "failed_passes"])
+def test_an_interrupted_step_is_seen_through_if_the_run_is_handed_back_first(durable, monkeypatch, cause, hand_backs):
+    calls = []
+
+    def book():
+        calls.append(1)
+        if len(calls) == 1:
+            raise KeyboardInterrupt
+
+    run = job(lambda ctx: ctx.race({"stop": waiting_for(ctx, "stop"), "book": partial(ctx.step, book)})[0])
+    with pytest.raises(KeyboardInterrupt):
+        durable.drain()
+    if cause == "failed_passes":
+        Run.objects.update(status="pending", lease=None, failed_passes=1)
+    signal("stop")
+    stops = [outcomes.HANDED_BACK] * hand_backs
+    before_step = Pass.before_step
+    # As when the worker is told to stop, just after the signal has won.
+    monkeypatch.setattr(Pass, "before_step", lambda self: self.stop(stops.pop()) if stops else before_step(self))
+    assert (run.wait().result, len(calls), run.checkpoints.get(name="book").status) == ("stop", 2, "completed")
+    assert (stops, Run.objects.get().failed_passes) == ([], 0)
 
 
 def test_return_exceptions_lets_every_branch_end(durable):
