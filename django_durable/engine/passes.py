@@ -30,7 +30,6 @@ from django_durable.engine.sequential_mode import SequentialMode
 from django_durable.errors import ConfigError, first_line, message_of
 from django_durable.payloads import Codec, dumps, stored
 from django_durable.runs import store as run_store
-from django_durable.runs.checkpoint_model import SETTLED
 from django_durable.runs.hooks import RunHooks
 from django_durable.runs.leases import Claim
 from django_durable.runs.redelivery import RedeliveredSignals
@@ -90,8 +89,8 @@ class Pass:
         self.schemas: dict[str, Any] | None = None
         # For each attempt whose outcome has not been recorded yet, the function that records it in a pass.
         self.open_attempts: dict[StepAttempt, Callable[[Pass], None]] = {}
-        # The steps that an interrupted pass may have been running, each with its number of attempts until then.
-        self.interrupted_steps: list[tuple[Entry, int]] = []
+        # The call paths of the steps that an interrupted pass may have been running, until each has had an attempt.
+        self.interrupted_steps: set[str] = set()
         self.undo_steps: list[Callable[[], object]] = []
         # What features keep for the length of the pass, each under a key of its own.
         self.feature_state: dict[str, Any] = {}
@@ -296,10 +295,7 @@ class Pass:
         It stays above 0 until every interrupted step has had an attempt. That tells the next pass to finish such a
         step, even in a branch that has lost.
         """
-        owes_attempt = any(
-            each.attempts == before and each.status not in SETTLED for each, before in self.interrupted_steps
-        )
-        return max(self._failed_passes, int(owes_attempt))
+        return max(self._failed_passes, 1 if self.interrupted_steps else 0)
 
     def failed_pass(self, reason: str) -> Outcome:
         """Return the outcome that counts this pass as failed, and has the run retried."""

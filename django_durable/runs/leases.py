@@ -52,6 +52,11 @@ class Snapshot:
     feature_columns: dict[str, Any]
 
     @property
+    def follows_interruption(self) -> bool:
+        """Whether an earlier pass may have died or been dropped in the middle of a step."""
+        return self.crashes + self.failed_passes > 0
+
+    @property
     def has_format_3_rules(self) -> bool:
         """Whether the run began under the rules of format 3, which `run_model.py` lists."""
         return self.format >= 3

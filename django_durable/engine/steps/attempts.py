@@ -331,7 +331,7 @@ class Attempt:
         outermost = not db.in_transaction()
         token = journal.lease.token
         began = time.monotonic()
-        if outermost and (run.crashes or run.failed_passes):
+        if outermost and run.follows_interruption:
             locking.evict_earlier_steps(run.run_id, token)
         others = transactions.OtherDatabases(wrappers if run.has_format_3_rules else ())
         timeouts = locking.TransactionTimeouts()

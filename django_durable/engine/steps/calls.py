@@ -263,6 +263,7 @@ def _record_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attemp
         current.stop(current.failed_pass(f'step "{plan.name}" could not be run: {error!r}'))
     if not attempt.has_begun or attempt.was_forbidden:
         return
+    current.interrupted_steps.discard(entry.call_path)
     entry.attempts = attempt.entry.attempts
     entry.wake_at = None
     entry.token = None

@@ -22,7 +22,7 @@ from django_durable.engine import outcomes, pass_cache, stacks
 from django_durable.engine.call_paths import Branch
 from django_durable.engine.current_attempt import StepAttempt
 from django_durable.engine.history import NEW, Entry
-from django_durable.engine.hooks import PassHooks
+from django_durable.engine.hooks import LimitGates, PassHooks
 from django_durable.engine.outcomes import BranchCancelled, WorkflowSuspended
 from django_durable.engine.passes import Pass
 from django_durable.engine.sequential_mode import SequentialMode
@@ -325,12 +325,9 @@ class BranchScheduler(SequentialMode):
         if is_closed_by_cancel or is_cluster_for_other_step:
             self._has_held_calls = True
             self.block()
-        was_due = entry.status == NEW or (entry.status == "retrying" and (entry.wake_at or 0) <= run.now)
-        fiber.owes_attempt = (
-            entry.kind == "step" and was_due and run.crashes + run.failed_passes > 0 and not self._has_new_outcome
-        )
+        fiber.owes_attempt = self._may_have_been_interrupted(entry)
         if fiber.owes_attempt:
-            current.interrupted_steps.append((entry, entry.attempts))
+            current.interrupted_steps.add(entry.call_path)
         self._wait_to_work()
         if entry.status in SETTLED:
             self.deliver(entry)
@@ -338,6 +335,16 @@ class BranchScheduler(SequentialMode):
             self.give_up(entry)
         else:
             current.check_limits()
+
+    def _may_have_been_interrupted(self, entry: Entry) -> bool:
+        """Return whether this is a step that may have been running when an earlier pass died."""
+        run = self.current.run
+        if entry.kind != "step" or self._has_new_outcome:
+            return False
+        if entry.status == "waiting":
+            return hooks.only(LimitGates).may_have_begun(self.current, entry)
+        was_due = entry.status == NEW or (entry.status == "retrying" and (entry.wake_at or 0) <= run.now)
+        return was_due and run.follows_interruption
 
     def _wait_to_work(self) -> None:
         """Block the caller's fiber until the scheduler lets it do new work."""
@@ -369,6 +376,7 @@ class BranchScheduler(SequentialMode):
         heapq.heappush(self._settled, (entry.seen or 0, entry.position, fiber))
         self.block()
         fiber.owes_attempt = False
+        self.current.interrupted_steps.discard(entry.call_path)
         self._is_replayed = is_replayed
         self._has_new_outcome = self._has_new_outcome or not is_replayed
         if entry.status == "cancelled":
@@ -381,6 +389,8 @@ class BranchScheduler(SequentialMode):
     def pause(self, entry: Entry, note: str, after_commit: Callable[[], None] | None = None) -> None:
         """Block the caller's fiber until its wake time, signal or admission has come, or the fiber is cancelled."""
         fiber = self._current_fiber()
+        # A limit may have put off the attempt that `perform` was to make.
+        fiber.owes_attempt = entry.call_path in self.current.interrupted_steps
         if not fiber.gives_up:
             self._pauses.add(fiber, PausedCall(entry, note, after_commit))
             self.block(partial(self._unpause, fiber))

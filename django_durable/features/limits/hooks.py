@@ -1,5 +1,6 @@
 """How limits join the kernel."""
 
+import json
 from collections.abc import Mapping, Sequence
 
 from django.utils.translation import gettext as _
@@ -68,6 +69,13 @@ class Gates(LimitGates):
     def for_step(self, current: Pass, entry: Entry, queue: LimitQueue) -> StepGate:
         run_gate.refuse_held(current, [queue], f'Step "{entry.name}"')
         return StepLimitGate(current, entry, queue)
+
+    def may_have_begun(self, current: Pass, entry: Entry) -> bool:
+        detail = json.loads(entry.detail or "{}")
+        if "turn" not in detail:
+            return False
+        has_left_queue = detail["turn"] not in tickets_of(current).unused
+        return "interrupted" in detail or (has_left_queue and current.run.follows_interruption)
 
     def admitted_calls(self, run_id: str) -> Sequence[str]:
         return tickets.admitted_calls(run_id)

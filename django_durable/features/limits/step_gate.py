@@ -22,7 +22,13 @@ class StepLimitGate:
         self._queue = queue
         # The call includes the queue's id, so that a step whose limit has changed does not use the old limit's ticket.
         self._call = f"{entry.kind} {entry.call_path} {queue.id}"
-        self._detail = dumps({"limit": queue.name, "key": queue.key, "turn": self._call})
+
+    @property
+    def _detail(self) -> str:
+        """What the checkpoint says while the step waits. An interrupted step must run even if its branch has lost."""
+        detail = {"limit": self._queue.name, "key": self._queue.key, "turn": self._call}
+        is_interrupted = self._entry.call_path in self._pass.interrupted_steps
+        return dumps({**detail, "interrupted": True} if is_interrupted else detail)
 
     def __enter__(self) -> "StepLimitGate":
         tickets_of(self._pass).wanted.add(self._call)
