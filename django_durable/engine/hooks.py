@@ -88,8 +88,8 @@ class LimitGates:
         """Return the gate for a step's attempts. Raise ConfigError if the step could never be admitted."""
         raise NotImplementedError
 
-    def may_have_begun(self, current: Pass, entry: Entry) -> bool:
-        """Return whether a step that is recorded as waiting may have had its turn, in a pass that was interrupted."""
+    def is_queued(self, current: Pass, call: str) -> bool:
+        """Return whether the call has a ticket that has not been taken."""
         raise NotImplementedError
 
     def admitted_calls(self, run_id: str) -> Sequence[str]:

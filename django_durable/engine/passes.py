@@ -297,6 +297,10 @@ class Pass:
         """
         return max(self._failed_passes, 1 if self.interrupted_steps else 0)
 
+    def waiting_detail(self, entry: Entry, detail: dict[str, Any]) -> str:
+        """Encode the detail of a step that has to wait. Mark an interrupted one, so that later passes know of it."""
+        return dumps({**detail, "interrupted": True} if entry.call_path in self.interrupted_steps else detail)
+
     def failed_pass(self, reason: str) -> Outcome:
         """Return the outcome that counts this pass as failed, and has the run retried."""
         return outcomes.failed_pass(self._failed_passes, reason)

@@ -2,13 +2,16 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 from django.conf import settings
 from django.core.management import call_command
 from django_q.models import OrmQ
 
-from django_durable import cancel, get_run, start, tick, workflow
+import django_durable
+from django_durable import cancel, get_run, start, step, tick, workflow
+from django_durable.worker.cluster import run_step
 from tests.app.flows.composition import remote
 from tests.app.models import Mark
 from tests.helpers.processes import eventually
@@ -102,6 +105,31 @@ def test_cluster_steps_work_in_branches(worker, qcluster):
     assert (first["attempt"], second["attempt"], here, Mark.objects.count()) == (1, 2, process.pid, 2)
     assert process.pid not in (first["pid"], second["pid"])
     assert first["is new"] and second["is new"]
+
+
+def test_a_step_whose_cluster_died_is_finished_even_if_its_branch_loses(transactional_db):
+    calls = []
+
+    @step(cluster="reports")
+    def book():
+        calls.append(1)
+        if len(calls) == 1:
+            raise KeyboardInterrupt
+
+    @workflow
+    def races(ctx):
+        return ctx.race({"stop": partial(ctx.wait_for_signal, "stop"), "book": partial(ctx.step, book)})[0]
+
+    run = start(races)
+    tick()
+    sent = run.checkpoints.get(name="book")
+    with pytest.raises(KeyboardInterrupt):
+        run_step(run.id, sent.position, sent.token)
+    django_durable.signal("stop")
+    tick()
+    run_step(run.id, sent.position, sent.token)
+    tick()
+    assert (run.wait(0).result, len(calls), run.checkpoints.get(name="book").status) == ("stop", 2, "completed")
 
 
 def test_the_test_kit_and_check_need_no_cluster(durable):

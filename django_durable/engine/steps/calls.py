@@ -263,7 +263,6 @@ def _record_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attemp
         current.stop(current.failed_pass(f'step "{plan.name}" could not be run: {error!r}'))
     if not attempt.has_begun or attempt.was_forbidden:
         return
-    current.interrupted_steps.discard(entry.call_path)
     entry.attempts = attempt.entry.attempts
     entry.wake_at = None
     entry.token = None
@@ -272,6 +271,7 @@ def _record_attempt(current: Pass, entry: Entry, plan: StepPlan, attempt: Attemp
     if attempt.error is not None:
         _handle_failure(current, entry, plan, attempt, attempt.error)
         return
+    current.interrupted_steps.discard(entry.call_path)
     entry.result = attempt.entry.result
     if plan.options.atomic and not attempt.discards_writes:
         entry.status = "completed"
@@ -353,6 +353,7 @@ def _record_failure(current: Pass, entry: Entry, options: StepOptions, error: Ba
     will_retry = is_postponed or options.may_retry(error, entry.attempts)
     if will_retry:
         entry.wake_at = _retry_time(current, delays or [Delay(options.delay_after(entry.attempts))])
+    current.interrupted_steps.discard(entry.call_path)
     entry.error = dumps(report)
     entry.raised = error
     current.record(entry, "retrying" if will_retry else "failed", took)

@@ -17,7 +17,6 @@ from django_durable.engine.passes import Pass
 from django_durable.engine.steps import cluster_backend
 from django_durable.engine.steps.cluster_backend import Dispatch
 from django_durable.errors import type_and_message
-from django_durable.payloads import dumps
 from django_durable.runs.leases import Snapshot
 
 _LONGEST_WAIT = 3600 * instants.SECOND
@@ -39,7 +38,8 @@ def send(current: Pass, entry: Entry, cluster: str, timeout: float | None) -> No
     else:
         entry.token = secrets.token_hex(16)
     has_crashed_too_often = died >= bounds.CRASHES
-    entry.detail = dumps({"cluster": cluster, "sent": sent + 1, "died": 0 if has_crashed_too_often else died})
+    detail = {"cluster": cluster, "sent": sent + 1, "died": 0 if has_crashed_too_often else died}
+    entry.detail = current.waiting_detail(entry, detail)
     entry.wake_at = current.now() + min(instants.span(conf.get().lease) << min(sent, 20), _LONGEST_WAIT)
     current.record(entry, "waiting")
     if has_crashed_too_often:

@@ -9,6 +9,7 @@ delivered. So the loser of a race is always cancelled before it could take a sig
 
 import contextvars
 import heapq
+import json
 from asyncio import _get_running_loop
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -338,13 +339,21 @@ class BranchScheduler(SequentialMode):
 
     def _may_have_been_interrupted(self, entry: Entry) -> bool:
         """Return whether this is a step that may have been running when an earlier pass died."""
-        run = self.current.run
-        if entry.kind != "step" or self._has_new_outcome:
+        current = self.current
+        run = current.run
+        if entry.kind != "step" or self._has_new_outcome or current.has_written:
             return False
-        if entry.status == "waiting":
-            return hooks.only(LimitGates).may_have_begun(self.current, entry)
-        was_due = entry.status == NEW or (entry.status == "retrying" and (entry.wake_at or 0) <= run.now)
-        return was_due and run.follows_interruption
+        if entry.status != "waiting":
+            was_due = entry.status == NEW or (entry.status == "retrying" and (entry.wake_at or 0) <= run.now)
+            return was_due and run.follows_interruption
+        detail = json.loads(entry.detail or "{}")
+        if "interrupted" in detail:
+            return True
+        if "cluster" in detail:
+            return run.crashes > 0
+        # It waited for a limit. A run that is blocked gives up its places in the queues.
+        may_have_had_turn = run.follows_interruption and not run.was_blocked
+        return may_have_had_turn and not hooks.only(LimitGates).is_queued(current, detail.get("turn", ""))
 
     def _wait_to_work(self) -> None:
         """Block the caller's fiber until the scheduler lets it do new work."""
@@ -389,7 +398,7 @@ class BranchScheduler(SequentialMode):
     def pause(self, entry: Entry, note: str, after_commit: Callable[[], None] | None = None) -> None:
         """Block the caller's fiber until its wake time, signal or admission has come, or the fiber is cancelled."""
         fiber = self._current_fiber()
-        # A limit may have put off the attempt that `perform` was to make.
+        # A step that has had its attempt by now does not wait for a retry in a branch that has lost.
         fiber.owes_attempt = entry.call_path in self.current.interrupted_steps
         if not fiber.gives_up:
             self._pauses.add(fiber, PausedCall(entry, note, after_commit))
@@ -408,11 +417,9 @@ class BranchScheduler(SequentialMode):
 
         steps.queued[fiber] = work, contextvars.copy_context()
         self.block(withdraw)
-        gives_up = fiber.gives_up
-        fiber.owes_attempt = False
         if fiber in steps.unrecorded:
             steps.unrecorded.remove(fiber)
-        elif gives_up:
+        elif fiber.gives_up:
             self.give_up(entry)
         else:
             self.current.run_attempt(work)

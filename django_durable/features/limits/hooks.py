@@ -1,6 +1,5 @@
 """How limits join the kernel."""
 
-import json
 from collections.abc import Mapping, Sequence
 
 from django.utils.translation import gettext as _
@@ -70,12 +69,8 @@ class Gates(LimitGates):
         run_gate.refuse_held(current, [queue], f'Step "{entry.name}"')
         return StepLimitGate(current, entry, queue)
 
-    def may_have_begun(self, current: Pass, entry: Entry) -> bool:
-        detail = json.loads(entry.detail or "{}")
-        if "turn" not in detail:
-            return False
-        has_left_queue = detail["turn"] not in tickets_of(current).unused
-        return "interrupted" in detail or (has_left_queue and current.run.follows_interruption)
+    def is_queued(self, current: Pass, call: str) -> bool:
+        return call in tickets_of(current).unused
 
     def admitted_calls(self, run_id: str) -> Sequence[str]:
         return tickets.admitted_calls(run_id)

@@ -10,7 +10,6 @@ from django_durable.engine.passes import Pass
 from django_durable.features.limits import admission, tickets
 from django_durable.features.limits.pass_tickets import tickets_of
 from django_durable.features.limits.run_gate import drop_tickets, row_for
-from django_durable.payloads import dumps
 
 
 class StepLimitGate:
@@ -25,10 +24,9 @@ class StepLimitGate:
 
     @property
     def _detail(self) -> str:
-        """What the checkpoint says while the step waits. An interrupted step must run even if its branch has lost."""
+        """What the checkpoint says while the step waits."""
         detail = {"limit": self._queue.name, "key": self._queue.key, "turn": self._call}
-        is_interrupted = self._entry.call_path in self._pass.interrupted_steps
-        return dumps({**detail, "interrupted": True} if is_interrupted else detail)
+        return self._pass.waiting_detail(self._entry, detail)
 
     def __enter__(self) -> "StepLimitGate":
         tickets_of(self._pass).wanted.add(self._call)

@@ -54,3 +54,23 @@ def test_one_that_was_still_in_the_queue_is_cancelled(durable, book, calls):
     signal("stop")
     assert (run.wait().result, calls) == ("stop", ["first"])
     assert not LimitTicket.objects.filter(state="waiting").exists()
+
+
+def test_so_is_one_that_the_run_first_reaches_after_a_crash(durable, book, calls):
+    run = job(lambda ctx: (ctx.step(book, "first"), race(ctx, book, "second"))[1])
+    Run.objects.update(crashes=1)
+    durable.drain()
+    signal("stop")
+    assert (run.wait().result, calls) == ("stop", ["first"])
+
+
+def test_so_is_one_whose_run_was_blocked_meanwhile(durable, book, calls):
+    names = ["first"]
+    run = job(lambda ctx: (ctx.step(book, names[0]), race(ctx, book, "second"))[1])
+    durable.drain()
+    names[0] = "changed"
+    signal("stop")
+    assert run.wait().status == "blocked"
+    names[0] = "first"
+    durable.advance("5m")
+    assert (run.wait().result, calls) == ("stop", ["first"])
