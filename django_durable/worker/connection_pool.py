@@ -5,15 +5,13 @@ import random
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from django.db import Error, connections
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
-from django.db.utils import load_backend
 from django.utils.functional import cached_property
 
 from django_durable import conf, waiting
@@ -21,6 +19,7 @@ from django_durable.db import drivers, faults, revoking, sessions
 from django_durable.db.connections import SQLITE_LOCK_WAIT_SECONDS
 from django_durable.errors import first_line
 from django_durable.log import logger
+from django_durable.worker.watched_connections import WatchedConnection, backend_class
 
 # After this long unused, a connection may have been dropped, and is tested before a step relies on it.
 _STALE_SECONDS = 1.0
@@ -51,6 +50,8 @@ class ConnectionPool:
     def __init__(self) -> None:
         # The wrappers that hold a connection now, for `DeadConnections` to watch.
         self.lent: set[PooledConnection] = set()
+        # The wrappers of the process's other threads, by id. They are watched too, but borrow nothing.
+        self._others: weakref.WeakValueDictionary[int, WatchedConnection] = weakref.WeakValueDictionary()
         # Connections that were opened before the latest outage are not used again.
         self.epoch = 0
         self._spare_wrappers: list[list[PooledConnection]] = []
@@ -70,8 +71,9 @@ class ConnectionPool:
         if own:
             settings = {**settings, "OPTIONS": dict(settings["OPTIONS"])}
             settings["OPTIONS"].pop("pool", None)
-        made: PooledConnection = _pooled_class(settings["ENGINE"])(settings, alias)
+        made: PooledConnection = backend_class(PooledConnection, settings["ENGINE"])(settings, alias)
         made.worker_pool = self
+        made.watch_django_pool = self.watch_django_pool
         made.is_own = own
         made.owner = None
         if not own:
@@ -79,6 +81,29 @@ class ConnectionPool:
             made.inc_thread_sharing()
         made.as_made = dict(vars(made)), list(made.execute_wrappers)
         return made
+
+    @contextmanager
+    def watching_other_threads(self) -> Iterator[None]:
+        """Within the block, watch the connections of any thread that a step or a feature starts."""
+
+        def create_connection(alias: str) -> WatchedConnection:
+            settings = connections.settings[alias]
+            made: WatchedConnection = backend_class(WatchedConnection, settings["ENGINE"])(settings, alias)
+            made.watch_django_pool = self.watch_django_pool
+            self._others[id(made)] = made
+            return made
+
+        # Django calls this method when a thread first uses a database. It has no setting or signal for that.
+        vars(connections)["create_connection"] = create_connection
+        try:
+            yield
+        finally:
+            vars(connections).pop("create_connection", None)
+
+    def watched_wrappers(self) -> list[WatchedConnection]:
+        """Return every wrapper that may hold a connection. Safe from any thread."""
+        others = [reference() for reference in self._others.valuerefs()]
+        return [*list(self.lent), *(each for each in others if each is not None)]
 
     def unused_wrappers(self, owner: Owner) -> list["PooledConnection"]:
         """Return a connection object for each database, which nothing has used."""
@@ -169,7 +194,7 @@ class ConnectionPool:
         return sum(each.alias == alias and each.connection is not None and not each.is_own for each in list(self.lent))
 
 
-class PooledConnection(BaseDatabaseWrapper):
+class PooledConnection(WatchedConnection):
     """A Django connection object that borrows from the worker's pool. It is mixed into the backend's own class."""
 
     # These are slots, so that they are not among the attributes which `is_as_new` compares.
@@ -178,11 +203,6 @@ class PooledConnection(BaseDatabaseWrapper):
     owner: Owner | None
     # None on the copies that Django makes.
     worker_pool: ConnectionPool | None = None
-    is_own = False
-    # The connection that Django's pool is testing for this wrapper.
-    being_checked: Any = None
-    # Increases with every query.
-    uses = 0
     _touched = False
     _epoch = 0
     _driver_settings: list[Any] = []
@@ -219,9 +239,7 @@ class PooledConnection(BaseDatabaseWrapper):
         return self.connection is not None and self.worker_pool is not None and self._epoch != self.worker_pool.epoch
 
     def get_connection_params(self) -> dict[str, Any]:
-        given: dict[str, Any] = super().get_connection_params()
-        if self.vendor == "postgresql":
-            return {"connect_timeout": min(max(round(conf.get().lease.total_seconds() / 3), 2), 10), **given}
+        given = super().get_connection_params()
         # A step that gave up on a busy database would have to run again.
         is_for_steps = self.vendor == "sqlite" and not self.is_own
         return {"timeout": SQLITE_LOCK_WAIT_SECONDS, **given} if is_for_steps else given
@@ -233,12 +251,10 @@ class PooledConnection(BaseDatabaseWrapper):
         pool.lent.add(self)
         self._epoch = pool.epoch
         if self.is_own:
-            return drivers.watched(super().get_new_connection(conn_params))
+            return super().get_new_connection(conn_params)
         if self.owner:
             self.owner.take_slot(self)
         self._epoch = pool.epoch
-        if self.is_pooled:
-            pool.watch_django_pool(self.alias, self.pool)  # type: ignore[attr-defined]
         since = time.monotonic()
         waited = sessions.connection_wait_seconds(self)
         give_up = time.monotonic() + conf.get().lease.total_seconds()
@@ -247,7 +263,7 @@ class PooledConnection(BaseDatabaseWrapper):
             if self.is_pooled:
                 sessions.note_wait(self, waited + time.monotonic() - since + self.pool.timeout + 2)  # type: ignore[attr-defined]
             try:
-                raw = drivers.watched(super().get_new_connection(conn_params))
+                raw = super().get_new_connection(conn_params)
                 self._driver_settings = []
                 break
             except self.Database.OperationalError as error:  # type: ignore[attr-defined]
@@ -304,7 +320,6 @@ class PooledConnection(BaseDatabaseWrapper):
         if inherited_at is not None and self.connection is not None:
             self._replace_if_ended(inherited_at)
         super().ensure_connection()
-        self.uses += 1
         session = sessions.of(self)
         self._touched |= session is not None and not session.for_engine
 
@@ -332,10 +347,6 @@ class PooledConnection(BaseDatabaseWrapper):
             self.connection.close()
         with revoking.closing_lock(self):
             super()._close()  # type: ignore[misc]
-
-    @property
-    def is_pooled(self) -> bool:
-        return bool(self.settings_dict["OPTIONS"].get("pool"))
 
     def _clean(self) -> bool:
         """Reset the session if users' code has touched it, and return whether another run may use the connection."""
@@ -367,8 +378,3 @@ def _check_under_watch(alias: str, check: Callable[[Any], None], raw: Any) -> No
         check(raw)
     finally:
         del attributes["being_checked"]
-
-
-@cache
-def _pooled_class(engine: str) -> Callable[..., PooledConnection]:
-    return type("DatabaseWrapper", (PooledConnection, load_backend(engine).DatabaseWrapper), {})

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from django_durable.db import drivers, faults
 from django_durable.log import logger
-from django_durable.worker.connection_pool import ConnectionPool, PooledConnection
+from django_durable.worker.connection_pool import ConnectionPool
+from django_durable.worker.watched_connections import WatchedConnection
 
 # Ask the server about a query once it has been seen unanswered this many times, and as often again after that.
 _LOOKS = 3
@@ -28,7 +29,7 @@ _TERMINATE = """
 class _Query(NamedTuple):
     """Identifies one query in progress on one connection."""
 
-    wrapper: PooledConnection
+    wrapper: WatchedConnection
     raw: Any
     uses: int
     call: object
@@ -54,7 +55,7 @@ class DeadConnections:
         """
         queries = [
             _Query(each, raw, each.uses, drivers.waiting_call(raw))
-            for each in list(self._pool.lent)
+            for each in self._pool.watched_wrappers()
             if each.vendor == "postgresql" and (raw := each.being_checked or each.connection) is not None
         ]
         self._seen = {each: self._seen.get(each, 0) + 1 for each in queries if each.is_unanswered}

@@ -102,6 +102,10 @@ class WorkerProcess:
     def run(self) -> None:
         """Start the writer and the claimer, and block until the worker has stopped and its passes have ended."""
         connections.close_all()
+        with self._pool.watching_other_threads():
+            self._run()
+
+    def _run(self) -> None:
         threads = [self._spawn("writer", self._writer.run), self._spawn("claimer", self._claim)]
         try:
             self._monitor(until=lambda: self.stopping)

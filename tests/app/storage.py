@@ -17,6 +17,10 @@ class UnreliableStorage(FileSystemStorage):
         if Path(self.location, "down").exists():
             raise ConnectionError("The storage is down.")
 
+    def _hold(self):
+        if Path(self.location, "holds").exists():
+            pass_gate(Path(self.location, "holds").read_text())
+
     def _open(self, name, mode="rb"):
         self._check()
         return super()._open(name, mode)
@@ -24,10 +28,10 @@ class UnreliableStorage(FileSystemStorage):
     def _save(self, name, content):
         self._check()
         saved = super()._save(name, content)
-        if Path(self.location, "holds").exists():
-            pass_gate(Path(self.location, "holds").read_text())
+        self._hold()
         return saved
 
     def delete(self, name):
         self._check()
         super().delete(name)
+        self._hold()

@@ -8,13 +8,15 @@ import pytest
 from django.db import connection, connections, transaction
 
 from django_durable import cancel, db, get_run, start, step, tick, workflow
-from django_durable.db import drivers
+from django_durable.db import drivers, files
+from django_durable.features.encryption.models import StoredFile
 from django_durable.features.monitoring import attention
 from django_durable.models import Checkpoint, Run
 from django_durable.runs import claims, run_sql
 from django_durable.worker import connection_pool
 from tests.app.flows.neighbours import ask
 from tests.app.models import Mark
+from tests.helpers.markers import configure, storages_in
 from tests.helpers.processes import PATIENCE, eventually, in_thread, open_transaction
 from tools.relay import Relay
 
@@ -241,8 +243,33 @@ def test_a_worker_whose_connections_go_silent_says_so_and_goes_on(relay, worker,
     assert name != "gated" or len(gate.arrivals) == 1
 
 
+@pytest.mark.parametrize("name", ["queries_in_its_own_thread", "queries_in_a_helper_thread"])
+def test_a_silent_connection_does_not_hang_a_thread_that_a_step_has_started(relay, worker, gate, name):
+    worker(database=relay.database, durable=SHORT)
+    run = start(name, gate.path)
+    gate.reached()
+    relay.silence()
+    gate.open()
+    assert (run.wait(SOON).result, run.checkpoints.get().attempts) == (2, 1)
+
+
+def test_nor_the_thread_that_deletes_unused_files(relay, worker, gate, settings, tmp_path):
+    settings.STORAGES = storages_in(tmp_path)
+    configure(settings, STORAGE="values")
+    StoredFile.objects.create(reference=files.write("unused").reference)
+    (tmp_path / "holds").write_text(gate.path)
+    process = worker(
+        database=relay.database, durable={**SHORT, "STORAGE": "values"}, settings={"STORAGES": settings.STORAGES}
+    )
+    gate.reached()
+    relay.silence()
+    gate.open()
+    process.says("Unused files could not be deleted, and will be later")
+    assert StoredFile.objects.count() == 1
+
+
 @pytest.mark.parametrize("checks", [False, True])
-def test_so_does_one_whose_pool_is_silent(psycopg3_only, relay, worker, gate, checks):
+def test_a_worker_whose_pool_is_silent_goes_on(psycopg3_only, relay, worker, gate, checks):
     options = {**relay.database["OPTIONS"], "pool": {"min_size": 8}}
     pooled = {**relay.database, "CONN_MAX_AGE": 0, "CONN_HEALTH_CHECKS": checks, "OPTIONS": options}
     worker(database=pooled, durable=SHORT, settings={"SILENCED_SYSTEM_CHECKS": ["django_durable.E008"]})

@@ -9,6 +9,7 @@ import os
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from django.db import connection, connections, transaction
@@ -201,6 +202,29 @@ def connects_after_a_gate(ctx, gate: str):
         ask("SELECT 1")
 
     ctx.step(query)
+
+
+def query_around_gate(gate):
+    ask("SELECT 1")
+    pass_gate(gate)
+    return ask("SELECT 2")
+
+
+@workflow
+def queries_in_its_own_thread(ctx, gate: str):
+    def query():
+        with ThreadPoolExecutor() as threads:
+            return threads.submit(query_around_gate, gate).result()
+
+    return ctx.step(query)
+
+
+@workflow
+def queries_in_a_helper_thread(ctx, gate: str):
+    async def query():
+        return await asyncio.to_thread(query_around_gate, gate)
+
+    return ctx.step(query)
 
 
 @workflow
