@@ -50,8 +50,6 @@ class ConnectionPool:
     def __init__(self) -> None:
         # The wrappers that hold a connection now, for `DeadConnections` to watch.
         self.lent: set[PooledConnection] = set()
-        # The wrappers of the process's other threads, by id. They are watched too, but borrow nothing.
-        self._others: weakref.WeakValueDictionary[int, WatchedConnection] = weakref.WeakValueDictionary()
         # Connections that were opened before the latest outage are not used again.
         self.epoch = 0
         self._spare_wrappers: list[list[PooledConnection]] = []
@@ -73,7 +71,7 @@ class ConnectionPool:
             settings["OPTIONS"].pop("pool", None)
         made: PooledConnection = backend_class(PooledConnection, settings["ENGINE"])(settings, alias)
         made.worker_pool = self
-        made.watch_django_pool = self.watch_django_pool
+        made.on_django_pool = self.watch_django_pool
         made.is_own = own
         made.owner = None
         if not own:
@@ -89,8 +87,7 @@ class ConnectionPool:
         def create_connection(alias: str) -> WatchedConnection:
             settings = connections.settings[alias]
             made: WatchedConnection = backend_class(WatchedConnection, settings["ENGINE"])(settings, alias)
-            made.watch_django_pool = self.watch_django_pool
-            self._others[id(made)] = made
+            made.on_django_pool = self.watch_django_pool
             return made
 
         # Django calls this method when a thread first uses a database. It has no setting or signal for that.
@@ -99,11 +96,6 @@ class ConnectionPool:
             yield
         finally:
             vars(connections).pop("create_connection", None)
-
-    def watched_wrappers(self) -> list[WatchedConnection]:
-        """Return every wrapper that may hold a connection. Safe from any thread."""
-        others = [reference() for reference in self._others.valuerefs()]
-        return [*list(self.lent), *(each for each in others if each is not None)]
 
     def unused_wrappers(self, owner: Owner) -> list["PooledConnection"]:
         """Return a connection object for each database, which nothing has used."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from django_durable.db import drivers, faults
 from django_durable.log import logger
 from django_durable.worker.connection_pool import ConnectionPool
-from django_durable.worker.watched_connections import WatchedConnection
+from django_durable.worker.watched_connections import WatchedConnection, connected_wrappers
 
 # Ask the server about a query once it has been seen unanswered this many times, and as often again after that.
 _LOOKS = 3
@@ -55,7 +55,7 @@ class DeadConnections:
         """
         queries = [
             _Query(each, raw, each.uses, drivers.waiting_call(raw))
-            for each in self._pool.watched_wrappers()
+            for each in {*list(self._pool.lent), *connected_wrappers()}
             if each.vendor == "postgresql" and (raw := each.being_checked or each.connection) is not None
         ]
         self._seen = {each: self._seen.get(each, 0) + 1 for each in queries if each.is_unanswered}
@@ -76,11 +76,12 @@ class DeadConnections:
             silent = [each for each in slow if each not in active]
         silent = [each for each in silent if each.is_unanswered]
         if silent:
-            logger.warning("The database %r has gone silent on %d connections. Replacing them.", alias, len(silent))
             self._pool.drain()
             self._pool.drain_django_pool(alias)
             for each in silent:
                 drivers.disconnect(each.raw)
+            # This comes last, since a log handler may hold its lock while it waits on one of those connections.
+            logger.warning("The database %r has gone silent on %d connections. Replacing them.", alias, len(silent))
 
     def _still_active(self, alias: str, slow: Sequence[_Query]) -> list[_Query] | None:
         """Return the queries that the server is working on, and terminate the sessions of the others.

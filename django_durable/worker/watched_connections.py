@@ -1,14 +1,19 @@
 """The base of every connection object in a worker. It lets `DeadConnections` see a query that goes unanswered."""
 
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import load_backend
 
 from django_durable import conf
 from django_durable.db import drivers
+
+# The wrappers that have opened a connection, by id. Unlike a WeakSet, this can be read while other threads add to it.
+_connected: "weakref.WeakValueDictionary[int, WatchedConnection]" = weakref.WeakValueDictionary()
 
 
 class WatchedConnection(BaseDatabaseWrapper):
@@ -21,7 +26,7 @@ class WatchedConnection(BaseDatabaseWrapper):
     # Increases with every query.
     uses = 0
     # Called before each attempt to take a connection from Django's pool.
-    watch_django_pool: Callable[[str, Any], None] | None = None
+    on_django_pool: Callable[[str, Any], None] | None = None
 
     @property
     def is_pooled(self) -> bool:
@@ -34,13 +39,23 @@ class WatchedConnection(BaseDatabaseWrapper):
         return {"connect_timeout": min(max(round(conf.get().lease.total_seconds() / 3), 2), 10), **given}
 
     def get_new_connection(self, conn_params: Any) -> Any:
-        if self.is_pooled and self.watch_django_pool:
-            self.watch_django_pool(self.alias, self.pool)  # type: ignore[attr-defined]
+        _connected[id(self)] = self
+        if self.vendor == "postgresql" and self.is_pooled and self.on_django_pool:
+            self.on_django_pool(self.alias, self.pool)  # type: ignore[attr-defined]
         return drivers.watched(super().get_new_connection(conn_params))
 
     def ensure_connection(self) -> None:
         super().ensure_connection()
         self.uses += 1
+
+
+def connected_wrappers() -> list[WatchedConnection]:
+    """Return the wrappers that have connected, in any thread, to one of the databases in the settings.
+
+    A copy whose settings were changed is left out: it may be connected to a server that the worker cannot ask.
+    """
+    wrappers = [reference() for reference in _connected.valuerefs()]
+    return [each for each in wrappers if each and each.settings_dict == connections.settings.get(each.alias)]
 
 
 @cache

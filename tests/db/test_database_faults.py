@@ -18,6 +18,7 @@ from tests.app.flows.neighbours import ask
 from tests.app.models import Mark
 from tests.helpers.markers import configure, storages_in
 from tests.helpers.processes import PATIENCE, eventually, in_thread, open_transaction
+from tools.postgres import Cluster
 from tools.relay import Relay
 
 pytestmark = pytest.mark.django_db(transaction=True, databases="__all__")
@@ -243,14 +244,26 @@ def test_a_worker_whose_connections_go_silent_says_so_and_goes_on(relay, worker,
     assert name != "gated" or len(gate.arrivals) == 1
 
 
-@pytest.mark.parametrize("name", ["queries_in_its_own_thread", "queries_in_a_helper_thread"])
-def test_a_silent_connection_does_not_hang_a_thread_that_a_step_has_started(relay, worker, gate, name):
+@pytest.mark.parametrize("name", ["queries_in_its_own_thread", "queries_in_a_helper_thread", "queries_on_a_copy"])
+def test_a_silent_connection_does_not_hang_a_step_that_opened_it(relay, worker, gate, name):
     worker(database=relay.database, durable=SHORT)
     run = start(name, gate.path)
     gate.reached()
     relay.silence()
     gate.open()
     assert (run.wait(SOON).result, run.checkpoints.get().attempts) == (2, 1)
+
+
+def test_nor_a_worker_whose_log_handler_waits_on_one(relay, worker, gate):
+    handlers = {"querying": {"class": "tests.app.log_handlers.QueryingHandler", "level": "WARNING"}}
+    loggers = {"django_durable": {"handlers": ["querying", "console"], "level": "INFO"}}
+    logs = {"version": 1, "handlers": {**handlers, "console": {"class": "logging.StreamHandler"}}, "loggers": loggers}
+    worker(database=relay.database, durable={**SHORT, "LEASE": "4s"}, settings={"LOGGING": logs})
+    run = start("logs_to_the_database", gate.path)
+    gate.reached()
+    relay.silence()
+    gate.open()
+    assert run.wait(SOON).result == 2
 
 
 def test_nor_the_thread_that_deletes_unused_files(relay, worker, gate, settings, tmp_path):
@@ -310,6 +323,13 @@ def test_a_long_query_is_not_taken_for_silence(postgres_only, worker):
     process = worker(durable=SHORT)
     assert start("queries_for_long", 3).wait(SOON).status == "completed"
     assert "silent" not in process.output and "fault" not in process.output
+
+
+def test_nor_is_one_on_another_server(postgres_only, worker):
+    with Cluster(fsync="off") as other:
+        process = worker(durable=SHORT)
+        assert start("queries_another_server", urlsplit(other.url()).port).wait(SOON).status == "completed"
+    assert "silent" not in process.output
 
 
 def test_nor_is_a_stream_that_is_read_slowly(psycopg3_only, worker, gate):

@@ -4,12 +4,14 @@ import asyncio
 import contextvars
 import ctypes
 import decimal
+import logging
 import multiprocessing
 import os
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 from django.db import connection, connections, transaction
@@ -225,6 +227,39 @@ def queries_in_a_helper_thread(ctx, gate: str):
         return await asyncio.to_thread(query_around_gate, gate)
 
     return ctx.step(query)
+
+
+@workflow
+def queries_on_a_copy(ctx, gate: str):
+    def query():
+        with closing(connection.copy()) as copy, copy.cursor() as cursor:
+            pass_gate(gate)
+            cursor.execute("SELECT 2")
+            return cursor.fetchone()[0]
+
+    return ctx.step(query)
+
+
+@workflow
+def logs_to_the_database(ctx, gate: str):
+    def log():
+        ask("SELECT 1")
+        pass_gate(gate)
+        logging.getLogger("django_durable").warning("Past the gate.")
+        return ask("SELECT 2")
+
+    return ctx.step(log)
+
+
+@workflow
+def queries_another_server(ctx, port: int):
+    def query():
+        copy = connection.copy()
+        copy.settings_dict.update(HOST="127.0.0.1", PORT=port, NAME="postgres", USER="postgres")
+        with closing(copy), copy.cursor() as cursor:
+            cursor.execute("SELECT pg_sleep(3)")
+
+    ctx.step(query)
 
 
 @workflow
