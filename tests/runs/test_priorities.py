@@ -100,7 +100,10 @@ def test_a_bad_priority_is_refused_at_definition():
         workflow(priority="high")(lambda ctx: None)
 
 
-def test_a_claim_reads_none_of_the_runs_that_it_cannot_take(db, notes):
+def test_a_claim_reads_none_of_the_runs_that_it_cannot_take(db, notes, monkeypatch):
+    # SQLite also runs a few instructions for each known workflow, and other tests define hundreds.
+    monkeypatch.setattr(registry, "workflows", {(notes.name, notes.version): notes})
+
     def work():
         """The rows that PostgreSQL reads, or the instructions that SQLite runs."""
         start(notes, "own")
