@@ -71,6 +71,8 @@ class AcrossHosts(Campaign):
                 vanished.enter_context(self.network.losing(self.pair.primary.host, arriving=100, leaving=100))
             self.pair.promote()
             self._expect_workers("a failover")
+            # The old primary must be down before it can be reached again, or new connections would read its stale rows.
+            self.pair.standby.stop("immediate")
         self.pair.renew_standby()
 
     def _expect_workers(self, fault: str) -> None:

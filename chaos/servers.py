@@ -32,8 +32,7 @@ class Server(Cluster):
         self._run("pg_ctl", "-D", "data", "reload")
 
     def follow(self, primary: "Server") -> None:
-        """Throw away what it has, and start again as a copy."""
-        self.stop("immediate")
+        """Throw away what this stopped server has, and start it again as a copy."""
         shutil.rmtree(self.folder / "data")
         self._run("pg_basebackup", "-D", "data", "-d", primary.url(), "-R", "--checkpoint=fast", "--no-sync")
         self.configure(listen_addresses=self.address, synchronous_standby_names="")
@@ -77,5 +76,6 @@ def pair_on(network: Network, *, synchronous: bool) -> Iterator[Pair]:
     with Server(network, HOSTS[0]) as primary, Server(network, HOSTS[1]) as standby:
         primary.admit_others()
         pair = Pair(network, primary, standby, synchronous=synchronous)
+        standby.stop("immediate")
         pair.renew_standby()
         yield pair
