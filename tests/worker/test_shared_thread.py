@@ -180,7 +180,7 @@ def test_users_other_code_runs_in_another_thread(where, request):
 
     class Holds(logging.Handler):
         def handle(self, record):
-            if record.run_id == "slow":
+            if getattr(record, "run_id", None) == "slow":
                 hold()
 
     if where == "receiver":
