@@ -19,6 +19,7 @@ from django_durable.runs.run_model import Run
 
 _AT = "deadline_at"
 _SPAN = "deadline_span"
+_DISABLED = "deadline_disabled"
 
 
 class DeadlineHooks(RunHooks):
@@ -26,7 +27,8 @@ class DeadlineHooks(RunHooks):
 
     def claim_columns(self, sql: Dialect) -> Mapping[str, str]:
         # `expired` is false once the deadline no longer matters. SQLite 3.40 gets IS NULL wrong in RETURNING.
-        return {name: f"CASE WHEN COALESCE(expired, true) THEN {name} END" for name in (_AT, _SPAN)}
+        columns = {name: f"CASE WHEN COALESCE(expired, true) THEN {name} END" for name in (_AT, _SPAN)}
+        return {**columns, _DISABLED: "NOT expired"}
 
     def on_reopen(self, run_ids: Sequence[str]) -> None:
         now = db.now()
@@ -71,6 +73,27 @@ class DeadlinePassHooks(PassHooks):
             text = expiry.describe(error)
             return Outcome(f"failed: {first_line(text)}", status="failed", error=text, cause=error)
         return outcome
+
+    def may_cache(self, current: Pass) -> bool:
+        # The next pass has to load the deadline, if this one brings it back.
+        return not current.run.feature_columns[_DISABLED]
+
+    def writes_with_outcome(self, current: Pass, outcome: Outcome) -> bool:
+        return _no_longer_fails(current, outcome)
+
+    def on_outcome(self, current: Pass, outcome: Outcome) -> None:
+        if _no_longer_fails(current, outcome):
+            Run.unscoped.filter(pk=current.run.run_id, expired=False).update(expired=None)
+
+
+def _no_longer_fails(current: Pass, outcome: Outcome) -> bool:
+    """Return whether the run goes on although its deadline was disabled for its undo steps.
+
+    That happens if a deploy corrects the workflow before the first undo step is recorded.
+    """
+    if not current.run.feature_columns[_DISABLED] or current.undoing or current.journal.cancelling:
+        return False
+    return current.has_written or outcome.continuation is not None
 
 
 @waiting.blocking

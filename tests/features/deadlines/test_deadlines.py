@@ -347,6 +347,32 @@ def test_a_run_keeps_its_error_if_the_deadline_passes_during_its_first_undo_step
     assert (run.wait().status, run.error.splitlines()[0]) == ("failed", "ValueError: card declined")
 
 
+@pytest.mark.parametrize("continues", [False, True])
+def test_a_run_keeps_its_deadline_if_a_deploy_stops_it_failing_before_its_first_undo_step(durable, continues):
+    is_corrected = []
+
+    def refund():
+        if not is_corrected:
+            raise KeyboardInterrupt
+
+    def declines(ctx, is_first: bool = True):
+        ctx.compensate(refund)
+        if not is_corrected:
+            raise ValueError("card declined")
+        if continues and is_first:
+            ctx.continue_as_new(False)
+        waits(ctx)
+
+    run = timed(declines)
+    with pytest.raises(KeyboardInterrupt):
+        durable.drain()
+    is_corrected.append(True)
+    durable.advance("1h")
+    assert status(run) == "suspended"
+    durable.advance("61m")
+    assert has_expired(run)
+
+
 def test_a_rewind_after_the_undo_steps_brings_back_a_deadline_that_is_ahead(durable):
     def declines_once(ctx):
         ctx.step(mark, "tried")
