@@ -29,6 +29,14 @@ def is_blocked_over_arguments(run: Run) -> bool:
     return not (blocking.filter(kind="undo") | blocking.replaced()).exists()
 
 
+def is_blocked_by_crashes(run: Run) -> bool:
+    """Return whether the run is blocked because its workers kept dying.
+
+    Any other blocked run is retried automatically, or names the checkpoint that blocks it.
+    """
+    return run.status == "blocked" and run.due_at is None and run.failed_position is None
+
+
 def failure_of(run: Run) -> FailurePoint:
     """Return the checkpoint that a retry would reopen, with the calls after it if the workflow went on."""
     checkpoints = Checkpoint.unscoped.filter(run=run.pk)

@@ -9,7 +9,7 @@ from django_durable import db
 from django_durable.features.children import maps
 from django_durable.features.children.tokens import CHILD_PREFIX, DISOWNED_PREFIX, MAP_PREFIX
 from django_durable.features.repairs import reopening
-from django_durable.features.repairs.failures import is_blocked_over_arguments
+from django_durable.features.repairs.failures import is_blocked_by_crashes, is_blocked_over_arguments
 from django_durable.features.repairs.reopening import Refused, Reopening
 from django_durable.features.repairs.types import PreparedRepair, RepairPlan, Retry
 from django_durable.runs import actors
@@ -47,6 +47,9 @@ def prepare(run: Run, retry: Retry, *, lock_children: bool) -> PreparedRepair:
         if was_replaced and run.status == "blocked" and run.format >= 3:
             reopening.restart_due_timers(run)
         found.apply()
+        if is_blocked_by_crashes(run):
+            # This tells the next pass to finish the step that was interrupted, even in a branch that has lost.
+            Run.unscoped.filter(pk=run.pk).update(failed_passes=1)
 
     return PreparedRepair(plan, make_changes)
 

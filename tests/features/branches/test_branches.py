@@ -13,6 +13,7 @@ from django_durable import (
     ApprovalClosedError,
     BranchCancelled,
     StepError,
+    bounds,
     cancel,
     current_context,
     current_step,
@@ -233,6 +234,25 @@ def test_an_interrupted_step_is_seen_through_if_the_run_is_handed_back_first(dur
     monkeypatch.setattr(Pass, "before_step", lambda self: self.stop(stops.pop()) if stops else before_step(self))
     assert (run.wait().result, len(calls), run.checkpoints.get(name="book").status) == ("stop", 2, "completed")
     assert (stops, Run.objects.get().failed_passes) == ([], 0)
+
+
+def test_an_interrupted_step_is_seen_through_when_a_run_that_kept_crashing_is_retried(durable):
+    calls = []
+
+    def book():
+        calls.append(1)
+        if len(calls) <= bounds.CRASHES:
+            raise KeyboardInterrupt
+
+    run = job(lambda ctx: ctx.race({"stop": waiting_for(ctx, "stop"), "book": partial(ctx.step, book)})[0])
+    for _ in range(bounds.CRASHES):
+        with pytest.raises(KeyboardInterrupt):
+            durable.drain()
+    durable.drain()
+    assert get_run(run.id).status == "blocked"
+    signal("stop")
+    retry(run.id)
+    assert (run.wait().result, run.checkpoints.get(name="book").status) == ("stop", "completed")
 
 
 def test_return_exceptions_lets_every_branch_end(durable):
