@@ -2,12 +2,17 @@
 
 import logging
 import sys
+import threading
+import traceback
 from asyncio import _get_running_loop
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any, Protocol
+
+from django.db import Error, connections
 
 from django_durable import redaction, waiting
 
@@ -72,6 +77,47 @@ def _handle_where_it_may_block(record: logging.LogRecord) -> bool:
     return False
 
 
+# For each thread that is inside `in_background()`, by its id: the records that have yet to be handled.
+_backlogs: dict[int, SimpleQueue[logging.LogRecord | None]] = {}
+
+
+@contextmanager
+def in_background(wait_at_end: float) -> Iterator[None]:
+    """Have this thread's log records handled in another thread, unless they are only printed.
+
+    A handler may hang or raise, as one that queries does when the database fails. The calling thread then goes on.
+    """
+    backlog = _backlogs[threading.get_ident()] = SimpleQueue()
+    thread = threading.Thread(target=_handle_backlog, args=[backlog], name="durable-log", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        del _backlogs[threading.get_ident()]
+        backlog.put(None)
+        thread.join(wait_at_end)
+
+
+def _handle_backlog(backlog: SimpleQueue[logging.LogRecord | None]) -> None:
+    while record := backlog.get():
+        try:
+            logger.handle(record)
+        except Exception:
+            traceback.print_exc()
+        # Records are rare here, so keep no connection that a handler has opened.
+        with suppress(Error):
+            connections.close_all()
+
+
+def _emit_or_hand_over(record: logging.LogRecord) -> bool:
+    """Filter a log record: inside `in_background()`, hand it to the other thread and return False."""
+    backlog = _backlogs.get(threading.get_ident())
+    if backlog is None or _only_prints(logger):
+        return True
+    backlog.put(record)
+    return False
+
+
 def _only_prints(source: logging.Logger | None) -> bool:
     """Return whether all the handlers of this logger's records are of a kind that runs no code of the project's."""
     while source:
@@ -85,6 +131,7 @@ def _only_prints(source: logging.Logger | None) -> bool:
 logger.addFilter(_handle_where_it_may_block)
 logging.getLogger("django_durable.workflow").addFilter(_handle_where_it_may_block)
 logger.addFilter(_emit_or_buffer)
+logger.addFilter(_emit_or_hand_over)
 # Only these lines quote errors.
 logger.addFilter(redaction.RedactingFilter(logging.WARNING))
 logging.getLogger("django_durable.workflow").addFilter(redaction.RedactingFilter())

@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 
 from django.db import Error, connections
 
-from django_durable import conf, db
+from django_durable import conf, db, log
 from django_durable.log import logger
 from django_durable.waiting import Wakeup
 from django_durable.worker.capacity import Capacity
@@ -102,7 +102,7 @@ class WorkerProcess:
     def run(self) -> None:
         """Start the writer and the claimer, and block until the worker has stopped and its passes have ended."""
         connections.close_all()
-        with self._pool.watching_other_threads():
+        with self._pool.watching_other_threads(), log.in_background(wait_at_end=_LONGEST_ROUND):
             self._run()
 
     def _run(self) -> None:

@@ -266,6 +266,20 @@ def test_nor_a_worker_whose_log_handler_waits_on_one(relay, worker, gate):
     assert run.wait(SOON).result == 2
 
 
+@pytest.mark.parametrize("handler", ["HangingHandler", "RaisingHandler"])
+def test_nor_one_whose_log_handler_fails_on_a_line_of_the_main_thread(relay, worker, gate, handler):
+    handlers = {"console": {"class": "logging.StreamHandler"}, "own": {"class": f"tests.app.log_handlers.{handler}"}}
+    loggers = {"django_durable": {"handlers": list(handlers), "level": "INFO"}}
+    logs = {"version": 1, "handlers": handlers, "loggers": loggers}
+    process = worker(database=relay.database, durable=SHORT, settings={"LOGGING": logs})
+    run = start("gated", gate.path)
+    process.says("has been in step")
+    relay.silence()
+    gate.open()
+    process.says("has gone silent")
+    assert run.wait(SOON).status == "completed"
+
+
 def test_nor_the_thread_that_deletes_unused_files(relay, worker, gate, settings, tmp_path):
     settings.STORAGES = storages_in(tmp_path)
     configure(settings, STORAGE="values")
