@@ -3,21 +3,20 @@
 import logging
 import sys
 import threading
-import traceback
 from asyncio import _get_running_loop
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from queue import SimpleQueue
+from functools import partial
 from typing import Any, Protocol
 
-from django.db import Error, connections
-
 from django_durable import redaction, waiting
+from django_durable.background import Background
 
 logger = logging.getLogger("django_durable")
 _PRINTING_HANDLERS = (logging.NullHandler, logging.StreamHandler, logging.FileHandler)
+_SECONDS_FOR_LAST_RECORDS = 2.0
 
 
 class OwnHandler(logging.Handler):
@@ -77,45 +76,36 @@ def _handle_where_it_may_block(record: logging.LogRecord) -> bool:
     return False
 
 
-# For each thread that is inside `in_background()`, by its id: the records that have yet to be handled.
-_backlogs: dict[int, SimpleQueue[logging.LogRecord | None]] = {}
+# For each thread that is inside `handled_in_background()`, by its id.
+_backgrounds: dict[int, Background] = {}
 
 
 @contextmanager
-def in_background(wait_at_end: float) -> Iterator[None]:
+def handled_in_background() -> Iterator[None]:
     """Have this thread's log records handled in another thread, unless they are only printed.
 
-    A handler may hang or raise, as one that queries does when the database fails. The calling thread then goes on.
+    A site's handler may hang or raise, as one that queries does when the database fails. This thread then goes on.
     """
-    backlog = _backlogs[threading.get_ident()] = SimpleQueue()
-    thread = threading.Thread(target=_handle_backlog, args=[backlog], name="durable-log", daemon=True)
-    thread.start()
+    background = _backgrounds[threading.get_ident()] = Background("durable-log")
     try:
         yield
     finally:
-        del _backlogs[threading.get_ident()]
-        backlog.put(None)
-        thread.join(wait_at_end)
+        del _backgrounds[threading.get_ident()]
+        background.close(_SECONDS_FOR_LAST_RECORDS)
 
 
-def _handle_backlog(backlog: SimpleQueue[logging.LogRecord | None]) -> None:
-    while record := backlog.get():
-        try:
-            logger.handle(record)
-        except Exception:
-            traceback.print_exc()
-        # Records are rare here, so keep no connection that a handler has opened.
-        with suppress(Error):
-            connections.close_all()
+def _hand_over(logging_call: Callable[[], object]) -> bool:
+    """Inside `handled_in_background()`, have the call made in the other thread. Return whether it will be."""
+    background = _backgrounds.get(threading.get_ident())
+    if background is None or _only_prints(logger):
+        return False
+    background.add(logging_call)
+    return True
 
 
 def _emit_or_hand_over(record: logging.LogRecord) -> bool:
-    """Filter a log record: inside `in_background()`, hand it to the other thread and return False."""
-    backlog = _backlogs.get(threading.get_ident())
-    if backlog is None or _only_prints(logger):
-        return True
-    backlog.put(record)
-    return False
+    """Filter a log record: return False if another thread will handle it."""
+    return not _hand_over(partial(logger.handle, record))
 
 
 def _only_prints(source: logging.Logger | None) -> bool:
@@ -160,6 +150,9 @@ def event(run: About, message: str, *args: object, level: int = logging.INFO, ma
 @waiting.blocking
 def failure(run: About, cause: BaseException, message: str, *args: object) -> None:
     """Log a message about the run at ERROR with the exception, and report the exception to Sentry if it is loaded."""
+    # The record has to be handled within the scope below, so the whole call is handed over.
+    if _hand_over(partial(failure, run, cause, message, *args)):
+        return
     raised = (type(cause), cause, cause.__traceback__)
     sentry = _sentry()
     with sentry.new_scope() if sentry else nullcontext() as scope:

@@ -199,7 +199,7 @@ class Run(TenantModel):
     cancelling = models.BooleanField(default=False)
     # The deadline in microseconds, if it was given as a length of time.
     deadline_span = models.BigIntegerField(null=True)
-    # NULL until the deadline has been acted on. Then True, or False if the run was cancelled or had failed.
+    # NULL until the deadline has been acted on. Then True, or False if the run was already being cancelled or undone.
     expired = models.BooleanField(null=True)
     # How many leases have expired since the last new checkpoint.
     crashes = models.IntegerField(default=0)

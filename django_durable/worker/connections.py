@@ -40,9 +40,7 @@ class Outage:
     def begin(self, connection: "WorkerConnection", error: Error) -> None:
         with self._lock:
             if not self._failing and self._announce_at is None:
-                # A log handler that writes to the database fails too, which must not end the worker.
-                with suppress(Error):
-                    logger.error("The database failed; retrying until it is back: %s", first_line(message_of(error)))
+                logger.error("The database failed; retrying until it is back: %s", first_line(message_of(error)))
             self._failing.add(connection)
             # With a full disk, some statements succeed all the time. Only a while without any failure shows the end.
             is_partial = faults.blame_for(error) <= faults.Blame.DOUBTFUL

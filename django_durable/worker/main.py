@@ -102,7 +102,7 @@ class WorkerProcess:
     def run(self) -> None:
         """Start the writer and the claimer, and block until the worker has stopped and its passes have ended."""
         connections.close_all()
-        with self._pool.watching_other_threads(), log.in_background(wait_at_end=_LONGEST_ROUND):
+        with self._pool.watching_other_threads():
             self._run()
 
     def _run(self) -> None:
@@ -139,7 +139,8 @@ class WorkerProcess:
 
         def run() -> None:
             try:
-                work()
+                with log.handled_in_background():
+                    work()
             except BaseException as error:
                 self._inbox.put(error)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from django.apps import apps
 from django.utils import autoreload
 
-from django_durable.log import logger
+from django_durable.log import handled_in_background, logger
 
 _TRIAL = "DJANGO_DURABLE_RELOAD_TRIAL"
 _PAUSE = 0.5
@@ -62,6 +62,7 @@ class Reloader:
         """Call `stop` if a file changes during the block, and in that case replace this process when the block ends."""
         done = threading.Event()
 
+        @handled_in_background()
         def watch() -> None:
             while not done.wait(_PAUSE):
                 changed = self._changed()

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 
 from django.utils import autoreload
 
-from django_durable.log import logger
+from django_durable.log import handled_in_background, logger
 
 _SUPERVISOR = "DJANGO_DURABLE_SUPERVISOR"
 # A worker that dies within this many seconds of its start is replaced after a pause, which doubles up to as long.
@@ -42,6 +42,7 @@ def stop_with_supervisor(stop: Callable[[], None]) -> None:
             os.dup2(nothing.fileno(), 0)
     pipe = int(os.environ[_SUPERVISOR])
 
+    @handled_in_background()
     def watch() -> None:
         if not os.read(pipe, 1):
             logger.warning("Worker %d has lost its supervisor, and is stopping.", os.getpid())

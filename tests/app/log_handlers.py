@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from django.db import OperationalError, connection
+from django.db import connection
 
 
 class QueryingHandler(logging.Handler):
@@ -13,12 +13,16 @@ class QueryingHandler(logging.Handler):
 
 
 class HangingHandler(logging.Handler):
+    """Hangs on the worker's own records. It takes no lock, so that each still reaches the handlers before it."""
+
     def handle(self, record):
-        if "has been in step" in record.msg:
+        if "has been in step" in record.msg or "The database failed" in record.msg:
             threading.Event().wait()
 
 
 class RaisingHandler(logging.Handler):
-    def handle(self, record):
-        if "has been in step" in record.msg:
-            raise OperationalError("the connection is lost")
+    """Raises on the worker's own records."""
+
+    def emit(self, record):
+        if "has been in step" in record.msg or not hasattr(record, "run_id"):
+            raise ConnectionError("the log's server is down")

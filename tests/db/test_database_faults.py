@@ -267,7 +267,7 @@ def test_nor_a_worker_whose_log_handler_waits_on_one(relay, worker, gate):
 
 
 @pytest.mark.parametrize("handler", ["HangingHandler", "RaisingHandler"])
-def test_nor_one_whose_log_handler_fails_on_a_line_of_the_main_thread(relay, worker, gate, handler):
+def test_nor_one_whose_log_handler_fails_on_the_workers_own_lines(relay, worker, gate, handler):
     handlers = {"console": {"class": "logging.StreamHandler"}, "own": {"class": f"tests.app.log_handlers.{handler}"}}
     loggers = {"django_durable": {"handlers": list(handlers), "level": "INFO"}}
     logs = {"version": 1, "handlers": handlers, "loggers": loggers}
@@ -276,8 +276,10 @@ def test_nor_one_whose_log_handler_fails_on_a_line_of_the_main_thread(relay, wor
     process.says("has been in step")
     relay.silence()
     gate.open()
-    process.says("has gone silent")
-    assert run.wait(SOON).status == "completed"
+    process.says("The database failed")
+    assert run.wait(SOON).status == start("quick").wait(SOON).status == "completed"
+    process.send(signal.SIGTERM)
+    assert process.wait() == 0
 
 
 def test_nor_the_thread_that_deletes_unused_files(relay, worker, gate, settings, tmp_path):

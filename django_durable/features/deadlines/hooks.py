@@ -79,21 +79,21 @@ class DeadlinePassHooks(PassHooks):
         return not current.run.feature_columns[_DISABLED]
 
     def writes_with_outcome(self, current: Pass, outcome: Outcome) -> bool:
-        return _no_longer_fails(current, outcome)
+        return _should_restore_deadline(current, outcome)
 
     def on_outcome(self, current: Pass, outcome: Outcome) -> None:
-        if _no_longer_fails(current, outcome):
+        if _should_restore_deadline(current, outcome):
             Run.unscoped.filter(pk=current.run.run_id, expired=False).update(expired=None)
 
 
-def _no_longer_fails(current: Pass, outcome: Outcome) -> bool:
+def _should_restore_deadline(current: Pass, outcome: Outcome) -> bool:
     """Return whether the run goes on although its deadline was disabled for its undo steps.
 
     That happens if a deploy corrects the workflow before the first undo step is recorded.
     """
     if not current.run.feature_columns[_DISABLED] or current.undoing or current.journal.cancelling:
         return False
-    return current.has_written or outcome.continuation is not None
+    return current.has_written or outcome.status == "suspended" or outcome.continuation is not None
 
 
 @waiting.blocking

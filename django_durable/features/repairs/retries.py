@@ -40,6 +40,7 @@ def prepare(run: Run, retry: Retry, *, lock_children: bool) -> PreparedRepair:
         plan = plan._replace(refusal=needs_force(plan.steps))
 
     def make_changes() -> None:
+        was_interrupted = is_blocked_by_crashes(run)
         if retry.force and plan.may_accept_arguments:
             _accept_arguments(run)
         maps.uncount(run)
@@ -47,7 +48,7 @@ def prepare(run: Run, retry: Retry, *, lock_children: bool) -> PreparedRepair:
         if was_replaced and run.status == "blocked" and run.format >= 3:
             reopening.restart_due_timers(run)
         found.apply()
-        if is_blocked_by_crashes(run):
+        if was_interrupted:
             # This tells the next pass to finish the step that was interrupted, even in a branch that has lost.
             Run.unscoped.filter(pk=run.pk).update(failed_passes=1)
 

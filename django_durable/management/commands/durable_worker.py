@@ -13,7 +13,7 @@ from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 from django.db import Error, connections
 
-from django_durable import bounds, checks, conf, db
+from django_durable import bounds, checks, conf, db, log
 from django_durable.definition import registry
 from django_durable.errors import DurableError, first_line
 from django_durable.features.tenants import checks as tenant_checks
@@ -180,7 +180,8 @@ class Command(BaseCommand):
         if level == logging.NOTSET or verbosity != 1:
             logger.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
         try:
-            yield
+            with log.handled_in_background():
+                yield
         finally:
             logger.removeHandler(handler)
             handler.close()

@@ -347,8 +347,8 @@ def test_a_run_keeps_its_error_if_the_deadline_passes_during_its_first_undo_step
     assert (run.wait().status, run.error.splitlines()[0]) == ("failed", "ValueError: card declined")
 
 
-@pytest.mark.parametrize("continues", [False, True])
-def test_a_run_keeps_its_deadline_if_a_deploy_stops_it_failing_before_its_first_undo_step(durable, continues):
+@pytest.mark.parametrize("then", ["waits", "continues", "crashes"])
+def test_a_run_keeps_its_deadline_if_a_deploy_stops_it_failing_before_its_first_undo_step(durable, then):
     is_corrected = []
 
     def refund():
@@ -359,7 +359,7 @@ def test_a_run_keeps_its_deadline_if_a_deploy_stops_it_failing_before_its_first_
         ctx.compensate(refund)
         if not is_corrected:
             raise ValueError("card declined")
-        if continues and is_first:
+        if then == "continues" and is_first:
             ctx.continue_as_new(False)
         waits(ctx)
 
@@ -367,6 +367,10 @@ def test_a_run_keeps_its_deadline_if_a_deploy_stops_it_failing_before_its_first_
     with pytest.raises(KeyboardInterrupt):
         durable.drain()
     is_corrected.append(True)
+    if then == "crashes":
+        durable.drain()
+        # The row as a worker leaves it when it dies after the wait's checkpoint.
+        Run.objects.update(status="pending", expired=False, suspended_by=None, suspended_after=None, due_at=db.now())
     durable.advance("1h")
     assert status(run) == "suspended"
     durable.advance("61m")
