@@ -44,7 +44,10 @@ class AsyncContext(
     AsyncUpdateContext,
     AsyncWebhookContext,
 ):
-    """An async workflow's first argument. The calls that take a position are awaited."""
+    """An async workflow's first argument. It has the methods of `Context`, which describes each.
+
+    The calls that make a checkpoint are awaited.
+    """
 
     _ctx: Context
 

@@ -36,10 +36,12 @@ class CoreContext:
 
     @property
     def run_id(self) -> str:
+        """The id of this run."""
         return self._pass.run.run_id
 
     @property
     def tenant(self) -> str | None:
+        """The key of the run's tenant, or None."""
         return self._pass.run.tenant
 
     @cached_property

@@ -331,6 +331,7 @@ class Run(TenantModel):
 
     @property
     def labels(self) -> dict[str, Any]:
+        """The run's labels, by name."""
         return labels.loads(self.labels_json)
 
     @property

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import pytest
 from django.core.management import load_command_class
+from django.utils.module_loading import import_string
 
 from django_durable import conf, urls
 from tests.helpers import needs
@@ -29,7 +30,13 @@ MODULES = [
 ]
 # Users are given these, and never make one.
 HANDLES = {"ApprovalRequest", "AsyncContext", "Child", "Context", "Hook", "Workflow", "WorkflowBuilder"}
-DURABILITY = "contrib.pydantic_ai.Durability"
+# Each class, and the package that it needs. Its methods are for that package or the engine to call.
+INTEGRATIONS = {
+    "contrib.pydantic_ai.Durability": "pydantic_ai",
+    "contrib.celery.Celery": "celery",
+    "contrib.tasks.DurableBackend": "django_tasks",
+    "contrib.tenants.Schemas": "django_tenants",
+}
 
 
 def signature(fn):
@@ -83,9 +90,9 @@ def interface():
         module = import_module(f"django_durable{suffix}")
         for name in module.__all__:
             yield from describe(f"{suffix}.{name}".lstrip("."), getattr(module, name))
-    if needs.expects("pydantic_ai"):
-        # Its methods are pydantic-ai's to call, and to change.
-        yield DURABILITY + signature(import_module("django_durable.contrib.pydantic_ai").Durability)
+    for name, package in INTEGRATIONS.items():
+        if needs.expects(package):
+            yield name + signature(import_string(f"django_durable.{name}"))
     for command in ("durable", "durable_worker"):
         yield from options(
             f"manage.py {command}", load_command_class("django_durable", command).create_parser("", command)
@@ -97,9 +104,8 @@ def interface():
 @pytest.mark.slow
 def test_the_public_names_and_signatures_are_the_pinned_ones():
     pinned = (ROOT / "tests/public_interface.txt").read_text().splitlines()
-    if not needs.expects("pydantic_ai"):
-        pinned = [line for line in pinned if not line.startswith(DURABILITY)]
-    assert list(interface()) == pinned
+    absent = tuple(name for name, package in INTEGRATIONS.items() if not needs.expects(package))
+    assert list(interface()) == [line for line in pinned if not line.startswith(absent)]
 
 
 TYPED = """

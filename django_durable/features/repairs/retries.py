@@ -66,7 +66,7 @@ def _doubt(run: Run, found: Reopening) -> str:
         return _("Unless the code has been corrected, it is blocked again. A forced retry accepts the arguments.")
     if run.status == "blocked" and run.due_at:
         return _(
-            "It is tried again by itself, and stays blocked until the cause is mended. "
+            "It is tried again by itself, and stays blocked until the cause is fixed. "
             "If the code has changed for good, rewind to the checkpoint where it differs."
         )
     return ""
