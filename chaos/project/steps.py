@@ -82,9 +82,9 @@ async def timed(call: str, pause: float) -> str:
     return await body(call, pause)
 
 
-@step(timeout="1s", retries=10, backoff="20ms", retry_on=(TimeoutError,))
+@step(timeout="3s", retries=10, backoff="20ms", retry_on=(TimeoutError,))
 async def overrunning(call: str, pause: float) -> str:
-    """Only the timeout can end its first attempt."""
+    """Only the timeout can end its first attempt. The timeout is long enough for the second attempt on a busy machine."""
     if current_step().attempt == 1:
         nonce = secrets.token_hex(8)
         _note("failure", call, nonce=nonce)
