@@ -175,6 +175,8 @@ class Writer:
                 by_statement[write.statement].append(write)
             elif write.statement is lost:
                 write.made = True
+        if renew in by_statement:
+            by_statement[renew] += self._renewals_for_next_steps(by_statement[renew])
         for statement, batch in by_statement.items():
             asked_at = time.monotonic()
             made = statement([row for write in batch for row in write.rows])
@@ -188,3 +190,21 @@ class Writer:
                     if statement is finish:
                         due_in = made[lease.run_id]
                         lease.due_again_at = inf if due_in is None else asked_at + due_in / instants.SECOND
+
+    def _renewals_for_next_steps(self, requested: list[Write]) -> list[Write]:
+        """Return renewals for the passes that wait for a sync step slot, so that they need no check of their own.
+
+        A step holds its slot while its lease is checked. So separate checks delay the waiting steps, which then need
+        checks too.
+        """
+        capacity = self._passes.capacity
+        if not capacity.steps_take_under(_TRUSTED_SECONDS):
+            return []
+        # A confirmation that has used half of its time may run out before its pass gets a slot.
+        stale_before = time.monotonic() - _TRUSTED_SECONDS / 2
+        leases = {share.claim.lease for share in capacity.steps.waiters.copy()} - {write.lease for write in requested}
+        return [
+            Write(lease, renew, [lease.renewal()])
+            for lease in leases
+            if lease.confirmed_at < stale_before and self._passes.holds(lease)
+        ]
