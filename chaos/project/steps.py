@@ -84,7 +84,7 @@ async def timed(call: str, pause: float) -> str:
 
 @step(timeout="3s", retries=10, backoff="20ms", retry_on=(TimeoutError,))
 async def overrunning(call: str, pause: float) -> str:
-    """Only the timeout can end its first attempt. It is long enough for the second attempt on a busy machine."""
+    """Only the timeout can end its first attempt. The timeout allows for a second attempt on a busy machine."""
     if current_step().attempt == 1:
         nonce = secrets.token_hex(8)
         _note("failure", call, nonce=nonce)
