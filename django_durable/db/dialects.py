@@ -10,7 +10,7 @@ from django.utils.functional import cached_property
 
 from django_durable.db import clock, prepared
 from django_durable.db.connections import connection, transaction
-from django_durable.db.statement_values import StatementValues
+from django_durable.db.statement_values import StatementValues, from_columns
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -147,9 +147,11 @@ class Statement:
             self._values.to_columns(parameters)
         if isinstance(parameters.get("rows"), list):
             parameters["rows"] = to_json(parameters["rows"])
-        return self._values.from_columns(self._run(parameters))
+        rows, value_indexes = self._run(parameters)
+        return from_columns(rows, value_indexes)
 
-    def _run(self, parameters: dict[str, Any]) -> list[Any]:
+    def _run(self, parameters: dict[str, Any]) -> tuple[list[Any], list[int]]:
+        """Return the rows as they are stored, and the indexes of the columns that are values."""
         wrapper = connection()
         if self._is_write and wrapper.vendor == "sqlite" and not wrapper.in_atomic_block:
             # Read the clock after the wait for the write lock, or a lease could begin already expired.
@@ -164,8 +166,8 @@ class Statement:
             if prepared_cursor is None:
                 with wrapper.cursor() as cursor:
                     cursor.execute(text, parameters)
-                    self._values.note_result_columns(cursor.cursor)
-                    return list(cursor.cursor.fetchall())
+                    value_indexes = self._values.indexes_in_result(cursor.cursor)
+                    return list(cursor.cursor.fetchall()), value_indexes
             # Wrap the cursor, so that Django's execute wrappers and its query log still see the statement.
             wrapper.validate_thread_sharing()
             wrapped = (
@@ -175,9 +177,9 @@ class Statement:
             )
             began = time.monotonic()
             wrapped.execute(text, parameters)
-            self._values.note_result_columns(prepared_cursor)
+            value_indexes = self._values.indexes_in_result(prepared_cursor)
             rows: list[Any] = prepared_cursor.fetchall()
             # Free the result now: the cursor is cached, and the result may be a run's whole history.
             prepared_cursor.pgresult.clear()
             prepared.note_duration(wrapper, began)
-            return rows
+            return rows, value_indexes

@@ -54,20 +54,22 @@ class StatementValues:
             if text:
                 holder[name] = columns.to_column(text, may_be_file=name in self._may_be_files)
 
-    def note_result_columns(self, cursor: Any) -> None:
-        """Find the values among the columns of the result, the first time that the statement runs."""
+    def indexes_in_result(self, cursor: Any) -> list[int]:
+        """Return which columns of the cursor's result are values. They are found once, since they never change."""
         if self._result_indexes is None:
             described = enumerate(cursor.description or ())
             self._result_indexes = [index for index, each in described if each[0] in self.names]
+        return self._result_indexes
 
-    def from_columns(self, rows: list[Any]) -> list[Any]:
-        """Return the rows of the result, with the text of each value in place of what its column holds."""
-        for index in self._result_indexes or ():
-            for number, row in enumerate(rows):
-                raw = row[index]
-                if raw and raw.startswith(columns.PREFIX):
-                    rows[number] = (*row[:index], columns.from_column(raw), *row[index + 1 :])
-        return rows
+
+def from_columns(rows: list[Any], value_indexes: list[int]) -> list[Any]:
+    """Return the rows of a result, with the text of each value in place of what its column holds."""
+    for index in value_indexes:
+        for number, row in enumerate(rows):
+            raw = row[index]
+            if raw and raw.startswith(columns.PREFIX):
+                rows[number] = (*row[:index], columns.from_column(raw), *row[index + 1 :])
+    return rows
 
 
 def _own_rows(parameters: Parameters) -> Sequence[Parameters]:

@@ -1,17 +1,20 @@
 """With keys set, no stored value is readable, and one that cannot be decrypted holds up only its own run."""
 
 import re
+import threading
 
 import pytest
 from django.apps import apps
 from django.core.exceptions import FieldError
 from django.core.management import call_command
+from django.db import connection
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 import django_durable as api
 from django_durable import ConfigError, conf, get_run, pause, signal, start, workflow
-from django_durable.db import columns
+from django_durable.db import columns, statement_values
+from django_durable.db.dialects import Statement
 from django_durable.db.encryption import UnreadableValueError
 from django_durable.db.fields import EncryptedField, encrypted_fields, raw_text
 from django_durable.features.repairs import bulk
@@ -20,7 +23,7 @@ from django_durable.models import Approval, BufferedSignal, Checkpoint, Run, Sch
 from tests.app.models import Mark
 from tests.helpers.admin import ADMIN, OVERVIEW, listed, page_of, text_of
 from tests.helpers.markers import NEW_KEY, OLD_KEY, WORD, cells, configure, places_with, put_word_through_every_feature
-from tests.helpers.processes import eventually
+from tests.helpers.processes import PATIENCE, eventually, in_thread
 from tests.helpers.providers import post
 
 MISSING = 'which is not in DURABLE["ENCRYPTION_KEYS"]'
@@ -315,3 +318,27 @@ def test_forget_reports_a_restart_signal_that_it_cannot_read(durable, settings, 
     api.forget(Mark.objects.create())
     assert "A signal that restarts run 'r' stays" in caplog.text
     assert BufferedSignal.objects.count() == 1
+
+
+def test_a_statement_decrypts_its_rows_when_two_threads_first_use_it_at_once(transactional_db, keys, monkeypatch):
+    signal("token", WORD)
+    statement = Statement(lambda sql: "SELECT payload FROM durable_buffered_signals")
+    is_setting_up, may_go_on = threading.Event(), threading.Event()
+
+    def slow_fields():
+        if not is_setting_up.is_set():
+            is_setting_up.set()
+            assert may_go_on.wait(PATIENCE)
+        return encrypted_fields()
+
+    def let_the_slow_thread_finish(execute, *arguments):
+        may_go_on.set()
+        slow.result(PATIENCE)
+        return execute(*arguments)
+
+    monkeypatch.setattr(statement_values, "encrypted_fields", slow_fields)
+    slow = in_thread(statement)
+    assert is_setting_up.wait(PATIENCE)
+    with connection.execute_wrapper(let_the_slow_thread_finish):
+        rows = statement()
+    assert rows == slow.result() == [(f'"{WORD}"',)]
