@@ -47,19 +47,24 @@ class AsyncApprovalRequest(waits.Handle):
 
     @property
     def url(self) -> str:
+        """The absolute URL of the approval's page in the admin."""
         return self._approval.url
 
     @property
     def site_url(self) -> str:
+        """The absolute URL of the approval's page outside the admin, for approvers who are not staff."""
         return self._approval.site_url
 
     def escalate(self, *, users: Iterable[Any] = (), groups: Iterable[str] = ()) -> Awaited[None]:
+        """Add approvers. The earlier approvers, their votes, the quorum, the exclusions and the deadline stay."""
         return awaitable(self._loop, self._approval.escalate, users=users, groups=groups)
 
     def wait(self, timeout: Duration | None = None) -> Awaited[Decision]:
+        """Wait for the decision, and return it."""
         return awaitable(self._loop, self._approval.wait, timeout)
 
     def close(self) -> Awaited[Decision | None]:
+        """Withdraw the request. Return the decision if one came first."""
         return awaitable(self._loop, self._approval.close)
 
 
@@ -81,6 +86,7 @@ class AsyncApprovalContext(AsyncCoreContext):
         quorum: int = 1,
         exclude: Iterable[Any] = (),
     ) -> Awaited[AsyncApprovalRequest]:
+        """Open a request in the admin's inbox."""
         voters = {"users": users, "groups": groups, "permission": permission, "quorum": quorum, "exclude": exclude}
         request = self._ctx.request_approval
         return self._handle(AsyncApprovalRequest, request, title, details=details, form=form, timeout=timeout, **voters)

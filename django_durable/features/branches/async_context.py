@@ -37,14 +37,17 @@ class AsyncCoreContext:
 
     @property
     def tenant(self) -> str | None:
+        """The key of the run's tenant, or None."""
         return self._ctx.tenant
 
     @property
     def run_id(self) -> str:
+        """The id of this run."""
         return self._ctx.run_id
 
     @property
     def logger(self) -> "logging.LoggerAdapter[logging.Logger]":
+        """A logger that is silent during replay, so that each line is written once."""
         return self._logger
 
     @overload
@@ -52,27 +55,35 @@ class AsyncCoreContext:
     @overload
     def step(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Awaited[R]: ...
     def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaited[Any]:
+        """Call `fn` and record its outcome. A replay returns the recorded result, or raises the same StepError."""
         return awaiting.Call(self._loop, f"step({name_of(fn)})", partial(self._ctx.step, fn, *args, **kwargs))
 
     def compensate(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Register an undo step. Undo steps run newest first if the run fails or is cancelled."""
         self._at_once(partial(self._ctx.compensate, fn, *args, **kwargs))
 
     def now(self) -> Awaited[datetime]:
+        """Return the time when the run first reached this call."""
         return awaitable(self._loop, self._ctx.now)
 
     def uuid(self) -> "Awaited[uuid.UUID]":
+        """Return a random UUID that is the same on every replay."""
         return awaitable(self._loop, self._ctx.uuid)
 
     def random(self) -> ReplayedRandom:
+        """Return a random number generator that gives the same numbers on every replay. It stores no checkpoint."""
         return random_numbers.generator_for(pass_of(self._ctx), self._loop.branch)
 
     def unguarded(self) -> AbstractContextManager[None]:
+        """Let a `with` block query, connect and read the clock. The block runs on every replay: use it for metrics."""
         return self._ctx.unguarded()
 
     def sleep(self, duration: Duration, *, name: str | None = None) -> Awaited[None]:
+        """Suspend for a duration. A number is milliseconds."""
         return awaitable(self._loop, self._ctx.sleep, duration, name=name)
 
     def sleep_until(self, when: datetime | float, *, name: str | None = None) -> Awaited[None]:
+        """Suspend until a datetime, or epoch milliseconds."""
         return awaitable(self._loop, self._ctx.sleep_until, when, name=name)
 
     @overload
@@ -80,17 +91,21 @@ class AsyncCoreContext:
     @overload
     def wait_for_signal(self, token: str, *, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]: ...
     def wait_for_signal(self, token: str, *, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]:
+        """Wait for the next signal on `token`, and return its payload. Raise SignalTimeoutError at the deadline."""
         return awaitable(self._loop, self._ctx.wait_for_signal, token, timeout=timeout, schema=schema)
 
     def wait_for_any(
         self, sources: Mapping[str, str | waits.Handle], *, timeout: Duration | None = None
     ) -> Awaited[tuple[str, Any]]:
+        """Wait for the first of several sources, and return its key and value. The others stay open."""
         return awaitable(self._loop, self._ctx.wait_for_any, sources, timeout=timeout)
 
     def patched(self, patch_id: str) -> bool:
+        """Return True, unless the run had already passed this point before the call was added."""
         return self._at_once(partial(self._ctx.patched, patch_id))
 
     def continue_as_new(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Start this run afresh, on the newest version, with these arguments and an empty history."""
         self._loop.raise_unawaited_error()
         self._at_once(partial(self._ctx.continue_as_new, *args, **kwargs))
         raise AssertionError("continue_as_new() does not return.")

@@ -77,9 +77,11 @@ class AsyncBranchContext(AsyncCoreContext):
         self, branches: Iterable[Body[R]], *, concurrency: int | None = None, return_exceptions: bool
     ) -> Awaited[list[R | Exception]]: ...
     def parallel(self, branches: Any, *, concurrency: int | None = None, return_exceptions: bool = False) -> Any:
+        """Run functions side by side, and return their results as a list or dict. The first error cancels the rest."""
         return self._group(groups.parallel, branches, concurrency, return_exceptions)
 
     def race(self, branches: Mapping[K, Body[R]]) -> Awaited[tuple[K, R]]:
+        """Run functions side by side, and return the key and result of the first to end. The others are cancelled."""
         return self._group(groups.race, branches)
 
     def _group(self, fn: Callable[..., R], *args: Any) -> Awaited[R]:

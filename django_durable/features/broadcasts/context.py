@@ -30,6 +30,7 @@ class AsyncSubscription(waits.Handle):
         self.topic = subscription.topic
 
     def wait(self, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]:
+        """Return the payload of the oldest broadcast that this run has not read, waiting for one if need be."""
         return awaitable(self._loop, self._subscription.wait, timeout, schema)
 
 
@@ -39,4 +40,5 @@ class AsyncBroadcastContext(AsyncCoreContext):
     _ctx: BroadcastContext
 
     def subscribe(self, topic: str) -> Awaited[AsyncSubscription]:
+        """Receive every `broadcast()` on `topic` from now on."""
         return self._handle(AsyncSubscription, self._ctx.subscribe, topic)

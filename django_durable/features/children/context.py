@@ -108,6 +108,7 @@ class AsyncChild(waits.Handle, Generic[R_co]):
         self.run_id = child.run_id
 
     def wait(self, timeout: Duration | None = None) -> Awaited[R_co]:
+        """Wait for the child to end, and return its result. Raise ChildError if it failed or was cancelled."""
         return awaitable(self._loop, self._child.wait, timeout)
 
 
@@ -123,6 +124,7 @@ class AsyncChildContext(AsyncCoreContext):
     @overload
     def start_child(self, workflow: str, *args: Any, **kwargs: Any) -> Awaited[AsyncChild[Any]]: ...
     def start_child(self, workflow: Any, *args: Any, **kwargs: Any) -> Awaited[AsyncChild[Any]]:  # type: ignore[misc]
+        """Start another run with these arguments, exactly once. Cancelling this run cancels the child."""
         return self._handle(AsyncChild, self._ctx.start_child, workflow, *args, **kwargs)
 
     @overload
@@ -187,6 +189,7 @@ class AsyncChildContext(AsyncCoreContext):
         concurrency: int | None = None,
         return_exceptions: bool = False,
     ) -> Any:
+        """Run a child for each input, and return their results in input order. The first failure cancels the rest."""
         return awaitable(
             self._loop, self._ctx.map, workflow, inputs, concurrency=concurrency, return_exceptions=return_exceptions
         )

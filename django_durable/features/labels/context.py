@@ -22,4 +22,5 @@ class AsyncLabelContext(AsyncCoreContext):
     _ctx: LabelContext
 
     def set_labels(self, labels: Mapping[str, Any] | None = None, /, **more: Any) -> Awaited[None]:
+        """Add labels to the run, or change them. A value of None removes its label."""
         return awaitable(self._loop, self._ctx.set_labels, labels, **more)

@@ -40,4 +40,5 @@ class AsyncRowContext(AsyncCoreContext):
         timeout: Duration | None = None,
         recheck: Duration | None = None,
     ) -> Awaited[None]:
+        """Return once the row matches. Raise SignalTimeoutError at the deadline, or DoesNotExist if the row is gone."""
         return awaitable(self._loop, self._ctx.wait_until, model, pk, condition, timeout=timeout, recheck=recheck)

@@ -42,7 +42,9 @@ class AsyncUpdateContext(AsyncCoreContext):
     @overload
     def on_update(self, name: str, *, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]: ...
     def on_update(self, name: str, *, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]:
+        """Wait for the next accepted `update()` of this run under `name`, and return its payload."""
         return awaitable(self._loop, self._ctx.on_update, name, timeout=timeout, schema=schema)
 
     def set_event(self, key: str, value: Any) -> Awaited[None]:
+        """Publish a value for `get_event()`."""
         return awaitable(self._loop, self._ctx.set_event, key, value)

@@ -30,6 +30,7 @@ class AsyncHook(waits.Handle):
         self.url = hook.url
 
     def wait(self, timeout: Duration | None = None, schema: Any = None) -> Awaited[Any]:
+        """Wait for the next callback, and return its body: JSON or a form as data, and anything else as text."""
         return awaitable(self._loop, self._hook.wait, timeout, schema)
 
 
@@ -41,4 +42,5 @@ class AsyncWebhookContext(AsyncCoreContext):
     def webhook(
         self, verifier: str | None = None, *, dedupe: bool | None = None, raw: bool = False
     ) -> Awaited[AsyncHook]:
+        """Mint a secret URL on which this run can be called back."""
         return self._handle(AsyncHook, self._ctx.webhook, verifier, dedupe=dedupe, raw=raw)
