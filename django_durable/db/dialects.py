@@ -10,7 +10,7 @@ from django.utils.functional import cached_property
 
 from django_durable.db import clock, prepared
 from django_durable.db.connections import connection, transaction
-from django_durable.db.statement_values import StatementValues, from_columns
+from django_durable.db.statement_values import StatementValues, with_values_decoded
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -129,6 +129,7 @@ class Statement:
 
     @cached_property
     def _values(self) -> StatementValues:
+        # Two threads may each build one, so a call must not rely on getting the same object twice.
         return StatementValues(" ".join(self.text.values()))
 
     def __call__(self, **parameters: Any) -> list[Any]:
@@ -148,7 +149,7 @@ class Statement:
         if isinstance(parameters.get("rows"), list):
             parameters["rows"] = to_json(parameters["rows"])
         rows, value_indexes = self._run(parameters)
-        return from_columns(rows, value_indexes)
+        return with_values_decoded(rows, value_indexes)
 
     def _run(self, parameters: dict[str, Any]) -> tuple[list[Any], list[int]]:
         """Return the rows as they are stored, and the indexes of the columns that are values."""
@@ -166,7 +167,7 @@ class Statement:
             if prepared_cursor is None:
                 with wrapper.cursor() as cursor:
                     cursor.execute(text, parameters)
-                    value_indexes = self._values.indexes_in_result(cursor.cursor)
+                    value_indexes = self._values.value_indexes(cursor.cursor)
                     return list(cursor.cursor.fetchall()), value_indexes
             # Wrap the cursor, so that Django's execute wrappers and its query log still see the statement.
             wrapper.validate_thread_sharing()
@@ -177,7 +178,7 @@ class Statement:
             )
             began = time.monotonic()
             wrapped.execute(text, parameters)
-            value_indexes = self._values.indexes_in_result(prepared_cursor)
+            value_indexes = self._values.value_indexes(prepared_cursor)
             rows: list[Any] = prepared_cursor.fetchall()
             # Free the result now: the cursor is cached, and the result may be a run's whole history.
             prepared_cursor.pgresult.clear()

@@ -54,7 +54,7 @@ class StatementValues:
             if text:
                 holder[name] = columns.to_column(text, may_be_file=name in self._may_be_files)
 
-    def indexes_in_result(self, cursor: Any) -> list[int]:
+    def value_indexes(self, cursor: Any) -> list[int]:
         """Return which columns of the cursor's result are values. They are found once, since they never change."""
         if self._result_indexes is None:
             described = enumerate(cursor.description or ())
@@ -62,7 +62,7 @@ class StatementValues:
         return self._result_indexes
 
 
-def from_columns(rows: list[Any], value_indexes: list[int]) -> list[Any]:
+def with_values_decoded(rows: list[Any], value_indexes: list[int]) -> list[Any]:
     """Return the rows of a result, with the text of each value in place of what its column holds."""
     for index in value_indexes:
         for number, row in enumerate(rows):

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-from functools import cache
 from typing import Any, NamedTuple
 
 from django.core.signals import setting_changed
@@ -29,21 +28,28 @@ class Layer(NamedTuple):
     middleware: Middleware
 
 
-@cache
+# The loaded middleware, by the dotted paths in the setting.
+_loaded: dict[tuple[str, ...], tuple[Layer, ...]] = {}
+
+
 def layers() -> tuple[Layer, ...]:
-    """Load the middleware in DURABLE["MIDDLEWARE"], in order. Raise ConfigError if two have the same key."""
-    found = tuple(map(_load, conf.get().middleware))
+    """Return the middleware in DURABLE["MIDDLEWARE"], in order. Raise ConfigError if two have the same key."""
+    paths = tuple(conf.get().middleware)
+    if paths in _loaded:
+        return _loaded[paths]
+    found = tuple(map(_load, paths))
     keys = [each.key for each in found]
     for each in found:
         if keys.count(each.key) > 1:
             raise ConfigError(f'DURABLE["MIDDLEWARE"] has {each.key!r} twice. Remove one, or give it another `key`.')
-    return found
+    # If two threads have loaded them at once, both use the first one's instances.
+    return _loaded.setdefault(paths, found)
 
 
 @receiver(setting_changed)
 def _clear_cache(setting: str, **kwargs: Any) -> None:
     if setting == "DURABLE":
-        layers.cache_clear()
+        _loaded.clear()
 
 
 def _load(path: str) -> Layer:

@@ -4,6 +4,7 @@ import json
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -25,7 +26,9 @@ from django_durable.runs.run_model import FORMAT, Run
 _BATCH = 200
 # The workflows that `lifecycle.workflow_missing` has been sent for.
 _missed: set[str] = set()
-# When to send it again for a workflow none of whose inputs could be read, on the monotonic clock.
+# The workflows that this thread is sending it for. A receiver that looks for one of them must not be called again.
+_sending_for: ContextVar[frozenset[str]] = ContextVar("django_durable.sending_for", default=frozenset())
+# When to send the signal again for a workflow none of whose inputs could be read, on the monotonic clock.
 _unreadable_until: dict[str, float] = {}
 _UNREADABLE_RETRY_SECONDS = 60
 
@@ -89,11 +92,12 @@ def load_missing_workflows(workflows: Iterable[str], run: Snapshot | None = None
     Given one of its runs, such as one from an export, this makes no query.
     """
     known = len(registry.workflows)
-    for name in set(workflows) - _missed:
+    for name in set(workflows) - _missed - _sending_for.get():
         if _unreadable_until.get(name, 0) > time.monotonic():
             continue
+        responses = _send_missing(name, run)
+        # Not before the receivers have returned, or another thread would conclude that there is no such workflow.
         _missed.add(name)
-        responses = lifecycle.workflow_missing.send_robust(Run, name=name, get_input=partial(_an_input, name, run))
         for _, response in responses:
             # Ask again later. Otherwise the runs would be unserved until the process restarts.
             if isinstance(response, Error | UnreadableValueError):
@@ -102,6 +106,15 @@ def load_missing_workflows(workflows: Iterable[str], run: Snapshot | None = None
                 logger.error("The runs of %r wait, since their inputs cannot be read: %s", name, response)
                 _unreadable_until[name] = time.monotonic() + _UNREADABLE_RETRY_SECONDS
     return len(registry.workflows) > known
+
+
+def _send_missing(name: str, run: Snapshot | None) -> list[tuple[Any, Any]]:
+    """Send `workflow_missing`, and return each receiver with its response or exception."""
+    token = _sending_for.set(_sending_for.get() | {name})
+    try:
+        return lifecycle.workflow_missing.send_robust(Run, name=name, get_input=partial(_an_input, name, run))
+    finally:
+        _sending_for.reset(token)
 
 
 def _an_input(workflow: str, run: Snapshot | None) -> Any:

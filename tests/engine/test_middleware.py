@@ -1,6 +1,7 @@
 """DURABLE["MIDDLEWARE"]: what is captured reaches every step, and no middleware can lose work."""
 
 import contextvars
+import threading
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -27,9 +28,10 @@ from django_durable import (
 )
 from django_durable.middleware import LocaleMiddleware, Middleware
 from django_durable.models import Run
+from django_durable.runs import captures
 from tests.app.flows.tenants import Tenants, as_tenant, locale, look
 from tests.app.flows.worker import mark
-from tests.helpers.processes import eventually
+from tests.helpers.processes import PATIENCE, eventually, in_thread
 from tests.helpers.shorthand import job, marks
 
 BOTH = ["tests.app.flows.tenants.Tenants", "django_durable.middleware.LocaleMiddleware"]
@@ -63,6 +65,18 @@ def errors(caplog):
 
 def around(hook, body):
     return type("Custom", (Middleware,), {hook: contextmanager(lambda self, subject, captured: body())})
+
+
+def test_threads_that_load_the_middleware_at_once_get_the_same_instance(install):
+    both_are_loading = threading.Barrier(2, timeout=PATIENCE)
+
+    class Slow(Middleware):
+        def __init__(self):
+            both_are_loading.wait()
+
+    install(Slow)
+    first, second = in_thread(captures.layers), in_thread(captures.layers)
+    assert first.result(PATIENCE) == second.result(PATIENCE) == captures.layers()
 
 
 ON_ITS_OWN = pytest.mark.django_db(transaction=True)

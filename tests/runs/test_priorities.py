@@ -1,5 +1,6 @@
 """Who goes first: priorities, queues and delays, and what other runs cost a claim."""
 
+import threading
 from datetime import datetime, timedelta
 
 import pytest
@@ -21,7 +22,7 @@ from django_durable import (
 from django_durable.definition import registry
 from django_durable.models import Run
 from django_durable.runs import claims
-from tests.helpers.processes import open_transaction
+from tests.helpers.processes import PATIENCE, in_thread, open_transaction
 
 
 @pytest.fixture
@@ -162,6 +163,25 @@ def test_a_receiver_can_supply_a_workflow_that_is_missing(durable, redeploy, mon
     lifecycle.workflow_missing.connect(supply)
     durable.drain(), durable.drain()
     assert log == ["found"] and sorted(asked) == ["gone", "notes"]
+
+
+def test_a_thread_finds_a_missing_workflow_that_another_is_still_loading(durable, redeploy, monkeypatch, notes):
+    monkeypatch.setattr(lifecycle, "workflow_missing", Signal())
+    first_thread = threading.get_ident()
+    known, found = registry.newest("notes"), []
+    redeploy(notes)
+
+    def supply(name, **kwargs):
+        if threading.get_ident() == first_thread:
+            found.append(in_thread(claims.load_missing_workflows, [name]).result(PATIENCE))
+        else:
+            # A receiver that looks for the workflow itself is not called again.
+            found.append(claims.load_missing_workflows([name]))
+            registry.register(known)
+
+    lifecycle.workflow_missing.connect(supply)
+    assert claims.load_missing_workflows(["notes"])
+    assert found == [False, True]
 
 
 def test_a_map_can_let_every_child_end_and_tells_its_progress(durable):

@@ -40,8 +40,8 @@ from django_durable.waiting import Wakeup
 _UNWIND_SECONDS = 1.0
 # Seconds between checks of whether a cancellable step's run has been cancelled.
 _CANCEL_POLL_SECONDS = 0.4
-# Guards the opening of an attempt's stream, which is done by whichever thread emits first.
-_stream_lock = threading.Lock()
+# Guards the opening of an attempt's stream and of its progress. Whichever of its threads needs one first opens it.
+_opening_lock = threading.Lock()
 
 
 class _WritesDiscarded(Exception):
@@ -243,7 +243,7 @@ class Attempt:
                 f'Step "{self.entry.name}" is atomic, so it cannot emit: readers would see what may yet be rolled '
                 "back. Emit from a step that is not atomic."
             )
-        with _stream_lock:
+        with _opening_lock:
             if self._has_ended:
                 return
             stream = self._stream or self._open_stream()
@@ -253,15 +253,18 @@ class Attempt:
         """Emit under `key` from now on, in place of whatever was emitted under it."""
         if self._options.atomic:
             raise ConfigError(f'Step "{self.entry.name}" is atomic, so it has no stream.')
-        with _stream_lock:
+        with _opening_lock:
             if self._has_ended:
                 return
             stream = self._stream or self._open_stream()
         stream.replace(digest(self.current.origin, key))
 
     def progress_store(self) -> ProgressStore:
+        """Return the store of the step's progress, which all of the step's threads share."""
         if self._progress is None:
-            self._progress = hooks.only(StepProgress).open(self.current, self.entry, self.idempotency_key)
+            opened = hooks.only(StepProgress).open(self.current, self.entry, self.idempotency_key)
+            with _opening_lock:
+                self._progress = self._progress or opened
         return self._progress
 
     def save_progress(self, value: Any) -> None:
@@ -287,7 +290,7 @@ class Attempt:
 
     def _close_stream(self) -> None:
         """Wait until the emitted chunks are stored. A failure to store them becomes the attempt's error."""
-        with _stream_lock:
+        with _opening_lock:
             self._has_ended = True
         if self._stream:
             try:

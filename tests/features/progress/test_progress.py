@@ -8,10 +8,11 @@ import pytest
 from django.db import transaction
 
 from django_durable import cancel, current_step, get_run, retry, rewind, start, step, tick
+from django_durable.features.progress.hooks import Progress
 from django_durable.features.progress.models import SavedProgress
 from django_durable.models import Run
 from tests.helpers.admin import MARKUP, page_of, text_of
-from tests.helpers.processes import PATIENCE
+from tests.helpers.processes import PATIENCE, in_thread
 from tests.helpers.shorthand import job, marks
 from tests.worker.helpers import running
 
@@ -34,6 +35,30 @@ def test_each_call_has_its_own_progress_which_later_attempts_read(durable):
     run = job(lambda ctx: [ctx.step(count), ctx.parallel([lambda: ctx.step(count)] * 2)])
     durable.advance("1m")
     assert (get_run(run.id).status, found) == ("completed", [None, 1, None, None, 1, 1])
+
+
+def test_a_thread_that_reads_during_the_first_save_does_not_hide_it(transactional_db, monkeypatch):
+    is_opening, is_saved = threading.Event(), threading.Event()
+    open_store = Progress.open
+
+    def open_slowly(*arguments):
+        if not is_opening.is_set():
+            is_opening.set()
+            assert is_saved.wait(PATIENCE)
+        return open_store(*arguments)
+
+    def work():
+        info = current_step()
+        reader = in_thread(lambda: info.progress)
+        assert is_opening.wait(PATIENCE)
+        info.save_progress(5)
+        is_saved.set()
+        return [reader.result(PATIENCE), info.progress]
+
+    monkeypatch.setattr(Progress, "open", open_slowly)
+    run = job(lambda ctx: ctx.step(work))
+    tick()
+    assert get_run(run.id).result == [5, 5]
 
 
 def test_a_retry_keeps_the_progress_and_a_rewind_starts_afresh(durable):
