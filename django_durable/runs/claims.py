@@ -31,6 +31,9 @@ _sending_for: ContextVar[frozenset[str]] = ContextVar("django_durable.sending_fo
 # When to send the signal again for a workflow none of whose inputs could be read, on the monotonic clock.
 _unreadable_until: dict[str, float] = {}
 _UNREADABLE_RETRY_SECONDS = 60
+# If a run's row stays locked through all of these tries, its lease is left to expire by itself.
+_EXPIRE_TRIES = 20
+_EXPIRE_PAUSE_SECONDS = 0.02
 
 
 class Poll(NamedTuple):
@@ -211,7 +214,11 @@ def renew_features(leases: Sequence[Lease]) -> None:
 
 def expire(lease: Lease) -> None:
     """Make the lease expire now. The run is left as after a crash, but can be taken over at once."""
-    run_sql.renew([{**lease.fence(), "span": 0}], aware=True)
+    # The write skips a locked row, and a heartbeat locks the row for a moment.
+    for _ in range(_EXPIRE_TRIES):
+        if run_sql.expire([lease.fence()], aware=True) or not run_sql.holds(**lease.fence()):
+            return
+        time.sleep(_EXPIRE_PAUSE_SECONDS)
 
 
 def snapshot(run_id: str) -> Snapshot | None:

@@ -170,6 +170,13 @@ def _renew(sql: Dialect) -> str:
         FROM fenced WHERE durable_runs.id = fenced.run_id RETURNING id, {pausing.is_run_paused("durable_runs.id")}"""
 
 
+def _expire(sql: Dialect) -> str:
+    """End the lease now. Its token is replaced, so that a heartbeat which is under way cannot renew it."""
+    return f"""
+        UPDATE durable_runs SET due_at = {sql.now}, lease = 'expired'
+        FROM fenced WHERE durable_runs.id = fenced.run_id RETURNING id, NULL"""
+
+
 def _note_undo(sql: Dialect) -> str:
     return (
         "UPDATE durable_runs SET has_undo = true FROM fenced WHERE durable_runs.id = fenced.run_id RETURNING id, NULL"
@@ -189,6 +196,7 @@ finish = FencedWrite(
     **dict.fromkeys(("failed_position", "cause_position"), "bigint"),
 )
 renew = FencedWrite(_renew, span="bigint")
+expire = FencedWrite(_expire)
 note_undo = FencedWrite(_note_undo)
 
 

@@ -2,6 +2,8 @@
 
 import signal
 import time
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from django.core.management import call_command
@@ -9,7 +11,8 @@ from django.core.management import call_command
 from django_durable import get_run, retry, start, tick, workflow
 from django_durable.engine import execution
 from django_durable.models import Run
-from tests.helpers.processes import PATIENCE, eventually, in_thread
+from django_durable.runs import claims
+from tests.helpers.processes import PATIENCE, eventually, in_thread, open_transaction
 from tests.helpers.shorthand import marks
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -152,6 +155,26 @@ def test_run_that_crashes_does_not_wait_for_its_own_earlier_pass(monkeypatch, ca
     monkeypatch.setattr(execution, "run_pass", slow_to_leave)
     call_command("durable_worker", "--once", "--poll-interval", "10ms")
     assert get_run(run.id).status == "blocked"
+
+
+def test_a_heartbeat_does_not_renew_a_lease_that_an_interrupted_pass_gave_up():
+    run = start("quick")
+    (claim,) = claims.poll(1).claims
+    claims.expire(claim.lease)
+    claims.renew([claim.lease])
+    assert tick() == 1
+    assert get_run(run.id).status == "completed"
+
+
+def test_a_lease_is_given_up_although_a_heartbeat_had_its_row_locked(postgres_only, monkeypatch):
+    run = start("quick")
+    (claim,) = claims.poll(1).claims
+    with ExitStack() as heartbeat, monkeypatch.context() as patch:
+        heartbeat.enter_context(open_transaction(lambda: claims.renew([claim.lease])))
+        patch.setattr(claims, "time", SimpleNamespace(sleep=lambda seconds: heartbeat.close()))
+        claims.expire(claim.lease)
+    assert tick() == 1
+    assert get_run(run.id).status == "completed"
 
 
 @pytest.mark.parametrize(("crashes", "together"), [(2, 8), (3, 4), (4, 1)])
