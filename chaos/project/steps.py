@@ -75,9 +75,9 @@ async def querying(call: str, pause: float) -> str:
     return nonce
 
 
-@step(timeout="5s", retries=10, backoff="20ms", retry_on=(Error, TimeoutError))
+@step(timeout="30s", retries=10, backoff="20ms", retry_on=(Error, TimeoutError))
 async def timed(call: str, pause: float) -> str:
-    """About half of its calls query too."""
+    """About half of its calls query too. The timeout allows for their wait for the write lock on a busy SQLite."""
     body = querying if round(pause * 1000) % 2 else awaited
     return await body(call, pause)
 
