@@ -228,6 +228,8 @@ def test_the_cleanup_spares_an_open_transactions_file_and_other_peoples(postgres
 
 
 def test_a_rolled_back_start_leaves_no_file_for_good(durable, folder):
+    # The migration names the folder, but an earlier test's flush may have deleted that row.
+    files.folder()
     with transaction.atomic():
         start("relays", LARGE)
         transaction.set_rollback(True)
