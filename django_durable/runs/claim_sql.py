@@ -3,6 +3,7 @@
 from typing import Any
 
 from django_durable import hooks
+from django_durable.db import clock
 from django_durable.db.connections import is_postgres, transaction
 from django_durable.db.dialects import Dialect, Statement, to_json, unindexed
 from django_durable.runs import lane_sql
@@ -94,8 +95,18 @@ def _poll_status(sql: Dialect) -> str:
 
 @Statement
 def _claim_due(sql: Dialect) -> str:
-    """Claim up to `limit` due runs. On PostgreSQL, also end their sleeps and select the poll's status."""
-    claim = _claim(sql, "id " + sql.among(sql.limit(lane_sql.due(sql))))
+    return _claim_first(sql, lane_sql.due(sql))
+
+
+@Statement
+def _claim_due_in_start_order(sql: Dialect) -> str:
+    """For the test kit. Its clock is frozen, so many runs are due at the same instant."""
+    return _claim_first(sql, lane_sql.due(sql, in_start_order=True))
+
+
+def _claim_first(sql: Dialect, due: str) -> str:
+    """Claim the first `limit` runs of `due`. On PostgreSQL, also end their sleeps and select the poll's status."""
+    claim = _claim(sql, "id " + sql.among(sql.limit(due)))
     if sql.postgres:
         # With `unflushed`, the commit does not wait for the disk. That is safe for a claim: if it is lost, the pass's
         # writes fail the lease check, as after any crash. Ending a sleep changes a checkpoint, so that is always
@@ -127,7 +138,8 @@ def _poll_status_and_first_due(sql: Dialect) -> str:
 def poll(**parameters: Any) -> tuple[Any, list[Any]]:
     """Claim due runs. Return the columns of `_poll_status`, and a row for each run that was claimed."""
     if is_postgres():
-        rows = _claim_due(**parameters)
+        claim_due = _claim_due_in_start_order if clock.override else _claim_due
+        rows = claim_due(**parameters)
         width = _STATUS_COLUMNS + len(hooks.of(PeriodicJob))
         return rows[0][:width], [row[width:] for row in rows if row[width] is not None]
     # Read first, because on SQLite even an UPDATE of no rows takes the write lock from the application.

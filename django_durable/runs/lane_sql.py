@@ -11,6 +11,8 @@ from django_durable.runs import pausing
 COLUMNS = ("queue", "workflow", "version", "format", "priority")
 # `due_at` as the lane index spells it. Given the plain column, the planner may scan every lane's runs instead.
 DUE = "COALESCE(due_at, -1)"
+# The order in which runs were started under the test kit. See `store.new_generation`.
+_START_ORDER = "created_at, COALESCE(first_generation, generation)"
 
 
 def _in_queues(sql: Dialect, row: str) -> str:
@@ -62,11 +64,14 @@ def lanes(sql: Dialect, *, every: bool = False) -> str:
             UNION ALL SELECT {found} FROM lanes CROSS JOIN {next_lane})"""
 
 
-def due(sql: Dialect) -> str:
+def due(sql: Dialect, *, in_start_order: bool = False) -> str:
     """Select the ids of the runs to claim, lane by lane: highest priority first, then the lane that has waited longest.
 
     There is no ORDER BY on the whole query, since that would read and lock every due run. The nested loops give the
     same order lazily.
+
+    With `in_start_order`, a lane's runs that are due at the same instant come in the order in which they were started.
+    SQLite's index always gives that order. PostgreSQL's gives the order of the rows on disk, which varies.
     """
     ready = f"""(
         SELECT * FROM lanes WHERE served AND head <= {sql.now}
@@ -78,9 +83,10 @@ def due(sql: Dialect) -> str:
                 AND id NOT IN ({sql.texts("spared")}) END"""
     if not sql.postgres:
         return f"SELECT id FROM {ready} CROSS JOIN durable_runs due INDEXED BY durable_run_lane WHERE {takeable}"
+    order = f"{DUE}, {_START_ORDER}" if in_start_order else DUE
     return f"""
         SELECT id FROM {ready}, LATERAL (
-            SELECT id FROM durable_runs due WHERE {takeable} ORDER BY {DUE} LIMIT 1000
+            SELECT id FROM durable_runs due WHERE {takeable} ORDER BY {order} LIMIT 1000
             {sql.lock("due", skip=True)}) taken"""
 
 

@@ -1,11 +1,13 @@
 """Creating runs, and the small changes that a pass makes to its own."""
 
+import itertools
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from django_durable import db, hooks, instants, tenancy
+from django_durable.db import clock
 from django_durable.db.dialects import to_json
 from django_durable.definition.deadline import NO_DEADLINE, Deadline
 from django_durable.definition.definitions import Definition
@@ -21,6 +23,7 @@ ParentLink = tuple[str, str] | tuple[None, None]
 # The columns that runs which are created together have in common.
 SharedColumns = dict[str, Any]
 _NO_SUBJECT = subjects.columns_for(None)
+_kit_serials = itertools.count()
 
 
 class NewRun(NamedTuple):
@@ -35,6 +38,12 @@ class NewRun(NamedTuple):
 
 
 def new_generation() -> str:
+    """Return a unique generation.
+
+    Under the test kit, it sorts after the earlier ones. The frozen clock cannot tell which run was started first.
+    """
+    if clock.override:
+        return f"{next(_kit_serials):010d}{secrets.token_hex(7)}"
     return secrets.token_hex(12)
 
 

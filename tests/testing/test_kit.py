@@ -12,7 +12,7 @@ from django.db import transaction
 from django.utils import timezone
 from time_machine import travel
 
-from django_durable import ConfigError, start, step, workflow
+from django_durable import ConfigError, signal, start, step, workflow
 from django_durable.testing import Harness
 
 NEW_YEAR = datetime(2031, 1, 1, tzinfo=UTC)
@@ -37,6 +37,29 @@ def test_advance_fires_each_timer_at_its_own_moment_in_order_in_this_thread(dura
     durable.advance("3d")
     assert woke == [(hour, threading.get_ident()) for hour in (2, 3, 4, 6)]
     assert timezone.now() - began == timedelta(days=3)
+
+
+@pytest.mark.parametrize("continues", [False, True])
+def test_runs_that_are_due_at_one_instant_go_in_the_order_of_their_starts(durable, continues):
+    names, woke = list("qwertyuiop"), []
+
+    @workflow
+    def waits(ctx, name, continues):
+        ctx.wait_for_signal(f"{name} {continues}")
+        if continues:
+            return ctx.continue_as_new(name, False)
+        return ctx.step(woke.append, name)
+
+    for name in names:
+        waits.start(name, continues)
+    durable.drain()
+    # Waking a run moves its row on PostgreSQL, so this leaves the rows in another order.
+    for name in reversed(names if continues else []):
+        signal(f"{name} True"), durable.drain()
+    for name in sorted(names):
+        signal(f"{name} False")
+    durable.drain()
+    assert woke == names
 
 
 @pytest.mark.parametrize("atomic", [False, True])
