@@ -95,16 +95,16 @@ def _poll_status(sql: Dialect) -> str:
 
 @Statement
 def _claim_due(sql: Dialect) -> str:
-    return _claim_first(sql, lane_sql.due(sql))
+    return _claim_up_to_limit(sql, lane_sql.due(sql))
 
 
 @Statement
 def _claim_due_in_start_order(sql: Dialect) -> str:
     """For the test kit. Its clock is frozen, so many runs are due at the same instant."""
-    return _claim_first(sql, lane_sql.due(sql, in_start_order=True))
+    return _claim_up_to_limit(sql, lane_sql.due(sql, in_start_order=True))
 
 
-def _claim_first(sql: Dialect, due: str) -> str:
+def _claim_up_to_limit(sql: Dialect, due: str) -> str:
     """Claim the first `limit` runs of `due`. On PostgreSQL, also end their sleeps and select the poll's status."""
     claim = _claim(sql, "id " + sql.among(sql.limit(due)))
     if sql.postgres:

@@ -24,7 +24,7 @@ from django_durable.runs.periodic_jobs import PeriodicJob
 from django_durable.runs.run_model import FORMAT, Run
 
 _BATCH = 200
-# The workflows that `lifecycle.workflow_missing` has been sent for.
+# The workflows for which the receivers of `lifecycle.workflow_missing` have returned.
 _missed: set[str] = set()
 # The workflows that this thread is sending it for. A receiver that looks for one of them must not be called again.
 _sending_for: ContextVar[frozenset[str]] = ContextVar("django_durable.sending_for", default=frozenset())
